@@ -1,0 +1,107 @@
+// Python's // and %.
+#pragma once
+
+#include "math/arithmetic.h"
+
+namespace elemwise::ELEMWISE_TARGET {
+
+template <class V, class Mask>
+ELEMWISE_OUTLINE V patch_fmod(V result, Mask mask, V a, V b) {
+  const auto from_libm = [](Lane<V> dividend, Lane<V> divisor) {
+    if constexpr (kIsFloat32<V>) {
+      return ::fmodf(dividend, divisor);
+    } else {
+      return ::fmod(dividend, divisor);
+    }
+  };
+  return patch_lanes(result, mask, from_libm, a, b);
+}
+
+// C's fmod, which is exact. While the quotient's integer part is representable, the rounded
+// quotient exceeds it by at most one, and the FMA gives the residue with no rounding.
+template <class V>
+ELEMWISE_INLINE V exact_fmod(V x, V y) {
+  const V a = magnitude(x), b = magnitude(y), quotient = floor(a / b);
+  V residue = fma(-quotient, b, a);
+  residue = residue < 0 ? residue + b : residue;
+  const auto rare = (quotient >= constant<V>(0x1p23f, 0x1p52)) | (b == infinity<V>());
+  return flip_sign(any(rare) ? patch_fmod(residue, rare, a, b) : residue, x);
+}
+
+template <class V>
+ELEMWISE_INLINE auto has_opposite_sign(V residue, V divisor) {
+  return flip_sign(residue, divisor) < 0;
+}
+
+// CPU vector units have no integer division, so it goes through a float type F that holds the
+// operands exactly: floor(x / y) then is exact too. Each lane of F covers several integer lanes,
+// which are taken out one field at a time, so that nothing moves between lanes.
+template <class F, class V>
+ELEMWISE_INLINE V floor_quotient_through(V x, V y) {
+  using Bits = Unsigned<F>;
+  constexpr int kWidth = 8 * sizeof(Lane<V>);
+  constexpr Lane<Bits> kField = (Lane<Bits>(1) << kWidth) - 1;
+  constexpr Lane<Bits> kOffset = kIsSigned<V> ? kField / 2 + 1 : 0;
+  const F shift = rounding_shift<F>();
+  const auto field = [&](V packed, int at) {
+    const Bits offset_value =
+        ((bit_cast<Bits>(packed) >> at) & kField) ^ (to_bits(shift) + kOffset);
+    return bit_cast<F>(offset_value) - (shift + Lane<F>(kOffset));
+  };
+  Bits result{};
+  for (int at = 0; at < int(8 * sizeof(Lane<F>)); at += kWidth) {
+    result |= (to_bits(floor(field(x, at) / field(y, at)) + shift) & kField) << at;
+  }
+  return bit_cast<V>(result);
+}
+
+// For a divisor that is not zero.
+template <class V>
+ELEMWISE_INLINE V floor_quotient(V x, V y) {
+  if constexpr (kLanes<V> == 1) {
+    if (kIsSigned<V> && y == V(-1)) return neg(x);  // MIN / -1 would trap
+    const V residue = x % y;
+    return x / y - (kIsSigned<V> && residue != 0 && (residue ^ y) < 0);
+  } else if constexpr (sizeof(Lane<V>) <= 2) {
+    return floor_quotient_through<With<V, float>>(x, y);
+  } else if constexpr (sizeof(Lane<V>) == 4) {
+    return floor_quotient_through<With<V, double>>(x, y);
+  } else {
+    using F = With<V, double>;
+    const F quotient = from_small_integer<F>(to_bits(x)) / from_small_integer<F>(to_bits(y));
+    const V result =
+        V(to_bits(floor(quotient) + rounding_shift<F>()) - to_bits(rounding_shift<F>()));
+    constexpr uint64_t kSmall = uint64_t{1} << 50;
+    const auto large = ((to_bits(x) + kSmall) | (to_bits(y) + kSmall)) >> 51 != 0;
+    const auto one_lane = [](int64_t a, int64_t b) { return floor_quotient(a, b); };
+    return any(large) ? patch_lanes(result, large, one_lane, x, y) : result;
+  }
+}
+
+// An integer zero divisor gives 0.
+template <class V>
+ELEMWISE_INLINE V floor_divide(V x, V y) {
+  if constexpr (kIsFloat<V>) {
+    const V residue = exact_fmod(x, y), quotient = x / y;
+    V near_integer = (x - residue) / y;
+    near_integer = has_opposite_sign(residue, y) ? near_integer - 1 : near_integer;
+    const V below = floor(near_integer);
+    const V nearest = near_integer - below > Lane<V>(0.5) ? below + 1 : below;
+    return y == 0 ? quotient : (near_integer == 0 ? flip_sign(V{}, quotient) : nearest);
+  } else {
+    return y == 0 ? V{} : floor_quotient(x, y == 0 ? splat<V>(1) : y);
+  }
+}
+
+template <class V>
+ELEMWISE_INLINE V remainder(V x, V y) {
+  if constexpr (kIsFloat<V>) {
+    const V residue = exact_fmod(x, y);
+    return flip_sign(magnitude(has_opposite_sign(residue, y) ? residue + y : residue), y);
+  } else {
+    const V divisor = y == 0 ? splat<V>(1) : y;
+    return sub(x, mul(floor_quotient(x, divisor), divisor));
+  }
+}
+
+}  // namespace elemwise::ELEMWISE_TARGET

@@ -1,0 +1,74 @@
+// The table of ops. Schemas, checks, kernels, tests and benchmarks all follow from it.
+#pragma once
+
+// Columns:
+//   name     also that of its formula in formulas.h
+//   arity
+//   family   see Family in plan/op.h
+//   domain   the compute types it takes: Any, Numeric (no bool), Float (integers are promoted)
+//   range    what becomes of an integer number outside the compute type: it Wraps, stays Exact, or
+//            is Refused
+//   cost     Cheap ops are bound by memory; Costly ones are worth threads on smaller tensors
+// clang-format off
+#define ELEMWISE_PUBLIC_OPS(X)                                    \
+  X(add,           2, Arithmetic,    Any,     Wraps,   Cheap)     \
+  X(sub,           2, Arithmetic,    Numeric, Wraps,   Cheap)     \
+  X(mul,           2, Arithmetic,    Any,     Wraps,   Cheap)     \
+  X(div,           2, Arithmetic,    Float,   Refused, Cheap)     \
+  X(floor_divide,  2, Arithmetic,    Numeric, Refused, Costly)    \
+  X(remainder,     2, Arithmetic,    Numeric, Refused, Costly)    \
+  X(pow,           2, Arithmetic,    Any,     Refused, Costly)    \
+  X(minimum,       2, Arithmetic,    Any,     Refused, Cheap)     \
+  X(maximum,       2, Arithmetic,    Any,     Refused, Cheap)     \
+  X(gt,            2, Comparison,    Any,     Exact,   Cheap)     \
+  X(ge,            2, Comparison,    Any,     Exact,   Cheap)     \
+  X(lt,            2, Comparison,    Any,     Exact,   Cheap)     \
+  X(le,            2, Comparison,    Any,     Exact,   Cheap)     \
+  X(eq,            2, Comparison,    Any,     Exact,   Cheap)     \
+  X(ne,            2, Comparison,    Any,     Exact,   Cheap)     \
+  X(logical_and,   2, Logic,         Any,     Exact,   Cheap)     \
+  X(logical_or,    2, Logic,         Any,     Exact,   Cheap)     \
+  X(logical_xor,   2, Logic,         Any,     Exact,   Cheap)     \
+  X(logical_not,   1, Logic,         Any,     Exact,   Cheap)     \
+  X(add_relu,      2, AddActivation, Numeric, Wraps,   Cheap)     \
+  X(add_sigmoid,   2, AddActivation, Float,   Refused, Costly)    \
+  X(add_tanh,      2, AddActivation, Float,   Refused, Costly)    \
+  X(add_hardswish, 2, AddActivation, Float,   Refused, Cheap)     \
+  X(neg,           1, Unary,         Numeric, Refused, Cheap)     \
+  X(abs,           1, Unary,         Numeric, Refused, Cheap)     \
+  X(reciprocal,    1, Unary,         Float,   Refused, Cheap)     \
+  X(sqrt,          1, Unary,         Float,   Refused, Costly)    \
+  X(rsqrt,         1, Unary,         Float,   Refused, Costly)    \
+  X(exp,           1, Unary,         Float,   Refused, Costly)    \
+  X(log,           1, Unary,         Float,   Refused, Costly)    \
+  X(sin,           1, Unary,         Float,   Refused, Costly)    \
+  X(cos,           1, Unary,         Float,   Refused, Costly)    \
+  X(asin,          1, Unary,         Float,   Refused, Costly)    \
+  X(acos,          1, Unary,         Float,   Refused, Costly)    \
+  X(erf,           1, Unary,         Float,   Refused, Costly)    \
+  X(ceil,          1, Unary,         Numeric, Refused, Cheap)     \
+  X(floor,         1, Unary,         Numeric, Refused, Cheap)     \
+  X(round,         1, Unary,         Numeric, Refused, Cheap)     \
+  X(relu,          1, Activation,    Numeric, Refused, Cheap)     \
+  X(sigmoid,       1, Activation,    Float,   Refused, Costly)    \
+  X(tanh,          1, Activation,    Float,   Refused, Costly)    \
+  X(silu,          1, Activation,    Float,   Refused, Costly)    \
+  X(gelu,          1, Activation,    Float,   Refused, Costly)    \
+  X(gelu_tanh,     1, Activation,    Float,   Refused, Costly)    \
+  X(hardswish,     1, Activation,    Float,   Refused, Cheap)     \
+  X(where,         3, Ternary,       Any,     Refused, Cheap)     \
+  X(clamp,         3, Ternary,       Any,     Refused, Cheap)     \
+  X(mul_add,       3, Ternary,       Any,     Wraps,   Cheap)     \
+  X(cast,          1, Conversion,    Any,     Refused, Cheap)
+
+// Short forms that back ends substitute: pow with a number as its exponent, and abs of a half.
+#define ELEMWISE_INTERNAL_OPS(X)                                  \
+  X(square,         1, Internal,     Numeric, Refused, Cheap)     \
+  X(cube,           1, Internal,     Numeric, Refused, Cheap)     \
+  X(inverse_square, 1, Internal,     Float,   Refused, Cheap)     \
+  X(root,           1, Internal,     Float,   Refused, Costly)    \
+  X(inverse_root,   1, Internal,     Float,   Refused, Costly)    \
+  X(mask_bits,      2, Internal,     Numeric, Refused, Cheap)
+// clang-format on
+
+#define ELEMWISE_OPS(X) ELEMWISE_PUBLIC_OPS(X) ELEMWISE_INTERNAL_OPS(X)

@@ -1,0 +1,80 @@
+// sin, cos, asin and acos.
+#pragma once
+
+#include "math/polynomials.h"
+
+namespace elemwise::ELEMWISE_TARGET {
+
+inline constexpr double kPi = 3.141592653589793;
+
+// sin(a - n pi), negated where the integer in the low bits of `parity` is odd. Three parts of pi
+// keep the difference accurate next to every multiple below reduction_limit().
+template <class V>
+ELEMWISE_INLINE V reduced_sin(V a, V n, V parity) {
+  V r = fma(n, constant<V>(-0x1.921fb6p+1f, -0x1.921fb54442d18p+1), a);
+  r = fma(n, constant<V>(0x1.777a5cp-24f, -0x1.1a62633145c07p-53), r);
+  r = fma(n, constant<V>(0x1.ee59dap-49f, 0x1.f1976b7ed8fbcp-109), r);
+  const V z = r * r;
+  const V sine = fma(z * sin_polynomial(z), r, r);
+  const V bounded = limit(sine, splat<V>(-1), splat<V>(1));
+  return bit_cast<V>(to_bits(bounded) ^ (to_bits(parity) << (8 * sizeof(Lane<V>) - 1)));
+}
+
+template <class V>
+ELEMWISE_INLINE V reduction_limit() {
+  return constant<V>(0x1p17f, 0x1p30);
+}
+
+// Larger arguments need hundreds of bits of pi, which the C library has.
+template <bool kCosine, class V>
+ELEMWISE_OUTLINE V patch_large_angles(V result, V x) {
+  const auto from_libm = [](Lane<V> angle) {
+    if constexpr (kIsFloat32<V>) {
+      return kCosine ? ::cosf(angle) : ::sinf(angle);
+    } else {
+      return kCosine ? ::cos(angle) : ::sin(angle);
+    }
+  };
+  return patch_lanes(result, magnitude(x) > reduction_limit<V>(), from_libm, x);
+}
+
+template <class V>
+ELEMWISE_INLINE V sin(V x) {
+  const V a = magnitude(x);
+  const V shifted = fma(a, splat<V>(1 / kPi), rounding_shift<V>());
+  const V result = flip_sign(reduced_sin(a, shifted - rounding_shift<V>(), shifted), x);
+  return any(a > reduction_limit<V>()) ? patch_large_angles<false>(result, x) : result;
+}
+
+// cos(a) = (-1)^k sin(a - (k - 1/2) pi).
+template <class V>
+ELEMWISE_INLINE V cos(V x) {
+  const V a = magnitude(x), half = splat<V>(0.5);
+  const V shifted = fma(a, splat<V>(1 / kPi), half) + rounding_shift<V>();
+  const V result = reduced_sin(a, shifted - rounding_shift<V>() - half, shifted);
+  return any(a > reduction_limit<V>()) ? patch_large_angles<true>(result, x) : result;
+}
+
+// asin(a) up to 1/2, and acos(a) / 2 = asin(sqrt((1 - a) / 2)) above it.
+template <class V>
+ELEMWISE_INLINE V folded_asin(V a) {
+  const V half = splat<V>(0.5);
+  const V z = a > half ? fma(a, -half, half) : a * a;
+  const V s = a > half ? sqrt(z) : a;
+  return fma(z * asin_polynomial(z), s, s);
+}
+
+template <class V>
+ELEMWISE_INLINE V asin(V x) {
+  const V a = magnitude(x), folded = folded_asin(a);
+  return flip_sign(a > Lane<V>(0.5) ? fma(folded, splat<V>(-2), splat<V>(kPi / 2)) : folded, x);
+}
+
+template <class V>
+ELEMWISE_INLINE V acos(V x) {
+  const V a = magnitude(x), folded = flip_sign(folded_asin(a), x);
+  const V outer = fma(folded, splat<V>(2), x < 0 ? splat<V>(kPi) : V{});
+  return a > Lane<V>(0.5) ? outer : Lane<V>(kPi / 2) - folded;
+}
+
+}  // namespace elemwise::ELEMWISE_TARGET
