@@ -1,0 +1,73 @@
+// The kernels for AVX2 with FMA and F16C.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cpu/isa/prelude.h"
+
+#define ELEMWISE_TARGET avx2
+#define ELEMWISE_VECTOR_BYTES 32
+ELEMWISE_BEGIN_TARGET("avx2,fma,f16c")
+
+#include "cpu/isa/vector.h"
+
+namespace elemwise::avx2 {
+
+ELEMWISE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+ELEMWISE_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm256_fmadd_pd(a, b, c); }
+ELEMWISE_INLINE F32 sqrt(F32 x) { return _mm256_sqrt_ps(x); }
+ELEMWISE_INLINE F64 sqrt(F64 x) { return _mm256_sqrt_pd(x); }
+ELEMWISE_INLINE F32 floor(F32 x) { return _mm256_floor_ps(x); }
+ELEMWISE_INLINE F64 floor(F64 x) { return _mm256_floor_pd(x); }
+ELEMWISE_INLINE F32 ceil(F32 x) { return _mm256_ceil_ps(x); }
+ELEMWISE_INLINE F64 ceil(F64 x) { return _mm256_ceil_pd(x); }
+ELEMWISE_INLINE F32 round_even(F32 x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); }
+ELEMWISE_INLINE F64 round_even(F64 x) { return _mm256_round_pd(x, _MM_FROUND_NO_EXC); }
+ELEMWISE_INLINE F32 lesser(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+ELEMWISE_INLINE F64 lesser(F64 a, F64 b) { return _mm256_min_pd(a, b); }
+ELEMWISE_INLINE F32 greater(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+ELEMWISE_INLINE F64 greater(F64 a, F64 b) { return _mm256_max_pd(a, b); }
+
+template <class Mask, class = std::enable_if_t<sizeof(Mask) == kVectorBytes>>
+ELEMWISE_INLINE bool any(Mask mask) {
+  return _mm256_movemask_epi8(__m256i(mask)) != 0;
+}
+
+template <class T>
+ELEMWISE_INLINE I32 load_widened(const T* from) {
+  if constexpr (sizeof(T) == 1) {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+    return I32(kIsSigned<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+  } else {
+    const __m128i words = load<__m128i>(from);
+    return I32(kIsSigned<T> ? _mm256_cvtepi16_epi32(words) : _mm256_cvtepu16_epi32(words));
+  }
+}
+
+template <class T, class V>
+ELEMWISE_INLINE Vec<T> narrow(V a, V b) {
+  const __m256i x = __m256i(a), y = __m256i(b);
+  const __m256i packed = sizeof(T) == 2 ? _mm256_packs_epi32(x, y)
+                         : kIsSigned<T> ? _mm256_packs_epi16(x, y)
+                                        : _mm256_packus_epi16(x, y);
+  return Vec<T>(_mm256_permute4x64_epi64(packed, 0b11'01'10'00));  // packs stay in their half
+}
+
+ELEMWISE_INLINE F32 load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+ELEMWISE_INLINE void store_float16(void* to, F32 x) {
+  store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+ELEMWISE_INLINE U8 load_segments(const char* from, int64_t stride) {
+  const __m256i low = _mm256_castsi128_si256(load<__m128i>(from));
+  return U8(_mm256_inserti128_si256(low, load<__m128i>(from + stride), 1));
+}
+
+}  // namespace elemwise::avx2
+
+#include "cpu/kernels/kernel_set.h"
+
+constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx2 = avx2::make_kernel_set("avx2");
+
+ELEMWISE_END_TARGET
+#endif

@@ -1,0 +1,83 @@
+// The kernels for AVX-512 F, BW, DQ and VL.
+#ifdef __x86_64__
+// g++ 12 takes the deliberately undefined operands in its own AVX-512 header for mistakes.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/isa/prelude.h"
+
+#define ELEMWISE_TARGET avx512
+#define ELEMWISE_VECTOR_BYTES 64
+ELEMWISE_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+
+#include "cpu/isa/vector.h"
+
+namespace elemwise::avx512 {
+
+ELEMWISE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+ELEMWISE_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
+ELEMWISE_INLINE F32 sqrt(F32 x) { return _mm512_sqrt_ps(x); }
+ELEMWISE_INLINE F64 sqrt(F64 x) { return _mm512_sqrt_pd(x); }
+ELEMWISE_INLINE F32 floor(F32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_FLOOR); }
+ELEMWISE_INLINE F64 floor(F64 x) { return _mm512_roundscale_pd(x, _MM_FROUND_FLOOR); }
+ELEMWISE_INLINE F32 ceil(F32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_CEIL); }
+ELEMWISE_INLINE F64 ceil(F64 x) { return _mm512_roundscale_pd(x, _MM_FROUND_CEIL); }
+ELEMWISE_INLINE F32 round_even(F32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
+ELEMWISE_INLINE F64 round_even(F64 x) { return _mm512_roundscale_pd(x, _MM_FROUND_NO_EXC); }
+ELEMWISE_INLINE F32 lesser(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+ELEMWISE_INLINE F64 lesser(F64 a, F64 b) { return _mm512_min_pd(a, b); }
+ELEMWISE_INLINE F32 greater(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+ELEMWISE_INLINE F64 greater(F64 a, F64 b) { return _mm512_max_pd(a, b); }
+
+template <class Mask, class = std::enable_if_t<sizeof(Mask) == kVectorBytes>>
+ELEMWISE_INLINE bool any(Mask mask) {
+  return _mm512_movepi8_mask(__m512i(mask)) != 0;
+}
+
+template <class T>
+ELEMWISE_INLINE I32 load_widened(const T* from) {
+  if constexpr (sizeof(T) == 1) {
+    const __m128i bytes = load<__m128i>(from);
+    return I32(kIsSigned<T> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+  } else {
+    const __m256i words = load<__m256i>(from);
+    return I32(kIsSigned<T> ? _mm512_cvtepi16_epi32(words) : _mm512_cvtepu16_epi32(words));
+  }
+}
+
+template <class T, class V>
+ELEMWISE_INLINE Vec<T> narrow(V a, V b) {
+  const __m512i x = __m512i(a), y = __m512i(b);
+  const __m512i packed = sizeof(T) == 2 ? _mm512_packs_epi32(x, y)
+                         : kIsSigned<T> ? _mm512_packs_epi16(x, y)
+                                        : _mm512_packus_epi16(x, y);
+  const Vec<int64_t> order{0, 2, 4, 6, 1, 3, 5, 7};  // packs stay in their quarter
+  return Vec<T>(_mm512_permutexvar_epi64(__m512i(order), packed));
+}
+
+ELEMWISE_INLINE F32 load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+ELEMWISE_INLINE void store_float16(void* to, F32 x) {
+  store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+ELEMWISE_INLINE U8 load_segments(const char* from, int64_t stride) {
+  __m512i all = _mm512_castsi128_si512(load<__m128i>(from));
+  all = _mm512_inserti32x4(all, load<__m128i>(from + stride), 1);
+  all = _mm512_inserti32x4(all, load<__m128i>(from + 2 * stride), 2);
+  return U8(_mm512_inserti32x4(all, load<__m128i>(from + 3 * stride), 3));
+}
+
+}  // namespace elemwise::avx512
+
+#include "cpu/kernels/kernel_set.h"
+
+constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx512 = avx512::make_kernel_set("avx512");
+
+ELEMWISE_END_TARGET
+#endif

@@ -1,0 +1,66 @@
+// The kernels for 64-bit Arm.
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#include "cpu/isa/prelude.h"
+
+#define ELEMWISE_TARGET neon
+#define ELEMWISE_VECTOR_BYTES 16
+
+#include "cpu/isa/vector.h"
+
+namespace elemwise::neon {
+
+ELEMWISE_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+ELEMWISE_INLINE F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
+ELEMWISE_INLINE F32 sqrt(F32 x) { return vsqrtq_f32(x); }
+ELEMWISE_INLINE F64 sqrt(F64 x) { return vsqrtq_f64(x); }
+ELEMWISE_INLINE F32 floor(F32 x) { return vrndmq_f32(x); }
+ELEMWISE_INLINE F64 floor(F64 x) { return vrndmq_f64(x); }
+ELEMWISE_INLINE F32 ceil(F32 x) { return vrndpq_f32(x); }
+ELEMWISE_INLINE F64 ceil(F64 x) { return vrndpq_f64(x); }
+ELEMWISE_INLINE F32 round_even(F32 x) { return vrndnq_f32(x); }
+ELEMWISE_INLINE F64 round_even(F64 x) { return vrndnq_f64(x); }
+
+template <class Mask, class = std::enable_if_t<sizeof(Mask) == kVectorBytes>>
+ELEMWISE_INLINE bool any(Mask mask) {
+  return vmaxvq_u32(uint32x4_t(mask)) != 0;
+}
+
+template <class T>
+ELEMWISE_INLINE I32 load_widened(const T* from) {
+  if constexpr (sizeof(T) == 1) {
+    const uint32x2_t bytes = vdup_n_u32(load<uint32_t>(from));
+    const int16x8_t words =
+        kIsSigned<T> ? vmovl_s8(int8x8_t(bytes)) : int16x8_t(vmovl_u8(uint8x8_t(bytes)));
+    return vmovl_s16(vget_low_s16(words));
+  } else {
+    return kIsSigned<T> ? I32(vmovl_s16(load<int16x4_t>(from)))
+                        : I32(vmovl_u16(load<uint16x4_t>(from)));
+  }
+}
+
+template <class T, class V>
+ELEMWISE_INLINE Vec<T> narrow(V a, V b) {
+  if constexpr (sizeof(T) == 2) {
+    return vqmovn_high_s32(vqmovn_s32(a), b);
+  } else if constexpr (kIsSigned<T>) {
+    return vqmovn_high_s16(vqmovn_s16(a), b);
+  } else {
+    return vqmovun_high_s16(vqmovun_s16(a), b);
+  }
+}
+
+ELEMWISE_INLINE F32 load_float16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+
+ELEMWISE_INLINE void store_float16(void* to, F32 x) { store(to, vcvt_f16_f32(x)); }
+
+ELEMWISE_INLINE U8 load_segments(const char* from, int64_t) { return load<U8>(from); }
+
+}  // namespace elemwise::neon
+
+#include "cpu/kernels/kernel_set.h"
+
+constexpr elemwise::cpu::KernelSet elemwise::cpu::kNeon = neon::make_kernel_set("neon");
+
+#endif

@@ -1,0 +1,78 @@
+// The interface between the tile engine, compiled once, and the kernels, compiled for each
+// instruction set.
+#pragma once
+
+#include <stdint.h>
+
+#include "plan/op.h"
+
+namespace elemwise::cpu {
+
+inline constexpr int kMaxKernelInputs = 3;
+// No kernel's block has more elements.
+inline constexpr int kMaxBlock = 64;
+
+// Rows of contiguous elements.
+struct View {
+  char* data;
+  int64_t row_stride;  // in bytes
+  DType dtype;
+  bool repeated;  // each row is a single element, standing for all of its columns
+};
+
+struct KernelArgs {
+  int64_t rows, cols;
+  View out;
+  View in[kMaxKernelInputs];
+};
+
+// A kernel works in whole blocks and needs cols >= block. A ragged row ends with a block that
+// overlaps the one before, so the tail runs the body's code; `out` must then not be an input.
+struct Kernel {
+  bool (*run)(const KernelArgs&);  // false after an integer zero divisor
+  int block;
+};
+
+// Float32 kernels convert these dtypes as they load, and the two halves as they store.
+constexpr bool loads_as_float32(DType dtype) {
+  return size_of(dtype) == 1 || compute_type(dtype) == DType::kFloat32;
+}
+
+// A matrix of raw elements with strides in bytes.
+struct Matrix {
+  char* data;
+  int64_t row_stride, col_stride;
+};
+using CopyKernel = void (*)(Matrix to, Matrix from, int64_t rows, int64_t cols);
+
+// Row r is cut at byte first_cut + r * element_size, which may lie outside it. One side is copied
+// and the other is filled. `out` may be `in`.
+struct TriangleArgs {
+  char* out;
+  const char* in;
+  int64_t out_row_stride, in_row_stride;
+  int64_t rows, row_bytes, first_cut, element_size;
+  uint64_t fill;  // the element, repeated
+  bool fill_left;
+};
+
+struct KernelSet {
+  const char* name;
+  Kernel map[kOpCount][kDTypeCount];         // by compute type
+  Kernel convert[kDTypeCount][kDTypeCount];  // [from][to], between the native dtypes
+  CopyKernel copy[4];                        // by log2 of the element size
+  void (*triangle)(const TriangleArgs&);
+};
+
+extern const KernelSet kBaseline;
+#if defined(__x86_64__)
+extern const KernelSet kAvx2, kAvx512;
+#elif defined(__aarch64__)
+extern const KernelSet kNeon;
+#endif
+
+// The widest set that the processor has and that `limit`, a value of ATEN_CPU_CAPABILITY or null,
+// allows.
+const KernelSet& select_kernels(const char* limit);
+
+}  // namespace elemwise::cpu

@@ -1,0 +1,168 @@
+// Loading and storing a block: the few registers that one turn of a kernel's loop handles. The
+// dtype of a view is a run-time branch, taken once per block, which keeps the number of kernels at
+// ops times compute types.
+#pragma once
+
+#include "math/conversion.h"
+
+namespace elemwise::ELEMWISE_TARGET {
+
+using cpu::KernelArgs;
+using cpu::View;
+
+// Bool is computed as uint8.
+template <class T>
+using Register = Vec<std::conditional_t<kIsSame<T, bool>, uint8_t, T>>;
+
+template <class V>
+struct Block {
+  static constexpr int kRegisters =
+      4 * kLanes<V> <= cpu::kMaxBlock ? 4 : cpu::kMaxBlock / kLanes<V>;
+  static constexpr int kElements = kRegisters * kLanes<V>;
+
+  V part[kRegisters];
+
+  template <class Make>
+  static ELEMWISE_INLINE Block of(Make make) {
+    Block block;
+    ELEMWISE_UNROLL
+    for (int i = 0; i < kRegisters; ++i) block.part[i] = make(i);
+    return block;
+  }
+};
+
+// Calls body(start) for blocks that cover [0, count), the last one moved back to fit.
+template <class Body>
+ELEMWISE_INLINE void for_each_block(int64_t count, int64_t block, Body body) {
+  const int64_t last = count - block;
+  for (int64_t start = 0;; start = last) {
+    do {
+      body(start);
+      start += block;
+    } while (start <= last);
+    if (start == count) return;
+  }
+}
+
+ELEMWISE_INLINE F32 to_float32(I32 x) { return __builtin_convertvector(x, F32); }
+
+// One element of a dtype that is not float32 but loads as it.
+ELEMWISE_OUTLINE inline float load_one(const char* from, DType dtype) {
+  if (dtype == DType::kBFloat16) return bit_cast<float>(uint32_t{load<uint16_t>(from)} << 16);
+  if (dtype == DType::kFloat16) return from_float16<float>(load<uint16_t>(from));
+  if (dtype == DType::kInt8) return load<int8_t>(from);
+  return dtype == DType::kUInt8 ? load<uint8_t>(from) : *from != 0;
+}
+
+// One row of a kernel's input.
+template <class T>
+class Reader {
+  using V = Register<T>;
+
+ public:
+  ELEMWISE_INLINE Reader(const View& view, int64_t row)
+      : data_(view.data + row * view.row_stride), dtype_(view.dtype), repeated_(view.repeated) {
+    if (!repeated_) return;
+    const bool converts = kIsSame<T, float> && dtype_ != DType::kFloat32;
+    value_ =
+        normalized(converts ? splat<V>(load_one(data_, dtype_)) : splat<V>(load<Lane<V>>(data_)));
+  }
+
+  ELEMWISE_INLINE Block<V> operator()(int64_t start) const {
+    if (ELEMWISE_UNLIKELY(repeated_))
+      return Block<V>::of([&](int) ELEMWISE_LAMBDA { return value_; });
+    if constexpr (kIsSame<T, float>) {
+      if (ELEMWISE_UNLIKELY(dtype_ != DType::kFloat32)) return converted(start);
+    }
+    return each<Lane<V>>(start, [](auto* at) ELEMWISE_LAMBDA { return normalized(load<V>(at)); });
+  }
+
+ private:
+  // A bool tensor that views other data can hold any byte.
+  static ELEMWISE_INLINE V normalized(V x) {
+    if constexpr (kIsSame<T, bool>) x = lesser(x, splat<V>(1));
+    return x;
+  }
+
+  template <class Stored, class Load>
+  ELEMWISE_INLINE Block<V> each(int64_t start, Load load_part) const {
+    const Stored* from = reinterpret_cast<const Stored*>(data_) + start;
+    return Block<V>::of([&](int i) ELEMWISE_LAMBDA { return load_part(from + i * kLanes<V>); });
+  }
+
+  ELEMWISE_INLINE Block<V> converted(int64_t start) const {
+    const auto integer = [](auto* at) ELEMWISE_LAMBDA { return to_float32(load_widened(at)); };
+    if (dtype_ == DType::kBFloat16) {
+      return each<uint16_t>(start,
+                            [](auto* at) ELEMWISE_LAMBDA { return F32(load_widened(at) << 16); });
+    }
+    if (dtype_ == DType::kFloat16) {
+      return each<uint16_t>(start, [](auto* at) ELEMWISE_LAMBDA { return load_float16(at); });
+    }
+    if (dtype_ == DType::kInt8) return each<int8_t>(start, integer);
+    if (dtype_ == DType::kUInt8) return each<uint8_t>(start, integer);
+    return each<uint8_t>(start, [](auto* at) ELEMWISE_LAMBDA {
+      return to_float32(lesser(load_widened(at), splat<I32>(1)));
+    });
+  }
+
+  const char* data_;
+  DType dtype_;
+  bool repeated_;
+  V value_{};
+};
+
+ELEMWISE_INLINE void store_bfloat16(uint16_t* to, const Block<F32>& block) {
+  const auto rounded = [&](int i)
+                           ELEMWISE_LAMBDA { return I32(round_to_bfloat16(block.part[i])) >> 16; };
+  store(to, narrow<int16_t>(rounded(0), rounded(1)));
+  store(to + kLanes<I16>, narrow<int16_t>(rounded(2), rounded(3)));
+}
+
+template <class T, class V>
+ELEMWISE_INLINE void store_values(char* row, DType dtype, int64_t start, const Block<V>& block) {
+  if constexpr (kIsSame<T, float>) {
+    if (ELEMWISE_UNLIKELY(dtype != DType::kFloat32)) {
+      uint16_t* to = reinterpret_cast<uint16_t*>(row) + start;
+      if (dtype == DType::kBFloat16) return store_bfloat16(to, block);
+      ELEMWISE_UNROLL
+      for (int i = 0; i < Block<V>::kRegisters; ++i)
+        store_float16(to + i * kLanes<V>, block.part[i]);
+      return;
+    }
+  }
+  ELEMWISE_UNROLL
+  for (int i = 0; i < Block<V>::kRegisters; ++i) {
+    V value = block.part[i];
+    if constexpr (kIsSame<T, bool>) value = lesser(value, splat<V>(1));
+    store(row + start * sizeof(T) + i * sizeof(V), value);
+  }
+}
+
+// Stores masks as bools. All bytes of a mask's lane are equal, so narrowing 16-bit lanes halves
+// lanes of any width.
+template <class Mask>
+ELEMWISE_INLINE void store_masks(char* to, const Block<Mask>& block) {
+  I8 parts[Block<Mask>::kRegisters];
+  int count = Block<Mask>::kRegisters;
+  ELEMWISE_UNROLL
+  for (int i = 0; i < count; ++i) parts[i] = I8(block.part[i]);
+  ELEMWISE_UNROLL
+  for (int width = sizeof(Lane<Mask>); width > 1; width /= 2) {
+    const int second = count > 1;
+    count = (count + 1) / 2;
+    ELEMWISE_UNROLL
+    for (int i = 0; i < count; ++i) {
+      parts[i] = narrow<int8_t>(I16(parts[2 * i]), I16(parts[2 * i + second]));
+    }
+  }
+  constexpr int kElements = Block<Mask>::kElements;
+  constexpr int kBytes = kElements < kVectorBytes ? kElements : kVectorBytes;
+  ELEMWISE_UNROLL
+  for (int i = 0; i < count; ++i) {
+    const I8 bools = parts[i] & 1;
+    memcpy(to + i * kBytes, &bools, kBytes);
+  }
+}
+
+}  // namespace elemwise::ELEMWISE_TARGET

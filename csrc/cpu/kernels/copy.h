@@ -1,0 +1,148 @@
+// Strided copies, which bring operands into tile buffers and results out of them. They touch no
+// byte outside the elements.
+#pragma once
+
+#include "cpu/kernels/block.h"
+
+namespace elemwise::ELEMWISE_TARGET {
+
+using cpu::Matrix;
+
+template <class T>
+inline constexpr int64_t kSize = sizeof(T);
+
+// Writes rows of `bytes` bytes in pieces of the largest power of two that fits, the last piece
+// overlapping. source(row) gives a function that yields the piece at an offset.
+template <int kPiece, class T, class Source>
+ELEMWISE_INLINE void write_rows(Matrix to, int64_t rows, int64_t bytes, Source source) {
+  if constexpr (kPiece > kSize<T>) {
+    if (bytes < kPiece) return write_rows<kPiece / 2, T>(to, rows, bytes, source);
+  }
+  using Piece = Vec<T, kPiece>;
+  const int64_t last = bytes - kPiece;
+  const auto each_row = [&](auto write) ELEMWISE_LAMBDA {
+    ELEMWISE_PRAGMA(GCC unroll 4)
+    for (int64_t row = 0; row < rows; ++row)
+      write(to.data + row * to.row_stride, source(row, Piece{}));
+  };
+  if (last == 0) {
+    each_row([&](char* at, auto piece) ELEMWISE_LAMBDA { store(at, piece(0)); });
+  } else if (last <= kPiece) {
+    each_row([&](char* at, auto piece) ELEMWISE_LAMBDA {
+      store(at, piece(0));
+      store(at + last, piece(last));
+    });
+  } else if constexpr (kPiece == kVectorBytes) {
+    for (int64_t row = 0; row < rows; ++row) {
+      char* const at = to.data + row * to.row_stride;
+      const auto piece = source(row, Piece{});
+      for_each_block(bytes, kPiece, [&](int64_t i) ELEMWISE_LAMBDA { store(at + i, piece(i)); });
+    }
+  }
+}
+
+template <class T>
+void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  write_rows<kVectorBytes, T>(
+      to, rows, cols * kSize<T>, [&](int64_t row, auto type) ELEMWISE_LAMBDA {
+        const char* const at = from.data + row * from.row_stride;
+        return [at](int64_t offset) ELEMWISE_LAMBDA { return load<decltype(type)>(at + offset); };
+      });
+}
+
+template <class T>
+void repeat_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  write_rows<kVectorBytes, T>(
+      to, rows, cols * kSize<T>, [&](int64_t row, auto type) ELEMWISE_LAMBDA {
+        const auto piece = type + load<T>(from.data + row * from.row_stride);
+        return [piece](int64_t) ELEMWISE_LAMBDA { return piece; };
+      });
+}
+
+// Interleaves the low or high halves of each 16-byte segment: one instruction on every set.
+template <class T, int kHalf>
+struct Zip {
+  static constexpr int kSegment = 16 / sizeof(T);
+  static constexpr T source(size_t lane) {
+    const size_t within = lane % kSegment;
+    return lane - within + kHalf * kSegment / 2 + within / 2 + lane % 2 * kLanes<Vec<T>>;
+  }
+};
+
+// For a source that is contiguous down its columns. Each segment of a register holds a square of
+// its own, and log2(side) rounds of interleaving transpose them all.
+template <class T>
+void transpose(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  using V = Vec<T>;
+  constexpr int kSide = 16 / sizeof(T);
+  for_each_block(cols, kLanes<V>, [&](int64_t col) ELEMWISE_LAMBDA {
+    for_each_block(rows, kSide, [&](int64_t row) ELEMWISE_LAMBDA {
+      const char* const corner = from.data + col * from.col_stride + row * kSize<T>;
+      V lines[kSide];
+      ELEMWISE_UNROLL
+      for (int i = 0; i < kSide; ++i) {
+        lines[i] = V(load_segments(corner + i * from.col_stride, kSide * from.col_stride));
+      }
+      ELEMWISE_UNROLL
+      for (int round = 1; round < kSide; round *= 2) {
+        V zipped[kSide];
+        ELEMWISE_UNROLL
+        for (int i = 0; i < kSide / 2; ++i) {
+          zipped[2 * i] = shuffle<Zip<T, 0>>(lines[i], lines[i + kSide / 2]);
+          zipped[2 * i + 1] = shuffle<Zip<T, 1>>(lines[i], lines[i + kSide / 2]);
+        }
+        ELEMWISE_UNROLL
+        for (int i = 0; i < kSide; ++i) lines[i] = zipped[i];
+      }
+      ELEMWISE_UNROLL
+      for (int i = 0; i < kSide; ++i) {
+        store(to.data + (row + i) * to.row_stride + col * kSize<T>, lines[i]);
+      }
+    });
+  });
+}
+
+// A step known at compile time lets the compiler load whole vectors and shuffle them. 0 stands for
+// the matrix's own stride.
+template <class T, int kToStep, int kFromStep>
+ELEMWISE_OUTLINE void copy_elements(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  const int64_t to_step = kToStep ? kToStep : to.col_stride / kSize<T>;
+  const int64_t from_step = kFromStep ? kFromStep : from.col_stride / kSize<T>;
+  for (int64_t row = 0; row < rows; ++row) {
+    T* __restrict const out = reinterpret_cast<T*>(to.data + row * to.row_stride);
+    const T* __restrict const in = reinterpret_cast<const T*>(from.data + row * from.row_stride);
+    ELEMWISE_INDEPENDENT
+    ELEMWISE_PRAGMA(GCC unroll 4)
+    for (int64_t col = 0; col < cols; ++col) out[col * to_step] = in[col * from_step];
+  }
+}
+
+// T is an unsigned integer of the element's size.
+template <class T>
+void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  if (to.col_stride == kSize<T>) {
+    if (from.col_stride == kSize<T>) return copy_rows<T>(to, from, rows, cols);
+    if (from.col_stride == 0) return repeat_rows<T>(to, from, rows, cols);
+    if (from.row_stride == kSize<T> && rows * kSize<T> >= 16 && cols >= kLanes<Vec<T>>) {
+      return transpose<T>(to, from, rows, cols);
+    }
+  }
+  if (cols < kLanes<Vec<T>> && cols < rows) {
+    const Matrix turned_to{to.data, to.col_stride, to.row_stride};
+    const Matrix turned_from{from.data, from.col_stride, from.row_stride};
+    return copy_kernel<T>(turned_to, turned_from, cols, rows);
+  }
+  if (to.col_stride != kSize<T>) return copy_elements<T, 0, 0>(to, from, rows, cols);
+  switch (from.col_stride / kSize<T>) {
+    case 2:
+      return copy_elements<T, 1, 2>(to, from, rows, cols);
+    case 3:
+      return copy_elements<T, 1, 3>(to, from, rows, cols);
+    case 4:
+      return copy_elements<T, 1, 4>(to, from, rows, cols);
+    default:
+      return copy_elements<T, 1, 0>(to, from, rows, cols);
+  }
+}
+
+}  // namespace elemwise::ELEMWISE_TARGET

@@ -1,0 +1,52 @@
+// Instantiates every kernel for the instruction set that includes this file. The table is built
+// at compile time: a static initialiser would run that set's instructions on any processor.
+#pragma once
+
+#include "cpu/kernels/copy.h"
+#include "cpu/kernels/map.h"
+#include "cpu/kernels/triangle.h"
+
+namespace elemwise::ELEMWISE_TARGET {
+
+template <Op kOp, class Formula, DType kType, class T>
+constexpr cpu::Kernel map_entry() {
+  if constexpr (accepts(kOp, kType)) {
+    return {map_kernel<kOp, Formula, T>, Block<Register<T>>::kElements};
+  } else {
+    return {};
+  }
+}
+
+template <Op kOp, class Formula>
+constexpr void add_map_kernels(cpu::KernelSet& set) {
+#define X(dtype, T) \
+  set.map[int(kOp)][int(DType::dtype)] = map_entry<kOp, Formula, DType::dtype, T>();
+  ELEMWISE_NATIVE_DTYPES(X)
+#undef X
+}
+
+template <class From>
+constexpr void add_convert_kernels(cpu::Kernel* from) {
+#define X(dtype, To) from[int(DType::dtype)] = {convert_kernel<From, To>, kConvertBlock};
+  ELEMWISE_NATIVE_DTYPES(X)
+#undef X
+}
+
+constexpr cpu::KernelSet make_kernel_set(const char* name) {
+  cpu::KernelSet set{};
+  set.name = name;
+#define X(op, ...) add_map_kernels<Op::op, formula::op##_op>(set);
+  ELEMWISE_OPS(X)
+#undef X
+#define X(dtype, From) add_convert_kernels<From>(set.convert[int(DType::dtype)]);
+  ELEMWISE_NATIVE_DTYPES(X)
+#undef X
+  set.copy[0] = copy_kernel<uint8_t>;
+  set.copy[1] = copy_kernel<uint16_t>;
+  set.copy[2] = copy_kernel<uint32_t>;
+  set.copy[3] = copy_kernel<uint64_t>;
+  set.triangle = triangle_kernel;
+  return set;
+}
+
+}  // namespace elemwise::ELEMWISE_TARGET

@@ -1,0 +1,31 @@
+// Turns a program into calls of one instruction set's kernels, with every conversion explicit.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "plan/program.h"
+
+namespace elemwise::cpu {
+
+struct Instruction {
+  Node::Kind kind;
+  DType dtype;
+  int operand = -1;      // of the loop: an input's source, or the output that a step writes
+  uint64_t element = 0;  // of a constant
+  Kernel kernel{};
+  int arity = 0;
+  int args[kMaxKernelInputs]{};  // earlier instructions
+
+  bool is_step() const { return kind == Node::Kind::kStep; }
+  bool is_output() const { return is_step() && operand >= 0; }
+};
+
+struct Lowered {
+  std::vector<Instruction> instructions;
+  bool costly = false;
+};
+
+Lowered lower(const Program& program, const KernelSet& kernels);
+
+}  // namespace elemwise::cpu

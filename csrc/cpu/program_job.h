@@ -1,0 +1,31 @@
+// Runs a program over a loop, tile by tile.
+#pragma once
+
+#include "cpu/schedule.h"
+#include "cpu/scratch.h"
+
+namespace elemwise::cpu {
+
+// Tasks are independent, so any thread may run any range of them.
+class ProgramJob {
+ public:
+  // `loop` is simplified, is not empty, and outlives the job.
+  ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels);
+
+  int64_t task_count() const { return task_count_; }
+  // The fewest tasks that are worth a thread.
+  int64_t grain() const { return grain_; }
+  // False if an integer divisor was zero.
+  bool run(int64_t begin, int64_t end) const;
+
+ private:
+  class Worker;
+
+  const Loop& loop_;
+  const KernelSet& kernels_;
+  const Lowered lowered_;
+  const Schedule schedule_;
+  int64_t task_count_ = 1, grain_;
+};
+
+}  // namespace elemwise::cpu

@@ -1,0 +1,130 @@
+#include "cpu/schedule.h"
+
+#include <algorithm>
+
+#include "cpu/scratch.h"
+
+namespace elemwise::cpu {
+namespace {
+
+// The size of a tile buffer of the widest dtype. A few of them, and the operands streaming past,
+// fit in a 32 KiB L1 cache.
+constexpr int64_t kBufferBytes = 4096;
+// A transposed operand needs a tile that is long in both directions.
+constexpr int64_t kTransposedScale = 8;
+
+class Scheduler {
+ public:
+  Scheduler(const Lowered& lowered, const Loop& loop, Schedule& schedule)
+      : instructions_(lowered.instructions),
+        loop_(loop),
+        tiling_(schedule.tiling),
+        places_(schedule.placements) {}
+
+  // False if the buffers do not fit in the scratch memory.
+  bool run(int64_t buffer_elements, int64_t max_tile) {
+    int64_t capacity = max_tile, max_cols = max_tile, max_rows = max_tile;
+    for (size_t i = 0; i < instructions_.size(); ++i) {
+      const Placement& place = classify(i);
+      if (!place.buffered) continue;
+      if (place.varies_by_col && (place.varies_by_row || tiling_.row_dim < 0)) {
+        capacity = buffer_elements * (tiling_.transposed ? kTransposedScale : 1);
+      } else {
+        (place.varies_by_col ? max_cols : max_rows) = buffer_elements;
+      }
+    }
+    tiling_.fit(loop_, capacity, max_cols, max_rows);
+    return assign_buffers();
+  }
+
+ private:
+  const Placement& classify(size_t index) {
+    const Instruction& instruction = instructions_[index];
+    Placement& place = places_[index];
+    const int size = size_of(instruction.dtype);
+    if (instruction.operand >= 0) {
+      const Strided& operand = loop_.operands[instruction.operand];
+      for (int dim = 0; dim < loop_.rank; ++dim) {
+        place.varying_dims |= uint64_t{operand.strides[dim] != 0} << dim;
+      }
+      place.row_stride = tiling_.row_dim < 0 ? 0 : operand.strides[tiling_.row_dim];
+      place.varies_by_row = place.row_stride != 0;
+      place.varies_by_col = !tiling_.has_column_step(loop_, operand, 0);
+      place.buffered = place.varies_by_col && !tiling_.has_column_step(loop_, operand, size);
+    } else if (instruction.is_step()) {
+      place.buffered = true;
+      bool spread_out = false;
+      for (int i = 0; i < instruction.arity; ++i) {
+        const Placement& arg = places_[instruction.args[i]];
+        place.varying_dims |= arg.varying_dims;
+        place.varies_by_col |= arg.varies_by_col;
+        place.varies_by_row |= arg.varies_by_row;
+        spread_out |= !arg.buffered && arg.varies_by_row &&
+                      arg.row_stride != size_of(instructions_[instruction.args[i]].dtype);
+      }
+      // A step on one value per row runs down the rows, which needs those values side by side.
+      place.varies_by_col |= spread_out;
+    }
+    for (int i = 0; i < instruction.arity; ++i) places_[instruction.args[i]].last_use = index;
+    place.kept = place.varying_dims != (uint64_t{1} << loop_.rank) - 1 && !instruction.is_output();
+    return place;
+  }
+
+  struct Buffer {
+    int64_t offset, bytes;
+    int free_after;  // an instruction
+  };
+
+  bool assign_buffers() {
+    const int64_t cols = tiling_.whole_cols(loop_) * tiling_.col_extent;
+    std::vector<Buffer> shared;
+    int64_t used = 0;
+    for (int i = 0; i < static_cast<int>(places_.size()); ++i) {
+      Placement& place = places_[i];
+      if (!place.buffered) continue;
+      const int64_t size = size_of(instructions_[i].dtype);
+      const int64_t row_bytes = place.varies_by_col ? round_up(cols * size, 64) : size;
+      const int64_t bytes =
+          round_up(row_bytes * (place.varies_by_row ? tiling_.row_extent : 1), 64);
+      place.row_stride = place.varies_by_row ? row_bytes : 0;
+
+      const auto is_free = [&](const Buffer& b) { return b.free_after < i && b.bytes >= bytes; };
+      const auto reused =
+          place.kept ? shared.end() : std::find_if(shared.begin(), shared.end(), is_free);
+      if (reused != shared.end()) {
+        place.buffer = reused->offset;
+        reused->free_after = std::max(i, place.last_use);
+        continue;
+      }
+      place.buffer = used;
+      used += bytes;
+      if (!place.kept) shared.push_back({place.buffer, bytes, std::max(i, place.last_use)});
+    }
+    return used <= Scratch::kTileBytes;
+  }
+
+  const std::vector<Instruction>& instructions_;
+  const Loop& loop_;
+  Tiling& tiling_;
+  std::vector<Placement>& places_;
+};
+
+}  // namespace
+
+Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_tile) {
+  int element_sizes[kMaxOperands];
+  std::fill_n(element_sizes, loop.operand_count, 1);
+  int block = 1, widest = 1;
+  for (const Instruction& instruction : lowered.instructions) {
+    if (instruction.operand >= 0) element_sizes[instruction.operand] = size_of(instruction.dtype);
+    block = std::max(block, instruction.kernel.block);
+    widest = std::max(widest, size_of(instruction.dtype));
+  }
+  for (int64_t elements = kBufferBytes / widest;; elements /= 2) {
+    Schedule schedule{Tiling(loop, element_sizes, block, elements),
+                      std::vector<Placement>(lowered.instructions.size())};
+    if (Scheduler(lowered, loop, schedule).run(elements, max_tile)) return schedule;
+  }
+}
+
+}  // namespace elemwise::cpu

@@ -1,0 +1,32 @@
+// Where each instruction's value lives while a tile is computed.
+#pragma once
+
+#include <vector>
+
+#include "cpu/lower.h"
+#include "cpu/tiling.h"
+
+namespace elemwise::cpu {
+
+struct Placement {
+  // A value that is constant along the rows or the columns of a tile is computed once for them.
+  bool varies_by_col = false, varies_by_row = false;
+  // It is constant along some dimension, so it may serve the next tile too; no other value ever
+  // takes its buffer.
+  bool kept = false;
+  bool buffered = false;
+  int64_t buffer = 0;      // offset into the scratch memory
+  int64_t row_stride = 0;  // in bytes
+  uint64_t varying_dims = 0;
+  int last_use = 0;
+};
+
+struct Schedule {
+  Tiling tiling;
+  std::vector<Placement> placements;  // one for each instruction
+};
+
+// `max_tile` bounds a tile's elements, so that there are tiles enough for all threads.
+Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_tile);
+
+}  // namespace elemwise::cpu

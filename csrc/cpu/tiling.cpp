@@ -1,0 +1,70 @@
+#include "cpu/tiling.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/kernels.h"
+
+namespace elemwise::cpu {
+namespace {
+
+// Fewer elements than this do not pay for a tile's bookkeeping.
+constexpr int64_t kSmallestUsefulTile = 256;
+// The rows of a transposed tile: enough to use whole cache lines of the transposed operand.
+constexpr int64_t kTransposedRows = 32;
+
+// The dimension along which some operand is contiguous while it is strided along dimension 0.
+int transposed_dim(const Loop& loop, const int* element_sizes) {
+  for (int i = 0; i < loop.operand_count; ++i) {
+    const int64_t* strides = loop.operands[i].strides;
+    if (strides[0] <= element_sizes[i]) continue;
+    const int64_t* unit = std::find(strides + 1, strides + loop.rank, element_sizes[i]);
+    if (unit != strides + loop.rank) return static_cast<int>(unit - strides);
+  }
+  return -1;
+}
+
+// An extent of at most `limit` that cuts `size` into near-equal parts, so that none is tiny. It is
+// a multiple of `unit` where it can be.
+int64_t even_extent(int64_t size, int64_t limit, int64_t unit) {
+  if (size <= limit) return size;
+  if (limit < unit) return std::max<int64_t>(limit, 1);
+  return round_up(ceil_div(size, ceil_div(size, limit / unit * unit)), unit);
+}
+
+}  // namespace
+
+Tiling::Tiling(const Loop& loop, const int* element_sizes, int block, int64_t capacity)
+    : col_dims(1), row_dim(-1), transposed(false), col_extent(0), row_extent(1) {
+  if (loop.rank == 1) return;
+  const int64_t inner = loop.sizes[0];
+  const int turned = transposed_dim(loop, element_sizes);
+  const int outer = turned > 0 ? turned : 1;
+  // A ragged row repeats part of a block; beyond a third of the row, gathering is cheaper.
+  const bool fills_blocks = 3 * round_up(inner, block) <= 4 * inner && inner >= block;
+  const bool fills_tile = loop.rank == 2 || inner * loop.sizes[outer] >= kSmallestUsefulTile;
+  if (fills_blocks && fills_tile) {
+    row_dim = outer;
+    transposed = turned > 0;
+    return;
+  }
+  for (int64_t cols = inner; col_dims < loop.rank && cols <= capacity / 2; ++col_dims) {
+    cols *= loop.sizes[col_dims];
+  }
+}
+
+void Tiling::fit(const Loop& loop, int64_t capacity, int64_t max_cols, int64_t max_rows) {
+  const int64_t whole = whole_cols(loop);
+  int64_t cols = std::min(capacity, max_cols);
+  if (transposed) {
+    cols = std::min(cols, capacity / std::min(kTransposedRows, loop.sizes[row_dim]));
+  }
+  const int64_t unit = whole == 1 ? kMaxBlock : kMaxBlock / std::gcd<int64_t>(whole, kMaxBlock);
+  col_extent = even_extent(loop.sizes[col_dims - 1], cols / whole, unit);
+  if (row_dim >= 0) {
+    const int64_t rows = std::min(capacity / col_extent, max_rows);
+    row_extent = even_extent(loop.sizes[row_dim], rows, transposed ? kTransposedRows : 1);
+  }
+}
+
+}  // namespace elemwise::cpu

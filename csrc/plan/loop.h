@@ -1,0 +1,37 @@
+// Where a call's elements lie: one index space, and each operand's strides over it.
+#pragma once
+
+#include <stdint.h>
+
+namespace elemwise {
+
+// Dimensions of size 1 are dropped, and an int64 count of elements allows only 62 others.
+inline constexpr int kMaxRank = 64;
+inline constexpr int kMaxOperands = 24;
+
+struct Strided {
+  char* data;
+  int64_t strides[kMaxRank];  // in bytes; 0 where the operand is broadcast
+};
+
+// Dimension 0 is the innermost. The arrays are left uninitialised: small calls cannot afford more.
+struct Loop {
+  int rank = 0;
+  int operand_count = 0;
+  int64_t sizes[kMaxRank];
+  Strided operands[kMaxOperands];  // outputs, then inputs
+
+  Loop() {}
+
+  int64_t element_count() const {
+    int64_t count = 1;
+    for (int dim = 0; dim < rank; ++dim) count *= sizes[dim];
+    return count;
+  }
+
+  // Orders the dimensions by the first operand's strides and joins those that every operand walks
+  // as one. The rank is then at least 1.
+  void simplify();
+};
+
+}  // namespace elemwise

@@ -1,0 +1,36 @@
+// A trilu call.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "plan/dtype.h"
+#include "plan/loop.h"
+
+namespace elemwise {
+
+struct Triangle {
+  enum Role { kOut, kIn, kDiagonal };
+
+  struct MatrixStrides {
+    int64_t row, col;  // in bytes
+  };
+
+  Loop batch;  // over the matrices, with an operand for each Role
+  int64_t rows, cols;
+  MatrixStrides out, in;
+  DType dtype, diagonal_dtype;
+  bool upper;
+  uint64_t fill;                    // an element of `dtype`
+  std::optional<int64_t> diagonal;  // where it is a number
+
+  // Appends the batch's last operand, pointing into this struct.
+  void set_diagonal(int64_t value) {
+    Strided& operand = batch.operands[batch.operand_count++];
+    operand.data = reinterpret_cast<char*>(&diagonal.emplace(value));
+    std::fill_n(operand.strides, batch.rank, 0);
+    diagonal_dtype = DType::kInt64;
+  }
+};
+
+}  // namespace elemwise
