@@ -1,0 +1,14 @@
+// Whether views share memory. ATen's own tests give up on any view that has gaps.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+namespace elemwise {
+
+// Exact. Both functions take tensors that are not empty.
+bool overlaps_itself(const at::TensorBase& tensor);
+
+// Never false for tensors that share a byte, and rarely true for others.
+bool may_overlap(const at::TensorBase& a, const at::TensorBase& b);
+
+}  // namespace elemwise

@@ -1,0 +1,6 @@
+from typing import Any
+
+table: list[dict[str, Any]]
+
+def call(name: str, out: object, arguments: tuple[object, ...], /) -> Any: ...
+def instruction_set() -> str: ...

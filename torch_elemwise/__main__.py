@@ -1,0 +1,21 @@
+"""``python -m torch_elemwise`` prints what a bug report needs."""
+
+from importlib import metadata
+
+import torch
+
+from torch_elemwise._extension import _C, BUILT_WITH
+
+
+def _main() -> None:
+    device = "a GPU is visible" if torch.cuda.is_available() else "no GPU is visible"
+    print(f"torch_elemwise:  {metadata.version('torch_elemwise')}")
+    print(f"built for torch: {BUILT_WITH}")
+    print(f"running torch:   {torch.__version__}")
+    print(f"instruction set: {_C.instruction_set()}")
+    print(f"threads:         {torch.get_num_threads()}")
+    print(f"CUDA:            this build has no CUDA kernels; {device}")
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,36 @@
+"""Loads the compiled extension, after checking that it matches the installed torch."""
+
+from pathlib import Path
+
+import torch
+
+_REBUILD = "pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall ."
+
+
+def _minor(version: str) -> list[str]:
+    return version.split(".")[:2]
+
+
+def _built_with() -> str:
+    # Read from a file: loading a mismatched extension fails on an obscure symbol, or crashes.
+    try:
+        version = Path(__file__).with_name("_built_with.txt").read_text()
+    except FileNotFoundError:
+        raise ImportError(
+            f"torch_elemwise in {Path(__file__).parent} has not been built. Import the installed "
+            "package from another folder, or run in the source folder: "
+            "pip install --no-build-isolation -e ."
+        ) from None
+    if _minor(version) != _minor(torch.__version__):
+        raise ImportError(
+            f"torch_elemwise was built against torch {version}, but torch {torch.__version__} is "
+            f"installed. Rebuild it from its source folder with: {_REBUILD}"
+        )
+    return version
+
+
+BUILT_WITH = _built_with()
+
+from torch_elemwise import _C  # noqa: E402
+
+__all__ = ["BUILT_WITH", "_C"]
