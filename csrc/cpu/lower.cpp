@@ -9,20 +9,16 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const Program& program, const KernelSet& kernels)
-      : program_(program), kernels_(kernels) {
-    lowered_.instructions.reserve(program.nodes.size() + 4);
-    values_.reserve(program.nodes.size());
-  }
+  Lowering(const Program& program, const KernelSet& kernels, Lowered& lowered)
+      : program_(program), kernels_(kernels), lowered_(lowered) {}
 
-  Lowered run() && {
+  void run() {
     for (const Node& node : program_.nodes) values_.push_back(lower_node(node));
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
       int value = values_[program_.outputs[i]];
       if (!at(value).is_step() || at(value).is_output()) value = copy(value);
       at(value).operand = static_cast<int>(i);
     }
-    return std::move(lowered_);
   }
 
  private:
@@ -67,7 +63,7 @@ class Lowering {
       if (done.from == value && done.dtype == to) return done.to;
     }
     int result;
-    if (is_half(to) || (is_half(from) && to == DType::kFloat32)) {
+    if (is_half(to) || (loads_as_float32(from) && to == DType::kFloat32)) {
       result = call(Op::cast, DType::kFloat32, to, {argument(value, DType::kFloat32)});
     } else if (to == DType::kBool) {
       const DType type = compute_type(from);
@@ -116,15 +112,17 @@ class Lowering {
 
   const Program& program_;
   const KernelSet& kernels_;
-  Lowered lowered_;
-  std::vector<int> values_;  // the instruction that yields each node
-  std::vector<Conversion> conversions_;
+  Lowered& lowered_;
+  SmallVector<int> values_;  // the instruction that yields each node
+  SmallVector<Conversion> conversions_;
 };
 
 }  // namespace
 
 Lowered lower(const Program& program, const KernelSet& kernels) {
-  return Lowering(program, kernels).run();
+  Lowered lowered;
+  Lowering(program, kernels, lowered).run();
+  return lowered;
 }
 
 }  // namespace elemwise::cpu

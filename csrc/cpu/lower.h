@@ -1,8 +1,6 @@
 // Turns a program into calls of one instruction set's kernels, with every conversion explicit.
 #pragma once
 
-#include <vector>
-
 #include "cpu/kernels.h"
 #include "plan/program.h"
 
@@ -22,7 +20,7 @@ struct Instruction {
 };
 
 struct Lowered {
-  std::vector<Instruction> instructions;
+  SmallVector<Instruction> instructions;
   bool costly = false;
 };
 

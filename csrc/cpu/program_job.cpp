@@ -143,11 +143,11 @@ class ProgramJob::Worker {
   const Loop& loop_;
   const KernelSet& kernels_;
   const Tiling& tiling_;
-  const std::vector<Instruction>& instructions_;
-  const std::vector<Placement>& places_;
+  const SmallVector<Instruction>& instructions_;
+  const SmallVector<Placement>& places_;
   Scratch& scratch_;
   const int64_t whole_cols_;
-  std::vector<Value> values_;
+  SmallVector<Value> values_;
   int64_t extents_[kMaxRank], origin_[kMaxRank];
   int64_t rows_ = 0, cols_ = 0;
 };
@@ -156,7 +156,7 @@ ProgramJob::ProgramJob(const Program& program, const Loop& loop, const KernelSet
     : loop_(loop),
       kernels_(kernels),
       lowered_(lower(program, kernels)),
-      schedule_(make_schedule(lowered_, loop, grain_elements(lowered_) / 2)) {
+      schedule_(make_schedule(lowered_, loop, grain_elements(lowered_))) {
   int64_t tile_elements = 1;
   for (int dim = 0; dim < loop.rank; ++dim) {
     const int64_t extent = schedule_.tiling.extent(loop, dim);

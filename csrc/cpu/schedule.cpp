@@ -10,8 +10,10 @@ namespace {
 // The size of a tile buffer of the widest dtype. A few of them, and the operands streaming past,
 // fit in a 32 KiB L1 cache.
 constexpr int64_t kBufferBytes = 4096;
+// A program of up to this many instructions has so few buffers that they can be twice as large.
+constexpr size_t kShortProgram = 5;
 // A transposed operand needs a tile that is long in both directions.
-constexpr int64_t kTransposedScale = 8;
+constexpr int64_t kTransposedScale = 4;
 
 class Scheduler {
  public:
@@ -40,7 +42,7 @@ class Scheduler {
  private:
   const Placement& classify(size_t index) {
     const Instruction& instruction = instructions_[index];
-    Placement& place = places_[index];
+    Placement& place = places_[index] = {};
     const int size = size_of(instruction.dtype);
     if (instruction.operand >= 0) {
       const Strided& operand = loop_.operands[instruction.operand];
@@ -77,13 +79,15 @@ class Scheduler {
 
   bool assign_buffers() {
     const int64_t cols = tiling_.whole_cols(loop_) * tiling_.col_extent;
-    std::vector<Buffer> shared;
+    SmallVector<Buffer> shared;
     int64_t used = 0;
     for (int i = 0; i < static_cast<int>(places_.size()); ++i) {
       Placement& place = places_[i];
       if (!place.buffered) continue;
       const int64_t size = size_of(instructions_[i].dtype);
-      const int64_t row_bytes = place.varies_by_col ? round_up(cols * size, 64) : size;
+      // An odd number of cache lines, or a transposition's writes down a column would collide.
+      const int64_t padding = tiling_.transposed ? 64 : 0;
+      const int64_t row_bytes = place.varies_by_col ? round_up(cols * size, 64) | padding : size;
       const int64_t bytes =
           round_up(row_bytes * (place.varies_by_row ? tiling_.row_extent : 1), 64);
       place.row_stride = place.varies_by_row ? row_bytes : 0;
@@ -103,10 +107,10 @@ class Scheduler {
     return used <= Scratch::kTileBytes;
   }
 
-  const std::vector<Instruction>& instructions_;
+  const SmallVector<Instruction>& instructions_;
   const Loop& loop_;
   Tiling& tiling_;
-  std::vector<Placement>& places_;
+  SmallVector<Placement>& places_;
 };
 
 }  // namespace
@@ -120,11 +124,15 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
     block = std::max(block, instruction.kernel.block);
     widest = std::max(widest, size_of(instruction.dtype));
   }
-  for (int64_t elements = kBufferBytes / widest;; elements /= 2) {
-    Schedule schedule{Tiling(loop, element_sizes, block, elements),
-                      std::vector<Placement>(lowered.instructions.size())};
-    if (Scheduler(lowered, loop, schedule).run(elements, max_tile)) return schedule;
+  const bool is_short = lowered.instructions.size() <= kShortProgram;
+  int64_t elements = kBufferBytes * (is_short ? 2 : 1) / widest;
+  Schedule schedule{Tiling(loop, element_sizes, block, elements),
+                    SmallVector<Placement>(lowered.instructions.size())};
+  while (!Scheduler(lowered, loop, schedule).run(elements, max_tile)) {
+    elements /= 2;
+    schedule.tiling = Tiling(loop, element_sizes, block, elements);
   }
+  return schedule;
 }
 
 }  // namespace elemwise::cpu

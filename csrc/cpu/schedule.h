@@ -1,8 +1,6 @@
 // Where each instruction's value lives while a tile is computed.
 #pragma once
 
-#include <vector>
-
 #include "cpu/lower.h"
 #include "cpu/tiling.h"
 
@@ -23,7 +21,7 @@ struct Placement {
 
 struct Schedule {
   Tiling tiling;
-  std::vector<Placement> placements;  // one for each instruction
+  SmallVector<Placement> placements;  // one for each instruction
 };
 
 // `max_tile` bounds a tile's elements, so that there are tiles enough for all threads.

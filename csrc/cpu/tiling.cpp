@@ -24,11 +24,25 @@ int transposed_dim(const Loop& loop, const int* element_sizes) {
   return -1;
 }
 
+// Whether several rows fit in a tile and every operand is contiguous over them or the same in each.
+// Flattening then costs one gather in all.
+bool is_periodic(const Loop& loop, const int* element_sizes, int64_t capacity) {
+  if (loop.sizes[0] > capacity / 4 || loop.sizes[0] * loop.sizes[1] < 4 * capacity) return false;
+  for (int i = 0; i < loop.operand_count; ++i) {
+    const int64_t* strides = loop.operands[i].strides;
+    const bool contiguous =
+        strides[0] == element_sizes[i] && strides[1] == strides[0] * loop.sizes[0];
+    if (!contiguous && strides[1] != 0) return false;
+  }
+  return true;
+}
+
 // An extent of at most `limit` that cuts `size` into near-equal parts, so that none is tiny. It is
-// a multiple of `unit` where it can be.
+// a multiple of `unit`, a power of two, or of the largest lower power that fits.
 int64_t even_extent(int64_t size, int64_t limit, int64_t unit) {
   if (size <= limit) return size;
-  if (limit < unit) return std::max<int64_t>(limit, 1);
+  limit = std::max<int64_t>(limit, 1);
+  while (unit > limit) unit /= 2;
   return round_up(ceil_div(size, ceil_div(size, limit / unit * unit)), unit);
 }
 
@@ -43,7 +57,8 @@ Tiling::Tiling(const Loop& loop, const int* element_sizes, int block, int64_t ca
   // A ragged row repeats part of a block; beyond a third of the row, gathering is cheaper.
   const bool fills_blocks = 3 * round_up(inner, block) <= 4 * inner && inner >= block;
   const bool fills_tile = loop.rank == 2 || inner * loop.sizes[outer] >= kSmallestUsefulTile;
-  if (fills_blocks && fills_tile) {
+  if (fills_blocks && fills_tile &&
+      !(inner % block != 0 && is_periodic(loop, element_sizes, capacity))) {
     row_dim = outer;
     transposed = turned > 0;
     return;

@@ -32,7 +32,7 @@ ELEMWISE_INLINE To convert(From x) {
 template <class V>
 ELEMWISE_INLINE Unsigned<V> round_to_bfloat16(V x) {
   const Unsigned<V> bits = to_bits(x);
-  return x == x ? bits + 0x7fff + ((bits >> 16) & 1) : splat<Unsigned<V>>(0xffffffff);
+  return (bits + 0x7fff + ((bits >> 16) & 1)) | (x != x ? ~Unsigned<V>{} : Unsigned<V>{});
 }
 
 // For processors without the instruction. An addition lines the mantissa up and rounds it.

@@ -89,6 +89,7 @@ ELEMWISE_UNARY(cube, cube(x))
 ELEMWISE_UNARY(inverse_square, square(1 / x))
 ELEMWISE_UNARY(root, half_power(x))
 ELEMWISE_UNARY(inverse_root, 1 / half_power(x))
+ELEMWISE_TERNARY(bound, lesser(z, x <= y ? y : x))  // clamp, if no bound is NaN or -0
 ELEMWISE_BINARY(mask_bits, bit_cast<V>(Unsigned<V>(to_bits(x) & to_bits(y))))
 
 }  // namespace elemwise::ELEMWISE_TARGET::formula

@@ -37,7 +37,7 @@
   X(neg,           1, Unary,         Numeric, Refused, Cheap)     \
   X(abs,           1, Unary,         Numeric, Refused, Cheap)     \
   X(reciprocal,    1, Unary,         Float,   Refused, Cheap)     \
-  X(sqrt,          1, Unary,         Float,   Refused, Costly)    \
+  X(sqrt,          1, Unary,         Float,   Refused, Cheap)     \
   X(rsqrt,         1, Unary,         Float,   Refused, Costly)    \
   X(exp,           1, Unary,         Float,   Refused, Costly)    \
   X(log,           1, Unary,         Float,   Refused, Costly)    \
@@ -61,13 +61,14 @@
   X(mul_add,       3, Ternary,       Any,     Wraps,   Cheap)     \
   X(cast,          1, Conversion,    Any,     Refused, Cheap)
 
-// Short forms that back ends substitute: pow with a number as its exponent, and abs of a half.
+// Short forms that back ends substitute: of pow and clamp with numbers, and of abs on halves.
 #define ELEMWISE_INTERNAL_OPS(X)                                  \
   X(square,         1, Internal,     Numeric, Refused, Cheap)     \
   X(cube,           1, Internal,     Numeric, Refused, Cheap)     \
   X(inverse_square, 1, Internal,     Float,   Refused, Cheap)     \
-  X(root,           1, Internal,     Float,   Refused, Costly)    \
-  X(inverse_root,   1, Internal,     Float,   Refused, Costly)    \
+  X(root,           1, Internal,     Float,   Refused, Cheap)     \
+  X(inverse_root,   1, Internal,     Float,   Refused, Cheap)     \
+  X(bound,          3, Internal,     Float,   Refused, Cheap)     \
   X(mask_bits,      2, Internal,     Numeric, Refused, Cheap)
 // clang-format on
 

@@ -41,6 +41,15 @@ void widen_comparison(Step& step) {
   }
 }
 
+// Tensors of one dtype are tested as they are; a mix is converted to bool first.
+void choose_logic_type(Step& step) {
+  const Operand &x = step.operands.front(), &y = step.operands.back();
+  const bool mixed = !x.is_by_value() && !y.is_by_value() && x.dtype != y.dtype;
+  step.type = mixed ? DType::kBool : compute_type(x.is_by_value() ? y.dtype : x.dtype);
+  for (Operand& operand : step.operands)
+    operand.value = Number(operand.value.to_element(DType::kBool));
+}
+
 DType result_dtype(const Call& call, const Step& step) {
   if (step.op == Op::cast) return call.dtype;
   const bool selects = step.op == Op::where;
@@ -56,7 +65,8 @@ DType result_dtype(const Call& call, const Step& step) {
 void choose_types(const Call& call, Step& step) {
   const Family family = info(step.op).family;
   if (family == Family::Logic) {
-    step.type = step.dtype = DType::kBool;
+    step.dtype = DType::kBool;
+    choose_logic_type(step);
   } else if (family == Family::Comparison) {
     step.type = result_dtype(call, step);
     step.dtype = DType::kBool;

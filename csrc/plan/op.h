@@ -15,7 +15,7 @@ enum class Op : uint8_t {
 enum class Family : uint8_t {
   Arithmetic,
   Comparison,  // gives bool, after rounding both sides to their common dtype
-  Logic,       // gives bool, from operands converted to bool
+  Logic,       // gives bool, from whether each operand is zero in its own dtype
   AddActivation,
   Unary,
   Activation,
@@ -54,7 +54,6 @@ constexpr bool divides_integers(Op op) { return op == Op::floor_divide || op == 
 
 // Whether `op` is defined in the compute type `type`.
 constexpr bool accepts(Op op, DType type) {
-  if (info(op).family == Family::Logic) return type == DType::kBool;
   if (info(op).domain == Domain::Float) return is_float(type);
   return info(op).domain == Domain::Any || type != DType::kBool;
 }

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <initializer_list>
-#include <vector>
 
 #include "plan/number.h"
 #include "plan/op.h"
+#include "plan/small_vector.h"
 
 namespace elemwise {
 
@@ -32,11 +32,9 @@ struct Node {
 };
 
 struct Program {
-  std::vector<Node> nodes;  // arguments come before their users
+  SmallVector<Node> nodes;  // arguments come before their users
   // Distinct steps. Output i is operand i of the loop.
-  std::vector<NodeId> outputs;
-
-  Program() { nodes.reserve(8); }
+  SmallVector<NodeId> outputs;
 
   NodeId input(int operand, DType dtype) { return append({Node::Kind::kInput, dtype, operand}); }
 

@@ -16,8 +16,7 @@ using Register = Vec<std::conditional_t<kIsSame<T, bool>, uint8_t, T>>;
 
 template <class V>
 struct Block {
-  static constexpr int kRegisters =
-      4 * kLanes<V> <= cpu::kMaxBlock ? 4 : cpu::kMaxBlock / kLanes<V>;
+  static constexpr int kRegisters = sizeof(Lane<V>) >= 4 ? 4 : kLanes<V> < cpu::kMaxBlock ? 2 : 1;
   static constexpr int kElements = kRegisters * kLanes<V>;
 
   V part[kRegisters];
@@ -44,6 +43,23 @@ ELEMWISE_INLINE void for_each_block(int64_t count, int64_t block, Body body) {
   }
 }
 
+// Processors prefetch a stream of stores less eagerly than one of loads.
+template <int kBytes>
+ELEMWISE_INLINE void prefetch_output(const char* block) {
+  constexpr uintptr_t kDistance = 1024;
+  ELEMWISE_UNROLL
+  for (int line = 0; line < kBytes; line += 64) {
+    __builtin_prefetch(
+        reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(block) + kDistance + line), 1);
+  }
+}
+
+// Keeps the instruction scheduler from reordering stores, which are slower out of address order.
+ELEMWISE_INLINE void store_in_order(char* to, U8 bytes) {
+  typedef U8 Unaligned __attribute__((aligned(1)));
+  *reinterpret_cast<volatile Unaligned*>(to) = bytes;
+}
+
 ELEMWISE_INLINE F32 to_float32(I32 x) { return __builtin_convertvector(x, F32); }
 
 // One element of a dtype that is not float32 but loads as it.
@@ -54,30 +70,44 @@ ELEMWISE_OUTLINE inline float load_one(const char* from, DType dtype) {
   return dtype == DType::kUInt8 ? load<uint8_t>(from) : *from != 0;
 }
 
-// One row of a kernel's input.
+// Walks the rows of a kernel's input.
 template <class T>
 class Reader {
   using V = Register<T>;
 
  public:
-  ELEMWISE_INLINE Reader(const View& view, int64_t row)
-      : data_(view.data + row * view.row_stride), dtype_(view.dtype), repeated_(view.repeated) {
-    if (!repeated_) return;
-    const bool converts = kIsSame<T, float> && dtype_ != DType::kFloat32;
-    value_ =
-        normalized(converts ? splat<V>(load_one(data_, dtype_)) : splat<V>(load<Lane<V>>(data_)));
+  ELEMWISE_INLINE Reader(const View& view)
+      : data_(view.data),
+        row_stride_(view.row_stride),
+        dtype_(view.dtype),
+        repeated_(view.repeated) {
+    if (repeated_) load_value();
   }
 
-  ELEMWISE_INLINE Block<V> operator()(int64_t start) const {
+  ELEMWISE_INLINE void next_row() {
+    data_ += row_stride_;
+    if (repeated_ && row_stride_ != 0) load_value();
+  }
+
+  ELEMWISE_INLINE DType dtype() const { return dtype_; }
+
+  // `dtype` is the view's, given apart so that it can be a constant.
+  ELEMWISE_INLINE Block<V> operator()(int64_t start, DType dtype) const {
     if (ELEMWISE_UNLIKELY(repeated_))
       return Block<V>::of([&](int) ELEMWISE_LAMBDA { return value_; });
     if constexpr (kIsSame<T, float>) {
-      if (ELEMWISE_UNLIKELY(dtype_ != DType::kFloat32)) return converted(start);
+      if (ELEMWISE_UNLIKELY(dtype != DType::kFloat32)) return converted(start, dtype);
     }
     return each<Lane<V>>(start, [](auto* at) ELEMWISE_LAMBDA { return normalized(load<V>(at)); });
   }
 
  private:
+  ELEMWISE_INLINE void load_value() {
+    const bool converts = kIsSame<T, float> && ELEMWISE_UNLIKELY(dtype_ != DType::kFloat32);
+    value_ =
+        normalized(converts ? splat<V>(load_one(data_, dtype_)) : splat<V>(load<Lane<V>>(data_)));
+  }
+
   // A bool tensor that views other data can hold any byte.
   static ELEMWISE_INLINE V normalized(V x) {
     if constexpr (kIsSame<T, bool>) x = lesser(x, splat<V>(1));
@@ -90,23 +120,24 @@ class Reader {
     return Block<V>::of([&](int i) ELEMWISE_LAMBDA { return load_part(from + i * kLanes<V>); });
   }
 
-  ELEMWISE_INLINE Block<V> converted(int64_t start) const {
+  ELEMWISE_INLINE Block<V> converted(int64_t start, DType dtype) const {
     const auto integer = [](auto* at) ELEMWISE_LAMBDA { return to_float32(load_widened(at)); };
-    if (dtype_ == DType::kBFloat16) {
+    if (dtype == DType::kBFloat16) {
       return each<uint16_t>(start,
                             [](auto* at) ELEMWISE_LAMBDA { return F32(load_widened(at) << 16); });
     }
-    if (dtype_ == DType::kFloat16) {
+    if (dtype == DType::kFloat16) {
       return each<uint16_t>(start, [](auto* at) ELEMWISE_LAMBDA { return load_float16(at); });
     }
-    if (dtype_ == DType::kInt8) return each<int8_t>(start, integer);
-    if (dtype_ == DType::kUInt8) return each<uint8_t>(start, integer);
+    if (dtype == DType::kInt8) return each<int8_t>(start, integer);
+    if (dtype == DType::kUInt8) return each<uint8_t>(start, integer);
     return each<uint8_t>(start, [](auto* at) ELEMWISE_LAMBDA {
       return to_float32(lesser(load_widened(at), splat<I32>(1)));
     });
   }
 
   const char* data_;
+  int64_t row_stride_;
   DType dtype_;
   bool repeated_;
   V value_{};
@@ -124,6 +155,7 @@ ELEMWISE_INLINE void store_values(char* row, DType dtype, int64_t start, const B
   if constexpr (kIsSame<T, float>) {
     if (ELEMWISE_UNLIKELY(dtype != DType::kFloat32)) {
       uint16_t* to = reinterpret_cast<uint16_t*>(row) + start;
+      prefetch_output<sizeof block / 2>(reinterpret_cast<char*>(to));
       if (dtype == DType::kBFloat16) return store_bfloat16(to, block);
       ELEMWISE_UNROLL
       for (int i = 0; i < Block<V>::kRegisters; ++i)
@@ -131,11 +163,12 @@ ELEMWISE_INLINE void store_values(char* row, DType dtype, int64_t start, const B
       return;
     }
   }
+  prefetch_output<sizeof block>(row + start * sizeof(T));
   ELEMWISE_UNROLL
   for (int i = 0; i < Block<V>::kRegisters; ++i) {
     V value = block.part[i];
     if constexpr (kIsSame<T, bool>) value = lesser(value, splat<V>(1));
-    store(row + start * sizeof(T) + i * sizeof(V), value);
+    store_in_order(row + start * sizeof(T) + i * sizeof(V), U8(value));
   }
 }
 
@@ -143,6 +176,7 @@ ELEMWISE_INLINE void store_values(char* row, DType dtype, int64_t start, const B
 // lanes of any width.
 template <class Mask>
 ELEMWISE_INLINE void store_masks(char* to, const Block<Mask>& block) {
+  prefetch_output<Block<Mask>::kElements>(to);
   I8 parts[Block<Mask>::kRegisters];
   int count = Block<Mask>::kRegisters;
   ELEMWISE_UNROLL

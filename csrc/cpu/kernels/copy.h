@@ -50,8 +50,35 @@ void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
       });
 }
 
+template <class T, int kTimes, int kPart>
+struct Stretch {
+  static constexpr T source(size_t lane) { return (kPart * kLanes<Vec<T>> + lane) / kTimes; }
+};
+
+// Repeats each of `count` contiguous elements as many times as there are parts.
+template <class T, int... kPart>
+void stretch(char* to, const char* from, int64_t count, std::integer_sequence<int, kPart...>) {
+  constexpr int kTimes = sizeof...(kPart);
+  for_each_block(count, kLanes<Vec<T>>, [&](int64_t start) ELEMWISE_LAMBDA {
+    const auto x = load<Vec<T>>(from + start * kSize<T>);
+    char* const at = to + start * kTimes * kSize<T>;
+    (store(at + kPart * kVectorBytes, shuffle<Stretch<T, kTimes, kPart>>(x, x)), ...);
+  });
+}
+
+template <class T, int kTimes = 8>
+bool try_stretch(char* to, const char* from, int64_t count, int64_t times) {
+  if (times == kTimes) stretch<T>(to, from, count, std::make_integer_sequence<int, kTimes>());
+  if constexpr (kTimes > 2) {
+    if (times < kTimes) return try_stretch<T, kTimes - 1>(to, from, count, times);
+  }
+  return times == kTimes;
+}
+
 template <class T>
 void repeat_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  const bool gapless = from.row_stride == kSize<T> && to.row_stride == cols * kSize<T>;
+  if (gapless && rows >= kLanes<Vec<T>> && try_stretch<T>(to.data, from.data, rows, cols)) return;
   write_rows<kVectorBytes, T>(
       to, rows, cols * kSize<T>, [&](int64_t row, auto type) ELEMWISE_LAMBDA {
         const auto piece = type + load<T>(from.data + row * from.row_stride);
@@ -75,7 +102,17 @@ template <class T>
 void transpose(Matrix to, Matrix from, int64_t rows, int64_t cols) {
   using V = Vec<T>;
   constexpr int kSide = 16 / sizeof(T);
+  constexpr int kColumnsAhead = kLanes<V> > 16 ? kLanes<V> : 16;
   for_each_block(cols, kLanes<V>, [&](int64_t col) ELEMWISE_LAMBDA {
+    // Each column is a stream too short for the processor to follow. The next tile of a row wants
+    // the columns after the last, so the requests rightly run on past it.
+    const auto ahead =
+        reinterpret_cast<uintptr_t>(from.data) + (col + kColumnsAhead) * from.col_stride;
+    for (int i = 0; i < kLanes<V>; ++i) {
+      for (int64_t at = 0; at < rows * kSize<T> + 63; at += 64) {
+        __builtin_prefetch(reinterpret_cast<char*>(ahead + i * from.col_stride + at));
+      }
+    }
     for_each_block(rows, kSide, [&](int64_t row) ELEMWISE_LAMBDA {
       const char* const corner = from.data + col * from.col_stride + row * kSize<T>;
       V lines[kSide];
@@ -117,6 +154,20 @@ ELEMWISE_OUTLINE void copy_elements(Matrix to, Matrix from, int64_t rows, int64_
   }
 }
 
+// Assembles 16 bytes at a time, since stores are scarcer than loads.
+template <class T, size_t... kLane>
+void gather_rows(Matrix to, Matrix from, int64_t rows, int64_t cols,
+                 std::index_sequence<kLane...>) {
+  for (int64_t row = 0; row < rows; ++row) {
+    char* const out = to.data + row * to.row_stride;
+    const char* const in = from.data + row * from.row_stride;
+    for_each_block(cols, sizeof...(kLane), [&](int64_t col) ELEMWISE_LAMBDA {
+      const char* const at = in + col * from.col_stride;
+      store(out + col * kSize<T>, Vec<T, 16>{load<T>(at + kLane * from.col_stride)...});
+    });
+  }
+}
+
 // T is an unsigned integer of the element's size.
 template <class T>
 void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
@@ -141,7 +192,8 @@ void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
     case 4:
       return copy_elements<T, 1, 4>(to, from, rows, cols);
     default:
-      return copy_elements<T, 1, 0>(to, from, rows, cols);
+      if (cols * kSize<T> < 16) return copy_elements<T, 0, 0>(to, from, rows, cols);
+      return gather_rows<T>(to, from, rows, cols, std::make_index_sequence<16 / sizeof(T)>());
   }
 }
 

@@ -2,6 +2,7 @@
 // at compile time: a static initialiser would run that set's instructions on any processor.
 #pragma once
 
+#include "cpu/kernels/convert.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/triangle.h"

@@ -1,4 +1,4 @@
-// The kernel that applies a formula, and the one that converts between dtypes.
+// The kernel that applies a formula.
 #pragma once
 
 #include "cpu/kernels/block.h"
@@ -6,20 +6,23 @@
 
 namespace elemwise::ELEMWISE_TARGET {
 
-template <Op kOp, class Formula, class T, size_t... kInput>
+// If `kStored` is a half, every view that is not repeated has that dtype.
+template <Op kOp, class Formula, class T, DType kStored, size_t... kInput>
 ELEMWISE_INLINE bool map_rows(const KernelArgs& args, std::index_sequence<kInput...>) {
   using V = Register<T>;
   constexpr bool kChecksDivisor = divides_integers(kOp) && !kIsFloat<V>;
   // Copies, since a store through char* could change `args` for all the compiler knows.
-  const int64_t rows = args.rows, cols = args.cols;
+  int64_t rows = args.rows;
+  const int64_t cols = args.cols;
   const View out = args.out;
+  const auto stored = [](DType dtype)
+                          ELEMWISE_LAMBDA { return is_half(kStored) ? kStored : dtype; };
   decltype(V{} == 0) zero_divisor{};
+  Reader<T> readers[] = {args.in[kInput]...};
 
-  for (int64_t row = 0; row < rows; ++row) {
-    const Reader<T> readers[] = {{args.in[kInput], row}...};
-    char* const to = out.data + row * out.row_stride;
+  for (char* to = out.data;; to += out.row_stride) {
     for_each_block(cols, Block<V>::kElements, [&](int64_t start) ELEMWISE_LAMBDA {
-      const Block<V> in[] = {readers[kInput](start)...};
+      const Block<V> in[] = {readers[kInput](start, stored(readers[kInput].dtype()))...};
       const auto apply = [&](int i) ELEMWISE_LAMBDA {
         if constexpr (kChecksDivisor) zero_divisor |= in[1].part[i] == 0;
         return Formula::apply(in[kInput].part[i]...);
@@ -28,47 +31,34 @@ ELEMWISE_INLINE bool map_rows(const KernelArgs& args, std::index_sequence<kInput
       if constexpr (gives_bool(kOp)) {
         store_masks(to + start, result);
       } else {
-        store_values<T>(to, out.dtype, start, result);
+        store_values<T>(to, stored(out.dtype), start, result);
       }
     });
+    if (--rows == 0) return !any(zero_divisor);
+    (readers[kInput].next_row(), ...);
   }
-  return !any(zero_divisor);
+}
+
+inline bool has_only(const KernelArgs& args, int arity, DType dtype) {
+  bool only = args.out.dtype == dtype;
+  for (int i = 0; i < arity; ++i) only &= args.in[i].repeated || args.in[i].dtype == dtype;
+  return only;
 }
 
 template <Op kOp, class Formula, class T>
 bool map_kernel(const KernelArgs& args) {
-  return map_rows<kOp, Formula, T>(args, std::make_index_sequence<info(kOp).arity>());
-}
-
-inline constexpr int kConvertBlock = kVectorBytes;
-
-// The compiler vectorizes the loop over a block, widening or narrowing as each pair needs.
-template <class From, class To>
-bool convert_kernel(const KernelArgs& args) {
-  const int64_t rows = args.rows, cols = args.cols;
-  const View in = args.in[0], out = args.out;
-  using Stored = Lane<Register<From>>;
-  const auto one = [](Stored x) ELEMWISE_LAMBDA {
-    if constexpr (kIsSame<From, bool>) x = x != 0;
-    return Lane<Register<To>>(convert<To>(x));
-  };
-  for (int64_t row = 0; row < rows; ++row) {
-    const char* const from = in.data + row * in.row_stride;
-    char* const to = out.data + row * out.row_stride;
-    if (in.repeated) {
-      const auto value = splat<Register<To>>(one(load<Stored>(from)));
-      for_each_block(cols * sizeof(To), kVectorBytes,
-                     [&](int64_t at) ELEMWISE_LAMBDA { store(to + at, value); });
-      continue;
+  constexpr int kArity = info(kOp).arity;
+  constexpr auto kInputs = std::make_index_sequence<kArity>();
+  // The branches on dtype would be much of a cheap op's time on halves.
+  if constexpr (kIsSame<T, float> && info(kOp).cost == Cost::Cheap && !gives_bool(kOp)) {
+    if (has_only(args, kArity, DType::kBFloat16)) {
+      return map_rows<kOp, Formula, T, DType::kBFloat16>(args, kInputs);
     }
-    for_each_block(cols, kConvertBlock, [&](int64_t start) ELEMWISE_LAMBDA {
-      ELEMWISE_INDEPENDENT
-      for (int64_t i = 0; i < kConvertBlock; ++i) {
-        store(to + (start + i) * sizeof(To), one(load<Stored>(from + (start + i) * sizeof(From))));
-      }
-    });
+    if (has_only(args, kArity, DType::kFloat16)) {
+      return map_rows<kOp, Formula, T, DType::kFloat16>(args, kInputs);
+    }
   }
-  return true;
+  return map_rows<kOp, Formula, T, DType::kFloat32>(args, kInputs);
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET
