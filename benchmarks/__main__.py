@@ -1,0 +1,91 @@
+"""Time torch_elemwise beside its peers: python -m benchmarks [FILTER]"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import logging
+import re
+import warnings
+from importlib import metadata
+from pathlib import Path
+
+import cpuinfo
+import torch
+
+from benchmarks import chart, elementwise_cases, peers
+from benchmarks.measure import Measurement, measure
+from torch_elemwise._extension import _C
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "filter", nargs="?", default="", type=re.compile, help="a regular expression for case names"
+    )
+    parser.add_argument(
+        "--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()})
+    )
+    parser.add_argument(
+        "--compilers",
+        nargs="*",
+        choices=list(peers.COMPILERS),
+        default=list(peers.COMPILERS),
+        help="peers besides eager; give none for a quick run",
+    )
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
+    return parser.parse_args()
+
+
+def describe(m: Measurement) -> str:
+    ratios = "  ".join(
+        f"{peer} {ratio:5.2f}x" for peer, ratio in m.speedups.items() if peer != "copy"
+    )
+    missed = "".join(f"  SHORT of {goal}x {peer}" for peer, goal in m.missed.items())
+    share = f"{m.speedups['copy']:5.0%} of copy"
+    return f"{m.name:46} {m.threads}t {m.microseconds['ours']:9.1f} us {share}  {ratios}{missed}"
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    cases = [case for case in elementwise_cases.cases() if arguments.filter.search(case.name)]
+    if not cases:
+        raise SystemExit(f"No case name matches {arguments.filter.pattern!r}")
+    # The exporter and compilers would bury the table.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+    measurements = []
+    for number, case in enumerate(cases, 1):
+        for threads in arguments.threads:
+            torch.set_num_threads(threads)
+            measurements.append(measure(case, arguments.compilers))
+            print(f"[{number:3}/{len(cases)}] {describe(measurements[-1])}", flush=True)
+
+    machine = {
+        "cpu": cpuinfo.get_cpu_info()["brand_raw"],
+        "instruction_set": _C.instruction_set(),
+        "torch": torch.__version__,
+        "onnxruntime": metadata.version("onnxruntime"),
+    }
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    report = {"machine": machine, "measurements": list(map(dataclasses.asdict, measurements))}
+    (arguments.out / "results.json").write_text(json.dumps(report, indent=1))
+    first = [m for m in measurements if m.threads == arguments.threads[0]]
+    subtitle = (
+        "{cpu}, {instruction_set}, torch {torch}".format(**machine)
+        + f", {arguments.threads[0]} thread(s)"
+    )
+    chart.draw(
+        [m for m in first if m.headline] or first[:30], subtitle, arguments.out / "speedup.svg"
+    )
+
+    short = [m for m in measurements if m.missed]
+    print(f"\n{len(short)} measurements are short of a target; results are in {arguments.out}")
+    for m in short:
+        print(describe(m))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""A row of the benchmark table, and makers of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    inputs: Callable[[], Sequence[Tensor]]
+    ours: Function
+    # The best single call that a PyTorch user has. Inductor and ONNX Runtime compile it.
+    eager: Function
+    # The least acceptable ratio of a peer's time to ours, on one thread.
+    targets: Mapping[str, float] = field(default_factory=lambda: {"eager": 0.95})
+    # Whether compilers are timed too. Each case that they take costs seconds.
+    compiled: bool = True
+    headline: bool = False
+
+
+def values(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Normal floats, or integers that are safe to divide by."""
+    if dtype == torch.bool:
+        return torch.rand(shape) < 0.5
+    if dtype.is_floating_point:
+        return torch.randn(shape).to(dtype)
+    return torch.randint(1, 100, shape, dtype=dtype)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

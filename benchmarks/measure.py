@@ -1,0 +1,126 @@
+"""Times one case."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from benchmarks import peers
+from benchmarks.case import Case
+from benchmarks.peers import Runner
+
+BATCH_SECONDS = 0.004
+ROUNDS = 15
+
+
+@dataclass
+class Measurement:
+    name: str
+    threads: int
+    microseconds: dict[str, float]  # ours, each peer, and a copy of as many bytes
+    speedups: dict[str, float]  # the median over rounds of a peer's time over ours
+    skipped: dict[str, str]
+    targets: dict[str, float]
+    headline: bool
+
+    @property
+    def missed(self) -> dict[str, float]:
+        return {
+            peer: goal
+            for peer, goal in self.targets.items()
+            if self.speedups.get(peer, goal) < goal
+        }
+
+
+def as_tensors(result: object) -> list[Tensor]:
+    results = result if isinstance(result, (list, tuple)) else [result]
+    return [torch.as_tensor(x).clone() for x in results]
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Peers round halves at each step and are less exact near ties, so a few outliers pass."""
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    if not ours.is_floating_point():
+        return torch.equal(ours, theirs)
+    tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-5)
+    close = torch.isclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return close.logical_not().sum().item() <= ours.numel() // 1000
+
+
+def copy_of_as_many_bytes(tensors: Sequence[Tensor]) -> Runner:
+    source = torch.ones(max(sum(x.nbytes for x in tensors) // 8, 1))
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source)
+
+
+def seconds_per_call(runner: Runner, calls: int) -> float:
+    # The cache takes a few calls to fill with this runner's data.
+    for _ in range(min(calls, 3)):
+        runner()
+    start = time.perf_counter()
+    for _ in range(calls):
+        runner()
+    return (time.perf_counter() - start) / calls
+
+
+def interleave(runners: Mapping[str, Runner]) -> dict[str, list[float]]:
+    calls = {
+        name: int(BATCH_SECONDS / seconds_per_call(run, 2)) + 1 for name, run in runners.items()
+    }
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    order = list(runners)
+    shuffle = random.Random(0).shuffle
+    for _ in range(ROUNDS):
+        shuffle(order)  # so that none always follows the same one
+        for name in order:
+            times[name].append(seconds_per_call(runners[name], calls[name]))
+    return times
+
+
+def measure(case: Case, compilers: Sequence[str]) -> Measurement:
+    torch.manual_seed(0)
+    inputs, ours = case.inputs(), case.ours
+    pristine = [x.clone() for x in inputs]
+    runners: dict[str, Runner] = {"ours": lambda: ours(*inputs)}
+    expected = as_tensors(runners["ours"]())
+    skipped = {}
+    makers = {"eager": peers.eager} | {
+        name: peers.COMPILERS[name] for name in compilers if case.compiled
+    }
+    for name, make in makers.items():
+        for x, original in zip(inputs, pristine, strict=True):
+            x.copy_(original)  # a case may work in place
+        try:
+            runner = make(case, inputs)
+        except peers.Unavailable as reason:
+            skipped[name] = str(reason)
+            continue
+        if all(map(agree, expected, as_tensors(runner()))):
+            runners[name] = runner
+        elif name == "eager":
+            raise AssertionError(f"{case.name}: our result differs from eager's")
+        else:
+            skipped[name] = "its result differs from ours and eager's"
+    runners["copy"] = copy_of_as_many_bytes([*inputs, *expected])
+
+    times = interleave(runners)
+    return Measurement(
+        case.name,
+        torch.get_num_threads(),
+        {name: statistics.median(series) * 1e6 for name, series in times.items()},
+        {
+            name: statistics.median(t / o for t, o in zip(series, times["ours"], strict=True))
+            for name, series in times.items()
+            if name != "ours"
+        },
+        skipped,
+        dict(case.targets) if torch.get_num_threads() == 1 else {},
+        case.headline,
+    )
