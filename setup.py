@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 from setuptools import setup
@@ -18,6 +19,7 @@ except ModuleNotFoundError as error:
 
 ROOT = Path(__file__).resolve().parent
 TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
+BUILD_FOLDER = f"build/torch-{torch.__version__}-{sys.implementation.cache_tag}"
 
 
 def sources(*patterns: str) -> list[str]:
@@ -39,6 +41,8 @@ class BuildExtension(cpp_extension.BuildExtension):
     """Also records the torch version, so that importing can check it before loading anything."""
 
     def run(self) -> None:
+        # An editable install would use a temporary folder, and compile everything each time.
+        self.build_temp = f"{BUILD_FOLDER}/objects"
         super().run()
         package = Path(self.get_ext_fullpath("torch_elemwise._C")).parent
         (package / "_built_with.txt").write_text(torch.__version__)
@@ -58,5 +62,5 @@ setup(
     ],
     cmdclass={"build_ext": BuildExtension},
     # Objects built for one torch must not be linked for another.
-    options={"build": {"build_base": f"build/torch-{torch.__version__}"}},
+    options={"build": {"build_base": BUILD_FOLDER}},
 )

@@ -220,7 +220,10 @@ def mp_sigmoid(x):
 
 
 IN_MPMATH = {
-    **{name: getattr(mpmath, name) for name in "exp log sin cos asin acos erf tanh".split()},
+    **{
+        name: getattr(mpmath, name)
+        for name in ["exp", "log", "sin", "cos", "asin", "acos", "erf", "tanh"]
+    },
     "pow": mpmath.power,
     "rsqrt": lambda x: 1 / mpmath.sqrt(x),
     "sigmoid": mp_sigmoid,

@@ -1,0 +1,105 @@
+// Runs every CPU kernel on fixed inputs and prints a digest of each result. It needs no torch, so
+// it runs under an emulator; instruction sets agree if they print the same lines.
+//
+// usage: digest [ATEN_CPU_CAPABILITY value]
+#include <cinttypes>
+#include <cstdio>
+
+#include "buffer.h"
+#include "cpu/program_job.h"
+#include "cpu/triangle_job.h"
+
+namespace {
+
+using namespace elemwise;
+using testing::Buffer;
+using testing::Layout;
+
+const cpu::KernelSet* kernels;
+
+void report(const char* name, std::initializer_list<int> variant, const Buffer& result) {
+  std::printf("%s", name);
+  for (int part : variant) std::printf(" %d", part);
+  std::printf(" %016" PRIx64 "\n", result.digest());
+}
+
+// Every input but the first has the given layout.
+Buffer run(const Program& program, Layout layout, int64_t rows, int64_t cols,
+           bool bounded = false) {
+  Buffer out(program.nodes[program.outputs[0]].dtype, Layout::kDense, rows, cols);
+  std::vector<Buffer> inputs;
+  for (const Node& node : program.nodes) {
+    if (node.kind != Node::Kind::kInput) continue;
+    inputs.emplace_back(node.dtype, inputs.empty() ? Layout::kDense : layout, rows, cols);
+    inputs.back().randomize(inputs.size(), bounded);
+  }
+  Loop loop;
+  testing::make_loop(loop, out, inputs);
+  const cpu::ProgramJob job(program, loop, *kernels);
+  job.run(0, job.task_count());
+  return out;
+}
+
+Program one_step(Op op, DType from, DType dtype) {
+  Program program;
+  Node step{Node::Kind::kStep,  gives_bool(op) ? DType::kBool : dtype, 0, 0, op,
+            compute_type(dtype)};
+  for (int i = 0; i < info(op).arity; ++i) step.args[i] = program.input(i + 1, from);
+  program.outputs = {program.append(step)};
+  return program;
+}
+
+void digest_ops(DType dtype) {
+  for (int i = 0; i < kOpCount; ++i) {
+    const Op op = Op(i);
+    if (!accepts(op, dtype) || op == Op::mask_bits) continue;
+    // Large angles go to the C library, which differs between machines.
+    const bool bounded = op == Op::sin || op == Op::cos;
+    const Program program = one_step(op, dtype, dtype);
+    report(info(op).name, {int(dtype)}, run(program, Layout::kDense, 23, 131, bounded));
+    report(info(op).name, {int(dtype), 1}, run(program, Layout::kColumn, 3, 131, bounded));
+  }
+  for (int from = 0; from < kDTypeCount; ++from) {
+    const Program program = one_step(Op::cast, DType(from), dtype);
+    for (bool bounded : {false, true}) {
+      report("cast", {from, int(dtype), bounded}, run(program, Layout::kDense, 5, 131, bounded));
+    }
+  }
+}
+
+void digest_layouts(DType dtype) {
+  for (int layout = 0; layout < testing::kLayoutCount; ++layout) {
+    for (int cols : {2, 3, 4, 5, 6, 7, 8, 13, 33, 64, 131, 700}) {
+      const Buffer result = run(one_step(Op::add, dtype, dtype), Layout(layout), 71, cols);
+      report("layout", {int(dtype), layout, cols}, result);
+    }
+  }
+}
+
+void digest_triangles(DType dtype) {
+  for (Layout layout : {Layout::kDense, Layout::kTransposed}) {
+    for (int cols : {3, 20, 131}) {
+      for (int diagonal : {-5, 0, 70}) {
+        Buffer out(dtype, Layout::kDense, 67, cols), in(dtype, layout, 67, cols);
+        in.randomize(1, false);
+        Triangle triangle;
+        testing::make_triangle(triangle, out, in, diagonal);
+        const cpu::TriangleJob job(triangle, *kernels);
+        job.run(0, job.task_count());
+        report("triangle", {int(dtype), int(layout), cols, diagonal}, out);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  kernels = &cpu::select_kernels(count > 1 ? arguments[1] : nullptr);
+  std::printf("%s\n", kernels->name);
+  for (int dtype = 0; dtype < kDTypeCount; ++dtype) {
+    digest_ops(DType(dtype));
+    digest_layouts(DType(dtype));
+    digest_triangles(DType(dtype));
+  }
+}

@@ -1,0 +1,46 @@
+"""The examples and the benchmark run."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import measure
+from benchmarks.case import Case, values
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def python(*arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
+
+
+def test_demo_with_no_network(tmp_path):
+    output = python(
+        "examples/gpt2_demo.py", "--rounds=1", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)
+    )
+    assert "random weights" in output
+    assert "same tokens: True" in output
+
+
+def test_benchmark_writes_its_results(tmp_path):
+    python("-m", "benchmarks", "^op/sigmoid/float32", "--threads=1", f"--out={tmp_path}")
+    (measurement,) = json.loads((tmp_path / "results.json").read_text())["measurements"]
+    assert set(measurement["speedups"]) == {"eager", "inductor", "onnxruntime", "copy"}
+    assert "sigmoid" in (tmp_path / "speedup.svg").read_text()
+
+
+def test_benchmark_refuses_a_wrong_result():
+    with pytest.raises(AssertionError, match="differs"):
+        measure.measure(Case("wrong", lambda: [values(100)], abs, lambda x: x), [])

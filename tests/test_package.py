@@ -1,0 +1,69 @@
+"""Importing, and the manual's examples."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_elemwise
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def python(*arguments, cwd=ROOT):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+def test_import_loads_no_compiler():
+    code = """
+import sys, torch, torch_elemwise as te
+te.add(torch.ones(2), 1)
+print([name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules])
+"""
+    assert python("-c", code).stdout == "[]\n"
+
+
+@pytest.fixture
+def copy_of_package(tmp_path):
+    source = Path(torch_elemwise.__file__).parent
+    return shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("*.so"))
+
+
+def test_another_torch_minor_version(copy_of_package):
+    (copy_of_package / "_built_with.txt").write_text("2.3.1")
+    message = python("-c", "import torch_elemwise", cwd=copy_of_package.parent).stderr
+    expected = (
+        rf"ImportError: .*torch 2\.3\.1, but torch {re.escape(torch.__version__)}.*pip install"
+    )
+    assert re.search(expected, message)
+
+
+def test_source_that_was_not_built(copy_of_package):
+    (copy_of_package / "_built_with.txt").unlink()
+    message = python("-c", "import torch_elemwise", cwd=copy_of_package.parent).stderr
+    assert re.search("ImportError: .*has not been built.*pip install", message)
+
+
+def test_configuration_report():
+    report = python("-m", "torch_elemwise").stdout
+    assert f"built for torch: {torch.__version__}" in report
+    assert re.search(r"instruction set: (baseline|avx2|avx512|neon)\nthreads: +\d+\nCUDA: ", report)
+
+
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_in_the_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(example, page.name, "exec"), namespace)
