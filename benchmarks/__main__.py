@@ -14,9 +14,11 @@ from pathlib import Path
 import cpuinfo
 import torch
 
-from benchmarks import chart, elementwise_cases, peers
+from benchmarks import chart, elementwise_cases, peers, quantized_cases
 from benchmarks.measure import Measurement, measure
 from torch_elemwise._extension import _C
+
+TABLES = (elementwise_cases, quantized_cases)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,12 +46,14 @@ def describe(m: Measurement) -> str:
     )
     missed = "".join(f"  SHORT of {goal}x {peer}" for peer, goal in m.missed.items())
     share = f"{m.speedups['copy']:5.0%} of copy"
-    return f"{m.name:46} {m.threads}t {m.microseconds['ours']:9.1f} us {share}  {ratios}{missed}"
+    return f"{m.name:58} {m.threads}t {m.microseconds['ours']:9.1f} us {share}  {ratios}{missed}"
 
 
 def main() -> None:
     arguments = parse_arguments()
-    cases = [case for case in elementwise_cases.cases() if arguments.filter.search(case.name)]
+    cases = [
+        case for table in TABLES for case in table.cases() if arguments.filter.search(case.name)
+    ]
     if not cases:
         raise SystemExit(f"No case name matches {arguments.filter.pattern!r}")
     # The exporter and compilers would bury the table.

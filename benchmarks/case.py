@@ -24,6 +24,11 @@ class Case:
     # Whether compilers are timed too. Each case that they take costs seconds.
     compiled: bool = True
     headline: bool = False
+    # Further peers, each made from the inputs. One named "dense" is only a yardstick: a simpler
+    # case of our own, with another result.
+    rivals: Mapping[str, Callable[[Sequence[Tensor]], Callable[[], Any]]] = field(
+        default_factory=dict
+    )
 
 
 def values(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

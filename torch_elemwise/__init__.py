@@ -1,4 +1,6 @@
-"""Fast, exact elementwise and triangle ops for PyTorch, also registered as torch.ops.elemwise."""
+"""Fast, exact elementwise, triangle and quantized ops, also registered as torch.ops.elemwise."""
+
+import typing as _typing
 
 from torch_elemwise import _torch_private
 from torch_elemwise._elementwise import (
@@ -60,6 +62,8 @@ from torch_elemwise._operations import (
     op_or,
     op_xor,
 )
+from torch_elemwise._quantized import QUANTIZED_FORMS as _QUANTIZED_FORMS
+from torch_elemwise._quantized import dequantize, fake_quantize, quantize
 from torch_elemwise._table import OPS as _OPS
 from torch_elemwise._triangle import tril, trilu, triu
 
@@ -77,11 +81,13 @@ __all__ = [
     "ceil",
     "clamp",
     "cos",
+    "dequantize",
     "div",
     "elementwise_binary",
     "eq",
     "erf",
     "exp",
+    "fake_quantize",
     "floor",
     "floor_divide",
     "floordiv",
@@ -107,6 +113,7 @@ __all__ = [
     "op_or",
     "op_xor",
     "pow",
+    "quantize",
     "reciprocal",
     "relu",
     "remainder",
@@ -123,6 +130,14 @@ __all__ = [
     "triu",
     "where",
 ]
+
+globals().update(_QUANTIZED_FORMS)
+__all__ += _QUANTIZED_FORMS
+
+if _typing.TYPE_CHECKING:
+    # Type checkers cannot see the functions that are made from the op table.
+    def __getattr__(name: str) -> _typing.Any: ...
+
 
 for _name in _OPS:
     _torch_private.route_packet(_name, globals()[_name])

@@ -4,11 +4,11 @@
 
 #include <stdint.h>
 
-#include "plan/op.h"
+#include "plan/program.h"
 
 namespace elemwise::cpu {
 
-inline constexpr int kMaxKernelInputs = 3;
+inline constexpr int kMaxKernelInputs = 8;
 // No kernel's block has more elements.
 inline constexpr int kMaxBlock = 64;
 
@@ -20,8 +20,14 @@ struct View {
   bool repeated;  // each row is a single element, standing for all of its columns
 };
 
+union Immediate {
+  QuantRange range;
+  const uint8_t* table;
+};
+
 struct KernelArgs {
   int64_t rows, cols;
+  Immediate immediate;
   View out;
   View in[kMaxKernelInputs];
 };
@@ -60,7 +66,11 @@ struct KernelSet {
   const char* name;
   Kernel map[kOpCount][kDTypeCount];         // by compute type
   Kernel convert[kDTypeCount][kDTypeCount];  // [from][to], between the native dtypes
-  CopyKernel copy[4];                        // by log2 of the element size
+  // For a few ops; `cast` stands for none. Each operand is (int8, uint8 or float32 values, float32
+  // scale, int32 zero point), and a float32 inverse scale and an int16 zero point come last.
+  Kernel quantized[kOpCount];
+  Kernel lookup;
+  CopyKernel copy[4];  // by log2 of the element size
   void (*triangle)(const TriangleArgs&);
 };
 

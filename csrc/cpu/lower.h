@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "plan/program.h"
+#include "plan/loop.h"
 
 namespace elemwise::cpu {
 
@@ -14,6 +14,7 @@ struct Instruction {
   Kernel kernel{};
   int arity = 0;
   int args[kMaxKernelInputs]{};  // earlier instructions
+  Immediate immediate{};
 
   bool is_step() const { return kind == Node::Kind::kStep; }
   bool is_output() const { return is_step() && operand >= 0; }
@@ -24,6 +25,7 @@ struct Lowered {
   bool costly = false;
 };
 
-Lowered lower(const Program& program, const KernelSet& kernels);
+// Reads the zero points that `loop` points to, and nothing else of it.
+Lowered lower(const Program& program, const Loop& loop, const KernelSet& kernels);
 
 }  // namespace elemwise::cpu

@@ -3,12 +3,19 @@
 #include <algorithm>
 
 #include "cpu/invoke.h"
+#include "cpu/tabulate.h"
 
 namespace elemwise::cpu {
 namespace {
 
 // The elements that take about as long as waking a thread.
 int64_t grain_elements(const Lowered& lowered) { return lowered.costly ? 1 << 13 : 1 << 15; }
+
+Lowered lower_or_tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
+                          uint8_t (&table)[256]) {
+  if (std::optional<Lowered> lookup = tabulate(program, loop, kernels, table)) return *lookup;
+  return lower(program, loop, kernels);
+}
 
 }  // namespace
 
@@ -102,6 +109,7 @@ class ProgramJob::Worker {
     KernelArgs args;
     args.rows = place.varies_by_row ? rows_ : 1;
     args.cols = cols_;
+    args.immediate = step.immediate;
     args.out = value.view;
     for (int i = 0; i < step.arity; ++i) args.in[i] = values_[step.args[i]].view;
     if (!place.varies_by_col) {
@@ -155,7 +163,7 @@ class ProgramJob::Worker {
 ProgramJob::ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels)
     : loop_(loop),
       kernels_(kernels),
-      lowered_(lower(program, kernels)),
+      lowered_(lower_or_tabulate(program, loop, kernels, table_)),
       schedule_(make_schedule(lowered_, loop, grain_elements(lowered_))) {
   int64_t tile_elements = 1;
   for (int dim = 0; dim < loop.rank; ++dim) {

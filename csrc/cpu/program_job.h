@@ -12,6 +12,8 @@ class ProgramJob {
   // `loop` is simplified, is not empty, and outlives the job.
   ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels);
 
+  ProgramJob(const ProgramJob&) = delete;
+
   int64_t task_count() const { return task_count_; }
   // The fewest tasks that are worth a thread.
   int64_t grain() const { return grain_; }
@@ -23,6 +25,7 @@ class ProgramJob {
 
   const Loop& loop_;
   const KernelSet& kernels_;
+  uint8_t table_[256];
   const Lowered lowered_;
   const Schedule schedule_;
   int64_t task_count_ = 1, grain_;

@@ -61,7 +61,7 @@
   X(mul_add,       3, Ternary,       Any,     Wraps,   Cheap)     \
   X(cast,          1, Conversion,    Any,     Refused, Cheap)
 
-// Short forms that back ends substitute: of pow and clamp with numbers, and of abs on halves.
+// What back ends substitute: short forms of pow, clamp and abs, and the parts of quantization.
 #define ELEMWISE_INTERNAL_OPS(X)                                  \
   X(square,         1, Internal,     Numeric, Refused, Cheap)     \
   X(cube,           1, Internal,     Numeric, Refused, Cheap)     \
@@ -69,7 +69,17 @@
   X(root,           1, Internal,     Float,   Refused, Cheap)     \
   X(inverse_root,   1, Internal,     Float,   Refused, Cheap)     \
   X(bound,          3, Internal,     Float,   Refused, Cheap)     \
+  X(offset_product, 3, Internal,     Float,   Refused, Cheap)     \
+  X(product_even,   2, Internal,     Float,   Refused, Cheap)     \
+  X(product_away,   2, Internal,     Float,   Refused, Cheap)     \
   X(mask_bits,      2, Internal,     Numeric, Refused, Cheap)
+
+// Steps on (value, scale, zero point) that have no single formula: each back end picks arithmetic
+// that is exact for the dtypes at hand.
+#define ELEMWISE_QUANTIZATION_OPS(X)                              \
+  X(dequantize,     3, Internal,     Float,   Refused, Cheap)     \
+  X(quantize,       3, Internal,     Float,   Refused, Cheap)
 // clang-format on
 
-#define ELEMWISE_OPS(X) ELEMWISE_PUBLIC_OPS(X) ELEMWISE_INTERNAL_OPS(X)
+#define ELEMWISE_FORMULA_OPS(X) ELEMWISE_PUBLIC_OPS(X) ELEMWISE_INTERNAL_OPS(X)
+#define ELEMWISE_OPS(X) ELEMWISE_FORMULA_OPS(X) ELEMWISE_QUANTIZATION_OPS(X)

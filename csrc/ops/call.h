@@ -3,6 +3,7 @@
 
 #include <ATen/core/TensorBase.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,12 +15,21 @@ namespace elemwise {
 struct Call;
 
 struct Parameter {
-  enum class Kind : uint8_t { kOperand, kOptionalOperand, kDType, kUpper };
+  enum class Kind : uint8_t {
+    kOperand,
+    kOptionalOperand,
+    kDType,
+    kOptionalDType,
+    kUpper,
+    kOptionalInt,
+    kRounding
+  };
 
   const char* name;
   Kind kind = Kind::kOperand;
   const char* default_value = nullptr;  // as schema text
   bool keyword_only = false;
+  std::optional<int64_t> Call::* integer = nullptr;  // where a kOptionalInt goes
 
   bool is_operand() const { return kind <= Kind::kOptionalOperand; }
 };
@@ -30,6 +40,7 @@ struct Signature {
   Op op;
   std::vector<Parameter> parameters;
   at::TensorBase (*run)(const Call&);
+  bool may_give_floats = true;
 };
 
 // Every public op.
@@ -49,7 +60,7 @@ struct Operand {
 };
 
 struct Call {
-  static constexpr int kMaxOperands = 3;
+  static constexpr int kMaxOperands = 8;
 
   explicit Call(const Signature& signature) : signature(signature) {}
 
@@ -70,8 +81,10 @@ struct Call {
   const at::TensorBase* out = nullptr;
   c10::Device device = c10::kCPU;
 
-  DType dtype{};
+  std::optional<DType> dtype;
   bool upper = true;
+  std::optional<int64_t> axis, quant_min, quant_max;
+  std::string_view rounding;
 
  private:
   DType check_tensor(const char* name, const at::TensorBase& tensor) const;

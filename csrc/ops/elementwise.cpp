@@ -51,7 +51,7 @@ void choose_logic_type(Step& step) {
 }
 
 DType result_dtype(const Call& call, const Step& step) {
-  if (step.op == Op::cast) return call.dtype;
+  if (step.op == Op::cast) return *call.dtype;
   const bool selects = step.op == Op::where;
   const DType condition = step.operands[0].dtype;
   ELEMWISE_CHECK(!selects || condition == DType::kBool || condition == DType::kUInt8, call,

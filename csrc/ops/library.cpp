@@ -20,6 +20,12 @@ const char* schema_type(Kind kind) {
       return "Tensor?";
     case Kind::kDType:
       return "ScalarType";
+    case Kind::kOptionalDType:
+      return "ScalarType?";
+    case Kind::kOptionalInt:
+      return "int?";
+    case Kind::kRounding:
+      return "str";
     case Kind::kUpper:
       return "bool";
   }
@@ -54,12 +60,16 @@ void read_arguments(Call& call, c10::IValue* argument) {
   const int64_t weak = argument[call.signature.parameters.size()].toInt();
   for (const Parameter& parameter : call.signature.parameters) {
     c10::IValue& value = *argument++;
-    if (parameter.kind == Kind::kDType) {
+    if (value.isNone()) {
+      if (parameter.is_operand()) call.add_absent();
+    } else if (parameter.kind == Kind::kDType || parameter.kind == Kind::kOptionalDType) {
       call.dtype = call.checked_dtype(value.toScalarType(), "the result");
     } else if (parameter.kind == Kind::kUpper) {
       call.upper = value.toBool();
-    } else if (value.isNone()) {
-      call.add_absent();
+    } else if (parameter.kind == Kind::kOptionalInt) {
+      call.*parameter.integer = value.toInt();
+    } else if (parameter.kind == Kind::kRounding) {
+      call.rounding = value.toStringRef();
     } else {
       if (value.toTensor().is_neg()) value = value.toTensor().resolve_neg();
       call.add_tensor(parameter.name, value.toTensor(), (weak >> call.operand_count) & 1);
@@ -112,7 +122,8 @@ class AutogradKernel final : public c10::OperatorKernel {
 
  private:
   bool is_differentiable(const c10::IValue* arguments) const {
-    if (form_.signature.op != Op::cast) return !gives_bool(form_.signature.op);
+    if (!form_.signature.may_give_floats || form_.signature.op != Op::cast)
+      return form_.signature.may_give_floats;
     return c10::isFloatingType(arguments[form_.has_out + 1].toScalarType());
   }
 

@@ -59,6 +59,9 @@ bool read_operand(Call& call, const Parameter& parameter, PyObject* object) {
 // False for anything unusual, which the general path then handles or reports.
 bool read_argument(Call& call, const Parameter& parameter, PyObject* object) {
   switch (parameter.kind) {
+    case Kind::kOptionalDType:
+      if (object == Py_None) return true;
+      [[fallthrough]];
     case Kind::kDType:
       if (!THPDtype_Check(object)) return false;
       call.dtype =
@@ -67,6 +70,16 @@ bool read_argument(Call& call, const Parameter& parameter, PyObject* object) {
     case Kind::kUpper:
       call.upper = object == Py_True;
       return PyBool_Check(object);
+    case Kind::kOptionalInt: {
+      int overflow = 0;
+      if (!PyLong_CheckExact(object)) return object == Py_None;
+      call.*parameter.integer = PyLong_AsLongLongAndOverflow(object, &overflow);
+      return overflow == 0;
+    }
+    case Kind::kRounding:
+      if (!PyUnicode_CheckExact(object)) return false;
+      call.rounding = py::handle(object).cast<std::string_view>();
+      return true;
     default:
       return read_operand(call, parameter, object);
   }

@@ -2,6 +2,7 @@
 // ever gain parameters that have defaults.
 #include "ops/call.h"
 #include "ops/elementwise.h"
+#include "ops/quantized.h"
 #include "ops/triangle.h"
 
 namespace elemwise {
@@ -28,18 +29,58 @@ std::vector<Parameter> elementwise_parameters(Op op) {
   return parameters;
 }
 
+std::vector<Parameter> operator+(std::vector<Parameter> a, const std::vector<Parameter>& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+bool has_quantized_form(Family family) {
+  return family == Family::Arithmetic || family == Family::AddActivation ||
+         family == Family::Unary || family == Family::Activation || family == Family::Conversion;
+}
+
+void add_quantized_signatures(std::vector<Signature>& all) {
+  using Parameters = std::vector<Parameter>;
+  const Parameters axis{{"axis", Kind::kOptionalInt, "None", true, &Call::axis}};
+  const Parameters keywords =
+      axis + Parameters{{"quant_min", Kind::kOptionalInt, "None", true, &Call::quant_min},
+                        {"quant_max", Kind::kOptionalInt, "None", true, &Call::quant_max},
+                        {"rounding", Kind::kRounding, "'half_even'", true}};
+  const auto conversion = [](const char* operand, const char* dtype) {
+    return Parameters{
+        {operand}, {"scale"}, optional("zero_point"), {dtype, Kind::kOptionalDType, "None"}};
+  };
+  all.push_back({"quantize", "quantization", Op::quantize, conversion("x", "dtype") + keywords,
+                 run_quantize, false});
+  all.push_back({"dequantize", "quantization", Op::dequantize, conversion("q", "dtype") + axis,
+                 run_dequantize});
+  all.push_back({"fake_quantize", "quantization", Op::dequantize,
+                 conversion("x", "quant_dtype") + keywords, run_fake_quantize});
+
+  const Parameters x{{"x"}, {"x_scale"}, {"x_zero_point"}}, y{{"y"}, {"y_scale"}, {"y_zero_point"}};
+  const Parameters result{
+      {"out_scale"}, {"out_zero_point"}, {"out_dtype", Kind::kOptionalDType, "None", true}};
+  for (int i = 0; i < kOpCount; ++i) {
+    if (!has_quantized_form(kOps[i].family)) continue;
+    const std::string name = Op(i) == Op::cast ? "requantize" : std::string("q") + kOps[i].name;
+    all.push_back({name, "quantized", Op(i), (kOps[i].arity == 2 ? x + y : x) + result + keywords,
+                   run_quantized_op, false});
+  }
+}
+
 std::vector<Signature> make_signatures() {
   std::vector<Signature> all;
   for (int i = 0; i < kOpCount; ++i) {
     if (kOps[i].family == Family::Internal) continue;
     all.push_back({kOps[i].name, family_name(kOps[i].family), Op(i), elementwise_parameters(Op(i)),
-                   run_elementwise});
+                   run_elementwise, !gives_bool(Op(i))});
   }
   const Parameter x{"x"}, diagonal = optional("diagonal"), fill = optional("fill", true);
   const Parameter upper{"upper", Kind::kUpper, "True", true};
   all.push_back({"trilu", "triangle", Op::where, {x, diagonal, upper, fill}, run_trilu});
   all.push_back({"triu", "triangle", Op::where, {x, diagonal, fill}, run_trilu});
   all.push_back({"tril", "triangle", Op::where, {x, diagonal, fill}, run_tril});
+  add_quantized_signatures(all);
   return all;
 }
 

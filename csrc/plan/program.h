@@ -12,6 +12,11 @@ namespace elemwise {
 // A position in Program::nodes.
 using NodeId = int;
 
+struct QuantRange {
+  int32_t min, max;
+  bool ties_away;
+};
+
 struct Node {
   enum class Kind : uint8_t { kInput, kConstant, kStep };
 
@@ -29,6 +34,7 @@ struct Node {
   Op op{};
   DType type{};
   NodeId args[3]{};
+  QuantRange range{};  // of a quantize step
 };
 
 struct Program {

@@ -52,7 +52,7 @@ Program one_step(Op op, DType from, DType dtype) {
 void digest_ops(DType dtype) {
   for (int i = 0; i < kOpCount; ++i) {
     const Op op = Op(i);
-    if (!accepts(op, dtype) || op == Op::mask_bits) continue;
+    if (!accepts(op, dtype) || info(op).family == Family::Internal) continue;
     // Large angles go to the C library, which differs between machines.
     const bool bounded = op == Op::sin || op == Op::cos;
     const Program program = one_step(op, dtype, dtype);
@@ -72,6 +72,39 @@ void digest_layouts(DType dtype) {
     for (int cols : {2, 3, 4, 5, 6, 7, 8, 13, 33, 64, 131, 700}) {
       const Buffer result = run(one_step(Op::add, dtype, dtype), Layout(layout), 71, cols);
       report("layout", {int(dtype), layout, cols}, result);
+    }
+  }
+}
+
+// Parameters are constants, or else inputs that hold anything.
+void digest_quantized(DType stored) {
+  if (stored == DType::kBool || stored == DType::kInt64) return;
+  constexpr DType kReal = DType::kFloat32;
+  for (Op op : {Op::add, Op::mul, Op::div, Op::sigmoid}) {
+    for (DType dtype : {DType::kInt8, DType::kUInt8, DType::kInt16, DType::kInt32}) {
+      for (Layout layout : {Layout::kDense, Layout::kRow, Layout::kColumn}) {
+        Program program;
+        int operands = 0;
+        const auto with_parameters = [&](Op step, DType result, NodeId value) {
+          const bool constant = layout == Layout::kDense;
+          const NodeId scale =
+              constant ? program.constant(Number(step == Op::quantize ? 0.25 : 0.125), kReal)
+                       : program.input(++operands, kReal);
+          const NodeId zero_point = constant ? program.constant(Number(0.0), dtype)
+                                             : program.input(++operands, DType::kInt8);
+          return program.step(step, kReal, result, {value, scale, zero_point});
+        };
+        NodeId args[2] = {};
+        for (int i = 0; i < info(op).arity; ++i)
+          args[i] = with_parameters(Op::dequantize, kReal, program.input(++operands, stored));
+        const NodeId q = with_parameters(Op::quantize, dtype,
+                                         program.step(op, kReal, kReal, {args[0], args[1]}));
+        program.nodes[q].range = {int32_t(min_of(dtype) + 1), int32_t(max_of(dtype)),
+                                  op == Op::mul};
+        program.outputs = {q};
+        report("quantized", {int(op), int(stored), int(dtype), int(layout)},
+               run(program, layout, 23, 131));
+      }
     }
   }
 }
@@ -100,6 +133,7 @@ int main(int count, char** arguments) {
   for (int dtype = 0; dtype < kDTypeCount; ++dtype) {
     digest_ops(DType(dtype));
     digest_layouts(DType(dtype));
+    digest_quantized(DType(dtype));
     digest_triangles(DType(dtype));
   }
 }

@@ -63,8 +63,19 @@ ELEMWISE_INLINE U8 load_segments(const char* from, int64_t stride) {
   return U8(_mm256_inserti128_si256(low, load<__m128i>(from + stride), 1));
 }
 
+ELEMWISE_INLINE I32 round_to_int32(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
+
+ELEMWISE_INLINE I16 add_saturated(I16 a, I16 b) {
+  return I16(_mm256_adds_epi16(__m256i(a), __m256i(b)));
+}
+
+ELEMWISE_INLINE U8 shuffle_bytes(U8 table, U8 index) {
+  return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+}
+
 }  // namespace elemwise::avx2
 
+#include "cpu/isa/x86.h"
 #include "cpu/kernels/kernel_set.h"
 
 constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx2 = avx2::make_kernel_set("avx2");

@@ -73,8 +73,19 @@ ELEMWISE_INLINE U8 load_segments(const char* from, int64_t stride) {
   return U8(_mm512_inserti32x4(all, load<__m128i>(from + 3 * stride), 3));
 }
 
+ELEMWISE_INLINE I32 round_to_int32(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
+
+ELEMWISE_INLINE I16 add_saturated(I16 a, I16 b) {
+  return I16(_mm512_adds_epi16(__m512i(a), __m512i(b)));
+}
+
+ELEMWISE_INLINE U8 shuffle_bytes(U8 table, U8 index) {
+  return U8(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+}
+
 }  // namespace elemwise::avx512
 
+#include "cpu/isa/x86.h"
 #include "cpu/kernels/kernel_set.h"
 
 constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx512 = avx512::make_kernel_set("avx512");

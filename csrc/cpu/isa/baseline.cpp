@@ -55,6 +55,7 @@ ELEMWISE_INLINE U8 load_segments(const char* from, int64_t) { return load<U8>(fr
 }  // namespace elemwise::baseline
 
 #include "math/conversion.h"
+#include "math/quantization.h"
 
 namespace elemwise::baseline {
 
@@ -65,6 +66,31 @@ ELEMWISE_OUTLINE F32 load_float16(const void* from) {
 ELEMWISE_OUTLINE void store_float16(void* to, F32 x) {
   store(to, __builtin_convertvector(round_to_float16(x), Vec<uint16_t, 8>));
 }
+
+ELEMWISE_INLINE I16 round_to_int16(F32 a, F32 b) {
+  const auto rounded = [](F32 x) ELEMWISE_LAMBDA {
+    const F32 bounded = limit(nan_to_zero(x), splat<F32>(INT16_MIN), splat<F32>(INT16_MAX));
+    return I16(bounded + rounding_shift<F32>());
+  };
+  return shuffle<EvenLanes>(rounded(a), rounded(b));
+}
+
+ELEMWISE_INLINE I16 add_saturated(I16 a, I16 b) {
+  return limit<I16>(a, INT16_MIN - lesser(b, I16{}), INT16_MAX - greater(b, I16{})) + b;
+}
+
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* entries) : entries_(entries) {}
+
+  ELEMWISE_INLINE U8 operator()(U8 x) const {
+    for (int i = 0; i < kLanes<U8>; ++i) x[i] = entries_[x[i]];
+    return x;
+  }
+
+ private:
+  const uint8_t* entries_;
+};
 
 }  // namespace elemwise::baseline
 

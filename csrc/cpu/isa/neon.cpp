@@ -57,6 +57,30 @@ ELEMWISE_INLINE void store_float16(void* to, F32 x) { store(to, vcvt_f16_f32(x))
 
 ELEMWISE_INLINE U8 load_segments(const char* from, int64_t) { return load<U8>(from); }
 
+ELEMWISE_INLINE I16 round_to_int16(F32 a, F32 b) {
+  return narrow<int16_t>(vcvtnq_s32_f32(a), vcvtnq_s32_f32(b));
+}
+
+ELEMWISE_INLINE I16 add_saturated(I16 a, I16 b) { return vqaddq_s16(a, b); }
+
+// An instruction looks in 64 entries, and leaves the lanes whose index lies beyond them.
+class ByteTable {
+ public:
+  ELEMWISE_INLINE explicit ByteTable(const uint8_t* entries) {
+    for (int i = 0; i < 4; ++i) quarters_[i] = vld1q_u8_x4(entries + 64 * i);
+  }
+
+  ELEMWISE_INLINE U8 operator()(U8 x) const {
+    U8 result = vqtbl4q_u8(quarters_[0], x);
+    ELEMWISE_UNROLL
+    for (int i = 1; i < 4; ++i) result = vqtbx4q_u8(result, quarters_[i], x -= 64);
+    return result;
+  }
+
+ private:
+  uint8x16x4_t quarters_[4];
+};
+
 }  // namespace elemwise::neon
 
 #include "cpu/kernels/kernel_set.h"

@@ -6,6 +6,9 @@
 //   narrow<T>(a, b)           the lanes of a, then b, saturated to T, which is half as wide
 //   load_float16, store_float16
 //   load_segments(p, stride)  16 bytes from each of p, p + stride, ...
+//   round_to_int16(a, b)      ties to even, saturated, and 0 for NaN
+//   add_saturated(a, b)       on int16 lanes
+//   ByteTable                 made from 256 entries, and called on a vector of indices
 #pragma once
 
 #include "math/lanes.h"

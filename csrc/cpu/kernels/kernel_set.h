@@ -5,6 +5,7 @@
 #include "cpu/kernels/convert.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/map.h"
+#include "cpu/kernels/quantized.h"
 #include "cpu/kernels/triangle.h"
 
 namespace elemwise::ELEMWISE_TARGET {
@@ -37,11 +38,19 @@ constexpr cpu::KernelSet make_kernel_set(const char* name) {
   cpu::KernelSet set{};
   set.name = name;
 #define X(op, ...) add_map_kernels<Op::op, formula::op##_op>(set);
-  ELEMWISE_OPS(X)
+  ELEMWISE_FORMULA_OPS(X)
 #undef X
 #define X(dtype, From) add_convert_kernels<From>(set.convert[int(DType::dtype)]);
   ELEMWISE_NATIVE_DTYPES(X)
 #undef X
+#define X(op)                                                                           \
+  set.quantized[int(Op::op)] = {quantized_kernel<formula::op##_op, info(Op::op).arity>, \
+                                kQuantizedBlock};
+  X(cast)
+  X(add)
+  X(sub) X(mul) X(add_relu) X(relu)
+#undef X
+      set.lookup = {lookup_kernel, Block<U8>::kElements};
   set.copy[0] = copy_kernel<uint8_t>;
   set.copy[1] = copy_kernel<uint16_t>;
   set.copy[2] = copy_kernel<uint32_t>;

@@ -1,0 +1,132 @@
+#include "ops/quantized.h"
+
+#include "ops/promotion.h"
+#include "ops/quantization_checks.h"
+#include "ops/result.h"
+
+namespace elemwise {
+namespace {
+
+constexpr DType kFloat32 = DType::kFloat32;
+
+class QuantizedProgram {
+ public:
+  explicit QuantizedProgram(const Call& call) : call_(call) {}
+
+  // Data operands come first, so that their layout decides the result's.
+  NodeId data(const Operand& operand) {
+    check_quantized_operand(call_, operand);
+    return node(operand, operand.weak ? stored_dtype(operand) : operand.dtype);
+  }
+
+  // `parameters` is a scale followed by its zero point.
+  std::pair<NodeId, NodeId> parameters(const Operand* parameters, DType quantized) {
+    check_scale(call_, parameters[0]);
+    check_zero_point(call_, parameters[1], quantized);
+    first_parameter_ = std::min(first_parameter_, inputs_.size());
+    const NodeId scale = node(parameters[0], kFloat32);
+    return {scale, node(parameters[1], DType::kInt64)};
+  }
+
+  NodeId dequantize(NodeId q, std::pair<NodeId, NodeId> parameters, DType dtype) {
+    const NodeId real =
+        program.step(Op::dequantize, kFloat32, dtype == DType::kFloat64 ? kFloat32 : dtype,
+                     {q, parameters.first, parameters.second});
+    return dtype == DType::kFloat64 ? program.step(Op::cast, dtype, dtype, {real}) : real;
+  }
+
+  NodeId quantize(NodeId real, std::pair<NodeId, NodeId> parameters, DType dtype) {
+    const NodeId q =
+        program.step(Op::quantize, kFloat32, dtype, {real, parameters.first, parameters.second});
+    program.nodes[q].range = checked_range(call_, dtype);
+    return q;
+  }
+
+  at::TensorBase run(NodeId result) {
+    if (call_.axis) place_along_axis(*call_.axis);
+    program.outputs = {result};
+    return run_program(call_, program, inputs_, StrideRule::kTensorsOnly);
+  }
+
+  Program program;
+
+ private:
+  NodeId node(const Operand& operand, DType constant_dtype) {
+    if (operand.is_by_value()) return program.constant(operand.value, constant_dtype);
+    inputs_.emplace_back(operand.name, *operand.tensor);
+    return program.input(static_cast<int>(inputs_.size()), operand.dtype);
+  }
+
+  void place_along_axis(int64_t axis) {
+    int64_t rank = 0;
+    for (const Input& input : inputs_) rank = std::max(rank, input.rank());
+    ELEMWISE_CHECK_AS(IndexError, axis >= -rank && axis < rank, call_, "axis is ", axis,
+                      ", which is out of range for a result of ", rank, " dimensions");
+    for (size_t i = first_parameter_; i < inputs_.size(); ++i) {
+      if (inputs_[i].rank() == 1) inputs_[i].trailing = axis < 0 ? -1 - axis : rank - 1 - axis;
+    }
+  }
+
+  const Call& call_;
+  Inputs inputs_;
+  size_t first_parameter_ = SIZE_MAX;
+};
+
+}  // namespace
+
+at::TensorBase run_quantize(const Call& call) {
+  const DType dtype = checked_quantized_dtype(call, call.dtype.value_or(DType::kInt8), "dtype");
+  QuantizedProgram builder(call);
+  const NodeId x = builder.data(call.operands[0]);
+  return builder.run(builder.quantize(x, builder.parameters(call.operands + 1, dtype), dtype));
+}
+
+at::TensorBase run_dequantize(const Call& call) {
+  const DType dtype = call.dtype.value_or(kFloat32);
+  ELEMWISE_CHECK(is_float(dtype), call, "dtype must be a float dtype, not ", name_of(dtype));
+  QuantizedProgram builder(call);
+  const NodeId q = builder.data(call.operands[0]);
+  const auto parameters = builder.parameters(call.operands + 1, stored_dtype(call.operands[0]));
+  return builder.run(builder.dequantize(q, parameters, dtype));
+}
+
+at::TensorBase run_fake_quantize(const Call& call) {
+  const Operand& operand = call.operands[0];
+  ELEMWISE_CHECK(is_float(operand.dtype), call, "x must have a float dtype, not ",
+                 name_of(operand.dtype));
+  const DType quantized =
+      checked_quantized_dtype(call, call.dtype.value_or(DType::kInt8), "quant_dtype");
+  QuantizedProgram builder(call);
+  const NodeId x = builder.data(operand);
+  const auto parameters = builder.parameters(call.operands + 1, quantized);
+  const DType dtype = operand.weak ? default_float_dtype(call) : operand.dtype;
+  return builder.run(
+      builder.dequantize(builder.quantize(x, parameters, quantized), parameters, dtype));
+}
+
+at::TensorBase run_quantized_op(const Call& call) {
+  const Op op = call.signature.op;
+  const int arity = info(op).arity;
+  QuantizedProgram builder(call);
+  NodeId args[2] = {};
+  std::optional<DType> dtype = call.dtype;
+  for (int i = 0; i < arity; ++i) {
+    const Operand& operand = call.operands[3 * i];
+    args[i] = builder.data(operand);
+    if (!dtype && is_integer(operand.dtype) && !operand.weak) dtype = operand.dtype;
+  }
+  ELEMWISE_CHECK(dtype.has_value(), call,
+                 "out_dtype is required where no operand is an integer tensor");
+  checked_quantized_dtype(call, *dtype, "out_dtype");
+  for (int i = 0; i < arity; ++i) {
+    const auto parameters =
+        builder.parameters(call.operands + 3 * i + 1, stored_dtype(call.operands[3 * i]));
+    args[i] = builder.dequantize(args[i], parameters, kFloat32);
+  }
+  const NodeId real =
+      op == Op::cast ? args[0] : builder.program.step(op, kFloat32, kFloat32, {args[0], args[1]});
+  return builder.run(
+      builder.quantize(real, builder.parameters(call.operands + 3 * arity, *dtype), *dtype));
+}
+
+}  // namespace elemwise
