@@ -67,8 +67,9 @@ struct KernelSet {
   Kernel map[kOpCount][kDTypeCount];         // by compute type
   Kernel convert[kDTypeCount][kDTypeCount];  // [from][to], between the native dtypes
   // For a few ops; `cast` stands for none. Each operand is (int8, uint8 or float32 values, float32
-  // scale, int32 zero point), and a float32 inverse scale and an int16 zero point come last.
+  // scale, int32 zero point), and the result's inverse scale and zero point come last.
   Kernel quantized[kOpCount];
+  Kernel dequantize;  // of one such operand
   Kernel lookup;
   CopyKernel copy[4];  // by log2 of the element size
   void (*triangle)(const TriangleArgs&);

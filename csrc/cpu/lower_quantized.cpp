@@ -11,20 +11,25 @@ constexpr DType kFloat32 = DType::kFloat32, kFloat64 = DType::kFloat64;
 // Up to this magnitude a zero point is exact in int16 and in float32, with room for an operand.
 constexpr int64_t kSmallZeroPoint = 1 << 14;
 
+// The union of the bits of every element plus kSmallZeroPoint.
 template <class T>
-bool all_small(const Loop& loop, const int64_t* strides, const char* data, int dim) {
-  while (dim >= 0 && strides[dim] == 0) --dim;
-  const int64_t count = dim < 0 ? 1 : loop.sizes[dim], stride = dim < 0 ? 0 : strides[dim];
-  const bool innermost =
-      std::all_of(strides, strides + std::max(dim, 0), [](int64_t s) { return s == 0; });
-  bool small = true;
-  for (int64_t i = 0; i < count; ++i, data += stride) {
+uint64_t offset_bits(const Loop& loop, const int64_t* strides, const char* data, int dim) {
+  const auto at = [&](int64_t offset) {
     T value;
-    std::memcpy(&value, data, sizeof value);
-    small &= innermost ? value >= -kSmallZeroPoint && value <= kSmallZeroPoint
-                       : all_small<T>(loop, strides, data, dim - 1);
+    std::memcpy(&value, data + offset, sizeof value);
+    return static_cast<uint64_t>(value) + kSmallZeroPoint;
+  };
+  while (dim >= 0 && strides[dim] == 0) --dim;
+  if (dim < 0) return at(0);
+  const bool is_one_run = strides[dim] == sizeof(T) && std::count(strides, strides + dim, 0) == dim;
+  uint64_t bits = 0;
+  if (is_one_run) {
+    for (int64_t i = 0; i < loop.sizes[dim]; ++i) bits |= at(i * sizeof(T));
+  } else {
+    for (int64_t i = 0; i < loop.sizes[dim]; ++i)
+      bits |= offset_bits<T>(loop, strides, data + i * strides[dim], dim - 1);
   }
-  return small;
+  return bits;
 }
 
 }  // namespace
@@ -42,22 +47,34 @@ bool Lowering::is_small(NodeId zero_point) const {
   }
   if (node.kind != Node::Kind::kInput) return false;
   const Strided& operand = loop_.operands[node.operand];
-  const auto scan = node.dtype == DType::kInt16   ? all_small<int16_t>
-                    : node.dtype == DType::kInt32 ? all_small<int32_t>
-                                                  : all_small<int64_t>;
-  return scan(loop_, operand.strides, operand.data, loop_.rank - 1);
+  const auto scan = node.dtype == DType::kInt16   ? offset_bits<int16_t>
+                    : node.dtype == DType::kInt32 ? offset_bits<int32_t>
+                                                  : offset_bits<int64_t>;
+  return scan(loop_, operand.strides, operand.data, loop_.rank - 1) < 2 * kSmallZeroPoint;
+}
+
+// Appends the arguments from which a kernel makes a dequantize step's value, if one can.
+bool Lowering::append_dequantized(const Node& node, int*& args) {
+  const auto [q, scale, zero_point] = node.args;
+  const DType stored = program_.nodes[q].dtype;
+  if (!(stored == kFloat32 ? is_zero(zero_point) : size_of(stored) == 1 && is_small(zero_point)))
+    return false;
+  *args++ = value_of(q);
+  *args++ = emit_.convert(value_of(scale), kFloat32);
+  *args++ = emit_.convert(value_of(zero_point), DType::kInt32);
+  return true;
 }
 
 int Lowering::lower_dequantize(const Node& node) {
+  int args[3], *next = args;
+  if (append_dequantized(node, next))
+    return emit_.call(emit_.kernels.dequantize, node.dtype, args, 3);
   const auto [q, scale, zero_point] = node.args;
-  const DType stored = program_.nodes[q].dtype;
   int difference = value_of(q);
-  if (is_integer(stored) && size_of(stored) <= 2 && is_small(zero_point)) {
-    return emit_.step(Op::offset_product, kFloat32, node.dtype,
-                      {difference, value_of(scale), emit_.convert(value_of(zero_point), kFloat32)});
-  }
   if (!is_zero(zero_point)) {
-    difference = emit_.step(Op::sub, kFloat64, kFloat64, {difference, value_of(zero_point)});
+    const DType exact =
+        program_.nodes[q].dtype == DType::kInt16 && is_small(zero_point) ? kFloat32 : kFloat64;
+    difference = emit_.step(Op::sub, exact, exact, {difference, value_of(zero_point)});
   }
   return emit_.step(Op::mul, kFloat32, node.dtype, {difference, value_of(scale)});
 }
@@ -86,16 +103,9 @@ int Lowering::lower_quantize(const Node& node) {
 // Appends the three arguments from which a quantized kernel makes the value of a node.
 void Lowering::append_real_operand(NodeId id, int*& args) {
   const Node& node = program_.nodes[id];
-  if (node.kind == Node::Kind::kStep && node.op == Op::dequantize && node.dtype == kFloat32) {
-    const auto [q, scale, zero_point] = node.args;
-    const DType stored = program_.nodes[q].dtype;
-    if (stored == kFloat32 ? is_zero(zero_point) : size_of(stored) == 1 && is_small(zero_point)) {
-      *args++ = value_of(q);
-      *args++ = emit_.convert(value_of(scale), kFloat32);
-      *args++ = emit_.convert(value_of(zero_point), DType::kInt32);
-      return;
-    }
-  }
+  const bool dequantizes =
+      node.kind == Node::Kind::kStep && node.op == Op::dequantize && node.dtype == kFloat32;
+  if (dequantizes && append_dequantized(node, args)) return;
   *args++ = emit_.convert(value_of(id), kFloat32);
   *args++ = emit_.constant(Number(1.0), kFloat32);
   *args++ = emit_.constant(0, DType::kInt32);
@@ -112,7 +122,7 @@ int Lowering::quantize_in_one_pass(const Node& node) {
   for (int i = 0; i < info(op).arity; ++i)
     append_real_operand(absorbed ? source.args[i] : real, next);
   *next++ = inverse_scale(scale);
-  *next++ = emit_.convert(value_of(zero_point), DType::kInt16);
+  *next++ = emit_.convert(value_of(zero_point), DType::kInt32);
   const int result = emit_.call(emit_.kernels.quantized[int(op)], node.dtype, args, next - args);
   emit_.at(result).immediate.range = node.range;
   return result;

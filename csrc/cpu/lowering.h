@@ -23,6 +23,7 @@ class Lowering {
   int lower_dequantize(const Node& node);
   int lower_quantize(const Node& node);
   int quantize_in_one_pass(const Node& node);
+  bool append_dequantized(const Node& node, int*& args);
   void append_real_operand(NodeId id, int*& args);
   int inverse_scale(NodeId id);
   bool is_zero(NodeId id) const;

@@ -119,9 +119,13 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
   int element_sizes[kMaxOperands];
   std::fill_n(element_sizes, loop.operand_count, 1);
   int block = 1, widest = 1;
+  SmallVector<bool> along_rows;  // whether each value varies along dimension 0
   for (const Instruction& instruction : lowered.instructions) {
+    bool varies = instruction.operand >= 0 && loop.operands[instruction.operand].strides[0] != 0;
+    for (int i = 0; i < instruction.arity; ++i) varies |= along_rows[instruction.args[i]];
+    along_rows.push_back(varies);
     if (instruction.operand >= 0) element_sizes[instruction.operand] = size_of(instruction.dtype);
-    block = std::max(block, instruction.kernel.block);
+    if (varies) block = std::max(block, instruction.kernel.block);
     widest = std::max(widest, size_of(instruction.dtype));
   }
   const bool is_short = lowered.instructions.size() <= kShortProgram;

@@ -69,7 +69,6 @@
   X(root,           1, Internal,     Float,   Refused, Cheap)     \
   X(inverse_root,   1, Internal,     Float,   Refused, Cheap)     \
   X(bound,          3, Internal,     Float,   Refused, Cheap)     \
-  X(offset_product, 3, Internal,     Float,   Refused, Cheap)     \
   X(product_even,   2, Internal,     Float,   Refused, Cheap)     \
   X(product_away,   2, Internal,     Float,   Refused, Cheap)     \
   X(mask_bits,      2, Internal,     Numeric, Refused, Cheap)

@@ -44,12 +44,9 @@ ELEMWISE_INLINE I32 load_widened(const T* from) {
 }
 
 template <class T, class V>
-ELEMWISE_INLINE Vec<T> narrow(V a, V b) {
+ELEMWISE_INLINE Vec<T> pack(V a, V b) {
   const __m256i x = __m256i(a), y = __m256i(b);
-  const __m256i packed = sizeof(T) == 2 ? _mm256_packs_epi32(x, y)
-                         : kIsSigned<T> ? _mm256_packs_epi16(x, y)
-                                        : _mm256_packus_epi16(x, y);
-  return Vec<T>(_mm256_permute4x64_epi64(packed, 0b11'01'10'00));  // packs stay in their half
+  return Vec<T>(sizeof(T) == 2 ? _mm256_packs_epi32(x, y) : _mm256_packs_epi16(x, y));
 }
 
 ELEMWISE_INLINE F32 load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }

@@ -51,13 +51,9 @@ ELEMWISE_INLINE I32 load_widened(const T* from) {
 }
 
 template <class T, class V>
-ELEMWISE_INLINE Vec<T> narrow(V a, V b) {
+ELEMWISE_INLINE Vec<T> pack(V a, V b) {
   const __m512i x = __m512i(a), y = __m512i(b);
-  const __m512i packed = sizeof(T) == 2 ? _mm512_packs_epi32(x, y)
-                         : kIsSigned<T> ? _mm512_packs_epi16(x, y)
-                                        : _mm512_packus_epi16(x, y);
-  const Vec<int64_t> order{0, 2, 4, 6, 1, 3, 5, 7};  // packs stay in their quarter
-  return Vec<T>(_mm512_permutexvar_epi64(__m512i(order), packed));
+  return Vec<T>(sizeof(T) == 2 ? _mm512_packs_epi32(x, y) : _mm512_packs_epi16(x, y));
 }
 
 ELEMWISE_INLINE F32 load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }

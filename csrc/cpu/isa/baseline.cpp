@@ -44,7 +44,7 @@ struct EvenLanes {
 
 template <class T, class V>
 ELEMWISE_INLINE Vec<T> narrow(V a, V b) {
-  constexpr T kMax = T(Unsigned<T>(-1) >> kIsSigned<T>);
+  constexpr T kMax = T(Unsigned<T>(-1) >> 1);
   const V low = splat<V>(T(~kMax)), high = splat<V>(kMax);
   return shuffle<EvenLanes>(Vec<T>(lesser(greater(a, low), high)),
                             Vec<T>(lesser(greater(b, low), high)));
@@ -67,16 +67,14 @@ ELEMWISE_OUTLINE void store_float16(void* to, F32 x) {
   store(to, __builtin_convertvector(round_to_float16(x), Vec<uint16_t, 8>));
 }
 
-ELEMWISE_INLINE I16 round_to_int16(F32 a, F32 b) {
-  const auto rounded = [](F32 x) ELEMWISE_LAMBDA {
-    const F32 bounded = limit(nan_to_zero(x), splat<F32>(INT16_MIN), splat<F32>(INT16_MAX));
-    return I16(bounded + rounding_shift<F32>());
+ELEMWISE_INLINE I8 round_to_int8(const F32* x, const I32* offset, I16 bias) {
+  const auto shifted = [&](int i) ELEMWISE_LAMBDA {
+    const F32 bounded = limit(nan_to_zero(x[i]), splat<F32>(INT16_MIN), splat<F32>(INT16_MAX));
+    const I32 rounded = I32(bounded + rounding_shift<F32>()) - I32(rounding_shift<F32>());
+    return rounded + offset[i] + bias[0];
   };
-  return shuffle<EvenLanes>(rounded(a), rounded(b));
-}
-
-ELEMWISE_INLINE I16 add_saturated(I16 a, I16 b) {
-  return limit<I16>(a, INT16_MIN - lesser(b, I16{}), INT16_MAX - greater(b, I16{})) + b;
+  return narrow<int8_t>(narrow<int16_t>(shifted(0), shifted(1)),
+                        narrow<int16_t>(shifted(2), shifted(3)));
 }
 
 class ByteTable {

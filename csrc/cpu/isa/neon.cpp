@@ -44,10 +44,8 @@ template <class T, class V>
 ELEMWISE_INLINE Vec<T> narrow(V a, V b) {
   if constexpr (sizeof(T) == 2) {
     return vqmovn_high_s32(vqmovn_s32(a), b);
-  } else if constexpr (kIsSigned<T>) {
-    return vqmovn_high_s16(vqmovn_s16(a), b);
   } else {
-    return vqmovun_high_s16(vqmovun_s16(a), b);
+    return vqmovn_high_s16(vqmovn_s16(a), b);
   }
 }
 
@@ -57,11 +55,12 @@ ELEMWISE_INLINE void store_float16(void* to, F32 x) { store(to, vcvt_f16_f32(x))
 
 ELEMWISE_INLINE U8 load_segments(const char* from, int64_t) { return load<U8>(from); }
 
-ELEMWISE_INLINE I16 round_to_int16(F32 a, F32 b) {
-  return narrow<int16_t>(vcvtnq_s32_f32(a), vcvtnq_s32_f32(b));
+ELEMWISE_INLINE I8 round_to_int8(const F32* x, const I32* offset, I16 bias) {
+  const auto shifted = [&](int i)
+                           ELEMWISE_LAMBDA { return vqaddq_s32(vcvtnq_s32_f32(x[i]), offset[i]); };
+  return narrow<int8_t>(vqaddq_s16(narrow<int16_t>(shifted(0), shifted(1)), bias),
+                        vqaddq_s16(narrow<int16_t>(shifted(2), shifted(3)), bias));
 }
-
-ELEMWISE_INLINE I16 add_saturated(I16 a, I16 b) { return vqaddq_s16(a, b); }
 
 // An instruction looks in 64 entries, and leaves the lanes whose index lies beyond them.
 class ByteTable {

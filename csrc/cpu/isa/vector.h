@@ -3,11 +3,10 @@
 // Each instruction set adds, besides overloads of the primitives in math/lanes.h:
 //   any(mask)
 //   load_widened(p)           int32 lanes from int8, uint8, int16 or uint16 elements
-//   narrow<T>(a, b)           the lanes of a, then b, saturated to T, which is half as wide
+//   narrow<T>(a, b)           the lanes of a, then b, saturated to T: signed and half as wide
 //   load_float16, store_float16
 //   load_segments(p, stride)  16 bytes from each of p, p + stride, ...
-//   round_to_int16(a, b)      ties to even, saturated, and 0 for NaN
-//   add_saturated(a, b)       on int16 lanes
+//   round_to_int8(x, z, b)    four vectors rounded to even (NaN to 0), plus z and b, saturated
 //   ByteTable                 made from 256 entries, and called on a vector of indices
 #pragma once
 

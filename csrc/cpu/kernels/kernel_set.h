@@ -34,6 +34,13 @@ constexpr void add_convert_kernels(cpu::Kernel* from) {
 #undef X
 }
 
+template <Op kOp, class Formula>
+constexpr void add_quantized_kernel(cpu::KernelSet& set) {
+  constexpr int kArity = info(kOp).arity;
+  set.quantized[int(kOp)] = {
+      quantized_kernel<QuantizedRows<Formula, kArity>, kArity, 3 * kArity + 2>, kQuantizedBlock};
+}
+
 constexpr cpu::KernelSet make_kernel_set(const char* name) {
   cpu::KernelSet set{};
   set.name = name;
@@ -43,14 +50,15 @@ constexpr cpu::KernelSet make_kernel_set(const char* name) {
 #define X(dtype, From) add_convert_kernels<From>(set.convert[int(DType::dtype)]);
   ELEMWISE_NATIVE_DTYPES(X)
 #undef X
-#define X(op)                                                                           \
-  set.quantized[int(Op::op)] = {quantized_kernel<formula::op##_op, info(Op::op).arity>, \
-                                kQuantizedBlock};
+#define X(op) add_quantized_kernel<Op::op, formula::op##_op>(set);
   X(cast)
   X(add)
-  X(sub) X(mul) X(add_relu) X(relu)
+  X(sub)
+  X(mul)
+  X(add_relu) X(relu)
 #undef X
-      set.lookup = {lookup_kernel, Block<U8>::kElements};
+      set.dequantize = {quantized_kernel<DequantizeRows, 1, 3>, kQuantizedBlock};
+  set.lookup = {lookup_kernel, Block<U8>::kElements};
   set.copy[0] = copy_kernel<uint8_t>;
   set.copy[1] = copy_kernel<uint16_t>;
   set.copy[2] = copy_kernel<uint32_t>;

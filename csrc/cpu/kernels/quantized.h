@@ -1,160 +1,109 @@
 // Dequantize, op and quantize to 8 bits in one pass, and the 256-entry table.
 #pragma once
 
-#include "cpu/kernels/block.h"
+#include "cpu/kernels/quantized_readers.h"
 #include "math/formulas.h"
 
 namespace elemwise::ELEMWISE_TARGET {
 
-inline constexpr int kQuantizedBlock = Block<F32>::kElements;
-
-// Walks the rows of a scale or zero point. A row's single value stays in a register if
-// `kAllRepeated`; otherwise it is spread over a block of memory, so that loading needs no branch.
-template <class T, bool kAllRepeated>
-class ParameterReader {
-  using V = Vec<T>;
-
- public:
-  ELEMWISE_INLINE ParameterReader(const View& view, T* block)
-      : data_(view.data),
-        row_stride_(view.row_stride),
-        block_(block),
-        mask_(view.repeated ? 0 : -1) {
-    load_row();
+template <class Formula, int kArity>
+struct QuantizedRows {
+  template <class Stored, bool kRepeatedParameters>
+  static void run(const KernelArgs& args) {
+    run<Stored, kRepeatedParameters>(args, std::make_index_sequence<kArity>());
   }
 
-  ELEMWISE_INLINE void next_row() {
-    data_ += row_stride_;
-    if (kAllRepeated || row_stride_ != 0) load_row();
-  }
+  template <class Stored, bool kRepeatedParameters, size_t... kInput>
+  static ELEMWISE_INLINE void run(const KernelArgs& args, std::index_sequence<kInput...>) {
+    SpreadBlocks blocks[kArity + 1];
+    Dequantizer<Stored, kRepeatedParameters> inputs[] = {{args.in + 3 * kInput, blocks[kInput]}...};
+    ParameterReader<float, kRepeatedParameters> inverse_scale(args.in[3 * kArity],
+                                                              blocks[kArity].scale);
+    ParameterReader<int32_t, kRepeatedParameters> zero_point(args.in[3 * kArity + 1],
+                                                             blocks[kArity].zero_point);
 
-  ELEMWISE_INLINE V operator()(int64_t start, int part) const {
-    return kAllRepeated ? value_ : load<V>(row_ + (start & mask_) + part * kLanes<V>);
-  }
-
- private:
-  ELEMWISE_INLINE void load_row() {
-    value_ = splat<V>(load<T>(data_));
-    if (kAllRepeated) return;
-    row_ = mask_ == 0 ? block_ : reinterpret_cast<const T*>(data_);
-    if (mask_ != 0) return;
-    for (int i = 0; i < kQuantizedBlock; i += kLanes<V>) store(block_ + i, value_);
-  }
-
-  const char* data_;
-  int64_t row_stride_;
-  T* block_;
-  int64_t mask_;
-  const T* row_ = nullptr;
-  V value_;
-};
-
-struct alignas(kVectorBytes) ParameterBlocks {
-  float scale[kQuantizedBlock];
-  int32_t zero_point[kQuantizedBlock];
-  char values[kQuantizedBlock * sizeof(float)];
-};
-
-// Walks an int8, uint8 or float32 operand and its two parameters, giving real values.
-template <bool kAllRepeated>
-class Dequantizer {
- public:
-  ELEMWISE_INLINE Dequantizer(const View* views, ParameterBlocks& blocks)
-      : view_(views[0]),
-        spread_(blocks.values),
-        scale_(views[1], blocks.scale),
-        zero_point_(views[2], blocks.zero_point) {
-    load_row();
-  }
-
-  ELEMWISE_INLINE void next_row() {
-    view_.data += view_.row_stride;
-    load_row();
-    scale_.next_row();
-    zero_point_.next_row();
-  }
-
-  ELEMWISE_INLINE Block<F32> operator()(int64_t start) const {
-    const auto from_integers = [&](auto* row) ELEMWISE_LAMBDA {
-      return Block<F32>::of([&](int i) ELEMWISE_LAMBDA {
-        const I32 q = load_widened(row + (start & mask_) + i * kLanes<F32>);
-        return to_float32(q - zero_point_(start, i)) * scale_(start, i);
-      });
-    };
-    if (view_.dtype == DType::kInt8) return from_integers(reinterpret_cast<const int8_t*>(row_));
-    if (view_.dtype == DType::kUInt8) return from_integers(reinterpret_cast<const uint8_t*>(row_));
-    return Block<F32>::of([&](int i) ELEMWISE_LAMBDA {
-      return load<F32>(row_ + (start & mask_) * sizeof(float) + i * kVectorBytes) *
-             scale_(start, i);
-    });
-  }
-
- private:
-  ELEMWISE_INLINE void load_row() {
-    row_ = view_.repeated ? spread_ : view_.data;
-    mask_ = view_.repeated ? 0 : -1;
-    if (!view_.repeated) return;
-    if (view_.dtype != DType::kFloat32) return store(spread_, splat<I8>(*view_.data));
-    for (int i = 0; i < 4; ++i)
-      store(spread_ + i * kVectorBytes, splat<F32>(load<float>(view_.data)));
-  }
-
-  View view_;
-  char* spread_;
-  const char* row_;
-  int64_t mask_;
-  ParameterReader<float, kAllRepeated> scale_;
-  ParameterReader<int32_t, kAllRepeated> zero_point_;
-};
-
-template <class Formula, bool kAllRepeated, size_t... kInput>
-void quantized_rows(const KernelArgs& args, std::index_sequence<kInput...>) {
-  constexpr int kArity = sizeof...(kInput);
-  ParameterBlocks blocks[kArity];
-  alignas(kVectorBytes) float inverse_block[kQuantizedBlock];
-  alignas(kVectorBytes) int16_t zero_point_block[kQuantizedBlock];
-  Dequantizer<kAllRepeated> inputs[] = {{args.in + 3 * kInput, blocks[kInput]}...};
-  ParameterReader<float, kAllRepeated> inverse_scale(args.in[3 * kArity], inverse_block);
-  ParameterReader<int16_t, kAllRepeated> zero_point(args.in[3 * kArity + 1], zero_point_block);
-
-  const View out = args.out;
-  const QuantRange range = args.immediate.range;
-  const I16 low = splat<I16>(range.min), high = splat<I16>(range.max);
-  const int64_t cols = args.cols;
-  int64_t rows = args.rows;
-  for (char* to = out.data;; to += out.row_stride) {
-    for_each_block(cols, kQuantizedBlock, [&](int64_t start) ELEMWISE_LAMBDA {
-      const Block<F32> in[] = {inputs[kInput](start)...};
-      auto scaled = Block<F32>::of([&](int i) ELEMWISE_LAMBDA {
-        return Formula::apply(in[kInput].part[i]...) * inverse_scale(start, i);
-      });
+    const View out = args.out;
+    const QuantRange range = args.immediate.range;
+    // Uint8 is computed as int8, 128 lower.
+    const int shift = out.dtype == DType::kUInt8 ? -128 : 0;
+    const I16 bias = splat<I16>(shift);
+    const I8 low = splat<I8>(range.min + shift), high = splat<I8>(range.max + shift),
+             sign = splat<I8>(shift);
+    const auto finish = [&](char* to, int64_t start, Block<F32> real) ELEMWISE_LAMBDA {
+      auto scaled = Block<F32>::of(
+          [&](int i) ELEMWISE_LAMBDA { return real.part[i] * inverse_scale(start, i); });
       if (ELEMWISE_UNLIKELY(range.ties_away)) {
         scaled = Block<F32>::of([&](int i) ELEMWISE_LAMBDA { return round_away(scaled.part[i]); });
       }
-      // Zero points are small, so a value that saturates int16 lies outside the range either way.
-      const auto half = [&](int i) ELEMWISE_LAMBDA {
-        const I16 rounded = round_to_int16(scaled.part[2 * i], scaled.part[2 * i + 1]);
-        return lesser(greater(add_saturated(rounded, zero_point(start, i)), low), high) & 0xff;
-      };
+      const auto offset =
+          Block<I32>::of([&](int i) ELEMWISE_LAMBDA { return zero_point(start, i); });
       prefetch_output<kQuantizedBlock>(to + start);
-      store(to + start, narrow<uint8_t>(half(0), half(1)));
-    });
-    if (--rows == 0) return;
-    (inputs[kInput].next_row(), ...);
-    inverse_scale.next_row();
-    zero_point.next_row();
-  }
-}
+      store(to + start, limit(round_to_int8(scaled.part, offset.part, bias), low, high) ^ sign);
+    };
+    const auto real_at = [&](int64_t start) ELEMWISE_LAMBDA {
+      const Block<F32> in[] = {inputs[kInput](start)...};
+      return Block<F32>::of([&](int i)
+                                ELEMWISE_LAMBDA { return Formula::apply(in[kInput].part[i]...); });
+    };
 
-template <class Formula, int kArity>
+    const int64_t last = args.cols - kQuantizedBlock;
+    int64_t rows = args.rows;
+    for (char* to = out.data;; to += out.row_stride) {
+      // Each block is finished a turn later: the whole chain is too long for a core to overlap.
+      Block<F32> real = real_at(0);
+      for (int64_t start = 0; start < last;) {
+        const int64_t next = lesser(start + kQuantizedBlock, last);
+        const Block<F32> previous = real;
+        real = real_at(next);
+        finish(to, start, previous);
+        start = next;
+      }
+      finish(to, last, real);
+      if (--rows == 0) return;
+      (inputs[kInput].next_row(), ...);
+      inverse_scale.next_row();
+      zero_point.next_row();
+    }
+  }
+};
+
+struct DequantizeRows {
+  template <class Stored, bool kRepeatedParameters>
+  static void run(const KernelArgs& args) {
+    SpreadBlocks blocks;
+    Dequantizer<Stored, kRepeatedParameters> input(args.in, blocks);
+    const View out = args.out;
+    const int64_t cols = args.cols;
+    int64_t rows = args.rows;
+    for (char* to = out.data;; to += out.row_stride, input.next_row()) {
+      for_each_block(cols, kQuantizedBlock, [&](int64_t start) ELEMWISE_LAMBDA {
+        store_values<float>(to, out.dtype, start, input(start));
+      });
+      if (--rows == 0) return;
+    }
+  }
+};
+
+// Picks the loop for the forms that the `kOperands` operands and all the parameters have.
+template <class Rows, int kOperands, int kInputs>
 bool quantized_kernel(const KernelArgs& args) {
-  bool all_repeated = args.in[3 * kArity].repeated && args.in[3 * kArity + 1].repeated;
-  for (int i = 0; i < kArity; ++i)
-    all_repeated &= args.in[3 * i + 1].repeated && args.in[3 * i + 2].repeated;
-  constexpr auto kInputs = std::make_index_sequence<kArity>();
-  all_repeated ? quantized_rows<Formula, true>(args, kInputs)
-               : quantized_rows<Formula, false>(args, kInputs);
-  return true;
+  bool repeated_parameters = true, alike = true;
+  for (int i = 0; i < kInputs; ++i) {
+    if (i % 3 == 0 && i < 3 * kOperands) {
+      alike &= !args.in[i].repeated && args.in[i].dtype == args.in[0].dtype;
+    } else {
+      repeated_parameters &= args.in[i].repeated;
+    }
+  }
+  const auto run = [&](auto* stored) ELEMWISE_LAMBDA {
+    using Stored = std::remove_pointer_t<decltype(stored)>;
+    repeated_parameters ? Rows::template run<Stored, true>(args)
+                        : Rows::template run<Stored, false>(args);
+    return true;
+  };
+  if (alike && args.in[0].dtype == DType::kInt8) return run(static_cast<int8_t*>(nullptr));
+  if (alike && args.in[0].dtype == DType::kUInt8) return run(static_cast<uint8_t*>(nullptr));
+  return run(static_cast<void*>(nullptr));
 }
 
 inline bool lookup_kernel(const KernelArgs& args) {
