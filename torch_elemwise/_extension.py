@@ -1,5 +1,6 @@
-"""Loads the compiled extension, after checking that it matches the installed torch."""
+"""Loads the compiled extensions, after checking that they match the installed torch."""
 
+import importlib.util
 from pathlib import Path
 
 import torch
@@ -33,4 +34,8 @@ BUILT_WITH = _built_with()
 
 from torch_elemwise import _C  # noqa: E402
 
-__all__ = ["BUILT_WITH", "_C"]
+HAS_CUDA = importlib.util.find_spec("torch_elemwise._cuda") is not None
+if HAS_CUDA:
+    _C.set_runner("cuda", importlib.import_module("torch_elemwise._cuda").runner)
+
+__all__ = ["BUILT_WITH", "HAS_CUDA", "_C"]

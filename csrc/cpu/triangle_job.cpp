@@ -40,22 +40,8 @@ void TriangleJob::plan_as_selection() {
     for (int64_t col = 0; col < t.cols; ++col) offsets_[row * t.cols + col] = col - row;
   }
   constexpr int kOffsets = Triangle::kDiagonal + 1;
-  loop_.operand_count = kOffsets + 1;
-  loop_.operands[kOffsets].data = reinterpret_cast<char*>(offsets_);
-  const auto add_dim = [&](int64_t size, std::initializer_list<int64_t> strides) {
-    if (size == 1) return;
-    Strided* operand = loop_.operands;
-    for (int64_t stride : strides) operand++->strides[loop_.rank] = stride;
-    loop_.sizes[loop_.rank++] = size;
-  };
-  add_dim(t.cols, {t.out.col, t.in.col, 0, 8});
-  add_dim(t.rows, {t.out.row, t.in.row, 0, 8 * t.cols});
-  const Strided* batch = t.batch.operands;
-  for (int dim = 0; dim < t.batch.rank; ++dim) {
-    add_dim(t.batch.sizes[dim],
-            {batch[0].strides[dim], batch[1].strides[dim], batch[2].strides[dim], 0});
-  }
-  for (int role = 0; role < kOffsets; ++role) loop_.operands[role].data = batch[role].data;
+  t.as_loop(loop_);
+  loop_.operands[loop_.operand_count++] = {reinterpret_cast<char*>(offsets_), {8, 8 * t.cols}};
   loop_.simplify();
 
   const DType raw = raw_type(t.dtype);

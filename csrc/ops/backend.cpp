@@ -1,26 +1,17 @@
 #include "ops/backend.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
 #include <sys/mman.h>
 
-#include <atomic>
-#include <cstdlib>
-
-#include "cpu/program_job.h"
-#include "cpu/triangle_job.h"
-
-#if AT_PARALLEL_OPENMP && !defined(_OPENMP)
-#error "at::parallel_for is serial unless this file is compiled with -fopenmp"
-#endif
+#include "ops/cpu_runner.h"
 
 namespace elemwise {
 namespace {
 
-const cpu::KernelSet& cpu_kernels() {
-  static const cpu::KernelSet& kernels = cpu::select_kernels(std::getenv("ATEN_CPU_CAPABILITY"));
-  return kernels;
-}
+const Runner* on_cpu = &cpu_runner();
+const Runner* on_cuda = nullptr;
 
 // Large allocations come fresh from the kernel, and faulting them in 4 KiB at a time takes longer
 // than the op itself.
@@ -35,42 +26,44 @@ void prefer_huge_pages([[maybe_unused]] const at::TensorBase& tensor) {
 #endif
 }
 
-template <class Job>
-bool run_on_pool(const Job& job) {
-  std::atomic<bool> ok{true};
-  at::parallel_for(0, job.task_count(), job.grain(), [&](int64_t begin, int64_t end) {
-    if (!job.run(begin, end)) ok.store(false, std::memory_order_relaxed);
-  });
-  return ok.load(std::memory_order_relaxed);
+template <class... Work>
+auto run_with_guard(c10::Device device, const Work&... work) {
+  if (device.is_cpu()) return on_cpu->run(work...);
+  const c10::DeviceGuard guard(device);
+  return on_cuda->run(work...);
 }
-
-class CpuBackend final : public Backend {
-  at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType dtype,
-                          c10::Device device) const override {
-    if (device.is_meta()) return at::detail::empty_strided_meta(shape, strides, to_torch(dtype));
-    at::TensorBase tensor = at::detail::empty_strided_cpu(shape, strides, to_torch(dtype));
-    prefer_huge_pages(tensor);
-    return tensor;
-  }
-
-  bool run(const Program& program, const Loop& loop, c10::Device) const override {
-    return run_on_pool(cpu::ProgramJob(program, loop, cpu_kernels()));
-  }
-
-  void run(const Triangle& triangle, c10::Device) const override {
-    run_on_pool(cpu::TriangleJob(triangle, cpu_kernels()));
-  }
-};
 
 }  // namespace
 
-const Backend& backend_of(const Call& call) {
-  static const CpuBackend cpu_backend;
-  ELEMWISE_CHECK_AS(NotImplementedError, call.device.is_cpu() || call.device.is_meta(), call,
-                    "this build has no kernels for tensors on ", call.device);
-  return cpu_backend;
+void check_device(const Call& call) {
+  const c10::Device device = call.device;
+  ELEMWISE_CHECK_AS(NotImplementedError, device.is_cpu() || device.is_meta() || device.is_cuda(),
+                    call, "there are no kernels for tensors on ", device);
+  ELEMWISE_CHECK(
+      !device.is_cuda() || on_cuda != nullptr, call, "got a tensor on ", device,
+      ", but torch_elemwise was built without CUDA. With nvcc on PATH, run in its source folder: "
+      "ELEMWISE_CUDA=1 pip install --no-build-isolation --no-deps --force-reinstall .");
 }
 
-const char* cpu_instruction_set() { return cpu_kernels().name; }
+at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType dtype,
+                        c10::Device device) {
+  if (device.is_meta()) return at::detail::empty_strided_meta(shape, strides, to_torch(dtype));
+  if (device.is_cuda()) {
+    return at::empty_strided(shape, strides, at::TensorOptions(device).dtype(to_torch(dtype)));
+  }
+  at::TensorBase tensor = at::detail::empty_strided_cpu(shape, strides, to_torch(dtype));
+  prefer_huge_pages(tensor);
+  return tensor;
+}
+
+bool run_on(c10::Device device, const Program& program, const Loop& loop) {
+  return run_with_guard(device, program, loop);
+}
+
+void run_on(c10::Device device, const Triangle& triangle) { run_with_guard(device, triangle); }
+
+void set_runner(c10::DeviceType type, const Runner* runner) {
+  (type == c10::kCUDA ? on_cuda : on_cpu) = runner;
+}
 
 }  // namespace elemwise

@@ -1,27 +1,22 @@
-// What a device provides to the ops.
+// Allocation and the runner, for the device that a call is on.
 #pragma once
 
 #include "ops/call.h"
-#include "plan/program.h"
-#include "plan/triangle.h"
+#include "plan/runner.h"
 
 namespace elemwise {
 
-class Backend {
- public:
-  virtual at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType dtype,
-                                  c10::Device device) const = 0;
-  // False if an integer divisor was zero and the device can tell.
-  virtual bool run(const Program& program, const Loop& loop, c10::Device device) const = 0;
-  virtual void run(const Triangle& triangle, c10::Device device) const = 0;
-
- protected:
-  ~Backend() = default;
-};
-
 // Raises for a device that this build cannot serve.
-const Backend& backend_of(const Call& call);
+void check_device(const Call& call);
 
-const char* cpu_instruction_set();
+at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType dtype,
+                        c10::Device device);
+
+// False if an integer divisor was zero and the device can tell.
+bool run_on(c10::Device device, const Program& program, const Loop& loop);
+void run_on(c10::Device device, const Triangle& triangle);
+
+// The CUDA library installs its runner so, and tests put an emulator in place of the CPU's.
+void set_runner(c10::DeviceType type, const Runner* runner);
 
 }  // namespace elemwise

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "ops/backend.h"
+#include "ops/cpu_runner.h"
 #include "ops/gradients.h"
 
 namespace elemwise {
@@ -156,6 +157,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       py::reinterpret_steal<py::object>(PyCFunction_New(&definition, indices.ptr()));
   module.attr("table") = table;
   module.def("instruction_set", cpu_instruction_set);
+  // Runners travel as addresses, since they come from other libraries.
+  module.attr("cpu_runner") = reinterpret_cast<uintptr_t>(&cpu_runner());
+  module.def("set_runner", [](const std::string& device, uintptr_t runner) {
+    set_runner(c10::Device(device).type(), reinterpret_cast<const Runner*>(runner));
+  });
 }
 
 }  // namespace elemwise

@@ -19,8 +19,8 @@ bool is_same_view(const Input& input, const at::TensorBase& out) {
 at::TensorBase copy_of(const Call& call, const Input& input) {
   const Input whole(input.name, *input.tensor);
   const DType dtype = call.checked_dtype(input.tensor->scalar_type(), input.name);
-  at::TensorBase copy = backend_of(call).allocate(
-      whole.sizes, result_strides(whole.sizes, whole, StrideRule::kCopy), dtype, call.device);
+  at::TensorBase copy = allocate(whole.sizes, result_strides(whole.sizes, whole, StrideRule::kCopy),
+                                 dtype, call.device);
   Program program;
   program.outputs = {program.step(Op::cast, compute_type(dtype), dtype, {program.input(1, dtype)})};
   Loop loop;
@@ -28,7 +28,7 @@ at::TensorBase copy_of(const Call& call, const Input& input) {
   add_operand(loop, whole.sizes, {"copy", copy});
   add_operand(loop, whole.sizes, whole);
   loop.simplify();
-  backend_of(call).run(program, loop, call.device);
+  run_on(call.device, program, loop);
   return copy;
 }
 
@@ -36,9 +36,9 @@ at::TensorBase copy_of(const Call& call, const Input& input) {
 
 Result::Result(const Call& call, c10::IntArrayRef shape, c10::IntArrayRef strides, DType dtype)
     : call_(call) {
-  const Backend& backend = backend_of(call);
+  check_device(call);
   if (call.out == nullptr) {
-    tensor_ = backend.allocate(shape, strides, dtype, call.device);
+    tensor_ = allocate(shape, strides, dtype, call.device);
     return;
   }
   tensor_ = *call.out;
@@ -75,7 +75,7 @@ at::TensorBase run_program(const Call& call, const Program& program, c10::ArrayR
   add_operand(loop, shape, {"out", result.tensor()});
   for (const Input& input : inputs) add_operand(loop, shape, result.readable(input));
   loop.simplify();
-  ELEMWISE_CHECK(backend_of(call).run(program, loop, call.device), call,
+  ELEMWISE_CHECK(run_on(call.device, program, loop), call,
                  "ZeroDivisionError: an integer divisor is 0");
   return result.tensor();
 }

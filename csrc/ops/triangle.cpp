@@ -71,7 +71,7 @@ at::TensorBase run_triangle(const Call& call, bool upper) {
     triangle.diagonal_dtype = diagonal.dtype;
   }
   loop.simplify();
-  backend_of(call).run(triangle, call.device);
+  run_on(call.device, triangle);
   return result.tensor();
 }
 

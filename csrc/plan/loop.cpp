@@ -23,6 +23,11 @@ bool continues(const Loop& loop, int inner, int outer) {
 }  // namespace
 
 void Loop::simplify() {
+  int kept = 0;
+  for (int dim = 0; dim < rank; ++dim) {
+    if (sizes[dim] != 1 && kept++ != dim) swap_dims(*this, kept - 1, dim);
+  }
+  rank = kept;
   if (rank == 0) {
     sizes[rank++] = 1;
     for (int i = 0; i < operand_count; ++i) operands[i].strides[0] = 0;

@@ -29,8 +29,8 @@ struct Loop {
     return count;
   }
 
-  // Orders the dimensions by the first operand's strides and joins those that every operand walks
-  // as one. The rank is then at least 1.
+  // Drops dimensions of size 1, orders the others by the first operand's strides and joins those
+  // that every operand walks as one. The rank is then at least 1.
   void simplify();
 };
 

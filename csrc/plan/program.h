@@ -5,17 +5,13 @@
 
 #include "plan/number.h"
 #include "plan/op.h"
+#include "plan/quant_range.h"
 #include "plan/small_vector.h"
 
 namespace elemwise {
 
 // A position in Program::nodes.
 using NodeId = int;
-
-struct QuantRange {
-  int32_t min, max;
-  bool ties_away;
-};
 
 struct Node {
   enum class Kind : uint8_t { kInput, kConstant, kStep };

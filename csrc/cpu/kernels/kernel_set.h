@@ -55,7 +55,8 @@ constexpr cpu::KernelSet make_kernel_set(const char* name) {
   X(add)
   X(sub)
   X(mul)
-  X(add_relu) X(relu)
+  X(add_relu)
+  X(relu)
 #undef X
       set.dequantize = {quantized_kernel<DequantizeRows, 1, 3>, kQuantizedBlock};
   set.lookup = {lookup_kernel, Block<U8>::kElements};

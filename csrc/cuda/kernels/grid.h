@@ -1,0 +1,142 @@
+// What a kernel is told about its operands, and how threads find their elements.
+//
+// Everything under cuda/kernels is plain C++ for both host and device, and a thread's work is a
+// function of its block and thread numbers, so that tests can run it with no GPU.
+#pragma once
+
+#include "math/floats.h"
+#include "plan/dtype.h"
+
+#ifdef __CUDA_ARCH__
+#define ELEMWISE_UNROLLED _Pragma("unroll")
+#define ELEMWISE_ROLLED _Pragma("unroll 1")
+#else
+#define ELEMWISE_UNROLLED
+#define ELEMWISE_ROLLED
+#endif
+
+namespace elemwise::cuda {
+
+using namespace elemwise::ELEMWISE_TARGET;
+
+inline constexpr int kThreads = 256;
+// Kernel parameters are limited to 4 KiB. The host loops over any further dimensions.
+inline constexpr int kMaxGridRank = 16;
+
+// Division by a multiplication and a shift (Granlund and Montgomery). Dividends and divisors have
+// their top bit clear.
+template <class Index>
+struct Divisor {
+  Index value, multiplier;
+  int shift;
+
+  ELEMWISE_INLINE Index divide(Index n) const {
+    if constexpr (sizeof(Index) == 4) {
+      return (Index(uint64_t{n} * multiplier >> 32) + n) >> shift;
+    } else {
+#ifdef __CUDA_ARCH__
+      return (__umul64hi(n, multiplier) + n) >> shift;
+#else
+      return (Index(static_cast<unsigned __int128>(n) * multiplier >> 64) + n) >> shift;
+#endif
+    }
+  }
+};
+
+// How a thread reaches an operand's part of a chunk: a run of consecutive elements of the loop.
+enum class Access : uint8_t {
+  kConstant,
+  kVector,    // contiguous and aligned
+  kShifted,   // contiguous over the whole loop but misaligned: cut from aligned vectors
+  kRepeated,  // one value per row, and a chunk lies in at most two rows
+  kStaged,    // transposed, and read through shared memory
+  kScalar,    // one element at a time
+};
+
+template <class Index>
+struct GridOperand {
+  char* data;
+  uint64_t constant;  // in the type that the kernel computes in
+  Access access;
+  DType dtype;
+  bool flat;                    // an element's number in the loop is its position in memory
+  uint8_t rank;                 // strides from here on are 0
+  Index strides[kMaxGridRank];  // in bytes
+};
+
+// A row is a run along dimension 0; rows are numbered over all the other dimensions.
+template <class Index>
+struct Shape {
+  Index count;
+  Index lead;  // elements that the first chunk lacks, which aligns the others
+  int rank;
+  Divisor<Index> sizes[kMaxGridRank];
+
+  // With a staged operand a block takes a tile of dimensions 0 and 1 rather than a run.
+  bool tiled;
+  int tile_cols, tile_rows, tile_pitch;
+  Divisor<Index> col_tiles, row_tiles;
+
+  ELEMWISE_INLINE Index row_offset(const GridOperand<Index>& operand, Index row) const {
+    Index offset = 0;
+    ELEMWISE_ROLLED
+    for (int dim = 1; dim < operand.rank; ++dim) {
+      const Index outer = sizes[dim].divide(row);
+      offset += (row - outer * sizes[dim].value) * operand.strides[dim];
+      row = outer;
+    }
+    return offset;
+  }
+};
+
+// Where one chunk lies.
+template <class Index>
+struct Site {
+  const Shape<Index>& shape;
+  Index first, row, col;  // of its first element
+  int count;              // of elements that exist
+  const char* staged_tile;
+  int tile_row, tile_col;
+
+  // How many of its elements lie in its first row, if there are `elements` in all.
+  ELEMWISE_INLINE int in_first_row(int elements) const {
+    return int(lesser<Index>(shape.sizes[0].value - col, elements));
+  }
+};
+
+template <class Index>
+struct Tile {
+  Index row, col;  // of its corner
+  int rows, cols;  // that exist
+
+  ELEMWISE_INLINE Tile(const Shape<Index>& shape, Index block) {
+    const Index band = shape.col_tiles.divide(block), outer = shape.row_tiles.divide(band);
+    const Index top = (band - outer * shape.row_tiles.value) * shape.tile_rows;
+    col = (block - band * shape.col_tiles.value) * shape.tile_cols;
+    row = outer * shape.sizes[1].value + top;
+    rows = int(lesser<Index>(shape.sizes[1].value - top, shape.tile_rows));
+    cols = int(lesser<Index>(shape.sizes[0].value - col, shape.tile_cols));
+  }
+};
+
+// Chunk number `chunk` of the `kChunks` that a block has. Neighbouring threads take neighbouring
+// chunks, so a warp's accesses are contiguous.
+template <int kElements, int kChunks, class Index>
+ELEMWISE_INLINE Site<Index> locate(const Shape<Index>& shape, Index block, int chunk,
+                                   const char* shared) {
+  if (shape.tiled) {
+    const Tile<Index> tile(shape, block);
+    const int col = chunk * kElements & (shape.tile_cols - 1),
+              row = chunk * kElements / shape.tile_cols;
+    const int count = row < tile.rows ? limit(tile.cols - col, 0, kElements) : 0;
+    const Index first = (tile.row + row) * shape.sizes[0].value + tile.col + col;
+    return {shape, first, tile.row + row, tile.col + col, count, shared, row, col};
+  }
+  const Index end = (block * kChunks + chunk + 1) * kElements - shape.lead;
+  const Index first = end < kElements ? 0 : end - kElements;
+  const int count = first < shape.count ? int(lesser(end, shape.count) - first) : 0;
+  const Index row = shape.sizes[0].divide(first);
+  return {shape, first, row, first - row * shape.sizes[0].value, count, nullptr, 0, 0};
+}
+
+}  // namespace elemwise::cuda
