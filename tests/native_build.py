@@ -8,7 +8,7 @@ ENGINE = ["csrc/cpu/**/*.cpp", "csrc/plan/*.cpp"]
 KERNEL_FLAGS = (ROOT / "csrc" / "compile_flags.txt").read_text().split()
 
 
-def build(name, patterns, compiler="g++", flags=()):
+def build(name, patterns, compiler="g++", flags=(), libraries=()):
     folder = ROOT / "build" / "native" / name
     folder.mkdir(parents=True, exist_ok=True)
     sources = [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
@@ -19,7 +19,7 @@ def build(name, patterns, compiler="g++", flags=()):
         f"  command = {compiler} {options} -MMD -MF $out.d -x c++ -c $in -o $out",
         "  depfile = $out.d",
         "rule link",
-        f"  command = {compiler} {options} $in -o $out",
+        f"  command = {compiler} {options} $in {' '.join(map(str, libraries))} -o $out",
         *(
             f"build {obj}: compile ../../../{path.relative_to(ROOT)}"
             for path, obj in objects.items()
