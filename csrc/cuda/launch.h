@@ -10,9 +10,10 @@
 
 namespace elemwise::cuda {
 
-// __grid_constant__ lets threads index the parameters without copying them to local memory.
+// __grid_constant__ lets threads index the parameters without copying them to local memory. With
+// no minimum of blocks, ptxas spills registers for the sake of occupancy.
 template <class Body, class Index>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     entry(const __grid_constant__ Kernel<Body, Index> kernel) {
   extern __shared__ __align__(16) char shared[];
   if (kernel.has_barrier()) {

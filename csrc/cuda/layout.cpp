@@ -77,6 +77,7 @@ template <class Index>
 int64_t plan_tiles(Shape<Index>& shape, int tile_elements, int element_size) {
   shape.tile_cols = 32;
   while (shape.tile_cols * shape.tile_cols < tile_elements) shape.tile_cols *= 2;
+  shape.tile_cols_log2 = __builtin_ctz(shape.tile_cols);
   shape.tile_rows = tile_elements / shape.tile_cols;
   shape.tile_pitch = shape.tile_cols * element_size + 16;
   const int64_t cols = shape.sizes[0].value, rows = shape.sizes[1].value;

@@ -93,7 +93,7 @@ bool suits_table(const QuantizedStages& stages, const Request& request) {
     return std::count(p.tensor->strides, p.tensor->strides + request.loop.rank, 0) ==
            request.loop.rank;
   };
-  return info(stages.op).arity == 1 && x.tensor != nullptr && x.has_size(1) && out.has_size(1) &&
+  return TableBody::has(stages.op) && x.tensor != nullptr && x.has_size(1) && out.has_size(1) &&
          all_parameters(request, has_one_value);
 }
 

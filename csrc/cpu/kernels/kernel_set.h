@@ -58,7 +58,7 @@ constexpr cpu::KernelSet make_kernel_set(const char* name) {
   X(add_relu)
   X(relu)
 #undef X
-      set.dequantize = {quantized_kernel<DequantizeRows, 1, 3>, kQuantizedBlock};
+  set.dequantize = {quantized_kernel<DequantizeRows, 1, 3>, kQuantizedBlock};
   set.lookup = {lookup_kernel, Block<U8>::kElements};
   set.copy[0] = copy_kernel<uint8_t>;
   set.copy[1] = copy_kernel<uint16_t>;

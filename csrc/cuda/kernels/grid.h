@@ -74,7 +74,7 @@ struct Shape {
 
   // With a staged operand a block takes a tile of dimensions 0 and 1 rather than a run.
   bool tiled;
-  int tile_cols, tile_rows, tile_pitch;
+  int tile_cols, tile_cols_log2, tile_rows, tile_pitch;
   Divisor<Index> col_tiles, row_tiles;
 
   ELEMWISE_INLINE Index row_offset(const GridOperand<Index>& operand, Index row) const {
@@ -124,19 +124,24 @@ struct Tile {
 template <int kElements, int kChunks, class Index>
 ELEMWISE_INLINE Site<Index> locate(const Shape<Index>& shape, Index block, int chunk,
                                    const char* shared) {
+  // One Site for both branches: with two, nvcc loses track of the pointers' address spaces.
+  Site<Index> site{shape, 0, 0, 0, 0, shared, 0, 0};
   if (shape.tiled) {
     const Tile<Index> tile(shape, block);
-    const int col = chunk * kElements & (shape.tile_cols - 1),
-              row = chunk * kElements / shape.tile_cols;
-    const int count = row < tile.rows ? limit(tile.cols - col, 0, kElements) : 0;
-    const Index first = (tile.row + row) * shape.sizes[0].value + tile.col + col;
-    return {shape, first, tile.row + row, tile.col + col, count, shared, row, col};
+    site.tile_col = chunk * kElements & (shape.tile_cols - 1);
+    site.tile_row = chunk * kElements >> shape.tile_cols_log2;
+    site.count = site.tile_row < tile.rows ? limit(tile.cols - site.tile_col, 0, kElements) : 0;
+    site.row = tile.row + site.tile_row;
+    site.col = tile.col + site.tile_col;
+    site.first = site.row * shape.sizes[0].value + site.col;
+  } else {
+    const Index end = (block * kChunks + chunk + 1) * kElements - shape.lead;
+    site.first = end < kElements ? 0 : end - kElements;
+    site.count = site.first < shape.count ? int(lesser(end, shape.count) - site.first) : 0;
+    site.row = shape.sizes[0].divide(site.first);
+    site.col = site.first - site.row * shape.sizes[0].value;
   }
-  const Index end = (block * kChunks + chunk + 1) * kElements - shape.lead;
-  const Index first = end < kElements ? 0 : end - kElements;
-  const int count = first < shape.count ? int(lesser(end, shape.count) - first) : 0;
-  const Index row = shape.sizes[0].divide(first);
-  return {shape, first, row, first - row * shape.sizes[0].value, count, nullptr, 0, 0};
+  return site;
 }
 
 }  // namespace elemwise::cuda

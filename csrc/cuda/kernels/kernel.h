@@ -23,7 +23,7 @@ ELEMWISE_INLINE void stage_tile(const Shape<Index>& shape, const GridOperand<Ind
       operand.data + shape.row_offset(operand, tile.row) + tile.col * operand.strides[0];
   for (int run = thread; run < shape.tile_cols * shape.tile_rows / kRun; run += kThreads) {
     const int col = run / 2 & (shape.tile_cols - 1),
-              row = (run / 2 / shape.tile_cols * 2 + run % 2) * kRun;
+              row = ((run / 2 >> shape.tile_cols_log2) * 2 + run % 2) * kRun;
     if (col >= tile.cols || row >= tile.rows) continue;
     const char* const from = corner + col * operand.strides[0] + row * kSize;
     Chunk<kSize, kRun> chunk{};

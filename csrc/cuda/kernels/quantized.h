@@ -153,14 +153,18 @@ struct TableBody : QuantizedStages {
 
   using Fetch = Chunk<1, kElements>;
 
+  // The C library's sin and cos would give the kernel a stack.
+  static constexpr bool has(Op op) {
+    return QuantizedOps<1, true>::has(op) && group_of(op) != Group::kLibrary;
+  }
+
   template <class Index>
   ELEMWISE_INLINE void prepare(const GridOperand<Index>* operands, int thread, char* table) const {
     const auto scale = [&](int at) { return sole_value<float>(operands[at]); };
     const auto zero_point = [&](int at) { return sole_value<double>(operands[at + 1]); };
     const int q = operands[kX].dtype == DType::kInt8 ? int8_t(thread) : thread;
     const Values<float, 1> real{{float(q - zero_point(kXScale)) * scale(kXScale)}};
-    const float scaled =
-        apply_op<QuantizedOps<1, true>, float>(op, &real)[0] * (1 / scale(kOutScale));
+    const float scaled = apply_op<TableBody, float>(op, &real)[0] * (1 / scale(kOutScale));
     table[thread] = char(
         quantize_one(range.ties_away ? round_away(scaled) : scaled, zero_point(kOutScale), range));
   }
