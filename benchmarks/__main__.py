@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib
 import json
 import logging
 import re
 import warnings
-from importlib import metadata
 from pathlib import Path
 
-import cpuinfo
 import torch
 
-from benchmarks import chart, elementwise_cases, peers, quantized_cases
+from benchmarks import chart, peers
 from benchmarks.measure import Measurement, measure
 from torch_elemwise._extension import _C
 
-TABLES = (elementwise_cases, quantized_cases)
+# Imported by device, so that a GPU machine needs no ONNX.
+TABLES = {"cpu": ["elementwise_cases", "quantized_cases"], "cuda": ["cuda_cases"]}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,7 +37,25 @@ def parse_arguments() -> argparse.Namespace:
         help="peers besides eager; give none for a quick run",
     )
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
-    return parser.parse_args()
+    parser.add_argument("--headline", action="store_true", help="only the cases of the chart")
+    parser.add_argument("--device", choices=list(TABLES), default="cpu")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda":
+        if not torch.cuda.is_available():
+            parser.error("--device cuda needs a GPU")
+        arguments.threads = [1]
+        arguments.compilers = [name for name in arguments.compilers if name == "inductor"]
+    return arguments
+
+
+def describe_machine(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    import cpuinfo
+    import onnxruntime
+
+    processor = f"{cpuinfo.get_cpu_info()['brand_raw']} ({_C.instruction_set()})"
+    return f"{processor}, torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}"
 
 
 def describe(m: Measurement) -> str:
@@ -51,9 +69,11 @@ def describe(m: Measurement) -> str:
 
 def main() -> None:
     arguments = parse_arguments()
+    tables = [importlib.import_module(f"benchmarks.{name}") for name in TABLES[arguments.device]]
     cases = [
-        case for table in TABLES for case in table.cases() if arguments.filter.search(case.name)
+        case for table in tables for case in table.cases() if arguments.filter.search(case.name)
     ]
+    cases = [case for case in cases if case.headline or not arguments.headline]
     if not cases:
         raise SystemExit(f"No case name matches {arguments.filter.pattern!r}")
     # The exporter and compilers would bury the table.
@@ -64,23 +84,15 @@ def main() -> None:
     for number, case in enumerate(cases, 1):
         for threads in arguments.threads:
             torch.set_num_threads(threads)
-            measurements.append(measure(case, arguments.compilers))
+            measurements.append(measure(case, arguments.compilers, arguments.device))
             print(f"[{number:3}/{len(cases)}] {describe(measurements[-1])}", flush=True)
 
-    machine = {
-        "cpu": cpuinfo.get_cpu_info()["brand_raw"],
-        "instruction_set": _C.instruction_set(),
-        "torch": torch.__version__,
-        "onnxruntime": metadata.version("onnxruntime"),
-    }
+    machine = describe_machine(arguments.device)
     arguments.out.mkdir(parents=True, exist_ok=True)
     report = {"machine": machine, "measurements": list(map(dataclasses.asdict, measurements))}
     (arguments.out / "results.json").write_text(json.dumps(report, indent=1))
     first = [m for m in measurements if m.threads == arguments.threads[0]]
-    subtitle = (
-        "{cpu}, {instruction_set}, torch {torch}".format(**machine)
-        + f", {arguments.threads[0]} thread(s)"
-    )
+    subtitle = f"{machine}, threads: {arguments.threads[0]}"
     chart.draw(
         [m for m in first if m.headline] or first[:30], subtitle, arguments.out / "speedup.svg"
     )

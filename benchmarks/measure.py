@@ -59,24 +59,32 @@ def agree(ours: Tensor, theirs: Tensor, steps: int) -> bool:
 
 
 def copy_of_as_many_bytes(tensors: Sequence[Tensor]) -> Runner:
-    source = torch.ones(max(sum(x.nbytes for x in tensors) // 8, 1))
+    source = torch.ones(max(sum(x.nbytes for x in tensors) // 8, 1), device=tensors[0].device)
     target = torch.empty_like(source)
     return lambda: target.copy_(source)
 
 
-def seconds_per_call(runner: Runner, calls: int) -> float:
+def seconds_per_call(runner: Runner, calls: int, device: str) -> float:
     # The cache takes a few calls to fill with this runner's data.
     for _ in range(min(calls, 3)):
         runner()
+    if device == "cuda":
+        first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        first.record()
     start = time.perf_counter()
     for _ in range(calls):
         runner()
+    if device == "cuda":
+        last.record()
+        last.synchronize()
+        return first.elapsed_time(last) / 1e3 / calls
     return (time.perf_counter() - start) / calls
 
 
-def interleave(runners: Mapping[str, Runner]) -> dict[str, list[float]]:
+def interleave(runners: Mapping[str, Runner], device: str) -> dict[str, list[float]]:
     calls = {
-        name: int(BATCH_SECONDS / seconds_per_call(run, 2)) + 1 for name, run in runners.items()
+        name: int(BATCH_SECONDS / seconds_per_call(run, 2, device)) + 1
+        for name, run in runners.items()
     }
     times: dict[str, list[float]] = {name: [] for name in runners}
     order = list(runners)
@@ -84,13 +92,14 @@ def interleave(runners: Mapping[str, Runner]) -> dict[str, list[float]]:
     for _ in range(ROUNDS):
         shuffle(order)  # so that none always follows the same one
         for name in order:
-            times[name].append(seconds_per_call(runners[name], calls[name]))
+            times[name].append(seconds_per_call(runners[name], calls[name], device))
     return times
 
 
-def measure(case: Case, compilers: Sequence[str]) -> Measurement:
+def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measurement:
     torch.manual_seed(0)
-    inputs, ours = case.inputs(), case.ours
+    with torch.device(device):
+        inputs, ours = case.inputs(), case.ours
     pristine = [x.clone() for x in inputs]
     runners: dict[str, Runner] = {"ours": lambda: ours(*inputs)}
     expected = as_tensors(runners["ours"]())
@@ -117,7 +126,7 @@ def measure(case: Case, compilers: Sequence[str]) -> Measurement:
             skipped[name] = "its result differs from ours and eager's"
     runners["copy"] = copy_of_as_many_bytes([*inputs, *expected])
 
-    times = interleave(runners)
+    times = interleave(runners, device)
     return Measurement(
         case.name,
         torch.get_num_threads(),

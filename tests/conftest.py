@@ -4,6 +4,10 @@ import hypothesis
 import pytest
 import torch
 
+from tests import on_device
+from tests.support import NO_GPU
+from torch_elemwise import _dispatch
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -20,3 +24,22 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "kernels" in marks and "cpu_only" not in marks:
+        cuda = pytest.param(
+            "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]
+        )
+        metafunc.parametrize("device", ["cpu", cuda], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    name = getattr(request, "param", "cpu")
+    if name != "cpu":
+        monkeypatch.setattr(
+            _dispatch, "_call_directly", on_device.mirrored(_dispatch._call_directly, name)
+        )
+    return name

@@ -5,6 +5,7 @@ import torch
 
 import torch_elemwise as te
 from tests import oracle
+from torch_elemwise._extension import HAS_CUDA
 from torch_elemwise._table import OPS
 
 ELEMENTWISE = [
@@ -14,6 +15,10 @@ ELEMENTWISE = [
 ]
 UNARY = [name for name in ELEMENTWISE if OPS[name].arity == 1]
 INF, NAN = float("inf"), float("nan")
+if not torch.cuda.is_available():
+    NO_GPU = "needs a GPU"
+else:
+    NO_GPU = "" if HAS_CUDA else "needs a build with CUDA"
 
 
 def short_name(value):

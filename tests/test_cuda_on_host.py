@@ -76,8 +76,8 @@ def test_kernel_tests_give_the_cpus_bits(emulator):
     [
         (
             "overrun",
-            "int(lesser(end, shape.count) - first)",
-            "int(end - first)",
+            "lesser(end, shape.count)",
+            "end",
             "AddressSanitizer",
         ),
         (

@@ -80,6 +80,7 @@ def test_bool_is_refused_where_pytorch_refuses_it(name):
 
 
 @pytest.mark.kernels
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("dtype", INTEGERS, ids=short_name)
 @pytest.mark.parametrize("name", ["floor_divide", "remainder"])
 def test_integer_zero_divisor(name, dtype):

@@ -1,0 +1,121 @@
+"""The CUDA cases. Their targets are shares of the device-to-device copy rate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.ao.quantization.fx._decomposed
+from torch import Tensor
+
+import torch_elemwise as te
+from benchmarks.case import Case, Function, channels_last, short_name, values
+
+reference = torch.ops.quantized_decomposed
+LIMITS = (-128, 127, torch.int8)
+X, Y, OUT = (0.021240234375, 19), (0.0377197265625, -3), (0.049072265625, 5)
+
+
+def case(
+    name: str,
+    inputs: Callable[[], Sequence[Tensor]],
+    ours: Function,
+    eager: Function,
+    **targets: float,
+) -> Case:
+    return Case(
+        f"cuda/{name}",
+        inputs,
+        ours,
+        eager,
+        {"eager": 0.95, "inductor": 0.95, **targets},
+        headline=True,
+    )
+
+
+def float_cases(side: int, dtype: torch.dtype) -> Iterator[Case]:
+    def of(*shapes: Sequence[int]) -> Callable[[], list[Tensor]]:
+        return lambda: [values(*shape, dtype=dtype) for shape in shapes]
+
+    name, square, images = short_name(dtype), [side, side], [side // 32, 64, 64, side // 128]
+    for kind, inputs in {
+        "dense": of(square, square),
+        "row": of(square, [side]),
+        "column": of(square, [side, 1]),
+        "channel": of(images, [64, 1, 1]),
+    }.items():
+        yield case(f"add {kind}/{name}", inputs, te.add, torch.add, copy=0.9)
+    yield case(f"tril/{name}", of(square), te.tril, torch.tril, copy=0.9)
+    yield case(
+        f"add transposed/{name}",
+        lambda: [*of(square)(), of(square)()[0].t()],
+        te.add,
+        torch.add,
+        copy=0.75,
+    )
+    if dtype != torch.float16:
+        yield case(f"silu/{name}", of(square), te.silu, torch.nn.functional.silu)
+        yield case(
+            f"add misaligned/{name}",
+            lambda: [x[1:] for x in of([side**2], [side**2])()],
+            te.add,
+            torch.add,
+        )
+
+
+def octets(*shape: int) -> Tensor:
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def per_tensor(function: Function) -> Function:
+    def eager(*inputs: Tensor) -> Tensor:
+        pairs = zip(inputs, (X, Y), strict=False)
+        reals = [
+            reference.dequantize_per_tensor(x, *parameters, *LIMITS) for x, parameters in pairs
+        ]
+        return reference.quantize_per_tensor(function(*reals), *OUT, *LIMITS)
+
+    return eager
+
+
+def per_channel(x: Tensor, y: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    x, y = (reference.dequantize_per_channel(q, scale, zero_point, 1, *LIMITS) for q in (x, y))
+    return reference.quantize_per_tensor(x + y, *OUT, *LIMITS)
+
+
+def int8_cases(side: int) -> Iterator[Case]:
+    shape, targets = [side // 32, 256, 64, side // 128], {"copy": 0.8, "eager": 5.0}
+    yield case(
+        "qadd per tensor",
+        lambda: [octets(*shape), octets(*shape)],
+        lambda x, y: te.qadd(x, *X, y, *Y, *OUT),
+        per_tensor(torch.add),
+        **targets,
+    )
+    yield case(
+        "qrelu per tensor",
+        lambda: [octets(*shape)],
+        lambda x: te.qrelu(x, *X, *OUT),
+        per_tensor(torch.relu),
+        **targets,
+    )
+    for layout, arrange in [("NCHW", Tensor.contiguous), ("channels-last", channels_last)]:
+        yield case(
+            f"qadd per channel {layout}",
+            lambda arrange=arrange: [
+                arrange(octets(*shape)),
+                arrange(octets(*shape)),
+                torch.rand(256) / 20 + 0.02,
+                torch.randint(-20, 20, [256]),
+            ],
+            lambda x, y, scale, zero: te.qadd(x, scale, zero, y, scale, zero, *OUT, axis=1),
+            per_channel,
+            **targets,
+        )
+
+
+def cases(side: int = 8192) -> Iterator[Case]:
+    """At the default size an operand has 128 MiB or more; an H100's L2 cache has 50."""
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        yield from float_cases(side, dtype)
+    yield from int8_cases(side)
