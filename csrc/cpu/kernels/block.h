@@ -89,13 +89,14 @@ class Reader {
     if (repeated_ && row_stride_ != 0) load_value();
   }
 
-  ELEMWISE_INLINE DType dtype() const { return dtype_; }
-
-  // `dtype` is the view's, given apart so that it can be a constant.
-  ELEMWISE_INLINE Block<V> operator()(int64_t start, DType dtype) const {
-    if (ELEMWISE_UNLIKELY(repeated_))
+  // `Assumed` is a form from map.h, and `input` this view's position.
+  template <class Assumed>
+  ELEMWISE_INLINE Block<V> read(int64_t start, size_t input) const {
+    if (Assumed::repeated(input, ELEMWISE_UNLIKELY(repeated_))) {
       return Block<V>::of([&](int) ELEMWISE_LAMBDA { return value_; });
+    }
     if constexpr (kIsSame<T, float>) {
+      const DType dtype = Assumed::in(dtype_);
       if (ELEMWISE_UNLIKELY(dtype != DType::kFloat32)) return converted(start, dtype);
     }
     return each<Lane<V>>(start, [](auto* at) ELEMWISE_LAMBDA { return normalized(load<V>(at)); });

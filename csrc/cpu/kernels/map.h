@@ -6,8 +6,40 @@
 
 namespace elemwise::ELEMWISE_TARGET {
 
-// If `kStored` is a half, every view that is not repeated has that dtype.
-template <Op kOp, class Formula, class T, DType kStored, size_t... kInput>
+// A form says what a loop may assume of its views. The branches of the general form are much of a
+// cheap op's time, so the common forms get loops of their own.
+struct AnyForm {
+  static ELEMWISE_INLINE DType in(DType actual) { return actual; }
+  static ELEMWISE_INLINE DType out(DType actual) { return actual; }
+  static ELEMWISE_INLINE bool repeated(size_t, bool actual) { return actual; }
+};
+
+enum class Repeats { kAny, kNone, kAllButFirst };
+
+// The dtypes are of the output and of the inputs that are not repeated. Only float32 kernels look
+// at them.
+template <Repeats kRepeats, DType kIn = DType::kFloat32, DType kOut = kIn>
+struct Form {
+  static ELEMWISE_INLINE DType in(DType) { return kIn; }
+  static ELEMWISE_INLINE DType out(DType) { return kOut; }
+  static ELEMWISE_INLINE bool repeated(size_t input, bool actual) {
+    return kRepeats == Repeats::kAny ? actual : kRepeats == Repeats::kAllButFirst && input > 0;
+  }
+
+  template <Op kOp, class T>
+  static ELEMWISE_INLINE bool fits(const KernelArgs& args) {
+    constexpr bool kConverts = kIsSame<T, float>;
+    bool fits = !kConverts || gives_bool(kOp) || args.out.dtype == kOut;
+    for (int i = 0; i < info(kOp).arity; ++i) {
+      const View& view = args.in[i];
+      fits &= view.repeated == repeated(i, view.repeated);
+      fits &= !kConverts || view.repeated || view.dtype == kIn;
+    }
+    return fits;
+  }
+};
+
+template <Op kOp, class Formula, class T, class Assumed, size_t... kInput>
 ELEMWISE_INLINE bool map_rows(const KernelArgs& args, std::index_sequence<kInput...>) {
   using V = Register<T>;
   constexpr bool kChecksDivisor = divides_integers(kOp) && !kIsFloat<V>;
@@ -15,14 +47,12 @@ ELEMWISE_INLINE bool map_rows(const KernelArgs& args, std::index_sequence<kInput
   int64_t rows = args.rows;
   const int64_t cols = args.cols;
   const View out = args.out;
-  const auto stored = [](DType dtype)
-                          ELEMWISE_LAMBDA { return is_half(kStored) ? kStored : dtype; };
   decltype(V{} == 0) zero_divisor{};
   Reader<T> readers[] = {args.in[kInput]...};
 
   for (char* to = out.data;; to += out.row_stride) {
     for_each_block(cols, Block<V>::kElements, [&](int64_t start) ELEMWISE_LAMBDA {
-      const Block<V> in[] = {readers[kInput](start, stored(readers[kInput].dtype()))...};
+      const Block<V> in[] = {readers[kInput].template read<Assumed>(start, kInput)...};
       const auto apply = [&](int i) ELEMWISE_LAMBDA {
         if constexpr (kChecksDivisor) zero_divisor |= in[1].part[i] == 0;
         return Formula::apply(in[kInput].part[i]...);
@@ -31,7 +61,7 @@ ELEMWISE_INLINE bool map_rows(const KernelArgs& args, std::index_sequence<kInput
       if constexpr (gives_bool(kOp)) {
         store_masks(to + start, result);
       } else {
-        store_values<T>(to, stored(out.dtype), start, result);
+        store_values<T>(to, Assumed::out(out.dtype), start, result);
       }
     });
     if (--rows == 0) return !any(zero_divisor);
@@ -39,26 +69,35 @@ ELEMWISE_INLINE bool map_rows(const KernelArgs& args, std::index_sequence<kInput
   }
 }
 
-inline bool has_only(const KernelArgs& args, int arity, DType dtype) {
-  bool only = args.out.dtype == dtype;
-  for (int i = 0; i < arity; ++i) only &= args.in[i].repeated || args.in[i].dtype == dtype;
-  return only;
+// Runs the loop of the first form that fits, or else the general one.
+template <Op kOp, class Formula, class T, class First = AnyForm, class... Others>
+ELEMWISE_INLINE bool map_in_form(const KernelArgs& args) {
+  if constexpr (!kIsSame<First, AnyForm>) {
+    if (!First::template fits<kOp, T>(args)) return map_in_form<kOp, Formula, T, Others...>(args);
+  }
+  return map_rows<kOp, Formula, T, First>(args, std::make_index_sequence<info(kOp).arity>());
 }
 
 template <Op kOp, class Formula, class T>
 bool map_kernel(const KernelArgs& args) {
-  constexpr int kArity = info(kOp).arity;
-  constexpr auto kInputs = std::make_index_sequence<kArity>();
-  // The branches on dtype would be much of a cheap op's time on halves.
-  if constexpr (kIsSame<T, float> && info(kOp).cost == Cost::Cheap && !gives_bool(kOp)) {
-    if (has_only(args, kArity, DType::kBFloat16)) {
-      return map_rows<kOp, Formula, T, DType::kBFloat16>(args, kInputs);
-    }
-    if (has_only(args, kArity, DType::kFloat16)) {
-      return map_rows<kOp, Formula, T, DType::kFloat16>(args, kInputs);
-    }
+  using Dense = Form<Repeats::kNone>;
+  // With one input there is nothing else to repeat, and the two forms are the same.
+  using WithNumbers = Form<info(kOp).arity == 1 ? Repeats::kNone : Repeats::kAllButFirst>;
+  [[maybe_unused]] constexpr DType kFloat16 = DType::kFloat16, kBFloat16 = DType::kBFloat16,
+                                   kFloat32 = DType::kFloat32;
+  if constexpr (info(kOp).cost == Cost::Costly) {
+    return map_in_form<kOp, Formula, T>(args);
+  } else if constexpr (!kIsSame<T, float> || gives_bool(kOp)) {
+    return map_in_form<kOp, Formula, T, Dense, WithNumbers>(args);
+  } else if constexpr (kOp == Op::cast) {
+    return map_in_form<
+        kOp, Formula, T, Form<Repeats::kNone, kFloat16, kFloat32>,
+        Form<Repeats::kNone, kBFloat16, kFloat32>, Form<Repeats::kNone, DType::kUInt8, kFloat32>,
+        Form<Repeats::kNone, kFloat32, kFloat16>, Form<Repeats::kNone, kFloat32, kBFloat16>>(args);
+  } else {
+    return map_in_form<kOp, Formula, T, Dense, WithNumbers, Form<Repeats::kAny, kBFloat16>,
+                       Form<Repeats::kAny, kFloat16>>(args);
   }
-  return map_rows<kOp, Formula, T, DType::kFloat32>(args, kInputs);
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

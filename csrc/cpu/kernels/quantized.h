@@ -1,8 +1,8 @@
 // Dequantize, op and quantize to 8 bits in one pass, and the 256-entry table.
 #pragma once
 
+#include "cpu/kernels/map.h"
 #include "cpu/kernels/quantized_readers.h"
-#include "math/formulas.h"
 
 namespace elemwise::ELEMWISE_TARGET {
 
@@ -114,7 +114,7 @@ inline bool lookup_kernel(const KernelArgs& args) {
   Reader<uint8_t> reader(args.in[0]);
   for (char* to = out.data;; to += out.row_stride, reader.next_row()) {
     for_each_block(cols, Block<U8>::kElements, [&](int64_t start) ELEMWISE_LAMBDA {
-      const Block<U8> in = reader(start, DType::kUInt8);
+      const Block<U8> in = reader.read<AnyForm>(start, 0);
       const auto result = Block<U8>::of([&](int i) ELEMWISE_LAMBDA { return table(in.part[i]); });
       store_values<uint8_t>(to, DType::kUInt8, start, result);
     });
