@@ -6,7 +6,8 @@
 
 #define ELEMWISE_TARGET avx2
 #define ELEMWISE_VECTOR_BYTES 32
-ELEMWISE_BEGIN_TARGET("avx2,fma,f16c")
+// A pragma spares per-file compiler flags, which torch's build helpers lack.
+#pragma GCC target("avx2,fma,f16c")
 
 #include "cpu/isa/vector.h"
 
@@ -77,5 +78,4 @@ ELEMWISE_INLINE U8 shuffle_bytes(U8 table, U8 index) {
 
 constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx2 = avx2::make_kernel_set("avx2");
 
-ELEMWISE_END_TARGET
 #endif

@@ -3,9 +3,7 @@
 // g++ 12 takes the deliberately undefined operands in its own AVX-512 header for mistakes.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
@@ -13,7 +11,8 @@
 
 #define ELEMWISE_TARGET avx512
 #define ELEMWISE_VECTOR_BYTES 64
-ELEMWISE_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+// A pragma spares per-file compiler flags, which torch's build helpers lack.
+#pragma GCC target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 
 #include "cpu/isa/vector.h"
 
@@ -86,5 +85,4 @@ ELEMWISE_INLINE U8 shuffle_bytes(U8 table, U8 index) {
 
 constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx512 = avx512::make_kernel_set("avx512");
 
-ELEMWISE_END_TARGET
 #endif

@@ -53,11 +53,7 @@ ELEMWISE_INLINE void store(void* to, V value) {
 // Lane i of the result is lane Pattern::source(i) of a followed by b.
 template <class Pattern, class V, size_t... kLane>
 ELEMWISE_INLINE V shuffle(V a, V b, std::index_sequence<kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
-#else
   return __builtin_shuffle(a, b, Unsigned<V>{Pattern::source(kLane)...});
-#endif
 }
 
 template <class Pattern, class V>
