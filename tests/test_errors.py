@@ -47,6 +47,7 @@ BAD_CALLS = [
     ("neg", lambda: (x.to(torch.uint16),), NotImplementedError, "uint16"),
     ("neg", lambda: (freed(),), RuntimeError, "storage was freed"),
     ("cast", lambda: (x, torch.complex64), NotImplementedError, "complex64"),
+    ("cast", lambda: (x, 3), TypeError, "dtype must be dtype, not int"),
     ("cast", lambda: (300, torch.uint8), RuntimeError, "x is 300.*uint8"),
     ("add", lambda: (x, "1"), TypeError, "y must be a tensor or a number, not str"),
     ("add", lambda: (None, x), TypeError, "x must be a tensor or a number, not NoneType"),

@@ -60,6 +60,7 @@ def test_bad_scale(scale, box):
         (lambda: te.fake_quantize(q, 1), RuntimeError, "x must have a float dtype"),
         (lambda: te.quantize(x, 1, quant_min=-129), RuntimeError, "quant_min -129"),
         (lambda: te.quantize(x, 1, quant_min=3, quant_max=2), RuntimeError, "in order"),
+        (lambda: te.quantize(x, 1, axis=1.0), TypeError, "axis must be int, not float"),
         (lambda: te.quantize(x, 1, rounding="up"), ValueError, "not 'up'"),
         (lambda: te.quantize(x, torch.ones(3), axis=2), IndexError, "axis is 2"),
         (

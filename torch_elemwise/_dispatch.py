@@ -12,6 +12,12 @@ from torch_elemwise._extension import _C
 from torch_elemwise._table import OPS
 
 _call_directly = _C.call
+_OPTION_TYPES: dict[str, tuple[type, ...]] = {
+    "ScalarType": (torch.dtype,),
+    "bool": (bool,),
+    "int": (int, numbers.Integral),
+    "str": (str,),
+}
 
 
 def call(name: str, out: Tensor | None, *arguments: object) -> Tensor:
@@ -28,13 +34,17 @@ def _call_through_dispatcher(name: str, out: Tensor | None, arguments: tuple[Any
     keywords: dict[str, object] = {}
     weak, position = 0, 0
     for parameter, value in zip(OPS[name].parameters, arguments, strict=True):
-        if parameter.is_operand:
-            if isinstance(value, Tensor):
-                _refuse_nested(name, parameter.name, value)
-            elif value is not None or not parameter.is_optional:
-                value = _box(name, parameter.name, value)
-                weak |= 1 << position
-            position += 1
+        kind = parameter.type.rstrip("?")
+        if value is None and kind != parameter.type:
+            pass
+        elif kind != "Tensor":
+            _check_option(name, parameter.name, kind, value)
+        elif isinstance(value, Tensor):
+            _refuse_nested(name, parameter.name, value)
+        else:
+            value = _box(name, parameter.name, value)
+            weak |= 1 << position
+        position += kind == "Tensor"
         if parameter.keyword_only:
             keywords[parameter.name] = value
         else:
@@ -50,6 +60,15 @@ def _call_through_dispatcher(name: str, out: Tensor | None, arguments: tuple[Any
     _refuse_nested(name, "out", out)
     getattr(torch.ops.elemwise, f"_{name}_out").default(out, *positional, **keywords)
     return out
+
+
+def _check_option(op: str, parameter: str, kind: str, value: object) -> None:
+    # The dispatcher would raise RuntimeError, and take any integer for a dtype.
+    expected = _OPTION_TYPES[kind]
+    if not isinstance(value, expected):
+        raise TypeError(
+            f"elemwise.{op}: {parameter} must be {expected[0].__name__}, not {type(value).__name__}"
+        )
 
 
 def _refuse_nested(op: str, parameter: str, tensor: Tensor) -> None:

@@ -7,8 +7,7 @@ from torch_elemwise._extension import _C
 
 class Parameter(NamedTuple):
     name: str
-    is_operand: bool
-    is_optional: bool
+    type: str  # as in the schema
     keyword_only: bool
 
 
@@ -20,7 +19,7 @@ class Op(NamedTuple):
 
     @property
     def arity(self) -> int:
-        return sum(parameter.is_operand for parameter in self.parameters)
+        return sum(parameter.type.startswith("Tensor") for parameter in self.parameters)
 
 
 OPS = {

@@ -32,6 +32,11 @@ struct Parameter {
   std::optional<int64_t> Call::* integer = nullptr;  // where a kOptionalInt goes
 
   bool is_operand() const { return kind <= Kind::kOptionalOperand; }
+  const char* schema_type() const {
+    constexpr const char* kTypes[] = {"Tensor", "Tensor?", "ScalarType", "ScalarType?",
+                                      "bool",   "int?",    "str"};
+    return kTypes[int(kind)];
+  }
 };
 
 struct Signature {

@@ -1,5 +1,4 @@
-// Broadcasting, and the strides of a new result. This follows TensorIterator, which costs more than
-// the whole of a small call here.
+// Broadcasting, and the strides of a new result. These follow TensorIterator's rules.
 #pragma once
 
 #include <ATen/core/DimVector.h>

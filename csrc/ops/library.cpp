@@ -12,26 +12,6 @@ namespace {
 
 using Kind = Parameter::Kind;
 
-const char* schema_type(Kind kind) {
-  switch (kind) {
-    case Kind::kOperand:
-      return "Tensor";
-    case Kind::kOptionalOperand:
-      return "Tensor?";
-    case Kind::kDType:
-      return "ScalarType";
-    case Kind::kOptionalDType:
-      return "ScalarType?";
-    case Kind::kOptionalInt:
-      return "int?";
-    case Kind::kRounding:
-      return "str";
-    case Kind::kUpper:
-      return "bool";
-  }
-  return nullptr;
-}
-
 struct Form {
   const Signature& signature;
   bool has_out;
@@ -43,7 +23,7 @@ struct Form {
     std::string positional = has_out ? "Tensor(a!) out, " : "", keywords;
     for (const Parameter& parameter : signature.parameters) {
       std::string& text = parameter.keyword_only ? keywords : positional;
-      text += c10::str(schema_type(parameter.kind), " ", parameter.name);
+      text += c10::str(parameter.schema_type(), " ", parameter.name);
       text += parameter.default_value ? c10::str("=", parameter.default_value, ", ") : ", ";
     }
     return c10::str(name(), "(", positional, "*, ", keywords, "int weak=0) -> ",

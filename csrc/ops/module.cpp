@@ -100,8 +100,8 @@ bool may_run_long(const Call& call) {
 }
 
 // call(name, out, arguments) gives the result, or NotImplemented if the dispatcher is needed.
-// `indices` maps names to signatures. This is on the C API because pybind11's own argument
-// handling would add a fifth to a small call.
+// `indices` maps names to signatures. It is on the C API to spare small calls pybind11's
+// argument handling.
 PyObject* call_directly(PyObject* indices, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   PyObject* const index =
@@ -132,8 +132,7 @@ PyObject* call_directly(PyObject* indices, PyObject* const* args, Py_ssize_t cou
 py::dict describe(const Signature& signature) {
   py::list parameters;
   for (const Parameter& p : signature.parameters) {
-    parameters.append(
-        py::make_tuple(p.name, p.is_operand(), p.kind == Kind::kOptionalOperand, p.keyword_only));
+    parameters.append(py::make_tuple(p.name, p.schema_type(), p.keyword_only));
   }
   constexpr const char* kDomains[] = {"any", "numeric", "float"};
   return py::dict(py::arg("name") = signature.name, py::arg("family") = signature.family,
