@@ -64,6 +64,17 @@ def copy_of_as_many_bytes(tensors: Sequence[Tensor]) -> Runner:
     return lambda: target.copy_(source)
 
 
+def on_one_thread(runner: Runner) -> Runner:
+    threads = torch.get_num_threads()
+
+    def run() -> None:
+        torch.set_num_threads(1)
+        runner()
+        torch.set_num_threads(threads)
+
+    return run
+
+
 def seconds_per_call(runner: Runner, calls: int, device: str) -> float:
     # The cache takes a few calls to fill with this runner's data.
     for _ in range(min(calls, 3)):
@@ -124,6 +135,8 @@ def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measur
             raise AssertionError(f"{case.name}: our result differs from eager's")
         else:
             skipped[name] = "its result differs from ours and eager's"
+    if torch.get_num_threads() > 1:
+        runners["one thread"] = on_one_thread(runners["ours"])
     runners["copy"] = copy_of_as_many_bytes([*inputs, *expected])
 
     times = interleave(runners, device)
