@@ -47,7 +47,6 @@ def cpu_extension() -> Extension:
         "torch_elemwise._C",
         sources("ops/*.cpp", "cpu/**/*.cpp", "plan/*.cpp"),
         include_dirs=[str(ROOT / "csrc")],
-        depends=sources("**/*.h", "*.txt"),
         extra_compile_args=host_flags(),
         extra_link_args=["-fopenmp"],
     )
@@ -83,7 +82,6 @@ def cuda_extensions() -> list[Extension]:
         "torch_elemwise._cuda",
         sources("cuda/*.cu", "cuda/*.cpp", "plan/*.cpp"),
         include_dirs=[str(ROOT / "csrc")],
-        depends=sources("**/*.h", "**/*.txt"),
         extra_compile_args={
             "cxx": [*host_flags(), f"-isystem{toolkit}/include"],
             "nvcc": [*device_flags, *(["-Werror=all-warnings"] if WERROR else [])],
@@ -112,6 +110,7 @@ setup(
     install_requires=[f"torch=={TORCH_MINOR}.*"],
     ext_modules=[cpu_extension(), *cuda_extensions()],
     cmdclass={"build_ext": BuildExtension},
-    # Objects built for one torch must not be linked for another.
-    options={"build": {"build_base": BUILD_FOLDER}},
+    # Objects built for one torch must not be linked for another. Forcing leaves it to ninja what
+    # is stale; setuptools would overlook new flags and architectures.
+    options={"build": {"build_base": BUILD_FOLDER}, "build_ext": {"force": True}},
 )

@@ -34,7 +34,7 @@ BUILT_WITH = _built_with()
 
 from torch_elemwise import _C  # noqa: E402
 
-HAS_CUDA = importlib.util.find_spec("torch_elemwise._cuda") is not None
+HAS_CUDA = bool(torch.version.cuda and importlib.util.find_spec("torch_elemwise._cuda"))
 if HAS_CUDA:
     _C.set_runner("cuda", importlib.import_module("torch_elemwise._cuda").runner)
 
