@@ -20,14 +20,15 @@ def case(
     name: str,
     inputs: Callable[[], Sequence[Tensor]],
     ours: Function,
-    eager: Function,
+    function: Function,
+    /,
     **targets: float,
 ) -> Case:
     return Case(
         f"cuda/{name}",
         inputs,
         ours,
-        eager,
+        function,
         {"eager": 0.95, "inductor": 0.95, **targets},
         headline=True,
     )
