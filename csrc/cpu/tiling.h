@@ -7,6 +7,7 @@
 //               dimensions then fill whole vectors, at the price of gathering irregular operands.
 #pragma once
 
+#include "plan/ceil_div.h"
 #include "plan/loop.h"
 
 namespace elemwise::cpu {
@@ -46,7 +47,6 @@ struct Tiling {
   }
 };
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
 }  // namespace elemwise::cpu

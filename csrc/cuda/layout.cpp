@@ -3,13 +3,13 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "plan/ceil_div.h"
+
 namespace elemwise::cuda {
 namespace {
 
 // A tile must be this long in both directions to be worth staging.
 constexpr int64_t kShortestTileSide = 16;
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <class Index>
 Divisor<Index> make_divisor(uint64_t value) {

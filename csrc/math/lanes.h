@@ -17,6 +17,18 @@ inline constexpr bool kIsSame = false;
 template <class A>
 inline constexpr bool kIsSame<A, A> = true;
 
+// std::conditional_t, which NVRTC lacks.
+template <bool kCondition, class IfTrue, class IfFalse>
+struct Choice {
+  using Type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Choice<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
+template <bool kCondition, class IfTrue, class IfFalse>
+using Conditional = typename Choice<kCondition, IfTrue, IfFalse>::Type;
+
 template <int kBytes>
 struct Integers;
 template <>

@@ -11,17 +11,11 @@ inline constexpr int kAnySize = 0;
 
 // Bool is computed as uint8.
 template <class T>
-struct ComputedAs {
-  using Type = T;
-};
-template <>
-struct ComputedAs<bool> {
-  using Type = uint8_t;
-};
+using Computed = Conditional<kIsSame<T, bool>, uint8_t, T>;
 
 template <class T, int kCount>
 struct Values {
-  typename ComputedAs<T>::Type at[kCount];
+  Computed<T> at[kCount];
 
   ELEMWISE_INLINE auto operator[](int i) const { return at[i]; }
 
@@ -154,8 +148,7 @@ struct Fetched {
   template <class T, class Index>
   ELEMWISE_INLINE Values<T, kCount> values(const GridOperand<Index>& operand) const {
     if (operand.access == Access::kConstant) {
-      const auto constant =
-          bit_cast<typename ComputedAs<T>::Type>(Raw<sizeof(T)>(operand.constant));
+      const auto constant = bit_cast<Computed<T>>(Raw<sizeof(T)>(operand.constant));
       return Values<T, kCount>::of([&](int) { return constant; });
     }
     return with_size<kSize>(operand.dtype, [&](auto size) {

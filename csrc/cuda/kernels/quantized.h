@@ -41,15 +41,6 @@ struct QuantizedOps {
   }
 };
 
-template <bool kAnyDType>
-struct ExactType {
-  using Type = float;
-};
-template <>
-struct ExactType<true> {
-  using Type = double;
-};
-
 // With kAnySize it takes every dtype and op. Otherwise float32 holds the operands exactly, results
 // have 8 bits or are floats, and only the light ops of QuantizedOps are compiled.
 template <int kArity, int kXSize, int kYSize, int kOutSize, int kCount, class Parameters>
@@ -98,7 +89,7 @@ struct QuantizedBody : QuantizedStages {
   }
 
  private:
-  using Stored = typename ExactType<kGeneral>::Type;
+  using Stored = Conditional<kGeneral, double, float>;
 
   template <class Held, class Index>
   static ELEMWISE_INLINE Values<Stored, kCount> stored_values(const Held& held,

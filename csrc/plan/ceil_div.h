@@ -1,0 +1,10 @@
+// How many pieces of a given length cover a count.
+#pragma once
+
+#include <stdint.h>
+
+namespace elemwise {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace elemwise
