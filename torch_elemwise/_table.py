@@ -1,6 +1,6 @@
 """The extension's table of ops, as Python data."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_elemwise._extension import _C
 
@@ -10,19 +10,34 @@ class Parameter(NamedTuple):
     type: str  # as in the schema
     keyword_only: bool
 
+    @property
+    def default(self) -> Any:
+        """The schema's."""
+        return {"upper": True, "rounding": "half_even"}.get(self.name)
+
+    @property
+    def is_operand(self) -> bool:
+        return self.type.startswith("Tensor")
+
+    @property
+    def follows_axis(self) -> bool:
+        return self.name.endswith(("scale", "zero_point"))
+
 
 class Op(NamedTuple):
     name: str
     family: str
     domain: str  # "any", "numeric" (no bool) or "float" (integers are promoted)
     parameters: tuple[Parameter, ...]
-
-    @property
-    def arity(self) -> int:
-        return sum(parameter.type.startswith("Tensor") for parameter in self.parameters)
+    arity: int  # the number of operands
 
 
-OPS = {
-    row["name"]: Op(**{**row, "parameters": tuple(Parameter(*p) for p in row["parameters"])})
-    for row in _C.table
-}
+def _op(row: dict[str, Any]) -> Op:
+    parameters = tuple(Parameter(*parameter) for parameter in row["parameters"])
+    arity = sum(parameter.is_operand for parameter in parameters)
+    return Op(row["name"], row["family"], row["domain"], parameters, arity)
+
+
+OPS = {row["name"]: _op(row) for row in _C.table}
+TRIANGLES = [name for name, op in OPS.items() if op.family == "triangle"]
+PREDICATES = [name for name, op in OPS.items() if op.family in ("comparison", "logic")]
