@@ -1,0 +1,1 @@
+"""te.fuse: traces a function into the text of a fused program."""
