@@ -1,0 +1,1 @@
+"""Autograd, in reverse and forward mode."""

@@ -1,0 +1,1 @@
+"""Our ops in terms of the primitives that ATen, ONNX and TensorRT all have."""
