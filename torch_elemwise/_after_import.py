@@ -1,0 +1,36 @@
+"""Runs code once a module has been imported, for parts of torch that take seconds to import."""
+
+import importlib.abc
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def __init__(self, module: str, callback: Callable[[], None]) -> None:
+        self._module, self._callback = module, callback
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if fullname != self._module:
+            return None
+        finders = [finder for finder in sys.meta_path if not isinstance(finder, _Watcher)]
+        spec = next(filter(None, (finder.find_spec(fullname, path) for finder in finders)), None)
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_call(module: ModuleType) -> None:
+            execute(module)
+            self._callback()
+
+        spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
+        return spec
+
+
+def after_import(module: str, callback: Callable[[], None]) -> None:
+    if module in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _Watcher(module, callback))
