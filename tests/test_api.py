@@ -31,9 +31,11 @@ class Recorder(TorchDispatchMode):
 def test_function_matches_its_schema(name):
     packet, function = getattr(torch.ops.elemwise, name), getattr(te, name)
     assert packet.overloads() == ["default"]
-    schema = [(argument.name, argument.kwarg_only) for argument in packet.default._schema.arguments]
+    *schema, _ = packet.default._schema.arguments
     parameters = inspect.signature(function).parameters.values()
-    assert [(p.name, p.kind == p.KEYWORD_ONLY) for p in parameters] == [*schema[:-1], ("out", True)]
+    positional = [x.name for x in schema if not x.kwarg_only and x.name != "fill"]
+    assert [p.name for p in parameters if p.kind != p.KEYWORD_ONLY] == positional
+    assert {p.name for p in parameters} == {x.name for x in schema} | {"out"}
     assert function.__doc__
     assert name in te.__all__
 

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from torch_elemwise import _torch_private
+from torch_elemwise import _registration
 from torch_elemwise._elementwise import (
     abs,
     acos,
@@ -54,6 +54,8 @@ from torch_elemwise._elementwise import (
     tanh,
     where,
 )
+from torch_elemwise._fusion.function import fuse
+from torch_elemwise._lowering.decompose import decompose
 from torch_elemwise._operations import (
     ElementWiseOperation,
     elementwise_binary,
@@ -64,7 +66,6 @@ from torch_elemwise._operations import (
 )
 from torch_elemwise._quantized import QUANTIZED_FORMS as _QUANTIZED_FORMS
 from torch_elemwise._quantized import dequantize, fake_quantize, quantize
-from torch_elemwise._table import OPS as _OPS
 from torch_elemwise._triangle import tril, trilu, triu
 
 __all__ = [
@@ -81,6 +82,7 @@ __all__ = [
     "ceil",
     "clamp",
     "cos",
+    "decompose",
     "dequantize",
     "div",
     "elementwise_binary",
@@ -91,6 +93,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "floordiv",
+    "fuse",
     "ge",
     "gelu",
     "gelu_tanh",
@@ -139,5 +142,4 @@ if _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> _typing.Any: ...
 
 
-for _name in _OPS:
-    _torch_private.route_packet(_name, globals()[_name])
+_registration.register(globals())

@@ -20,7 +20,7 @@ def trilu(
     ``diagonal`` is an integer, or an integer tensor that is read at run time: one element, or one
     value per matrix, with exactly the rank of ``x.shape[:-2]`` and broadcast against it.
     """
-    return call("trilu", out, x, diagonal, upper, fill)
+    return call("trilu", out, x, diagonal, fill, upper)
 
 
 def triu(

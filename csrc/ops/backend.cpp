@@ -56,8 +56,9 @@ at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType 
   return tensor;
 }
 
-bool run_on(c10::Device device, const Program& program, const Loop& loop) {
-  return run_with_guard(device, program, loop);
+void run_checked(const Call& call, c10::Device device, const Program& program, const Loop& loop) {
+  ELEMWISE_CHECK(run_with_guard(device, program, loop), call,
+                 "ZeroDivisionError: an integer divisor is 0");
 }
 
 void run_on(c10::Device device, const Triangle& triangle) { run_with_guard(device, triangle); }

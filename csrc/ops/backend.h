@@ -12,8 +12,8 @@ void check_device(const Call& call);
 at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType dtype,
                         c10::Device device);
 
-// False if an integer divisor was zero and the device can tell.
-bool run_on(c10::Device device, const Program& program, const Loop& loop);
+// Raises if an integer divisor was zero and the device can tell.
+void run_checked(const Call& call, c10::Device device, const Program& program, const Loop& loop);
 void run_on(c10::Device device, const Triangle& triangle);
 
 // The CUDA library installs its runner so, and tests put an emulator in place of the CPU's.

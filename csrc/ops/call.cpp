@@ -3,17 +3,9 @@
 namespace elemwise {
 namespace {
 
-struct TorchType {
-  c10::ScalarType type;
-  const char* name;
-};
-
-constexpr TorchType kTorchTypes[kDTypeCount] = {
-    {c10::kBool, "bool"},      {c10::kByte, "uint8"},        {c10::kChar, "int8"},
-    {c10::kShort, "int16"},    {c10::kInt, "int32"},         {c10::kLong, "int64"},
-    {c10::kHalf, "float16"},   {c10::kBFloat16, "bfloat16"}, {c10::kFloat, "float32"},
-    {c10::kDouble, "float64"},
-};
+constexpr c10::ScalarType kTorchTypes[kDTypeCount] = {
+    c10::kBool, c10::kByte, c10::kChar,     c10::kShort, c10::kInt,
+    c10::kLong, c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDouble};
 
 const char* kind_of(c10::ScalarType type) {
   if (c10::isComplexType(type)) return "complex dtype ";
@@ -22,13 +14,11 @@ const char* kind_of(c10::ScalarType type) {
 
 }  // namespace
 
-c10::ScalarType to_torch(DType dtype) { return kTorchTypes[int(dtype)].type; }
-
-const char* name_of(DType dtype) { return kTorchTypes[int(dtype)].name; }
+c10::ScalarType to_torch(DType dtype) { return kTorchTypes[int(dtype)]; }
 
 DType Call::checked_dtype(c10::ScalarType type, const char* what) const {
   for (int i = kDTypeCount - 1; i >= 0; --i) {
-    if (kTorchTypes[i].type == type) return DType(i);
+    if (kTorchTypes[i] == type) return DType(i);
   }
   ELEMWISE_CHECK_AS(NotImplementedError, false, *this, what, " has the ", kind_of(type),
                     c10::getDtypeNames(type).first, ", which is not supported");
@@ -58,26 +48,18 @@ void Call::join_device(const char* name, const at::TensorBase& tensor) {
                  device, " and ", name, " is on ", tensor.device());
 }
 
-void Call::add_number(const char* name, Number value, DType dtype) {
-  operands[operand_count++] = {name, nullptr, value, dtype, true};
-}
-
-void Call::add_tensor(const char* name, const at::TensorBase& tensor, bool weak) {
+Operand Call::operand_of(const char* name, const at::TensorBase& tensor, bool weak) {
   const bool by_value =
       tensor.defined() && tensor.is_cpu() && !tensor.is_nested() && tensor.dim() == 0;
   if (by_value && weak && tensor.scalar_type() == c10::kUInt64) {
     // How an integer number past int64 is boxed.
-    return add_number(name, Number(*static_cast<const uint64_t*>(tensor.const_data_ptr())),
-                      DType::kInt64);
+    return Operand::number(name, Number(*static_cast<const uint64_t*>(tensor.const_data_ptr())),
+                           DType::kInt64);
   }
-  Operand& operand = operands[operand_count++];
-  operand = {name, nullptr, {}, check_tensor(name, tensor), weak};
-  if (by_value) {
-    operand.value = Number::load(tensor.const_data_ptr(), operand.dtype);
-  } else {
-    operand.tensor = &tensor;
-    join_device(name, tensor);
-  }
+  const DType dtype = check_tensor(name, tensor);
+  if (by_value) return {name, nullptr, Number::load(tensor.const_data_ptr(), dtype), dtype, weak};
+  join_device(name, tensor);
+  return {name, &tensor, {}, dtype, weak, tensor.dim() != 0};
 }
 
 void Call::set_out(const at::TensorBase& tensor) {

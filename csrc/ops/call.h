@@ -1,78 +1,39 @@
-// One call of an op, as the dispatcher and the Python short cut both hand it over.
+// One call of an op, as the dispatcher, the Python short cut and a fused program all hand it over.
 #pragma once
 
 #include <ATen/core/TensorBase.h>
 
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "plan/number.h"
-#include "plan/op.h"
+#include "plan/program.h"
+#include "plan/signature.h"
 
 namespace elemwise {
 
-struct Call;
-
-struct Parameter {
-  enum class Kind : uint8_t {
-    kOperand,
-    kOptionalOperand,
-    kDType,
-    kOptionalDType,
-    kUpper,
-    kOptionalInt,
-    kRounding
-  };
-
-  const char* name;
-  Kind kind = Kind::kOperand;
-  const char* default_value = nullptr;  // as schema text
-  bool keyword_only = false;
-  std::optional<int64_t> Call::* integer = nullptr;  // where a kOptionalInt goes
-
-  bool is_operand() const { return kind <= Kind::kOptionalOperand; }
-  const char* schema_type() const {
-    constexpr const char* kTypes[] = {"Tensor", "Tensor?", "ScalarType", "ScalarType?",
-                                      "bool",   "int?",    "str"};
-    return kTypes[int(kind)];
-  }
-};
-
-struct Signature {
-  std::string name;
-  const char* family;
-  Op op;
-  std::vector<Parameter> parameters;
-  at::TensorBase (*run)(const Call&);
-  bool may_give_floats = true;
-};
-
-// Every public op.
-const std::vector<Signature>& signatures();
-
+// A tensor, a node of a fused program, or else a number or 0-dim CPU tensor. Those travel by value,
+// so that they can meet tensors on any device.
 struct Operand {
   const char* name = nullptr;  // null where an optional operand was left out
-  // Null for a number or a 0-dim CPU tensor, which travel by value so that they can meet tensors
-  // on any device.
   const at::TensorBase* tensor = nullptr;
   Number value;
   DType dtype{};
   bool weak = false;  // it was a number, and promotes as one
+  bool has_dims = false;
+  NodeId node = -1;
+
+  // `dtype` is bool, int64 or float64.
+  static Operand number(const char* name, Number value, DType dtype) {
+    return {name, nullptr, value, dtype, true};
+  }
 
   bool is_present() const { return name != nullptr; }
-  bool is_by_value() const { return tensor == nullptr; }
+  bool is_by_value() const { return tensor == nullptr && node < 0; }
 };
 
-struct Call {
-  static constexpr int kMaxOperands = 8;
-
+struct Call : Options {
   explicit Call(const Signature& signature) : signature(signature) {}
 
-  // These append an operand. The tensor must outlive the call.
-  void add_tensor(const char* name, const at::TensorBase& tensor, bool weak);
-  void add_number(const char* name, Number value, DType dtype);
-  void add_absent() { ++operand_count; }
+  // Checks a tensor, which must outlive the call, and notes its device.
+  Operand operand_of(const char* name, const at::TensorBase& tensor, bool weak);
+  void add(const Operand& operand) { operands[operand_count++] = operand; }
   void set_out(const at::TensorBase& tensor);
 
   DType checked_dtype(c10::ScalarType type, const char* what) const;
@@ -81,15 +42,10 @@ struct Call {
   const Operand* end() const { return operands + operand_count; }
 
   const Signature& signature;
-  Operand operands[kMaxOperands];
+  Operand operands[Signature::kMaxOperands];
   int operand_count = 0;
   const at::TensorBase* out = nullptr;
   c10::Device device = c10::kCPU;
-
-  std::optional<DType> dtype;
-  bool upper = true;
-  std::optional<int64_t> axis, quant_min, quant_max;
-  std::string_view rounding;
 
  private:
   DType check_tensor(const char* name, const at::TensorBase& tensor) const;
@@ -99,7 +55,6 @@ struct Call {
 };
 
 c10::ScalarType to_torch(DType dtype);
-const char* name_of(DType dtype);
 
 }  // namespace elemwise
 

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "ops/promotion.h"
-#include "ops/result.h"
 
 namespace elemwise {
 namespace {
@@ -103,28 +102,21 @@ bool counts_as_scalar_operand(const Call& call, const Operand& operand) {
 
 }  // namespace
 
-at::TensorBase run_elementwise(const Call& call) {
+NodeId build_elementwise(const Call& call, Builder& builder) {
   Step step{call.signature.op, {call.begin(), call.end()}};
   if (step.op == Op::clamp) drop_absent_bounds(call, step);
   choose_types(call, step);
 
-  Program program;
-  Inputs inputs;
   Node node{Node::Kind::kStep, step.dtype, 0, 0, step.op, step.type};
   NodeId* arg = node.args;
-  StrideRule rule = step.op == Op::cast ? StrideRule::kCopy : StrideRule::kTensorsOnly;
+  if (step.op == Op::cast) builder.rule = StrideRule::kCopy;
   for (const Operand& operand : step.operands) {
     check_operand(call, step, operand);
-    if (operand.is_by_value()) {
-      *arg++ = program.constant(operand.value, step.type);
-      if (counts_as_scalar_operand(call, operand)) rule = StrideRule::kBesideScalar;
-    } else {
-      inputs.emplace_back(operand.name, *operand.tensor);
-      *arg++ = program.input(static_cast<int>(inputs.size()), operand.dtype);
-    }
+    *arg++ = builder.node(operand, step.type);
+    if (operand.is_by_value() && counts_as_scalar_operand(call, operand))
+      builder.rule = StrideRule::kBesideScalar;
   }
-  program.outputs = {program.append(node)};
-  return run_program(call, program, inputs, rule);
+  return builder.program.append(node);
 }
 
 }  // namespace elemwise

@@ -1,10 +1,10 @@
 // The ops of math/op_table.h, as programs of one step.
 #pragma once
 
-#include "ops/call.h"
+#include "ops/builder.h"
 
 namespace elemwise {
 
-at::TensorBase run_elementwise(const Call& call);
+NodeId build_elementwise(const Call& call, Builder& builder);
 
 }  // namespace elemwise

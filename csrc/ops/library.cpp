@@ -4,13 +4,19 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-#include "ops/call.h"
+#include "ops/fused.h"
 #include "ops/gradients.h"
+#include "ops/run.h"
 
 namespace elemwise {
 namespace {
 
 using Kind = Parameter::Kind;
+using Key = c10::DispatchKey;
+using torch::jit::Stack;
+
+constexpr const char* kFusedSchema =
+    "fused(Tensor[] inputs, str program, *, int weak=0) -> Tensor[]";
 
 struct Form {
   const Signature& signature;
@@ -22,7 +28,8 @@ struct Form {
   std::string schema() const {
     std::string positional = has_out ? "Tensor(a!) out, " : "", keywords;
     for (const Parameter& parameter : signature.parameters) {
-      std::string& text = parameter.keyword_only ? keywords : positional;
+      // Much of PyTorch, vmap for one, cannot take a tensor that is keyword-only.
+      std::string& text = parameter.keyword_only && !parameter.is_operand() ? keywords : positional;
       text += c10::str(parameter.schema_type(), " ", parameter.name);
       text += parameter.default_value ? c10::str("=", parameter.default_value, ", ") : ", ";
     }
@@ -31,9 +38,7 @@ struct Form {
   }
 
   size_t argument_count() const { return has_out + signature.parameters.size() + 1; }
-  c10::IValue* arguments(torch::jit::Stack& stack) const {
-    return &*(stack.end() - argument_count());
-  }
+  c10::IValue* arguments(Stack& stack) const { return &*(stack.end() - argument_count()); }
 };
 
 void read_arguments(Call& call, c10::IValue* argument) {
@@ -41,8 +46,8 @@ void read_arguments(Call& call, c10::IValue* argument) {
   for (const Parameter& parameter : call.signature.parameters) {
     c10::IValue& value = *argument++;
     if (value.isNone()) {
-      if (parameter.is_operand()) call.add_absent();
-    } else if (parameter.kind == Kind::kDType || parameter.kind == Kind::kOptionalDType) {
+      if (parameter.is_operand()) call.add({});
+    } else if (parameter.is_dtype()) {
       call.dtype = call.checked_dtype(value.toScalarType(), "the result");
     } else if (parameter.kind == Kind::kUpper) {
       call.upper = value.toBool();
@@ -52,7 +57,7 @@ void read_arguments(Call& call, c10::IValue* argument) {
       call.rounding = value.toStringRef();
     } else {
       if (value.toTensor().is_neg()) value = value.toTensor().resolve_neg();
-      call.add_tensor(parameter.name, value.toTensor(), (weak >> call.operand_count) & 1);
+      call.add(call.operand_of(parameter.name, value.toTensor(), weak >> call.operand_count & 1));
     }
   }
 }
@@ -61,12 +66,12 @@ class DeviceKernel final : public c10::OperatorKernel {
  public:
   explicit DeviceKernel(Form form) : form_(form) {}
 
-  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, Stack* stack) {
     c10::IValue* const arguments = form_.arguments(*stack);
     Call call(form_.signature);
     read_arguments(call, arguments + form_.has_out);
     if (form_.has_out) call.set_out(arguments[0].toTensor());
-    at::Tensor result(form_.signature.run(call));
+    at::Tensor result(run(call));
     // The memory of a lazily negated view holds the opposite of its values.
     if (result.is_neg()) result._neg_view().neg_();
     torch::jit::drop(*stack, form_.argument_count());
@@ -77,64 +82,85 @@ class DeviceKernel final : public c10::OperatorKernel {
   Form form_;
 };
 
+std::vector<at::Tensor> fused(at::TensorList inputs, std::string_view program, int64_t weak) {
+  FusedCall fused(program, inputs.size());
+  for (const at::Tensor& input : inputs) {
+    const bool is_weak = weak >> fused.inputs.size() & 1;
+    fused.inputs.push_back(fused.call.operand_of(fused.next_name(), input, is_weak));
+  }
+  FusedCall::Results results = fused.run();
+  return {std::make_move_iterator(results.begin()), std::make_move_iterator(results.end())};
+}
+
+// The result is computed first, in the caller's modes, so that transforms further out still see it.
+// Python is entered only to record it.
 class AutogradKernel final : public c10::OperatorKernel {
  public:
-  explicit AutogradKernel(Form form) : form_(form) {}
+  // No form stands for `fused`.
+  explicit AutogradKernel(std::optional<Form> form) : form_(form) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                  torch::jit::Stack* stack) {
-    const c10::IValue* const arguments = form_.arguments(*stack);
-    const auto needs = [](const c10::IValue& value) {
-      return value.isTensor() && needs_gradient(value.toTensor());
-    };
-    if (std::any_of(arguments, arguments + form_.argument_count(), needs) &&
-        is_differentiable(arguments)) {
-      ELEMWISE_CHECK(!form_.has_out, form_,
-                     "functions with out=... arguments don't support "
-                     "automatic differentiation, but one of the arguments requires grad");
-      ELEMWISE_CHECK_AS(NotImplementedError, false, form_,
-                        "an input needs a gradient, and gradients "
-                        "are not implemented; use torch.no_grad() or detach()");
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    const c10::ArrayRef<c10::IValue> given =
+        torch::jit::last(*stack, op.schema().arguments().size());
+    const GradientNeeds needs = needs_of(given);
+    const Stack arguments = needs ? given.vec() : Stack();
+    {
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
     }
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+    if (!needs) return;
+    stack->back() =
+        record(form_ ? &form_->signature : nullptr, arguments, stack->back(), needs.forward);
   }
 
  private:
-  bool is_differentiable(const c10::IValue* arguments) const {
-    if (!form_.signature.may_give_floats || form_.signature.op != Op::cast)
-      return form_.signature.may_give_floats;
-    return c10::isFloatingType(arguments[form_.has_out + 1].toScalarType());
+  GradientNeeds needs_of(c10::ArrayRef<c10::IValue> arguments) const {
+    GradientNeeds needs;
+    if (!form_) {
+      for (const c10::IValue& input : arguments[0].toListRef()) needs.note(input.toTensor());
+      return needs;
+    }
+    for (const c10::IValue& value : arguments) {
+      if (value.isTensor()) needs.note(value.toTensor());
+    }
+    if (!needs || !form_->signature.may_give_floats) return {};
+    const bool is_cast = form_->signature.op == Op::cast;
+    if (is_cast && !c10::isFloatingType(arguments[form_->has_out + 1].toScalarType())) return {};
+    ELEMWISE_CHECK(!form_->has_out, *form_,
+                   "functions with out=... arguments don't support automatic differentiation, but "
+                   "one of the arguments requires grad");
+    return needs;
   }
 
-  Form form_;
+  std::optional<Form> form_;
 };
 
-template <class Kernel>
-torch::CppFunction boxed(c10::DispatchKey key, Form form) {
-  return torch::dispatch(key,
-                         torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(form)));
+template <class Kernel, class Argument>
+torch::CppFunction boxed(Key key, Argument argument) {
+  return torch::dispatch(
+      key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(argument)));
 }
 
 }  // namespace
 
 TORCH_LIBRARY(elemwise, library) {
-  using Key = c10::DispatchKey;
+  // Every device and layout reaches the kernel, which refuses what it cannot do by name.
+  constexpr Key kDeviceKeys[] = {Key::CompositeExplicitAutograd, Key::NestedTensorCPU,
+                                 Key::NestedTensorCUDA};
   for (const Signature& signature : signatures()) {
     for (const Form form : {Form{signature, false}, Form{signature, true}}) {
       const std::string name = form.name();
-      library.def(form.schema().c_str());
-      // Every device and layout reaches the kernel, which refuses what it cannot do by name.
-      for (Key key :
-           {Key::CompositeExplicitAutograd, Key::NestedTensorCPU, Key::NestedTensorCUDA}) {
-        library.impl(name.c_str(), boxed<DeviceKernel>(key, form));
-      }
+      library.def(form.schema().c_str(), {at::Tag::pt2_compliant_tag});
+      for (Key key : kDeviceKeys) library.impl(name.c_str(), boxed<DeviceKernel>(key, form));
       library.impl(name.c_str(), boxed<AutogradKernel>(Key::Autograd, form));
       // PyTorch's fallback for this key cannot handle a mutating op that returns nothing.
       library.impl(name.c_str(),
                    torch::dispatch(Key::Negative, torch::CppFunction::makeFallthrough()));
     }
   }
+  library.def(kFusedSchema, {at::Tag::pt2_compliant_tag});
+  for (Key key : kDeviceKeys) library.impl("fused", torch::dispatch(key, fused));
+  library.impl("fused", boxed<AutogradKernel>(Key::Autograd, std::nullopt));
 }
 
 }  // namespace elemwise

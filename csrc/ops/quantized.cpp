@@ -2,7 +2,6 @@
 
 #include "ops/promotion.h"
 #include "ops/quantization_checks.h"
-#include "ops/result.h"
 
 namespace elemwise {
 namespace {
@@ -11,21 +10,22 @@ constexpr DType kFloat32 = DType::kFloat32;
 
 class QuantizedProgram {
  public:
-  explicit QuantizedProgram(const Call& call) : call_(call) {}
+  QuantizedProgram(const Call& call, Builder& builder)
+      : program(builder.program), call_(call), builder_(builder) {}
 
   // Data operands come first, so that their layout decides the result's.
   NodeId data(const Operand& operand) {
     check_quantized_operand(call_, operand);
-    return node(operand, operand.weak ? stored_dtype(operand) : operand.dtype);
+    return builder_.node(operand, operand.weak ? stored_dtype(operand) : operand.dtype);
   }
 
   // `parameters` is a scale followed by its zero point.
   std::pair<NodeId, NodeId> parameters(const Operand* parameters, DType quantized) {
     check_scale(call_, parameters[0]);
     check_zero_point(call_, parameters[1], quantized);
-    first_parameter_ = std::min(first_parameter_, inputs_.size());
-    const NodeId scale = node(parameters[0], kFloat32);
-    return {scale, node(parameters[1], DType::kInt64)};
+    first_parameter_ = std::min(first_parameter_, builder_.inputs.size());
+    const NodeId scale = builder_.node(parameters[0], kFloat32);
+    return {scale, builder_.node(parameters[1], DType::kInt64)};
   }
 
   NodeId dequantize(NodeId q, std::pair<NodeId, NodeId> parameters, DType dtype) {
@@ -42,72 +42,54 @@ class QuantizedProgram {
     return q;
   }
 
-  at::TensorBase run(NodeId result) {
-    if (call_.axis) place_along_axis(*call_.axis);
-    program.outputs = {result};
-    return run_program(call_, program, inputs_, StrideRule::kTensorsOnly);
-  }
-
-  Program program;
-
- private:
-  NodeId node(const Operand& operand, DType constant_dtype) {
-    if (operand.is_by_value()) return program.constant(operand.value, constant_dtype);
-    inputs_.emplace_back(operand.name, *operand.tensor);
-    return program.input(static_cast<int>(inputs_.size()), operand.dtype);
-  }
-
   void place_along_axis(int64_t axis) {
+    Inputs& inputs = builder_.inputs;
     int64_t rank = 0;
-    for (const Input& input : inputs_) rank = std::max(rank, input.rank());
+    for (const Input& input : inputs) rank = std::max(rank, input.rank());
     ELEMWISE_CHECK_AS(IndexError, axis >= -rank && axis < rank, call_, "axis is ", axis,
                       ", which is out of range for a result of ", rank, " dimensions");
-    for (size_t i = first_parameter_; i < inputs_.size(); ++i) {
-      if (inputs_[i].rank() == 1) inputs_[i].trailing = axis < 0 ? -1 - axis : rank - 1 - axis;
+    for (size_t i = first_parameter_; i < inputs.size(); ++i) {
+      if (inputs[i].rank() == 1) inputs[i].trailing = axis < 0 ? -1 - axis : rank - 1 - axis;
     }
   }
 
+  Program& program;
+
+ private:
   const Call& call_;
-  Inputs inputs_;
+  Builder& builder_;
   size_t first_parameter_ = SIZE_MAX;
 };
 
-}  // namespace
-
-at::TensorBase run_quantize(const Call& call) {
+NodeId quantize(const Call& call, QuantizedProgram& builder) {
   const DType dtype = checked_quantized_dtype(call, call.dtype.value_or(DType::kInt8), "dtype");
-  QuantizedProgram builder(call);
   const NodeId x = builder.data(call.operands[0]);
-  return builder.run(builder.quantize(x, builder.parameters(call.operands + 1, dtype), dtype));
+  return builder.quantize(x, builder.parameters(call.operands + 1, dtype), dtype);
 }
 
-at::TensorBase run_dequantize(const Call& call) {
+NodeId dequantize(const Call& call, QuantizedProgram& builder) {
   const DType dtype = call.dtype.value_or(kFloat32);
   ELEMWISE_CHECK(is_float(dtype), call, "dtype must be a float dtype, not ", name_of(dtype));
-  QuantizedProgram builder(call);
   const NodeId q = builder.data(call.operands[0]);
   const auto parameters = builder.parameters(call.operands + 1, stored_dtype(call.operands[0]));
-  return builder.run(builder.dequantize(q, parameters, dtype));
+  return builder.dequantize(q, parameters, dtype);
 }
 
-at::TensorBase run_fake_quantize(const Call& call) {
+NodeId fake_quantize(const Call& call, QuantizedProgram& builder) {
   const Operand& operand = call.operands[0];
   ELEMWISE_CHECK(is_float(operand.dtype), call, "x must have a float dtype, not ",
                  name_of(operand.dtype));
   const DType quantized =
       checked_quantized_dtype(call, call.dtype.value_or(DType::kInt8), "quant_dtype");
-  QuantizedProgram builder(call);
   const NodeId x = builder.data(operand);
   const auto parameters = builder.parameters(call.operands + 1, quantized);
   const DType dtype = operand.weak ? default_float_dtype(call) : operand.dtype;
-  return builder.run(
-      builder.dequantize(builder.quantize(x, parameters, quantized), parameters, dtype));
+  return builder.dequantize(builder.quantize(x, parameters, quantized), parameters, dtype);
 }
 
-at::TensorBase run_quantized_op(const Call& call) {
+NodeId quantized_op(const Call& call, QuantizedProgram& builder) {
   const Op op = call.signature.op;
   const int arity = info(op).arity;
-  QuantizedProgram builder(call);
   NodeId args[2] = {};
   std::optional<DType> dtype = call.dtype;
   for (int i = 0; i < arity; ++i) {
@@ -125,8 +107,22 @@ at::TensorBase run_quantized_op(const Call& call) {
   }
   const NodeId real =
       op == Op::cast ? args[0] : builder.program.step(op, kFloat32, kFloat32, {args[0], args[1]});
-  return builder.run(
-      builder.quantize(real, builder.parameters(call.operands + 3 * arity, *dtype), *dtype));
+  return builder.quantize(real, builder.parameters(call.operands + 3 * arity, *dtype), *dtype);
+}
+
+}  // namespace
+
+NodeId build_quantized(const Call& call, Builder& builder) {
+  using Kind = Signature::Kind;
+  const Kind kind = call.signature.kind;
+  const auto stages = kind == Kind::kQuantize       ? quantize
+                      : kind == Kind::kDequantize   ? dequantize
+                      : kind == Kind::kFakeQuantize ? fake_quantize
+                                                    : quantized_op;
+  QuantizedProgram program(call, builder);
+  const NodeId result = stages(call, program);
+  if (call.axis) program.place_along_axis(*call.axis);
+  return result;
 }
 
 }  // namespace elemwise

@@ -28,7 +28,7 @@ at::TensorBase copy_of(const Call& call, const Input& input) {
   add_operand(loop, whole.sizes, {"copy", copy});
   add_operand(loop, whole.sizes, whole);
   loop.simplify();
-  run_on(call.device, program, loop);
+  run_checked(call, call.device, program, loop);
   return copy;
 }
 
@@ -75,8 +75,7 @@ at::TensorBase run_program(const Call& call, const Program& program, c10::ArrayR
   add_operand(loop, shape, {"out", result.tensor()});
   for (const Input& input : inputs) add_operand(loop, shape, result.readable(input));
   loop.simplify();
-  ELEMWISE_CHECK(run_on(call.device, program, loop), call,
-                 "ZeroDivisionError: an integer divisor is 0");
+  run_checked(call, call.device, program, loop);
   return result.tensor();
 }
 

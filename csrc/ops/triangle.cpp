@@ -39,7 +39,9 @@ Triangle::MatrixStrides matrix_strides(const at::TensorBase& tensor) {
   return {tensor.stride(-2) * tensor.element_size(), tensor.stride(-1) * tensor.element_size()};
 }
 
-at::TensorBase run_triangle(const Call& call, bool upper) {
+}  // namespace
+
+at::TensorBase run_triangle(const Call& call) {
   const Operand &x = call.operands[0], &diagonal = call.operands[1];
   const c10::IntArrayRef shape = x.is_by_value() ? c10::IntArrayRef() : x.tensor->sizes();
   ELEMWISE_CHECK(shape.size() >= 2, call, "x must have at least 2 dimensions, but has shape ",
@@ -58,7 +60,7 @@ at::TensorBase run_triangle(const Call& call, bool upper) {
   triangle.out = matrix_strides(result.tensor());
   triangle.in = matrix_strides(in);
   triangle.dtype = x.dtype;
-  triangle.upper = upper;
+  triangle.upper = call.upper && call.signature.kind != Signature::Kind::kTril;
 
   Loop& loop = triangle.batch;
   start_loop(loop, batch);
@@ -74,11 +76,5 @@ at::TensorBase run_triangle(const Call& call, bool upper) {
   run_on(call.device, triangle);
   return result.tensor();
 }
-
-}  // namespace
-
-at::TensorBase run_trilu(const Call& call) { return run_triangle(call, call.upper); }
-
-at::TensorBase run_tril(const Call& call) { return run_triangle(call, false); }
 
 }  // namespace elemwise

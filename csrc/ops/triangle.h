@@ -5,7 +5,6 @@
 
 namespace elemwise {
 
-at::TensorBase run_trilu(const Call& call);
-at::TensorBase run_tril(const Call& call);
+at::TensorBase run_triangle(const Call& call);
 
 }  // namespace elemwise

@@ -1,9 +1,6 @@
 // The ops' parameters. Saved programs hold the schemas made from these, so a signature may only
 // ever gain parameters that have defaults.
-#include "ops/call.h"
-#include "ops/elementwise.h"
-#include "ops/quantized.h"
-#include "ops/triangle.h"
+#include "plan/signature.h"
 
 namespace elemwise {
 namespace {
@@ -41,21 +38,21 @@ bool has_quantized_form(Family family) {
 
 void add_quantized_signatures(std::vector<Signature>& all) {
   using Parameters = std::vector<Parameter>;
-  const Parameters axis{{"axis", Kind::kOptionalInt, "None", true, &Call::axis}};
+  const Parameters axis{{"axis", Kind::kOptionalInt, "None", true, &Options::axis}};
   const Parameters keywords =
-      axis + Parameters{{"quant_min", Kind::kOptionalInt, "None", true, &Call::quant_min},
-                        {"quant_max", Kind::kOptionalInt, "None", true, &Call::quant_max},
+      axis + Parameters{{"quant_min", Kind::kOptionalInt, "None", true, &Options::quant_min},
+                        {"quant_max", Kind::kOptionalInt, "None", true, &Options::quant_max},
                         {"rounding", Kind::kRounding, "'half_even'", true}};
   const auto conversion = [](const char* operand, const char* dtype) {
     return Parameters{
         {operand}, {"scale"}, optional("zero_point"), {dtype, Kind::kOptionalDType, "None"}};
   };
   all.push_back({"quantize", "quantization", Op::quantize, conversion("x", "dtype") + keywords,
-                 run_quantize, false});
+                 Signature::Kind::kQuantize, false});
   all.push_back({"dequantize", "quantization", Op::dequantize, conversion("q", "dtype") + axis,
-                 run_dequantize});
+                 Signature::Kind::kDequantize});
   all.push_back({"fake_quantize", "quantization", Op::dequantize,
-                 conversion("x", "quant_dtype") + keywords, run_fake_quantize});
+                 conversion("x", "quant_dtype") + keywords, Signature::Kind::kFakeQuantize});
 
   const Parameters x{{"x"}, {"x_scale"}, {"x_zero_point"}}, y{{"y"}, {"y_scale"}, {"y_zero_point"}};
   const Parameters result{
@@ -64,7 +61,7 @@ void add_quantized_signatures(std::vector<Signature>& all) {
     if (!has_quantized_form(kOps[i].family)) continue;
     const std::string name = Op(i) == Op::cast ? "requantize" : std::string("q") + kOps[i].name;
     all.push_back({name, "quantized", Op(i), (kOps[i].arity == 2 ? x + y : x) + result + keywords,
-                   run_quantized_op, false});
+                   Signature::Kind::kQuantizedOp, false});
   }
 }
 
@@ -73,13 +70,14 @@ std::vector<Signature> make_signatures() {
   for (int i = 0; i < kOpCount; ++i) {
     if (kOps[i].family == Family::Internal) continue;
     all.push_back({kOps[i].name, family_name(kOps[i].family), Op(i), elementwise_parameters(Op(i)),
-                   run_elementwise, !gives_bool(Op(i))});
+                   Signature::Kind::kElementwise, !gives_bool(Op(i))});
   }
   const Parameter x{"x"}, diagonal = optional("diagonal"), fill = optional("fill", true);
   const Parameter upper{"upper", Kind::kUpper, "True", true};
-  all.push_back({"trilu", "triangle", Op::where, {x, diagonal, upper, fill}, run_trilu});
-  all.push_back({"triu", "triangle", Op::where, {x, diagonal, fill}, run_trilu});
-  all.push_back({"tril", "triangle", Op::where, {x, diagonal, fill}, run_tril});
+  all.push_back(
+      {"trilu", "triangle", Op::where, {x, diagonal, fill, upper}, Signature::Kind::kTrilu});
+  all.push_back({"triu", "triangle", Op::where, {x, diagonal, fill}, Signature::Kind::kTrilu});
+  all.push_back({"tril", "triangle", Op::where, {x, diagonal, fill}, Signature::Kind::kTril});
   add_quantized_signatures(all);
   return all;
 }
@@ -89,6 +87,13 @@ std::vector<Signature> make_signatures() {
 const std::vector<Signature>& signatures() {
   static const std::vector<Signature> all = make_signatures();
   return all;
+}
+
+const char* name_of(DType dtype) {
+  constexpr const char* kNames[kDTypeCount] = {"bool",    "uint8",  "int8",    "int16",
+                                               "int32",   "int64",  "float16", "bfloat16",
+                                               "float32", "float64"};
+  return kNames[int(dtype)];
 }
 
 }  // namespace elemwise

@@ -1,0 +1,31 @@
+// torch.ops.elemwise.fused.
+#pragma once
+
+#include <memory>
+
+#include "ops/call.h"
+#include "plan/script.h"
+
+namespace elemwise {
+
+// Parses a program, or finds it among those parsed lately.
+std::shared_ptr<const Script> script_of(std::string_view text);
+
+class FusedCall {
+ public:
+  using Results = c10::SmallVector<at::TensorBase, Script::kMaxOutputs>;
+
+  FusedCall(std::string_view text, size_t input_count);
+
+  const Script& script() const { return *script_; }
+  const char* next_name() const;
+  Results run() const;
+
+  Call call;  // has the device, and the name for errors; it holds no operands
+  c10::SmallVector<Operand, Script::kMaxInputs> inputs;
+
+ private:
+  std::shared_ptr<const Script> script_;
+};
+
+}  // namespace elemwise
