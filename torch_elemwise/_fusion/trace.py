@@ -210,8 +210,8 @@ class Trace(TorchFunctionMode):
         name = _name_of(func)
         if name.startswith("elemwise."):
             return self._call_ours(name.removeprefix("elemwise."), args, kwargs)
-        if name in ("Tensor.dtype", "Tensor.is_nested"):
-            return func(*args)
+        if name in ("Tensor.dtype", "Tensor.is_nested", "can_cast", "promote_types"):
+            return func(*args, **kwargs)
         if name == "Tensor.where":
             return self.call_torch("where", (args[1], args[0], *args[2:]), kwargs)
         if name.startswith("Tensor."):
