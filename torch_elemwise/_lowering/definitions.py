@@ -80,7 +80,7 @@ def floor_divide(x: Term, y: Term) -> Term:
     floored = quotient.floor()
     floored = where(quotient - floored > 0.5, floored + 1, floored)
     plain = x / y
-    return where(y == 0, plain, where(quotient == 0, plain - plain.floor() * 0, floored))
+    return where(y == 0, plain, where(quotient == 0, plain * 0, floored))
 
 
 def pow(x: Term, y: Term) -> Term:
