@@ -18,7 +18,10 @@ from benchmarks.measure import Measurement, measure
 from torch_elemwise._extension import _C
 
 # Imported by device, so that a GPU machine needs no ONNX.
-TABLES = {"cpu": ["elementwise_cases", "quantized_cases"], "cuda": ["cuda_cases"]}
+TABLES = {
+    "cpu": ["elementwise_cases", "quantized_cases", "fused_cases", "training_cases"],
+    "cuda": ["cuda_cases"],
+}
 
 
 def parse_arguments() -> argparse.Namespace:

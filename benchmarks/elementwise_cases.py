@@ -38,8 +38,8 @@ def eager_op(name: str) -> Function:
     return EAGER.get(name) or getattr(torch, name)
 
 
-def op_inputs(name: str, dtype: torch.dtype) -> list[Tensor]:
-    inputs = [values(SIZE, dtype=dtype) for _ in range(OPS[name].arity)]
+def op_inputs(name: str, dtype: torch.dtype, size: int = SIZE) -> list[Tensor]:
+    inputs = [values(size, dtype=dtype) for _ in range(OPS[name].arity)]
     if name in ("sqrt", "rsqrt", "log", "pow"):
         inputs[0] = inputs[0].abs() + 1
     if name in ("asin", "acos"):
@@ -47,7 +47,7 @@ def op_inputs(name: str, dtype: torch.dtype) -> list[Tensor]:
     if name == "pow" and dtype in INTEGERS:
         inputs[1] %= 6
     if name == "where":
-        inputs[0] = values(SIZE, dtype=torch.bool)
+        inputs[0] = values(size, dtype=torch.bool)
     return inputs
 
 

@@ -111,7 +111,7 @@ def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measur
     torch.manual_seed(0)
     with torch.device(device):
         inputs, ours = case.inputs(), case.ours
-    pristine = [x.clone() for x in inputs]
+    pristine = [x.detach().clone() for x in inputs]
     runners: dict[str, Runner] = {"ours": lambda: ours(*inputs)}
     expected = as_tensors(runners["ours"]())
     skipped = {}
@@ -121,7 +121,7 @@ def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measur
     makers |= {name: lambda _, x, make=make: make(x) for name, make in case.rivals.items()}
     for name, make in makers.items():
         for x, original in zip(inputs, pristine, strict=True):
-            x.copy_(original)  # a case may work in place
+            x.detach().copy_(original)  # a case may work in place
         try:
             runner = make(case, inputs)
         except peers.Unavailable as reason:

@@ -87,3 +87,20 @@ def batched_call(name: str, info: Any, in_dims: Sequence[Any], /, *args: Any, **
         unpadded.append(result.flatten(0, padding) if is_batched else result)
         out_dims.append(0 if is_batched else None)
     return (unpadded, out_dims) if name == "fused" else (unpadded[0], out_dims[0])
+
+
+def unfused_call(inputs: Sequence[Tensor], program: str, *, weak: int = 0) -> list[Tensor]:
+    """For the older vmap behind autograd's `is_grads_batched`, which loops over single ops only."""
+    graph = TypedGraph(program, kinds_of(inputs, weak))
+    values: dict[Any, Any] = dict(zip(graph.program.inputs, inputs, strict=True))
+    outputs = [
+        graph.add("cast", [x], {"dtype": graph.types[y].result})
+        for x, y in zip(graph.results(), graph.program.outputs, strict=True)
+    ]
+    for name in graph.reach(outputs)[1]:
+        op, atoms, options = graph.steps[name]
+        operands = [values[x] if isinstance(x, str) else x for x in atoms]
+        arguments, _ = bind(op, operands, options)
+        mask = sum(1 << i for i, atom in enumerate(atoms) if atom in graph.numbers)
+        values[name] = call_through_dispatcher(op, None, arguments, mask)
+    return [values[name] for name in outputs]

@@ -8,7 +8,7 @@ import torch
 
 from torch_elemwise import _dispatch, _torch_private
 from torch_elemwise._after_import import after_import
-from torch_elemwise._batching import batched_call
+from torch_elemwise._batching import batched_call, unfused_call
 from torch_elemwise._extension import _C
 from torch_elemwise._fake import fake_call
 from torch_elemwise._gradients.functions import record
@@ -30,6 +30,7 @@ def register(functions: Mapping[str, Callable[..., Any]]) -> None:
         _torch_private.route_packet(name, _dispatch.fused if name == "fused" else functions[name])
         torch.library.register_fake(f"elemwise::{name}", partial(fake_call, name), lib=_library)
         torch.library.register_vmap(f"elemwise::{name}", partial(batched_call, name), lib=_library)
+    _library.impl("fused", unfused_call, "Batched")
     _C.set_recorder(record)
     after_import("torch._dynamo", inductor.tag_caches)
     after_import("torch._inductor.decomposition", inductor.register)

@@ -18,10 +18,12 @@ int Emitter::reinterpreted(Op op, DType type, DType dtype, std::initializer_list
 }
 
 int Emitter::step(Op op, DType type, DType dtype, std::initializer_list<int> args) {
-  lowered_.costly |= info(op).cost == Cost::Costly;
   int loadable[3];
   for (int i = 0; i < info(op).arity; ++i) loadable[i] = argument(args.begin()[i], type);
-  return call(kernels.map[int(op)][int(compute_type(type))], dtype, loadable, info(op).arity);
+  const int value =
+      call(kernels.map[int(op)][int(compute_type(type))], dtype, loadable, info(op).arity);
+  at(value).cost = cost_of(op);
+  return value;
 }
 
 int Emitter::copy(int value) {
@@ -49,7 +51,6 @@ int Emitter::convert(int value, DType to) {
   return result;
 }
 
-// `value` in a form that the kernels of a step of type `type` can load.
 int Emitter::argument(int value, DType type) {
   if (is_half(type)) return argument(convert(value, type), DType::kFloat32);
   const bool converts_on_load = type == DType::kFloat32 && loads_as_float32(at(value).dtype);

@@ -30,6 +30,9 @@ class Emitter {
   int step(Op op, DType type, DType dtype, std::initializer_list<int> args);
   int convert(int value, DType to);
   int copy(int value);
+  // `value` in a form that the kernels of a step of type `type` can load.
+  int argument(int value, DType type);
+  Chain& new_chain() { return lowered_.chains.emplace_front(); }
 
   const KernelSet& kernels;
 
@@ -41,7 +44,6 @@ class Emitter {
   };
 
   int append(const Instruction& instruction);
-  int argument(int value, DType type);
 
   Lowered& lowered_;
   SmallVector<Conversion> conversions_;

@@ -4,6 +4,7 @@
 
 #include <stdint.h>
 
+#include "cpu/stages.h"
 #include "plan/program.h"
 
 namespace elemwise::cpu {
@@ -20,7 +21,10 @@ struct View {
   bool repeated;  // each row is a single element, standing for all of its columns
 };
 
+struct Chain;
+
 union Immediate {
+  const Chain* chain;
   QuantRange range;
   const uint8_t* table;
 };
@@ -73,6 +77,7 @@ struct KernelSet {
   Kernel lookup;
   CopyKernel copy[4];  // by log2 of the element size
   void (*triangle)(const TriangleArgs&);
+  const StageSet& (*stages)();
 };
 
 extern const KernelSet kBaseline;

@@ -4,6 +4,8 @@
 namespace elemwise::cpu {
 
 void Lowering::bind_outputs() {
+  const auto is_step = [](const Node& node) { return node.kind == Node::Kind::kStep; };
+  if (std::count_if(program_.nodes.begin(), program_.nodes.end(), is_step) > 1) find_chains();
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     int value = value_of(program_.outputs[i]);
     if (!emit_.at(value).is_step() || emit_.at(value).is_output()) value = emit_.copy(value);
@@ -14,6 +16,7 @@ void Lowering::bind_outputs() {
 int Lowering::value_of(NodeId id) {
   if (values_[id]) return *values_[id];
   const Node& node = program_.nodes[id];
+  if (chain_ends_.size() != 0 && chain_ends_[id] == id) return values_[id].emplace(lower_chain(id));
   if (node.kind == Node::Kind::kStep) return values_[id].emplace(lower_step(node));
   return values_[id].emplace(node.kind == Node::Kind::kInput
                                  ? emit_.input(node.operand, node.dtype)

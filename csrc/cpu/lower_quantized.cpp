@@ -115,7 +115,7 @@ int Lowering::quantize_in_one_pass(const Node& node) {
   const auto [real, scale, zero_point] = node.args;
   const Node& source = program_.nodes[real];
   const bool absorbed = source.kind == Node::Kind::kStep && source.dtype == kFloat32 &&
-                        source.op != Op::cast &&
+                        source.op != Op::cast && chain_ends_[real] != real &&
                         emit_.kernels.quantized[int(source.op)].run != nullptr;
   const Op op = absorbed ? source.op : Op::cast;
   int args[kMaxKernelInputs], *next = args;

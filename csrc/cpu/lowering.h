@@ -1,4 +1,4 @@
-// The state of lowering one program, which lower.cpp and lower_quantized.cpp share.
+// The state of lowering one program, which the files lower*.cpp share.
 #pragma once
 
 #include <optional>
@@ -20,6 +20,9 @@ class Lowering {
   int lower_step(const Node& node);
   std::optional<int> as_sign_change(const Node& node);
 
+  void find_chains();
+  int lower_chain(NodeId end);
+
   int lower_dequantize(const Node& node);
   int lower_quantize(const Node& node);
   int quantize_in_one_pass(const Node& node);
@@ -33,6 +36,7 @@ class Lowering {
   const Loop& loop_;
   Emitter emit_;
   SmallVector<std::optional<int>> values_;  // by node
+  SmallVector<NodeId, 32> chain_ends_;      // by node: the last step of its chain, or negative
 };
 
 }  // namespace elemwise::cpu

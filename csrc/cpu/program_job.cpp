@@ -9,11 +9,16 @@ namespace elemwise::cpu {
 namespace {
 
 // The elements that take about as long as waking a thread.
-int64_t grain_elements(const Lowered& lowered) { return lowered.costly ? 1 << 13 : 1 << 15; }
+int64_t grain_elements(const Lowered& lowered) {
+  int cost = 0;
+  for (const Instruction& instruction : lowered.instructions) cost += instruction.cost;
+  return cost >= kCostOfCostly ? 1 << 13 : 1 << 15;
+}
 
 Lowered lower_or_tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
                           uint8_t (&table)[256]) {
-  if (std::optional<Lowered> lookup = tabulate(program, loop, kernels, table)) return *lookup;
+  if (std::optional<Lowered> lookup = tabulate(program, loop, kernels, table))
+    return std::move(*lookup);
   return lower(program, loop, kernels);
 }
 
@@ -28,10 +33,12 @@ class ProgramJob::Worker {
         tiling_(job.schedule_.tiling),
         instructions_(job.lowered_.instructions),
         places_(job.schedule_.placements),
+        order_(job.schedule_.order),
         scratch_(Scratch::of_this_thread()),
         whole_cols_(tiling_.whole_cols(loop_)),
         values_(instructions_.size()) {
-    for (int dim = 0; dim < loop_.rank; ++dim) {
+    for (int turn = 0; turn < loop_.rank; ++turn) {
+      const int dim = order_[turn];
       extents_[dim] = tiling_.extent(loop_, dim);
       origin_[dim] = 0;
       if (first_tile == 0) continue;
@@ -78,7 +85,8 @@ class ProgramJob::Worker {
   }
 
   void next_tile() {
-    for (int dim = tiling_.col_dims - 1; dim < loop_.rank; ++dim) {
+    for (int turn = 0; turn < loop_.rank; ++turn) {
+      const int dim = order_[turn];
       origin_[dim] += extents_[dim];
       if (origin_[dim] < loop_.sizes[dim]) return;
       origin_[dim] = 0;
@@ -153,6 +161,7 @@ class ProgramJob::Worker {
   const Tiling& tiling_;
   const SmallVector<Instruction>& instructions_;
   const SmallVector<Placement>& places_;
+  const uint8_t* order_;
   Scratch& scratch_;
   const int64_t whole_cols_;
   SmallVector<Value> values_;

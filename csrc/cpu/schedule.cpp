@@ -1,6 +1,7 @@
 #include "cpu/schedule.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/scratch.h"
 
@@ -46,9 +47,7 @@ class Scheduler {
     const int size = size_of(instruction.dtype);
     if (instruction.operand >= 0) {
       const Strided& operand = loop_.operands[instruction.operand];
-      for (int dim = 0; dim < loop_.rank; ++dim) {
-        place.varying_dims |= uint64_t{operand.strides[dim] != 0} << dim;
-      }
+      place.varying_dims = varying_dims(loop_, instruction.operand);
       place.row_stride = tiling_.row_dim < 0 ? 0 : operand.strides[tiling_.row_dim];
       place.varies_by_row = place.row_stride != 0;
       place.varies_by_col = !tiling_.has_column_step(loop_, operand, 0);
@@ -113,6 +112,27 @@ class Scheduler {
   SmallVector<Placement>& places_;
 };
 
+// Tiles follow each other in memory order, unless another order lets rows of results that took
+// real work serve many tiles in turn.
+void order_dimensions(const Lowered& lowered, const Loop& loop, Schedule& schedule) {
+  constexpr int kWorthReordering = 3;
+  std::iota(schedule.order, schedule.order + loop.rank, 0);
+  const auto saving = [&](int dim) {
+    int cost = 0;
+    for (size_t i = 0; i < lowered.instructions.size(); ++i) {
+      const Placement& place = schedule.placements[i];
+      if (place.varies_by_col && !(place.varying_dims >> dim & 1))
+        cost += lowered.instructions[i].cost;
+    }
+    return cost < kWorthReordering ? 0 : cost;
+  };
+  for (int sorted = 1; sorted < loop.rank; ++sorted) {
+    uint8_t* dim = schedule.order + sorted;
+    for (; dim != schedule.order && saving(dim[0]) > saving(dim[-1]); --dim)
+      std::swap(dim[0], dim[-1]);
+  }
+}
+
 }  // namespace
 
 Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_tile) {
@@ -131,11 +151,13 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
   const bool is_short = lowered.instructions.size() <= kShortProgram;
   int64_t elements = kBufferBytes * (is_short ? 2 : 1) / widest;
   Schedule schedule{Tiling(loop, element_sizes, block, elements),
-                    SmallVector<Placement>(lowered.instructions.size())};
+                    SmallVector<Placement>(lowered.instructions.size()),
+                    {}};
   while (!Scheduler(lowered, loop, schedule).run(elements, max_tile)) {
     elements /= 2;
     schedule.tiling = Tiling(loop, element_sizes, block, elements);
   }
+  order_dimensions(lowered, loop, schedule);
   return schedule;
 }
 

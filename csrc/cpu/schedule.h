@@ -22,6 +22,7 @@ struct Placement {
 struct Schedule {
   Tiling tiling;
   SmallVector<Placement> placements;  // one for each instruction
+  uint8_t order[kMaxRank];  // of the dimensions, from the one along which tiles follow each other
 };
 
 // `max_tile` bounds a tile's elements, so that there are tiles enough for all threads.

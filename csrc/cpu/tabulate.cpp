@@ -26,7 +26,7 @@ const Node* sole_varying_input(const Program& program, const Loop& loop) {
   return found;
 }
 
-int cost_of(const Program& program) {
+int total_cost(const Program& program) {
   int cost = 0;
   for (const Node& node : program.nodes) {
     if (node.kind != Node::Kind::kStep) continue;
@@ -43,7 +43,8 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
   if (size_of(dtype) != 1 || program.outputs.size() != 1 || loop.element_count() < kFewestElements)
     return {};
   const Node* input = sole_varying_input(program, loop);
-  if (input == nullptr || size_of(input->dtype) != 1 || cost_of(program) < kLookupCost) return {};
+  if (input == nullptr || size_of(input->dtype) != 1 || total_cost(program) < kLookupCost)
+    return {};
 
   uint8_t every_byte[256];
   std::iota(every_byte, every_byte + 256, 0);

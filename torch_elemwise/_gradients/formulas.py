@@ -32,7 +32,7 @@ def pow_base(g: Term, result: Term, x: Term, y: Term) -> Term:
         return g * (y * x.pow(where(y == 0, 0, y - 1)))
     # Where the plain formula would meet 0 times infinity, in this or a higher derivative, the base
     # is replaced. Masking the result instead would lose the mixed derivative 1 / x at y = 0.
-    vertical = (x == 0) & (y > 0) & (y < 1)
+    vertical = (x == 0) & (y > 0) & (y != y.floor()) & ((y < 1) | (g == 0))
     level = (y == 0) & ~(x.reciprocal().abs() < math.inf)
     slope = y * where(vertical | level, 1, x).pow(y - 1)
     return g * where(vertical, where(g == 0, 0, g.constant(math.inf)), slope)

@@ -6,6 +6,7 @@
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/quantized.h"
+#include "cpu/kernels/stages.h"
 #include "cpu/kernels/triangle.h"
 
 namespace elemwise::ELEMWISE_TARGET {
@@ -65,6 +66,7 @@ constexpr cpu::KernelSet make_kernel_set(const char* name) {
   set.copy[2] = copy_kernel<uint32_t>;
   set.copy[3] = copy_kernel<uint64_t>;
   set.triangle = triangle_kernel;
+  set.stages = stage_set;
   return set;
 }
 

@@ -1,0 +1,67 @@
+"""te.fuse on chains from real models, at decode, prefill and larger sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import torch_elemwise as te
+from benchmarks.case import Case, Function, channels_last, values
+from benchmarks.chains import CHAINS
+
+
+def fused(
+    name: str, function: Function, op_count: int, inputs: Callable[[], Sequence[Tensor]]
+) -> Case:
+    with torch.device("meta"):
+        elements = max(x.numel() for x in inputs())
+    targets = {"eager": 0.95, "inductor": 0.9}
+    if op_count >= 5 and elements >= 2**18:
+        targets["eager"] = 2.5
+    elif op_count >= 5 and name.endswith("T=1"):
+        targets = {"eager": 2, "inductor": 4}
+    headline = name == "GPT-2 GELU T=128"
+    return Case(f"fused/{name}", inputs, te.fuse(function), function, targets, headline=headline)
+
+
+def pt2e_residual(x: Tensor, q: Tensor) -> Tensor:
+    total = torch.relu(x + (q.float() - 19) * 0.0625)
+    return torch.clamp(torch.round(total * 16.0) - 128, -128, 127).to(torch.int8)
+
+
+def cases() -> Iterator[Case]:
+    for chain in CHAINS:
+        for tokens in (1, 128, 1000):
+            inputs = partial(chain.inputs, tokens)
+            yield fused(f"{chain.name} T={tokens}", chain.function, chain.op_count, inputs)
+    yield fused(
+        "scaled scores plus mask",
+        lambda scores, mask: scores / math.sqrt(64) + mask,
+        2,
+        lambda: [values(1, 12, 128, 128), values(1, 1, 128, 128)],
+    )
+    yield fused(
+        "image normalisation",
+        lambda image, mean, deviation: (image / 255 - mean) / deviation,
+        3,
+        lambda: [values(8, 224, 224, 3, dtype=torch.uint8), values(3), values(3).abs() + 1],
+    )
+    for title, layout in [("", Tensor.contiguous), (" channels-last", channels_last)]:
+        for shape in ([1, 256, 56, 56], [1, 2048, 7, 7]):
+            size = "x".join(map(str, shape)) + title
+            yield fused(
+                f"add and ReLU {size}",
+                lambda x, y: torch.relu(x + y),
+                2,
+                lambda s=shape, lay=layout: [lay(values(*s)) for _ in "xy"],
+            )
+            yield fused(
+                f"int8 residual {size}",
+                pt2e_residual,
+                10,
+                lambda s=shape, lay=layout: [lay(values(*s)), lay(values(*s, dtype=torch.int8))],
+            )

@@ -1,0 +1,115 @@
+#include "cpu/chain.h"
+
+namespace elemwise::cpu {
+namespace {
+
+constexpr int kMaxValues = Chain::kFirstLink + Chain::kMaxLinks;
+
+// Picks the stages of a chain for the views at hand.
+class Linker {
+ public:
+  explicit Linker(const KernelArgs& args)
+      : args_(args), chain_(*args.immediate.chain), set_(*chain_.stages) {
+    for (int i = 0; i < chain_.link_count; ++i) choose_held(i);
+    for (int input = 0; input < Chain::kFirstLink; ++input) {
+      if (!is_spilled(input)) continue;
+      load(input);
+      add(set_.spill, slot(input));
+      accumulated_ = input;
+    }
+    for (int i = 0; i < chain_.link_count; ++i) add_link(i);
+    add(set_.finish[int(args.out.dtype)], operand_of(args.out));
+  }
+
+  void run() const { set_.run(stages_, args_.rows, args_.cols); }
+
+ private:
+  static StageOperand operand_of(const View& view) {
+    return {view.data, view.row_stride, view.repeated ? 0 : size_of(view.dtype)};
+  }
+
+  bool is_input(int value) const { return value >= 0 && value < Chain::kFirstLink; }
+  bool converts(int value) const {
+    return is_input(value) && args_.in[value].dtype != DType::kFloat32;
+  }
+  bool is_spilled(int value) const { return spilled_ >> value & 1; }
+  StageOperand slot(int value) { return {reinterpret_cast<char*>(slots_[value]), 0, 0}; }
+
+  // One argument of a link is held in the accumulator, and the others must be float32 in memory.
+  void choose_held(int index) {
+    const Chain::Link& link = chain_.links[index];
+    const int previous = index == 0 ? -2 : Chain::kFirstLink + index - 1;
+    const auto merit = [&](int arg) {
+      const int value = link.args[arg];
+      if (value == previous) return 3;
+      if (value == Chain::kConstant) return 0;
+      return converts(value) && !is_spilled(value) ? 2 : 1;
+    };
+    int held = 0;
+    for (int arg = 1; arg < info(link.op).arity; ++arg)
+      held = merit(arg) > merit(held) ? arg : held;
+    held_[index] = held;
+    for (int arg = 0; arg < info(link.op).arity; ++arg) {
+      const int value = link.args[arg];
+      const bool is_link = value >= Chain::kFirstLink;
+      if (arg == held ? is_link && value != previous : is_link || converts(value))
+        spilled_ |= uint64_t{1} << value;
+    }
+  }
+
+  void load(int input) {
+    const View& view = args_.in[input];
+    add(set_.load[int(view.dtype)][view.repeated], operand_of(view));
+  }
+
+  void add_link(int index) {
+    const Chain::Link& link = chain_.links[index];
+    StageOperand others[2] = {};
+    int other_count = 0, singles = 0;
+    for (int arg = 0; arg < info(link.op).arity; ++arg) {
+      const int value = link.args[arg];
+      const bool is_constant = value == Chain::kConstant,
+                 in_slot = !is_constant && is_spilled(value);
+      const bool single = is_constant || (!in_slot && is_input(value) && args_.in[value].repeated);
+      const auto in_memory = [&]() -> StageOperand {
+        if (!is_constant) return in_slot ? slot(value) : operand_of(args_.in[value]);
+        return {const_cast<char*>(reinterpret_cast<const char*>(link.constants + arg)), 0, 0};
+      };
+      if (arg != held_[index]) {
+        singles |= single << other_count;
+        others[other_count++] = in_memory();
+      } else if (value != accumulated_) {
+        is_constant || in_slot ? add(set_.load[int(DType::kFloat32)][single], in_memory())
+                               : load(value);
+      }
+    }
+    if (link.op != Op::cast)
+      add(set_.apply[int(link.op)][held_[index]][singles], others[0], others[1]);
+    accumulated_ = Chain::kFirstLink + index;
+    if (is_half(link.dtype) && index + 1 < chain_.link_count) add(set_.round[int(link.dtype)], {});
+    if (is_spilled(accumulated_)) add(set_.spill, slot(accumulated_));
+  }
+
+  void add(StageFunction function, StageOperand first, StageOperand second = {}) {
+    stages_[stage_count_++] = {function, {first, second}};
+  }
+
+  const KernelArgs& args_;
+  const Chain& chain_;
+  const StageSet& set_;
+  uint64_t spilled_ = 0;  // a bit for each value that has a copy in its slot
+  int accumulated_ = -2;
+  int stage_count_ = 0;
+  int held_[Chain::kMaxLinks];
+  Stage stages_[2 * Chain::kFirstLink + 4 * Chain::kMaxLinks + 1];
+  alignas(64) float slots_[kMaxValues][kMaxBlock];
+};
+
+}  // namespace
+
+bool run_chain(const KernelArgs& args) {
+  Linker(args).run();
+  return true;
+}
+
+}  // namespace elemwise::cpu

@@ -1,0 +1,28 @@
+// Several float32 steps as one kernel, with their intermediates in registers.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace elemwise::cpu {
+
+struct Chain {
+  static constexpr int kMaxLinks = 32;
+  // Values are numbered: the kernel's inputs from 0, and then the links.
+  static constexpr int kFirstLink = kMaxKernelInputs, kConstant = -1;
+
+  struct Link {
+    Op op;
+    DType dtype;  // float32, a half to round to, or bool
+    int8_t args[3];
+    float constants[3];  // where an argument is kConstant
+  };
+
+  const StageSet* stages;
+  int link_count;
+  Link links[kMaxLinks];  // the last gives the result
+};
+
+// The kernel for `args.immediate.chain`. Its inputs have dtypes that load as float32.
+bool run_chain(const KernelArgs& args);
+
+}  // namespace elemwise::cpu

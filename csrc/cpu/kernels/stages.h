@@ -1,0 +1,160 @@
+// The stages of chains. The accumulator is passed as separate parameters, which calling conventions
+// keep in registers, and each stage ends in a tail call.
+#pragma once
+
+#include "cpu/kernels/map.h"
+
+namespace elemwise::ELEMWISE_TARGET {
+
+using cpu::Stage;
+
+template <size_t>
+using Accumulated = F32;
+
+template <class Registers>
+struct Stages;
+
+template <size_t... kPart>
+struct Stages<std::index_sequence<kPart...>> {
+  static constexpr int kCount = sizeof...(kPart), kBlock = kCount * kLanes<F32>;
+  static constexpr int kPerBlock = Block<F32>::kRegisters;
+
+#define ELEMWISE_STAGE const Stage *stage, int64_t row, int64_t col, Accumulated<kPart>... value
+  using Function = void (*)(ELEMWISE_STAGE);
+
+  static ELEMWISE_INLINE void next(ELEMWISE_STAGE) {
+    reinterpret_cast<Function>(stage[1].function)(stage + 1, row, col, value...);
+  }
+
+  static void run(const Stage* stages, int64_t rows, int64_t cols) {
+    const auto first = reinterpret_cast<Function>(stages->function);
+    for (int64_t row = 0; row < rows; ++row) {
+      for_each_block(cols, kBlock, [&](int64_t col) ELEMWISE_LAMBDA {
+        first(stages, row, col, Accumulated<kPart>{}...);
+      });
+    }
+  }
+
+  template <Op kOp, class Formula, int kHeld, int kSingles>
+  static void apply(ELEMWISE_STAGE) {
+    constexpr int kArity = info(kOp).arity;
+    const char* const others[] = {kArity > 1 ? stage->operands[0].at(row, col) : nullptr,
+                                  kArity > 2 ? stage->operands[1].at(row, col) : nullptr};
+    const auto result = [&](F32 held, size_t part) ELEMWISE_LAMBDA {
+      const auto arg = [&](int i) ELEMWISE_LAMBDA {
+        if (i == kHeld) return held;
+        const int other = i - (i > kHeld);
+        return kSingles >> other & 1
+                   ? splat<F32>(ELEMWISE_TARGET::load<float>(others[other]))
+                   : ELEMWISE_TARGET::load<F32>(others[other] + part * sizeof(F32));
+      };
+      if constexpr (kArity == 1) return as_float(Formula::apply(arg(0)));
+      if constexpr (kArity == 2) return as_float(Formula::apply(arg(0), arg(1)));
+      if constexpr (kArity == 3) return as_float(Formula::apply(arg(0), arg(1), arg(2)));
+    };
+    next(stage, row, col, result(value, kPart)...);
+  }
+
+  template <DType kDType, bool kSingle>
+  static void load(const Stage* stage, int64_t row, int64_t col, Accumulated<kPart>...) {
+    const Reader<float> reader(View{stage->operands[0].at(row, col), 0, kDType, kSingle});
+    const auto part = [&](size_t i) ELEMWISE_LAMBDA {
+      const int64_t start = i / kPerBlock * Block<F32>::kElements;
+      return reader.template read<Form<Repeats::kAny, kDType>>(start, 0).part[i % kPerBlock];
+    };
+    next(stage, row, col, part(kPart)...);
+  }
+
+  template <DType kDType>
+  static void round(ELEMWISE_STAGE) {
+    const auto rounded = [&](F32 x) ELEMWISE_LAMBDA {
+      if (kDType == DType::kBFloat16) return F32(round_to_bfloat16(x) & 0xffff0000);
+      uint16_t halves[kLanes<F32>];
+      store_float16(halves, x);
+      return load_float16(halves);
+    };
+    next(stage, row, col, rounded(value)...);
+  }
+
+  static void spill(ELEMWISE_STAGE) {
+    char* const to = stage->operands[0].data;
+    (store(to + kPart * sizeof(F32), value), ...);
+    next(stage, row, col, value...);
+  }
+
+  template <DType kDType>
+  static void finish(ELEMWISE_STAGE) {
+    const F32 parts[] = {value...};
+    char* const to = stage->operands[0].at(row, col);
+    ELEMWISE_UNROLL
+    for (int first = 0; first < kCount; first += kPerBlock) {
+      const int64_t start = first * kLanes<F32>;
+      if constexpr (kDType == DType::kBool) {
+        const auto mask = [&](int i) ELEMWISE_LAMBDA { return parts[first + i] != 0; };
+        store_masks(to + start, Block<decltype(mask(0))>::of(mask));
+      } else {
+        const auto part = [&](int i) ELEMWISE_LAMBDA { return parts[first + i]; };
+        store_values<float>(to, kDType, start, Block<F32>::of(part));
+      }
+    }
+  }
+#undef ELEMWISE_STAGE
+
+  template <class V>
+  static ELEMWISE_INLINE F32 as_float(V x) {
+    if constexpr (kIsFloat<V>) {
+      return x;
+    } else {
+      return F32(I32(x) & I32(splat<F32>(1)));
+    }
+  }
+};
+
+// Eight is as many vectors as calling conventions pass in registers.
+using ChainStages = Stages<std::make_index_sequence<std::min(8, cpu::kMaxBlock / kLanes<F32>)>>;
+
+template <class Function>
+cpu::StageFunction erased(Function function) {
+  return reinterpret_cast<cpu::StageFunction>(function);
+}
+
+template <Op kOp, class Formula, size_t... kForm>
+void add_apply_stages(cpu::StageSet& set, std::index_sequence<kForm...>) {
+  constexpr size_t kSingles = 1 << (info(kOp).arity - 1);
+  ((set.apply[int(kOp)][kForm / kSingles][kForm % kSingles] =
+        erased(ChainStages::apply<kOp, Formula, kForm / kSingles, kForm % kSingles>)),
+   ...);
+}
+
+template <DType kDType>
+void add_dtype_stages(cpu::StageSet& set) {
+  set.load[int(kDType)][0] = erased(ChainStages::load<kDType, false>);
+  set.load[int(kDType)][1] = erased(ChainStages::load<kDType, true>);
+  if constexpr (is_half(kDType)) set.round[int(kDType)] = erased(ChainStages::round<kDType>);
+  if constexpr (!is_integer(kDType)) set.finish[int(kDType)] = erased(ChainStages::finish<kDType>);
+}
+
+// Casts of functions are not constant expressions, so this is filled when it is first needed.
+inline const cpu::StageSet& stage_set() {
+  static const cpu::StageSet stages = [] {
+    cpu::StageSet set{};
+    set.block = ChainStages::kBlock;
+    set.run = ChainStages::run;
+    set.spill = erased(ChainStages::spill);
+#define X(op, arity, ...)                     \
+  add_apply_stages<Op::op, formula::op##_op>( \
+      set, std::make_index_sequence<cpu::has_stages(Op::op) ? arity << (arity - 1) : 0>());
+    ELEMWISE_FORMULA_OPS(X)
+#undef X
+    add_dtype_stages<DType::kBool>(set);
+    add_dtype_stages<DType::kUInt8>(set);
+    add_dtype_stages<DType::kInt8>(set);
+    add_dtype_stages<DType::kFloat16>(set);
+    add_dtype_stages<DType::kBFloat16>(set);
+    add_dtype_stages<DType::kFloat32>(set);
+    return set;
+  }();
+  return stages;
+}
+
+}  // namespace elemwise::ELEMWISE_TARGET

@@ -1,0 +1,44 @@
+// The interface to the stages from which chains are made. A stage does one thing to a block of
+// float32 values held in registers, the accumulator, and jumps to the next stage.
+#pragma once
+
+#include "plan/op.h"
+
+namespace elemwise::cpu {
+
+// Its true type has vector parameters, and so belongs to an instruction set.
+using StageFunction = void (*)();
+
+struct StageOperand {
+  char* data;
+  int64_t row_stride, col_stride;  // in bytes
+
+  char* at(int64_t row, int64_t col) const { return data + row * row_stride + col * col_stride; }
+};
+
+struct Stage {
+  StageFunction function;
+  StageOperand operands[2];
+};
+
+// Only these have stages. The others are slow enough for a pass of their own not to matter.
+constexpr bool has_stages(Op op) {
+  if (op == Op::sin || op == Op::cos || op == Op::mask_bits) return false;
+  return op < Op::dequantize && (info(op).cost == Cost::Cheap || info(op).arity == 1);
+}
+
+struct StageSet {
+  int block;
+  // Runs stages that end with `finish` on each block. `cols` is at least `block`.
+  void (*run)(const Stage* stages, int64_t rows, int64_t cols);
+
+  // [op][which argument is the accumulator][a bit for each other one that is a single value]. The
+  // others are float32 in memory. A predicate gives 0 or 1.
+  StageFunction apply[kOpCount][3][4];
+  StageFunction load[kDTypeCount][2];  // [dtype][whether it is a single value]
+  StageFunction round[kDTypeCount];    // to a half's precision
+  StageFunction spill;                 // stores a copy as float32
+  StageFunction finish[kDTypeCount];   // stores as float32, a half or bool
+};
+
+}  // namespace elemwise::cpu
