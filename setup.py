@@ -5,6 +5,7 @@ ELEMWISE_CUDA=1 or 0 forces the CUDA library on or off, and ELEMWISE_WERROR=1 ma
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -76,11 +77,14 @@ def cuda_extensions() -> list[Extension]:
         return []
     cpp_extension.CUDA_HOME = toolkit
     if not torch.cuda.is_available():
-        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0;9.0+PTX")
+        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0;9.0")
+    if architectures := os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        # The last one's PTX serves newer GPUs, and the tests read it.
+        os.environ["TORCH_CUDA_ARCH_LIST"] = re.sub(r"(\d[a-z]?)$", r"\1+PTX", architectures)
     device_flags = (ROOT / "csrc" / "cuda" / "compile_flags.txt").read_text().split()
     extension = cpp_extension.CUDAExtension(
         "torch_elemwise._cuda",
-        sources("cuda/*.cu", "cuda/*.cpp", "plan/*.cpp"),
+        sources("cuda/*.cu", "cuda/**/*.cpp", "plan/loop.cpp", "plan/number.cpp"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={
             "cxx": [*host_flags(), f"-isystem{toolkit}/include"],
@@ -90,8 +94,19 @@ def cuda_extensions() -> list[Extension]:
     return [extension]
 
 
+def nvrtc_headers() -> dict[str, str]:
+    """The text of each header that generated kernels include, by the name that they use."""
+    headers, wanted = {}, ["cuda/kernels/fused.h"]
+    for name in wanted:
+        if name not in headers:
+            folder = ROOT / "csrc" if "/" in name else ROOT / "csrc" / "cuda" / "nvrtc"
+            headers[name] = (folder / name).read_text()
+            wanted += re.findall(r'^#include [<"](.+)[>"]', headers[name], re.MULTILINE)
+    return headers
+
+
 class BuildExtension(cpp_extension.BuildExtension):
-    """Also records the torch version, so that importing can check it before loading anything."""
+    """Also records the torch version, which importing checks first, and the headers for NVRTC."""
 
     def build_extension(self, extension: Extension) -> None:
         # An editable install would use a temporary folder, and compile everything each time.
@@ -103,6 +118,8 @@ class BuildExtension(cpp_extension.BuildExtension):
         cuda_library = Path(self.get_ext_fullpath("torch_elemwise._cuda"))
         if len(self.extensions) == 1:
             cuda_library.unlink(missing_ok=True)  # left by an earlier build, and now out of step
+        else:
+            cuda_library.with_name("_cuda_headers.json").write_text(json.dumps(nvrtc_headers()))
         cuda_library.with_name("_built_with.txt").write_text(torch.__version__)
 
 

@@ -8,6 +8,12 @@ ENGINE = ["csrc/cpu/**/*.cpp", "csrc/plan/*.cpp"]
 KERNEL_FLAGS = (ROOT / "csrc" / "compile_flags.txt").read_text().split()
 
 
+def write_if_changed(path, text):
+    """Leaves an equal file's time alone, so that ninja does not rebuild from it."""
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+
+
 def build(name, patterns, compiler="g++", flags=(), libraries=()):
     folder = ROOT / "build" / "native" / name
     folder.mkdir(parents=True, exist_ok=True)

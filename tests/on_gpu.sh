@@ -23,7 +23,7 @@ stage_sanitize() {
     # Without the caching allocator, each tensor has bounds of its own.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 ELEMWISE_EXAMPLES=15 compute-sanitizer --tool "$tool" \
       --kernel-name kns=elemwise --error-exitcode 1 \
-      python -m pytest -q -m cuda -k "any_layout or any_dtypes or (transposed_operand and 131)" || return
+      python -m pytest -q -m cuda -k "any_layout or any_dtypes or (fused_programs and not every and not most) or (transposed_operand and 131)" || return
   done
 }
 

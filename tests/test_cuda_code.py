@@ -1,68 +1,101 @@
-"""What nvcc makes of the hot kernels for sm_90."""
+"""What nvcc made of the hot kernels for sm_90, and what NVRTC makes of generated ones."""
 
 import os
 import re
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from tests.native_build import ROOT
+from tests import fused_cases
+from tests.emulator_build import generated_sources
+from torch_elemwise import _extension, _nvrtc
 from torch_elemwise._extension import HAS_CUDA
 
-pytestmark = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
-SOURCES = ["quantized", "step_float32", "step_int8", "triangle"]
+needs_cuda_build = pytest.mark.skipif(not HAS_CUDA, reason="needs a build with CUDA")
 # Not hot: the kernels for any mix of dtypes, and Group::kLibrary, whose sin and cos need a stack.
 COLD = re.compile(r"MixedBody|UniformBody<[^>]*Group\)2|QuantizedBody<2, 0, 0, 0")
+HOT = re.compile(r"UniformBody<(float|signed char)|QuantizedBody|TableBody|TriangleBody")
+# Without a rounding mode, ptxas would be free to fuse a product and a sum.
+UNROUNDED = r"\b(mul|add|sub)\.f(32|64)"
+# The longest program that there can be takes NVRTC a minute.
+COMPILED = [name for name in fused_cases.GENERATED if name != "most-constants"]
 
 
 class Compiled(NamedTuple):
     ptx: str
-    local_bytes: int
+    local_bytes: int  # spills included
+    cpu_seconds: float = 0
 
 
-def compile_source(name, folder):
-    flags = (ROOT / "csrc/cuda/compile_flags.txt").read_text().split()
-    source = ROOT / f"csrc/cuda/{name}.cu"
-    command = [
-        "nvcc",
-        "-std=c++17",
-        "-arch=sm_90",
-        *flags,
-        f"-I{ROOT / 'csrc'}",
-        "-Xptxas=-v",
-        "--keep",
-        "-cubin",
-        source,
-    ]
-    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    entries = dict(
-        re.findall(r"\.entry (\w+)\((.*?)\n}\n", (folder / f"{name}.ptx").read_text(), re.DOTALL)
-    )
-    usage = r"properties for (\w+)\n *(\d+) bytes stack frame, (\d+) bytes spill.*\n.*Used"
-    kernels = {}
-    for symbol, stack, spills in re.findall(usage, report):
-        readable = subprocess.check_output(["c++filt", "-p", symbol], text=True).strip()
-        kernels[readable] = Compiled(entries[symbol], int(stack) + int(spills))
-    assert len(kernels) == len(entries)
-    return kernels
+def cuobjdump(*arguments):
+    # Triton comes with torch's CUDA build, and has the tool where a small toolkit lacks it.
+    from triton import knobs
+
+    return subprocess.check_output([knobs.nvidia.cuobjdump.path, *arguments], text=True)
+
+
+def local_bytes(path):
+    usage = cuobjdump("--dump-resource-usage", "-arch=sm_90", path)
+    found = re.findall(r"Function (\w+):\n.*STACK:(\d+) .*LOCAL:(\d+)", usage)
+    return {symbol: int(stack) + int(local) for symbol, stack, local in found}
+
+
+def compile_generated(source, path):
+    start = time.thread_time()
+    cubin, ptx = _nvrtc.compile_source(source, 90, "CUBIN", "PTX")
+    seconds = time.thread_time() - start
+    path.write_bytes(cubin)
+    return Compiled(ptx.decode(), local_bytes(path)["elemwise_fused"], seconds)
 
 
 @pytest.fixture(scope="module")
-def hot_kernels(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ptx")
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = pool.map(lambda name: compile_source(name, folder), SOURCES)
+def built_kernels():
+    library = _extension._cuda.__file__
+    local = local_bytes(library)
+    if not local:
+        pytest.skip("needs a build for sm_90")
+    entries = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", cuobjdump("-ptx", library), re.DOTALL))
+    assert entries.keys() <= local.keys()
+    names = subprocess.check_output(["c++filt", "-p", *entries], text=True).splitlines()
     hot = {
-        name: code for kernels in found for name, code in kernels.items() if not COLD.search(name)
+        name: Compiled(ptx, local[symbol])
+        for name, (symbol, ptx) in zip(names, entries.items(), strict=True)
+        if HOT.search(name) and not COLD.search(name)
     }
     assert len(hot) > 60
     return hot
 
 
+@pytest.fixture(scope="module")
+def generated_kernels(tmp_path_factory):
+    folder, sources = tmp_path_factory.mktemp("cubins"), generated_sources()
+    wanted = {name: sources[name][1] for name in COMPILED}
+    wanted |= {f"{name}-wide": sources[name][0] for name in [*fused_cases.HOT, "most-operands"]}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        compiled = pool.map(lambda name: compile_generated(wanted[name], folder / name), wanted)
+        return dict(zip(wanted, compiled, strict=True))
+
+
+@pytest.fixture(scope="module", params=["built", "generated"])
+def hot_kernels(request):
+    if not HAS_CUDA:
+        pytest.skip("needs a build with CUDA")
+    kernels = request.getfixturevalue(f"{request.param}_kernels")
+    if request.param == "built":
+        return kernels
+    return {name + end: kernels[name + end] for name in fused_cases.HOT for end in ("", "-wide")}
+
+
+def count_16_byte(operation, code):
+    return len(re.findall(rf"{operation}\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)", code.ptx))
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA")
 @pytest.mark.skipif(os.environ.get("ELEMWISE_CUDA") == "0", reason="ELEMWISE_CUDA=0")
 def test_the_library_is_built_and_loads():
@@ -73,18 +106,31 @@ def test_no_spills_and_no_local_memory(hot_kernels):
     assert [name for name, code in hot_kernels.items() if code.local_bytes] == []
 
 
-def test_16_byte_loads_and_stores(hot_kernels):
-    def count(operation, code):
-        return len(re.findall(rf"{operation}\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)", code.ptx))
-
-    for name, code in hot_kernels.items():
+@needs_cuda_build
+def test_16_byte_loads_and_stores(built_kernels):
+    for name, code in built_kernels.items():
+        loads, stores = count_16_byte("ld", code), count_16_byte("st", code)
         if "ElementParameters" in name or re.search(r"QuantizedBody<\d, (\d), 1, (?!\1)", name):
             # Chunks are sized for the widest operand, which may be a parameter.
-            assert count("ld", code) + count("st", code) >= 1, name
+            assert loads + stores >= 1, name
         else:
-            assert count("ld", code) >= 2, name
+            assert loads >= 2, name
             gives_bool = "Group)3" in name
-            assert gives_bool or count("st", code) >= 1, name
+            assert gives_bool or stores >= 1, name
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("name", fused_cases.HOT)
+def test_16_byte_loads_and_stores_in_hot_chains(generated_kernels, name):
+    source = generated_sources()[name][0]
+    elements = int(re.search(r"kElements = (\d+)", source)[1])
+    for operation, operands in [("ld", "Inputs"), ("st", "Outputs")]:
+        sizes = re.search(rf"{operands} = Chunks<kElements, (.*)>", source)[1].split(",")
+        chunks = [elements * int(size) for size in sizes]
+        # Only bytes beside float32 have shorter chunks.
+        assert min(chunks) >= (8 if name in ("image", "mixed-residual") else 16)
+        for code in (generated_kernels[name], generated_kernels[f"{name}-wide"]):
+            assert count_16_byte(operation, code) >= sum(chunk // 16 for chunk in chunks)
 
 
 def test_no_generic_addressing(hot_kernels):
@@ -100,6 +146,21 @@ def test_no_index_division(hot_kernels):
 
 
 def test_no_contraction_or_approximation(hot_kernels):
-    # Without a rounding mode, ptxas would be free to fuse a product and a sum.
     for name, code in hot_kernels.items():
-        assert not re.search(r"\b(mul|add|sub)\.f32|\.approx|\.ftz", code.ptx), name
+        assert not re.search(rf"{UNROUNDED}|\.approx|\.ftz", code.ptx), name
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("name", COMPILED)
+def test_nvrtc_compiles_with_every_product_and_sum_rounded(generated_kernels, name):
+    code = generated_kernels[name]
+    print(f"\n{name}: {code.cpu_seconds:.2f} CPU seconds, {code.local_bytes} local bytes")
+    assert ".target sm_90" in code.ptx
+    assert not re.search(UNROUNDED, code.ptx)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("name", fused_cases.HOT)
+def test_hot_chains_stay_quick_to_compile(generated_kernels, name):
+    # The time follows the length, which unlike it does not depend on the machine's load.
+    assert generated_kernels[name].ptx.count(";") < 3000

@@ -1,74 +1,49 @@
 """The CUDA launch planning and kernel bodies, run on the host under AddressSanitizer and UBSan."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
-from tests import native_build
+from tests import emulator_build, fused_cases, native_build
+from tests.emulator_build import FLAGS, emulator, generated_sources
 from tests.native_build import ROOT
-
-SOURCES = [
-    "csrc/cuda/*.cu",
-    "csrc/cuda/layout.cpp",
-    "csrc/cuda/program.cpp",
-    "csrc/plan/*.cpp",
-    "tests/native/emulator.cpp",
-]
-FLAGS = [
-    "-O1",
-    "-fno-schedule-insns",
-    "-fPIC",
-    "-shared",
-    "-fsanitize=address,undefined,float-cast-overflow",
-    "-fno-sanitize-recover=all",
-    "-I../../../tests/native/emulated",
-]
-
-
-@pytest.fixture(scope="module")
-def emulator():
-    return native_build.build("cuda-on-host", SOURCES, flags=FLAGS)
 
 
 def run_tests(library, *arguments):
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment = os.environ | {
-        "ELEMWISE_EMULATOR": str(library),
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # Python frees little at exit
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qxs",
-        "-p",
-        "tests.emulated_cuda",
-        "-p",
-        "no:cacheprovider",
-        *arguments,
-    ]
-    return subprocess.run(
-        command,
-        cwd=ROOT,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    options = ["-qxs", "-p", "tests.emulated_cuda", "-p", "no:cacheprovider"]
+    result = emulator_build.python(library, "-m", "pytest", *options, *arguments)
+    return result.returncode, result.stdout + result.stderr
 
 
-def test_kernel_tests_give_the_cpus_bits(emulator):
-    result = run_tests(emulator, "-m", "kernels")
-    assert result.returncode == 0, result.stdout[-6000:]
-    assert int(re.search(r"(\d+) emulated calls", result.stdout)[1]) > 10_000
+def test_kernel_tests_give_the_cpus_bits():
+    status, output = run_tests(emulator(), "-m", "kernels")
+    assert status == 0, output[-6000:]
+    assert int(re.search(r"(\d+) emulated calls", output)[1]) > 10_000
+
+
+@pytest.fixture(scope="module")
+def fused_reports():
+    sources = [source for pair in generated_sources().values() for source in pair]
+    library = emulator_build.build_generated(sources)
+    return emulator_build.run_fused_cases(ELEMWISE_GENERATED=str(library))
+
+
+@pytest.mark.parametrize("name", fused_cases.GENERATED)
+def test_generated_kernels_give_the_cpus_bits(fused_reports, name):
+    report = fused_reports[name]
+    assert report["error"] == ""
+    assert report["launches"] >= 2 * len(fused_cases.CASES[name].layouts)
+    assert report["skipped"] == 0
+
+
+@pytest.mark.parametrize("name", fused_cases.GENERATED)
+def test_shapes_layouts_and_numbers_share_one_kernel_for_each_index_width(name):
+    assert len(generated_sources()[name]) == 2
+
+
+@pytest.mark.parametrize("name", fused_cases.SINGLE_OPS)
+def test_a_program_of_one_op_needs_no_compiler(fused_reports, name):
+    assert (fused_reports[name]["error"], fused_reports[name]["launches"]) == ("", 0)
 
 
 @pytest.mark.parametrize(
@@ -89,23 +64,23 @@ def test_kernel_tests_give_the_cpus_bits(emulator):
     ],
     ids=["overrun", "gap"],
 )
-def test_a_planted_indexing_error_is_caught(emulator, name, original, planted, symptom):
+def test_a_planted_indexing_error_is_caught(name, original, planted, symptom):
     source = (ROOT / "csrc/cuda/kernels/grid.h").read_text()
     assert source.count(original) == 1
     overlay = ROOT / "build/native" / f"planted-{name}/cuda/kernels/grid.h"
     overlay.parent.mkdir(parents=True, exist_ok=True)
-    overlay.write_text(source.replace(original, planted))
+    native_build.write_if_changed(overlay, source.replace(original, planted))
     # Only trilu is rebuilt; the library's other symbols come from the sound one.
     library = native_build.build(
         f"planted-{name}",
-        ["csrc/cuda/triangle.cu", "tests/native/emulator.cpp"],
+        ["csrc/cuda/triangle.cu"],
         flags=[*FLAGS, "-I."],
-        libraries=[emulator],
+        libraries=[emulator()],
     )
-    result = run_tests(
+    status, output = run_tests(
         library,
         "tests/test_triangle.py::test_every_diagonal",
         "tests/test_triangle.py::test_overlapping_operands",
     )
-    assert result.returncode != 0
-    assert symptom in result.stdout
+    assert status != 0
+    assert symptom in output

@@ -32,10 +32,12 @@ def _built_with() -> str:
 
 BUILT_WITH = _built_with()
 
-from torch_elemwise import _C  # noqa: E402
+from torch_elemwise import _C, _nvrtc  # noqa: E402
 
 HAS_CUDA = bool(torch.version.cuda and importlib.util.find_spec("torch_elemwise._cuda"))
 if HAS_CUDA:
-    _C.set_runner("cuda", importlib.import_module("torch_elemwise._cuda").runner)
+    _cuda = importlib.import_module("torch_elemwise._cuda")
+    _cuda.set_compiler(_nvrtc.cached_cubin)
+    _C.set_runner("cuda", _cuda.runner)
 
 __all__ = ["BUILT_WITH", "HAS_CUDA", "_C"]

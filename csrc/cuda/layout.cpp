@@ -22,7 +22,7 @@ Divisor<Index> make_divisor(uint64_t value) {
 // The input that is contiguous along another dimension than the output, and that dimension.
 std::pair<int, int> find_transposed(const Request& request, BodyShape body, int rank) {
   const Loop& loop = request.loop;
-  for (int i = 1; i <= body.stageable && loop.sizes[0] >= kShortestTileSide; ++i) {
+  for (int i = request.outputs; i <= body.stageable && loop.sizes[0] >= kShortestTileSide; ++i) {
     const Argument& argument = request.arguments[i];
     const int size = size_of(argument.dtype);
     if (argument.tensor == nullptr || argument.tensor->strides[0] <= size) continue;
@@ -59,12 +59,13 @@ Access choose_access(const Request& request, int index, const Shape<Index>& shap
                      const GridOperand<Index>& operand, int elements) {
   const Argument& argument = request.arguments[index];
   if (argument.tensor == nullptr) return Access::kConstant;
-  if (index != 0 && is_repeated(request.loop, argument, elements)) return Access::kRepeated;
+  const bool is_input = index >= request.outputs;
+  if (is_input && is_repeated(request.loop, argument, elements)) return Access::kRepeated;
   const uint64_t size = size_of(argument.dtype), packet = std::min<uint64_t>(16, size * elements);
   uint64_t misalignment = reinterpret_cast<uintptr_t>(operand.data) - shape.lead * size;
   if (operand.flat && !shape.tiled) {
     if (misalignment % packet == 0) return Access::kVector;
-    return index == 0 ? Access::kScalar : Access::kShifted;
+    return is_input ? Access::kShifted : Access::kScalar;
   }
   for (int dim = 1; dim < operand.rank; ++dim) misalignment |= operand.strides[dim];
   const bool stays_in_row = shape.tiled || shape.sizes[0].value % elements == 0;

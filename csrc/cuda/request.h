@@ -23,8 +23,9 @@ struct Argument {
 struct Request {
   const Loop& loop;
   const Context& context;
-  SmallVector<Argument> arguments;  // the output first
+  SmallVector<Argument> arguments;  // the outputs first
   bool fixed_dims = false;          // the body gives dimensions 0 and 1 a meaning
+  int outputs = 1;
 
   // Appends an input node, or a constant node converted to `type`.
   void add(const Node& node, DType type) {
@@ -45,6 +46,8 @@ void run(const Triangle& triangle, const Context& context);
 template <class T>
 void run_step(const Request& request, Op op, DType type);
 void run_cast(const Request& request);
-void run_quantized(const Program& program, const Loop& loop, const Context& context);
+// False, with nothing done, unless the program is that of one quantized op.
+bool try_quantized(const Program& program, const Loop& loop, const Context& context);
+void run_fused(const Program& program, const Loop& loop, const Context& context);
 
 }  // namespace elemwise::cuda

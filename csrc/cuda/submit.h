@@ -14,8 +14,8 @@ void submit_with(const Body& body, const Request& request, int stageable) {
   for (int64_t outer = 0; outer < outer_count(request.loop); ++outer) {
     Kernel<Body, Index> kernel;
     kernel.body = body;
-    const GridSize size =
-        plan_grid(request, shape, outer, kernel.shape, kernel.operands, kernel.staged);
+    const GridSize size = plan_grid(request, shape, outer, kernel.grid.shape, kernel.grid.operands,
+                                    kernel.grid.staged);
     launch(kernel, size.blocks, Body::kTableBytes + size.tile_bytes, request.context.stream);
   }
 }

@@ -9,6 +9,13 @@ namespace elemwise::cuda {
 template <int kSize>
 using Raw = typename Integers<kSize>::Unsigned;
 
+// A chunk is 16 bytes of the narrowest operand, and no more than 32 of the widest.
+constexpr int chunk_length(int size_a, int size_b) {
+  const int narrow = size_a < size_b ? size_a : size_b, wide = size_a + size_b - narrow;
+  const int length = 16 / narrow < 32 / wide ? 16 / narrow : 32 / wide;
+  return length < 4 ? 4 : length;
+}
+
 // What one instruction moves.
 template <int kWords>
 struct alignas(4 * kWords) Packet {
@@ -43,6 +50,30 @@ struct Chunk {
   ELEMWISE_INLINE void shift_down() {
     ELEMWISE_UNROLLED
     for (int i = kDropped; i < kWords; ++i) words[i - kDropped] = words[i];
+  }
+
+  // Drops the first element and appends `value`.
+  ELEMWISE_INLINE void push(Raw<kSize> value) {
+    Chunk<4, kWords + 2> longer = Chunk<4, kWords + 2>::from_words(*this);
+    longer.words[kWords] = uint32_t(value);
+    longer.words[kWords + 1] = uint32_t(uint64_t{value} >> 32);
+    ELEMWISE_UNROLLED
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (kSize < 4) {
+        words[i] = longer.words[i] >> 8 * kSize | longer.words[i + 1] << (32 - 8 * kSize);
+      } else {
+        words[i] = longer.words[i + kSize / 4];
+      }
+    }
+  }
+
+  // The words of a chunk of another length, cut short or padded with zeros.
+  template <class Other>
+  static ELEMWISE_INLINE Chunk from_words(const Other& other) {
+    Chunk chunk{};
+    ELEMWISE_UNROLLED
+    for (int i = 0; i < lesser(kWords, Other::kWords); ++i) chunk.words[i] = other.words[i];
+    return chunk;
   }
 
   static ELEMWISE_INLINE Chunk from_aligned(const char* at) {
@@ -94,37 +125,65 @@ ELEMWISE_INLINE Raw<kSize> load_raw(const char* at) {
   return *reinterpret_cast<const Raw<kSize>*>(at);
 }
 
-// Steps through a chunk's elements, from one row into the next.
+// Steps through a chunk's elements four at a time, from one row into the next.
 template <class Index>
-struct Cursor {
-  const Shape<Index>& shape;
-  const GridOperand<Index>& operand;
-  Index row, col, offset;
+class Cursor {
+ public:
+  struct Offsets {
+    Index of[4];  // meaningless for elements that do not exist
+  };
 
   ELEMWISE_INLINE Cursor(const Site<Index>& site, const GridOperand<Index>& operand)
-      : shape(site.shape),
-        operand(operand),
-        row(site.row),
-        col(site.col),
-        offset(shape.row_offset(operand, row) + col * operand.strides[0]) {}
+      : shape_(site.shape), operand_(operand), next_row_(site.row), next_col_(site.col) {}
 
-  ELEMWISE_INLINE char* next() {
-    if (col == shape.sizes[0].value) {
-      col = 0;
-      offset = shape.row_offset(operand, ++row);
+  // Loops over rows rather than elements, so that there is one copy of row_offset to compile.
+  ELEMWISE_INLINE Offsets next() {
+    const Index stride = operand_.strides[0];
+    Offsets offsets{};
+    ELEMWISE_ROLLED
+    for (int found = 0; found < 4;) {
+      if (left_in_row_ == 0) {
+        offset_ = shape_.row_offset(operand_, next_row_++) + next_col_ * stride;
+        left_in_row_ = shape_.sizes[0].value - next_col_;
+        next_col_ = 0;
+      }
+      ELEMWISE_UNROLLED
+      for (int i = 0; i < 4; ++i)
+        offsets.of[i] = i < found ? offsets.of[i] : offset_ + (i - found) * stride;
+      const int taken = int(lesser<Index>(left_in_row_, 4 - found));
+      offset_ += taken * stride;
+      left_in_row_ -= taken;
+      found += taken;
     }
-    char* const at = operand.data + offset;
-    ++col;
-    offset += operand.strides[0];
-    return at;
+    return offsets;
   }
+
+ private:
+  const Shape<Index>& shape_;
+  const GridOperand<Index>& operand_;
+  Index next_row_, next_col_, left_in_row_ = 0, offset_ = 0;
 };
 
-template <int kSize, class Index>
-ELEMWISE_INLINE char* address(const Site<Index>& site, const GridOperand<Index>& operand) {
+// Four elements, of which `count` exist. The others are zero.
+template <int kSize, class Offsets>
+ELEMWISE_INLINE Chunk<kSize, 4> gather(const char* data, const Offsets& offsets, int count) {
+  Chunk<kSize, 4> group{};
+  ELEMWISE_UNROLLED
+  for (int i = 0; i < 4; ++i) group.set(i, i < count ? load_raw<kSize>(data + offsets.of[i]) : 0);
+  return group;
+}
+
+template <class Index>
+ELEMWISE_INLINE char* address(const Site<Index>& site, const GridOperand<Index>& operand,
+                              int size) {
   return operand.data +
-         (operand.flat ? site.first * kSize
+         (operand.flat ? site.first * size
                        : site.shape.row_offset(operand, site.row) + site.col * operand.strides[0]);
+}
+
+template <class Index>
+ELEMWISE_INLINE const char* staged_address(const Site<Index>& site, int size) {
+  return site.staged_tile + site.tile_row * site.shape.tile_pitch + site.tile_col * size;
 }
 
 // The values of a repeated operand in a chunk's first and last rows.
@@ -144,7 +203,7 @@ ELEMWISE_INLINE Chunk<kSize, kCount> load_chunk(const Site<Index>& site,
   using Result = Chunk<kSize, kCount>;
   const bool whole = site.count == kCount;
   if (operand.access == Access::kVector && whole)
-    return Result::from_aligned(address<kSize>(site, operand));
+    return Result::from_aligned(address(site, operand, kSize));
   Result chunk{};
   if (operand.access == Access::kConstant || site.count == 0) return chunk;
   if (operand.access == Access::kRepeated) {
@@ -155,10 +214,7 @@ ELEMWISE_INLINE Chunk<kSize, kCount> load_chunk(const Site<Index>& site,
     for (int i = 0; i < kCount; ++i) chunk.set(i, i < split ? first : last);
     return chunk;
   }
-  if (operand.access == Access::kStaged) {
-    return Result::from_aligned(site.staged_tile + site.tile_row * site.shape.tile_pitch +
-                                site.tile_col * kSize);
-  }
+  if (operand.access == Access::kStaged) return Result::from_aligned(staged_address(site, kSize));
   const bool interior = site.first >= kCount && site.first + 2 * kCount <= site.shape.count;
   if (operand.access == Access::kShifted && interior)
     return Result::from_misaligned(operand.data + site.first * kSize);
@@ -167,10 +223,7 @@ ELEMWISE_INLINE Chunk<kSize, kCount> load_chunk(const Site<Index>& site,
   Cursor<Index> cursor(site, operand);
   ELEMWISE_ROLLED
   for (int done = 0; done < kCount; done += 4) {
-    Chunk<kSize, 4> group{};
-    ELEMWISE_UNROLLED
-    for (int i = 0; i < 4; ++i)
-      group.set(i, done + i < site.count ? load_raw<kSize>(cursor.next()) : 0);
+    const auto group = gather<kSize>(operand.data, cursor.next(), site.count - done);
     chunk.template shift_down<kSize>();
     ELEMWISE_UNROLLED
     for (int i = 0; i < kSize; ++i) chunk.words[Result::kWords - kSize + i] = group.words[i];
@@ -182,13 +235,15 @@ template <int kSize, int kCount, class Index>
 ELEMWISE_INLINE void store_chunk(const Site<Index>& site, const GridOperand<Index>& operand,
                                  Chunk<kSize, kCount> chunk) {
   if (operand.access == Access::kVector && site.count == kCount)
-    return chunk.to_aligned(address<kSize>(site, operand));
+    return chunk.to_aligned(address(site, operand, kSize));
   Cursor<Index> cursor(site, operand);
   ELEMWISE_ROLLED
   for (int done = 0; done < site.count; done += 4) {
+    const auto offsets = cursor.next();
     ELEMWISE_UNROLLED
     for (int i = 0; i < 4; ++i) {
-      if (done + i < site.count) *reinterpret_cast<Raw<kSize>*>(cursor.next()) = chunk.get(i);
+      if (done + i < site.count)
+        *reinterpret_cast<Raw<kSize>*>(operand.data + offsets.of[i]) = chunk.get(i);
     }
     chunk.template shift_down<kSize>();
   }

@@ -120,12 +120,52 @@ ELEMWISE_INLINE auto with_size(DType dtype, Function function) {
   }
 }
 
+template <class T, class Index>
+ELEMWISE_INLINE T constant_of(const GridOperand<Index>& operand) {
+  return bit_cast<T>(Raw<sizeof(T)>(operand.constant));
+}
+
 template <class T>
 ELEMWISE_INLINE T load_one(const char* at, DType dtype) {
   return with_size<kAnySize>(dtype, [&](auto size) {
     Chunk<decltype(size)::value, 4> chunk{};
     chunk.set(0, load_raw<decltype(size)::value>(at));
     return decode<T, 1>(chunk, dtype)[0];
+  });
+}
+
+// Zero points and diagonals are integers, which spares their kernels the code for floats.
+template <int kSize>
+ELEMWISE_INLINE int64_t integer_of(Raw<kSize> bits, DType dtype) {
+  return kSize == 1 && dtype == DType::kUInt8 ? int64_t(bits) : int64_t(Signed<Raw<kSize>>(bits));
+}
+
+ELEMWISE_INLINE int64_t load_integer(const char* at, DType dtype) {
+  return with_size<kAnySize>(dtype, [&](auto size) {
+    return integer_of<decltype(size)::value>(load_raw<decltype(size)::value>(at), dtype);
+  });
+}
+
+// Four elements of any size, in the first words. Only the loads branch on the size: a whole
+// load_chunk for each size would multiply the time that a kernel takes to compile.
+template <class Index>
+ELEMWISE_INLINE Chunk<8, 4> load_any_chunk(const Site<Index>& site,
+                                           const GridOperand<Index>& operand) {
+  using Result = Chunk<8, 4>;
+  const auto from_aligned = [&](const char* at) {
+    return with_size<kAnySize>(operand.dtype, [&](auto size) {
+      return Result::from_words(Chunk<decltype(size)::value, 4>::from_aligned(at));
+    });
+  };
+  const int bytes = size_of(operand.dtype);
+  if (operand.access == Access::kVector && site.count == 4)
+    return from_aligned(address(site, operand, bytes));
+  if (operand.access == Access::kConstant || site.count == 0) return {};
+  if (operand.access == Access::kStaged) return from_aligned(staged_address(site, bytes));
+
+  const auto offsets = Cursor<Index>(site, operand).next();
+  return with_size<kAnySize>(operand.dtype, [&](auto size) {
+    return Result::from_words(gather<decltype(size)::value>(operand.data, offsets, site.count));
   });
 }
 
@@ -136,26 +176,22 @@ struct Fetched {
 
   template <class Index>
   static ELEMWISE_INLINE Fetched at(const Site<Index>& site, const GridOperand<Index>& operand) {
-    return with_size<kSize>(operand.dtype, [&](auto size) {
-      const auto chunk = load_chunk<decltype(size)::value, kCount>(site, operand);
-      Fetched fetched{};
-      ELEMWISE_UNROLLED
-      for (int i = 0; i < decltype(chunk)::kWords; ++i) fetched.held.words[i] = chunk.words[i];
-      return fetched;
-    });
+    if constexpr (kSize == kAnySize) {
+      return {load_any_chunk(site, operand)};
+    } else {
+      return {load_chunk<kSize, kCount>(site, operand)};
+    }
   }
 
   template <class T, class Index>
   ELEMWISE_INLINE Values<T, kCount> values(const GridOperand<Index>& operand) const {
     if (operand.access == Access::kConstant) {
-      const auto constant = bit_cast<Computed<T>>(Raw<sizeof(T)>(operand.constant));
+      const auto constant = constant_of<Computed<T>>(operand);
       return Values<T, kCount>::of([&](int) { return constant; });
     }
     return with_size<kSize>(operand.dtype, [&](auto size) {
-      Chunk<decltype(size)::value, kCount> chunk;
-      ELEMWISE_UNROLLED
-      for (int i = 0; i < decltype(chunk)::kWords; ++i) chunk.words[i] = held.words[i];
-      return decode<T, kCount>(chunk, operand.dtype);
+      return decode<T, kCount>(Chunk<decltype(size)::value, kCount>::from_words(held),
+                               operand.dtype);
     });
   }
 };

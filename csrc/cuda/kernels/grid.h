@@ -20,7 +20,8 @@ namespace elemwise::cuda {
 using namespace elemwise::ELEMWISE_TARGET;
 
 inline constexpr int kThreads = 256;
-// Kernel parameters are limited to 4 KiB. The host loops over any further dimensions.
+// This keeps a single op within 4 KiB of kernel parameters. The host loops over any further
+// dimensions.
 inline constexpr int kMaxGridRank = 16;
 
 // Division by a multiplication and a shift (Granlund and Montgomery). Dividends and divisors have
@@ -87,6 +88,15 @@ struct Shape {
     }
     return offset;
   }
+};
+
+// What launch planning fills in. The operands come last, so that a Grid starts with the bytes of
+// one that has fewer.
+template <class Index, int kOperands>
+struct Grid {
+  Shape<Index> shape;
+  int staged;  // the operand that is staged, in a tiled shape
+  GridOperand<Index> operands[kOperands];
 };
 
 // Where one chunk lies.

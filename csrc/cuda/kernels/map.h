@@ -5,13 +5,6 @@
 
 namespace elemwise::cuda {
 
-// A chunk is 16 bytes of the narrowest operand, and no more than 32 of the widest.
-constexpr int chunk_length(int size_a, int size_b) {
-  const int narrow = size_a < size_b ? size_a : size_b, wide = size_a + size_b - narrow;
-  const int length = 16 / narrow < 32 / wide ? 16 / narrow : 32 / wide;
-  return length < 4 ? 4 : length;
-}
-
 template <Group kGroup, int kArity>
 struct OpsOf {
   static constexpr bool has(Op op) {

@@ -1,4 +1,4 @@
-// Loading scales and zero points, in either of two ways. Their constants are doubles.
+// Loading scales, as float32, and zero points, as int64, in either of two ways.
 #pragma once
 
 #include "cuda/kernels/format.h"
@@ -15,8 +15,12 @@ struct RowValues {
 };
 
 template <class T, class Index>
-ELEMWISE_INLINE T constant_of(const GridOperand<Index>& operand) {
-  return T(bit_cast<double>(operand.constant));
+ELEMWISE_INLINE T load_parameter(const GridOperand<Index>& operand, Index offset) {
+  if constexpr (kIsFloat<T>) {
+    return load_one<T>(operand.data + offset, operand.dtype);
+  } else {
+    return load_integer(operand.data + offset, operand.dtype);
+  }
 }
 
 // Every parameter is a constant or repeated.
@@ -25,24 +29,25 @@ struct RowParameters {
   template <class T, class Index>
   static ELEMWISE_INLINE RowValues<T> load(const Site<Index>& site,
                                            const GridOperand<Index>& operand) {
-    const int split = site.in_first_row(kCount);
-    const auto in_row = [&](Index row) {
-      return load_one<T>(operand.data + site.shape.row_offset(operand, row), operand.dtype);
-    };
-    const T first =
-        operand.access == Access::kConstant ? constant_of<T>(operand) : in_row(site.row);
-    return {
-        first,
-        operand.access != Access::kConstant && split < site.count ? in_row(site.row + 1) : first,
-        split};
+    RowValues<T> values{constant_of<T>(operand), constant_of<T>(operand),
+                        site.in_first_row(kCount)};
+    if (operand.access == Access::kConstant) return values;
+    ELEMWISE_ROLLED
+    for (int row = 0; row <= (values.split < site.count); ++row) {
+      values.last = load_parameter<T>(operand, site.shape.row_offset(operand, site.row + row));
+      if (row == 0) values.first = values.last;
+    }
+    return values;
   }
 
-  static ELEMWISE_INLINE RowValues<float> inverse(RowValues<float> x) {
-    return {1 / x.first, 1 / x.last, x.split};
+  template <class To, class T, class Function>
+  static ELEMWISE_INLINE RowValues<To> map(const RowValues<T>& x, Function function) {
+    return {function(x.first), function(x.last), x.split};
   }
 
-  static ELEMWISE_INLINE float largest(RowValues<float> x) {
-    return greater(magnitude(x.first), magnitude(x.last));
+  template <class T, class Test>
+  static ELEMWISE_INLINE bool all(const RowValues<T>& x, Test test) {
+    return test(x.first) & test(x.last);
   }
 };
 
@@ -51,19 +56,31 @@ struct ElementParameters {
   template <class T, class Index>
   static ELEMWISE_INLINE Values<T, kCount> load(const Site<Index>& site,
                                                 const GridOperand<Index>& operand) {
-    if (operand.access != Access::kConstant)
-      return Fetched<kAnySize, kCount>::at(site, operand).template values<T>(operand);
-    return Values<T, kCount>::of([&](int) { return constant_of<T>(operand); });
+    if (operand.access == Access::kConstant)
+      return Values<T, kCount>::of([&](int) { return constant_of<T>(operand); });
+    const Chunk<8, kCount> held = load_any_chunk(site, operand);
+    return with_size<kAnySize>(operand.dtype, [&](auto size) {
+      constexpr int kSize = decltype(size)::value;
+      const auto chunk = Chunk<kSize, kCount>::from_words(held);
+      if constexpr (kIsFloat<T>) {
+        return decode<T, kCount>(chunk, operand.dtype);
+      } else {
+        return Values<T, kCount>::of(
+            [&](int i) { return integer_of<kSize>(chunk.get(i), operand.dtype); });
+      }
+    });
   }
 
-  static ELEMWISE_INLINE Values<float, kCount> inverse(const Values<float, kCount>& x) {
-    return Values<float, kCount>::of([&](int i) { return 1 / x[i]; });
+  template <class To, class T, class Function>
+  static ELEMWISE_INLINE Values<To, kCount> map(const Values<T, kCount>& x, Function function) {
+    return Values<To, kCount>::of([&](int i) { return function(x[i]); });
   }
 
-  static ELEMWISE_INLINE float largest(const Values<float, kCount>& x) {
-    float result = 0;
+  template <class T, class Test>
+  static ELEMWISE_INLINE bool all(const Values<T, kCount>& x, Test test) {
+    bool result = true;
     ELEMWISE_UNROLLED
-    for (int i = 0; i < kCount; ++i) result = greater(result, magnitude(x[i]));
+    for (int i = 0; i < kCount; ++i) result &= test(x[i]);
     return result;
   }
 };

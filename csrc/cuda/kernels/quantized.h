@@ -2,13 +2,15 @@
 // fake_quantize dequantize again. A stage that a call lacks has a scale of 1 or is switched off.
 #pragma once
 
+#include "cuda/kernels/lookup.h"
 #include "cuda/kernels/op_switch.h"
 #include "cuda/kernels/parameters.h"
-#include "plan/quant_range.h"
+#include "cuda/kernels/quantize_one.h"
 
 namespace elemwise::cuda {
 
-// Positions among the operands. A scale is followed by its zero point. Constants are doubles.
+// Positions among the operands. A scale is followed by its zero point. A constant kX or kY is a
+// double.
 enum QuantizedOperand { kResult, kX, kXScale, kOutScale = 4, kY = 6, kYScale };
 
 struct QuantizedStages {
@@ -16,20 +18,6 @@ struct QuantizedStages {
   bool quantizes, dequantizes_result;
   QuantRange range;
 };
-
-// `scaled` is the real value times the inverse scale. In float32 the zero point and the range must
-// be small; the low bits of a sum then give the integer, sparing the slow conversion unit.
-template <class Exact>
-ELEMWISE_INLINE int32_t quantize_one(float scaled, Exact zero_point, QuantRange range) {
-  scaled = nan_to_zero(scaled);
-  if constexpr (kIsFloat32<Exact>) {
-    const float shift = rounding_shift<float>();
-    const float bounded = limit(scaled, range.min - zero_point, range.max - zero_point);
-    return int32_t(to_bits(bounded + shift + zero_point) - to_bits(shift));
-  } else {
-    return int32_t(limit<double>(round_even(scaled) + zero_point, range.min, range.max));
-  }
-}
 
 template <int kArity, bool kAll>
 struct QuantizedOps {
@@ -95,7 +83,7 @@ struct QuantizedBody : QuantizedStages {
   static ELEMWISE_INLINE Values<Stored, kCount> stored_values(const Held& held,
                                                               const GridOperand<Index>& operand) {
     if (operand.access != Access::kConstant) return held.template values<Stored>(operand);
-    return Values<Stored, kCount>::of([&](int) { return constant_of<Stored>(operand); });
+    return Values<Stored, kCount>::of([&](int) { return Stored(constant_of<double>(operand)); });
   }
 
   // Calls function(zero points), in float32 if that is exact, which only the device can tell.
@@ -103,11 +91,14 @@ struct QuantizedBody : QuantizedStages {
   static ELEMWISE_INLINE auto with_zero_points(const Site<Index>& site,
                                                const GridOperand<Index>& operand,
                                                Function function) {
+    const auto loaded = Parameters::template load<int64_t>(site, operand);
     if constexpr (!kGeneral) {
-      const auto narrow = Parameters::template load<float>(site, operand);
-      if (Parameters::largest(narrow) <= 0x1p21f) return function(narrow);
+      const auto is_small = [](uint64_t x) { return x + kSmallZeroPoint <= 2 * kSmallZeroPoint; };
+      if (Parameters::all(loaded, is_small))
+        return function(
+            Parameters::template map<float>(loaded, [](int64_t x) { return float(int32_t(x)); }));
     }
-    return function(Parameters::template load<double>(site, operand));
+    return function(Parameters::template map<double>(loaded, [](int64_t x) { return double(x); }));
   }
 
   template <class Index>
@@ -125,7 +116,8 @@ struct QuantizedBody : QuantizedStages {
   ELEMWISE_INLINE Values<int32_t, kCount> quantized(const Site<Index>& site,
                                                     const GridOperand<Index>* parameters,
                                                     const Values<float, kCount>& real) const {
-    const auto inverse = Parameters::inverse(Parameters::template load<float>(site, parameters[0]));
+    const auto inverse = Parameters::template map<float>(
+        Parameters::template load<float>(site, parameters[0]), [](float x) { return 1 / x; });
     auto scaled = Values<float, kCount>::of([&](int i) { return real[i] * inverse[i]; });
     if (range.ties_away)
       scaled = Values<float, kCount>::of([&](int i) { return round_away(scaled[i]); });
@@ -136,13 +128,9 @@ struct QuantizedBody : QuantizedStages {
   }
 };
 
-// One 8-bit operand with per-tensor parameters: each thread works out one entry of a table.
-struct TableBody : QuantizedStages {
-  static constexpr int kOperands = 6, kTableBytes = kThreads, kStagedSize = 1, kElements = 16,
-                       kUnroll = 4;
-  static_assert(kThreads == 256);
-
-  using Fetch = Chunk<1, kElements>;
+// One 8-bit operand with per-tensor parameters.
+struct TableBody : QuantizedStages, Lookup {
+  static constexpr int kOperands = 6;
 
   // The C library's sin and cos would give the kernel a stack.
   static constexpr bool has(Op op) {
@@ -152,7 +140,7 @@ struct TableBody : QuantizedStages {
   template <class Index>
   ELEMWISE_INLINE void prepare(const GridOperand<Index>* operands, int thread, char* table) const {
     const auto scale = [&](int at) { return sole_value<float>(operands[at]); };
-    const auto zero_point = [&](int at) { return sole_value<double>(operands[at + 1]); };
+    const auto zero_point = [&](int at) { return double(sole_value<int64_t>(operands[at + 1])); };
     const int q = operands[kX].dtype == DType::kInt8 ? int8_t(thread) : thread;
     const Values<float, 1> real{{float(q - zero_point(kXScale)) * scale(kXScale)}};
     const float scaled = apply_op<TableBody, float>(op, &real)[0] * (1 / scale(kOutScale));
@@ -160,25 +148,11 @@ struct TableBody : QuantizedStages {
         quantize_one(range.ties_away ? round_away(scaled) : scaled, zero_point(kOutScale), range));
   }
 
-  template <class Index>
-  ELEMWISE_INLINE Fetch fetch(const Site<Index>& site, const GridOperand<Index>* operands) const {
-    return load_chunk<1, kElements>(site, operands[kX]);
-  }
-
-  template <class Index>
-  ELEMWISE_INLINE void finish(const Site<Index>& site, const GridOperand<Index>* operands,
-                              const Fetch& fetched, const char* table) const {
-    Fetch result{};
-    ELEMWISE_UNROLLED
-    for (int i = 0; i < kElements; ++i) result.set(i, table[fetched.get(i)]);
-    store_chunk(site, operands[kResult], result);
-  }
-
  private:
   template <class T, class Index>
   static ELEMWISE_INLINE T sole_value(const GridOperand<Index>& operand) {
     return operand.access == Access::kConstant ? constant_of<T>(operand)
-                                               : load_one<T>(operand.data, operand.dtype);
+                                               : load_parameter<T>(operand, Index{0});
   }
 };
 

@@ -53,7 +53,7 @@ struct TriangleBody {
                               Index row) const {
     int64_t diagonal = int64_t(operand.constant);
     if (operand.access != Access::kConstant)
-      diagonal = load_one<int64_t>(operand.data + shape.row_offset(operand, row), operand.dtype);
+      diagonal = load_integer(operand.data + shape.row_offset(operand, row), operand.dtype);
     const int64_t rows = shape.sizes[1].value, cols = shape.sizes[0].value;
     const int64_t in_matrix = row - shape.sizes[1].divide(row) * rows;
     return in_matrix + limit(diagonal, -rows, cols) + !upper;  // limited, so as not to overflow

@@ -1,0 +1,123 @@
+#include "cuda/fused/loader.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <stdexcept>
+
+#include "cuda/fused/recent.h"
+
+namespace elemwise::cuda {
+namespace {
+
+constexpr size_t kMostLoadedKernels = 1024;
+
+// Like the loaded kernels, it is never destroyed: Python and the driver may shut down first.
+Compiler& compiler = *new Compiler;
+
+[[noreturn]] void fail(const char* action, const char* cause) {
+  throw std::runtime_error(std::string("elemwise.fused: could not ") + action + ": " + cause);
+}
+
+void check(cudaError_t error, const char* action) {
+  if (error != cudaSuccess) fail(action, cudaGetErrorString(error));
+}
+
+void* driver_symbol(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr),
+        "reach the CUDA driver");
+  if (function == nullptr) fail("find a function in the CUDA driver", name);
+  return function;
+}
+
+// Looked up at first use: linking to the driver would keep the module from loading without one.
+struct Driver {
+#define X(name) decltype(&::name) name = reinterpret_cast<decltype(name)>(driver_symbol(#name));
+  X(cuGetErrorString)
+  X(cuModuleLoadData)
+  X(cuModuleGetFunction)
+  X(cuModuleUnload)
+  X(cuLaunchKernel)
+#undef X
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
+}
+
+void check(CUresult result, const char* action) {
+  if (result == CUDA_SUCCESS) return;
+  const char* cause = nullptr;
+  driver().cuGetErrorString(result, &cause);
+  fail(action, cause != nullptr ? cause : "unknown error");
+}
+
+int architecture_of(int device) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, device), "ask for the GPU's architecture");
+    return value;
+  };
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+         attribute(cudaDevAttrComputeCapabilityMinor);
+}
+
+class LoadedKernel {
+ public:
+  // `device` is the current one.
+  LoadedKernel(const std::string& cubin, int device) : device_(device) {
+    check(driver().cuModuleLoadData(&module_, cubin.data()), "load the kernel");
+    const CUresult found = driver().cuModuleGetFunction(&function_, module_, "elemwise_fused");
+    if (found != CUDA_SUCCESS) driver().cuModuleUnload(module_);
+    check(found, "find the kernel in its module");
+  }
+
+  // Launches may still be queued, and a CUDA graph may replay its own at any time.
+  ~LoadedKernel() {
+    int current;
+    if (is_in_a_graph_ || cudaGetDevice(&current) != cudaSuccess) return;
+    if (cudaSetDevice(device_) == cudaSuccess && cudaDeviceSynchronize() == cudaSuccess)
+      driver().cuModuleUnload(module_);
+    cudaSetDevice(current);
+  }
+
+  void launch(const void* parameters, uint32_t blocks, int shared_bytes, cudaStream_t stream) {
+    cudaStreamCaptureStatus capture;
+    check(cudaStreamIsCapturing(stream, &capture), "ask whether the stream is being captured");
+    if (capture != cudaStreamCaptureStatusNone) is_in_a_graph_ = true;
+    void* arguments[] = {const_cast<void*>(parameters)};
+    check(driver().cuLaunchKernel(function_, blocks, 1, 1, kThreads, 1, 1, shared_bytes, stream,
+                                  arguments, nullptr),
+          "launch the kernel");
+  }
+
+ private:
+  const int device_;
+  CUmodule module_;
+  CUfunction function_;
+  std::atomic<bool> is_in_a_graph_ = false;
+};
+
+Recent<LoadedKernel>& loaded = *new Recent<LoadedKernel>(kMostLoadedKernels);
+
+}  // namespace
+
+void set_compiler(Compiler function) { compiler = std::move(function); }
+
+void launch_fused(const Recipe& recipe, bool wide, const void* parameters, uint32_t blocks,
+                  int shared_bytes, void* stream) {
+  int device;
+  check(cudaGetDevice(&device), "ask for the current device");
+  // The driver needs a current context, which a new thread has only after this.
+  check(cudaSetDevice(device), "select the device");
+  const auto kernel = loaded.get(recipe.key(wide) + std::to_string(device), [&] {
+    return std::make_shared<LoadedKernel>(
+        compiler(generate_source(recipe, wide), architecture_of(device)), device);
+  });
+  kernel->launch(parameters, blocks, shared_bytes, static_cast<cudaStream_t>(stream));
+}
+
+}  // namespace elemwise::cuda

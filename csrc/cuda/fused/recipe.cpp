@@ -1,0 +1,200 @@
+#include "cuda/fused/recipe.h"
+
+#include "cuda/kernels/format.h"
+#include "cuda/kernels/lookup.h"
+#include "cuda/kernels/quantize_one.h"
+#include "plan/short_forms.h"
+
+namespace elemwise::cuda {
+namespace {
+
+using Value = Recipe::Value;
+constexpr DType kFloat32 = DType::kFloat32, kFloat64 = DType::kFloat64;
+
+// A costly step has about this many times the code of a cheap one.
+constexpr int kCostlyWeight = 8;
+// Past this weight for a whole chunk, compiling takes long and the kernel is bound by arithmetic.
+constexpr int kMostUnrolledWeight = 320;
+// A lookup takes about as long as steps of this weight.
+constexpr int kLookupWeight = 4;
+// A thread takes a second chunk if the first has no more than this of loads to keep in flight.
+constexpr int kFewBytes = 32;
+
+class Writer {
+ public:
+  Writer(const Program& program, Recipe& recipe)
+      : program_(program), recipe_(recipe), values_(program.nodes.size()) {}
+
+  void write() {
+    for (size_t id = 0; id < program_.nodes.size(); ++id) {
+      const Node& node = program_.nodes[id];
+      if (node.kind == Node::Kind::kStep) values_[id] = write_step(node);
+      if (node.kind != Node::Kind::kInput) continue;
+      const uint16_t position = node.operand - program_.outputs.size();
+      values_[id] = recipe_.inputs[position] = {node.kind, node.dtype, position};
+    }
+    for (NodeId id : program_.outputs) recipe_.outputs.push_back(values_[id]);
+    while (recipe_.constants.size() < 2 || recipe_.constants.size() % 2 != 0)
+      recipe_.constants.push_back(0);
+  }
+
+ private:
+  bool is_constant(NodeId id) const { return program_.nodes[id].kind == Node::Kind::kConstant; }
+
+  Number number(NodeId id) const {
+    return Number::load(&program_.nodes[id].element, program_.nodes[id].dtype);
+  }
+
+  Value constant(const Number& value, DType dtype) {
+    const uint16_t position = recipe_.constants.size();
+    const uint64_t element = value.to_element(dtype);
+    recipe_.constants.push_back(uint32_t(element));
+    if (size_of(dtype) == 8) recipe_.constants.push_back(uint32_t(element >> 32));
+    return {Node::Kind::kConstant, dtype, position};
+  }
+
+  // Each use of a constant has words of its own, converted here rather than by every thread.
+  Value argument(NodeId id, DType type) {
+    return is_constant(id) ? constant(number(id), type) : values_[id];
+  }
+
+  Value step(Op op, DType type, DType dtype, std::initializer_list<Value> args) {
+    Recipe::Step step{op, type, {}, {Node::Kind::kStep, dtype, uint16_t(recipe_.steps.size())}};
+    std::copy(args.begin(), args.end(), step.args);
+    recipe_.steps.push_back(step);
+    return step.result;
+  }
+
+  Value write_step(const Node& node) {
+    if (node.op == Op::dequantize) return dequantize(node);
+    if (node.op == Op::quantize) return quantize(node);
+    const Op op = short_form(program_, node);
+    // A cast converts once, whatever its type.
+    const DType type = op == Op::cast ? compute_type(node.dtype) : node.type;
+    Value args[3] = {};
+    for (int i = 0; i < info(op).arity; ++i) args[i] = argument(node.args[i], type);
+    return step(op, type, node.dtype, {args[0], args[1], args[2]});
+  }
+
+  // The type in which a zero point meets values of `stored` with no rounding but the result's. A
+  // number is checked against the quantized dtype beforehand, so its value does not change this.
+  DType exact_type(DType stored, NodeId zero_point) const {
+    const bool is_small = is_constant(zero_point)
+                              ? std::abs(number(zero_point).to_double()) <= kSmallZeroPoint
+                              : size_of(program_.nodes[zero_point].dtype) <= 2;
+    return (size_of(stored) <= 2 || stored == kFloat32) && is_small ? kFloat32 : kFloat64;
+  }
+
+  Value dequantize(const Node& node) {
+    const auto [q, scale, zero_point] = node.args;
+    const DType exact = exact_type(program_.nodes[q].dtype, zero_point);
+    const Value difference =
+        step(Op::sub, exact, exact, {argument(q, exact), argument(zero_point, exact)});
+    return step(Op::mul, kFloat32, node.dtype, {difference, argument(scale, kFloat32)});
+  }
+
+  Value inverse_scale(NodeId scale) {
+    if (!is_constant(scale)) return step(Op::reciprocal, kFloat32, kFloat32, {values_[scale]});
+    const float rounded = bit_cast<float>(uint32_t(number(scale).to_element(kFloat32)));
+    return constant(Number(double{1 / rounded}), kFloat32);
+  }
+
+  Value quantize(const Node& node) {
+    const auto [real, scale, zero_point] = node.args;
+    const Value scaled = step(node.range.ties_away ? Op::product_away : Op::mul, kFloat32, kFloat32,
+                              {argument(real, kFloat32), inverse_scale(scale)});
+    const DType exact = exact_type(node.dtype, zero_point);
+    const Number range(int64_t(uint32_t(node.range.min) | uint64_t(node.range.max) << 32));
+    return step(Op::quantize, exact, node.dtype,
+                {scaled, argument(zero_point, exact), constant(range, DType::kInt64)});
+  }
+
+  const Program& program_;
+  Recipe& recipe_;
+  SmallVector<Value> values_;  // of the nodes that are not constants
+};
+
+int weight_of(const Recipe& recipe) {
+  int weight = 0;
+  for (const Recipe::Step& step : recipe.steps)
+    weight += info(step.op).cost == Cost::Costly ? kCostlyWeight : 1;
+  return weight;
+}
+
+int chunk_length_of(const Recipe& recipe) {
+  int narrowest = 8, widest = 1;
+  for (const auto* operands : {&recipe.outputs, &recipe.inputs}) {
+    for (const Value& operand : *operands) {
+      narrowest = std::min(narrowest, size_of(operand.dtype));
+      widest = std::max(widest, size_of(operand.dtype));
+    }
+  }
+  return chunk_length(narrowest, widest);
+}
+
+template <class Index>
+size_t grid_bytes(size_t operands) {
+  return sizeof(Grid<Index, 1>) + (operands - 1) * sizeof(GridOperand<Index>);
+}
+
+template <class T>
+void append_bytes(std::string& bytes, const SmallVector<T>& items) {
+  static_assert(std::has_unique_object_representations_v<T>, "padding would differ at random");
+  const size_t count = items.size();
+  bytes.append(reinterpret_cast<const char*>(&count), sizeof count);
+  bytes.append(reinterpret_cast<const char*>(items.begin()), count * sizeof(T));
+}
+
+}  // namespace
+
+Recipe::Recipe(const Program& program, int operand_count)
+    : inputs(operand_count - program.outputs.size()) {
+  Writer(program, *this).write();
+}
+
+std::string Recipe::key(bool wide) const {
+  std::string bytes(1, wide);
+  bytes.reserve(32 + (outputs.size() + inputs.size()) * sizeof(Value) +
+                steps.size() * sizeof(Step));
+  append_bytes(bytes, outputs);
+  append_bytes(bytes, inputs);
+  append_bytes(bytes, steps);
+  return bytes;
+}
+
+bool Recipe::uses_table() const {
+  const auto is_one_byte = [](const SmallVector<Value>& operands) {
+    return operands.size() == 1 && size_of(operands[0].dtype) == 1;
+  };
+  return is_one_byte(outputs) && is_one_byte(inputs) && weight_of(*this) >= kLookupWeight;
+}
+
+bool Recipe::is_long() const {
+  return weight_of(*this) * chunk_length_of(*this) > kMostUnrolledWeight;
+}
+
+int Recipe::table_bytes() const { return uses_table() ? Lookup::kTableBytes : 0; }
+
+size_t Recipe::parameter_bytes(bool wide) const {
+  const size_t operands = outputs.size() + inputs.size();
+  return (wide ? grid_bytes<uint64_t>(operands) : grid_bytes<uint32_t>(operands)) +
+         constants.size() * sizeof(uint32_t);
+}
+
+BodyShape Recipe::body_shape() const {
+  const int operands = outputs.size() + inputs.size();
+  if (uses_table()) {
+    return {operands, Lookup::kElements, Lookup::kUnroll * kThreads, Lookup::kStagedSize,
+            operands - 1};
+  }
+  const int elements = chunk_length_of(*this);
+  int bytes = 0, staged_size = inputs.size() == 0 ? 1 : size_of(inputs[0].dtype);
+  for (const Value& input : inputs) {
+    bytes += elements * size_of(input.dtype);
+    if (size_of(input.dtype) != staged_size) staged_size = kAnySize;
+  }
+  const int unroll = bytes <= kFewBytes && !is_long() ? 2 : 1;
+  return {operands, elements, unroll * kThreads, staged_size, operands - 1};
+}
+
+}  // namespace elemwise::cuda

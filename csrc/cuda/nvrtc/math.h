@@ -1,0 +1,1 @@
+// The math functions are built into NVRTC.

@@ -1,0 +1,186 @@
+// Runs csrc/cuda/fused/loader.cpp over a mock of the CUDA runtime and driver. A module may only be
+// launched on its own device while it is loaded, and only be unloaded after a wait.
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cassert>
+#include <cstdio>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "cuda/fused/loader.h"
+
+using namespace elemwise;
+
+struct CUmod_st {
+  int device;
+  bool loaded = true, queued = false, captured = false;
+};
+
+namespace {
+
+std::mutex mutex;
+std::vector<std::unique_ptr<CUmod_st>> modules;
+std::atomic<int> compiles;
+std::atomic<bool> refuses_cubins;
+thread_local int current_device;
+thread_local bool has_context, is_capturing;
+
+CUresult load(CUmodule* module, const void* cubin) {
+  const std::lock_guard lock(mutex);
+  assert(has_context);
+  assert(static_cast<const char*>(cubin) == std::to_string(90 - current_device));
+  if (refuses_cubins) return CUDA_ERROR_INVALID_IMAGE;
+  *module = modules.emplace_back(new CUmod_st{current_device}).get();
+  return CUDA_SUCCESS;
+}
+
+CUresult get_function(CUfunction* function, CUmodule module, const char*) {
+  *function = reinterpret_cast<CUfunction>(module);
+  return CUDA_SUCCESS;
+}
+
+CUresult unload(CUmodule module) {
+  const std::lock_guard lock(mutex);
+  assert(module->loaded && !module->queued && !module->captured);
+  assert(module->device == current_device);
+  module->loaded = false;
+  return CUDA_SUCCESS;
+}
+
+CUresult launch(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                unsigned, CUstream, void**, void**) {
+  const std::lock_guard lock(mutex);
+  const auto module = reinterpret_cast<CUmodule>(function);
+  assert(has_context && module->loaded && module->device == current_device);
+  (is_capturing ? module->captured : module->queued) = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult describe(CUresult, const char** text) {
+  *text = "a bad image";
+  return CUDA_SUCCESS;
+}
+
+// Each number gives another kernel, and `constant` does not.
+void run(int number, double constant = 1, bool wide = false) {
+  constexpr DType kFloat32 = DType::kFloat32;
+  Program program;
+  NodeId value = program.input(1, kFloat32);
+  for (int bit = 0; bit < 12; ++bit) {
+    value = program.step(number >> bit & 1 ? Op::add : Op::mul, kFloat32, kFloat32,
+                         {value, program.constant(Number(constant), kFloat32)});
+  }
+  program.outputs = {value};
+  cuda::launch_fused(cuda::Recipe(program, 2), wide, nullptr, 1, 0, nullptr);
+  assert(has_context);
+}
+
+int loaded_count() {
+  return std::count_if(modules.begin(), modules.end(), [](auto& module) { return module->loaded; });
+}
+
+void each_device_and_width_compiles_once() {
+  for (double constant : {1.0, 2.5}) {
+    for (int device : {0, 1}) {
+      current_device = device;
+      for (bool wide : {false, true}) run(0, constant, wide);
+    }
+  }
+  assert(compiles == 4);
+}
+
+void a_failure_is_named_and_not_remembered() {
+  refuses_cubins = true;
+  try {
+    run(1);
+    assert(false);
+  } catch (const std::runtime_error& error) {
+    assert(error.what() == std::string("elemwise.fused: could not load the kernel: a bad image"));
+  }
+  refuses_cubins = false;
+  run(1);
+}
+
+void old_kernels_are_unloaded_unless_a_graph_has_them() {
+  is_capturing = true;
+  run(1);
+  is_capturing = false;
+  const int before = compiles;
+  for (int number = 2; number < 1202; ++number) {
+    run(number);
+    run(0);  // which therefore stays
+    assert(current_device == 1);
+  }
+  assert(compiles == before + 1200 && loaded_count() == 1024 + 1);
+}
+
+void threads_share_kernels() {
+  std::vector<std::thread> threads;
+  for (int i = 0; i < 4; ++i) {
+    threads.emplace_back([i] {
+      current_device = i % 2;
+      for (int number = 2000; number < 2200; ++number) run(number);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  assert(loaded_count() == 1024 + 1);
+}
+
+}  // namespace
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
+                                             unsigned long long, cudaDriverEntryPointQueryResult*) {
+  const std::map<std::string, void*> functions = {{"cuModuleLoadData", (void*)load},
+                                                  {"cuModuleGetFunction", (void*)get_function},
+                                                  {"cuModuleUnload", (void*)unload},
+                                                  {"cuLaunchKernel", (void*)launch},
+                                                  {"cuGetErrorString", (void*)describe}};
+  *function = functions.at(name);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = current_device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  current_device = device;
+  has_context = true;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  const std::lock_guard lock(mutex);
+  for (const auto& module : modules) module->queued &= module->device != current_device;
+  return cudaSuccess;
+}
+
+// Device 0 is an sm_90, and device 1 an sm_89.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? 9 - device : 9 * device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+const char* cudaGetErrorString(cudaError_t) { return "unused"; }
+
+int main() {
+  cuda::set_compiler([](const std::string&, int architecture) {
+    ++compiles;
+    return std::to_string(architecture);
+  });
+  each_device_and_width_compiles_once();
+  a_failure_is_named_and_not_remembered();
+  old_kernels_are_unloaded_unless_a_graph_has_them();
+  threads_share_kernels();
+  std::puts("passed");
+}

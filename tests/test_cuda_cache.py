@@ -1,0 +1,170 @@
+"""Generated kernels on disk and in memory."""
+
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import torch_elemwise
+from tests.native_build import ROOT
+from torch_elemwise import _nvrtc
+from torch_elemwise._extension import HAS_CUDA
+
+pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="needs a build with CUDA")
+SOURCE = """#include "cuda/kernels/fused.h"
+extern "C" __global__ void twice(float* x) { *x = elemwise::scalar::add(*x, *x); }
+"""
+
+
+@pytest.fixture(scope="module")
+def cubin():
+    (cubin,) = _nvrtc.compile_source(SOURCE, 90, "CUBIN")
+    assert cubin.startswith(b"\x7fELF")
+    return cubin
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ELEMWISE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    seen, original = [], _nvrtc.compile_source
+
+    def counted(*arguments):
+        seen.append(arguments)
+        return original(*arguments)
+
+    monkeypatch.setattr(_nvrtc, "compile_source", counted)
+    return seen
+
+
+def test_the_second_call_reads_the_disk(cubin, compiles, folder):
+    assert [_nvrtc.cached_cubin(SOURCE, 90) for _ in range(2)] == [cubin, cubin]
+    assert len(compiles) == len(list(folder.iterdir())) == 1
+
+
+def test_the_default_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("ELEMWISE_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    _nvrtc.cached_cubin(SOURCE, 90)
+    assert len(list(tmp_path.glob("torch_elemwise/*.cubin"))) == 1
+
+
+def test_the_key_covers_all_that_decides_the_cubin(compiles, monkeypatch):
+    headers = {**_nvrtc._headers(), "math.h": "// changed"}
+    for source, architecture in [(SOURCE, 90), (SOURCE + "\n", 90), (SOURCE, 80)]:
+        _nvrtc.cached_cubin(source, architecture)
+    for name, value in [
+        ("_headers", lambda: headers),
+        ("_OPTIONS", (*_nvrtc._OPTIONS, "-DCHANGED")),
+        ("_version", lambda: (99, 0)),
+    ]:
+        monkeypatch.setattr(_nvrtc, name, value)
+        _nvrtc.cached_cubin(SOURCE, 90)
+    assert len(compiles) == 6
+
+
+DAMAGE = {
+    "empty": lambda entry: b"",
+    "cut-in-the-checksum": lambda entry: entry[:9],
+    "cut-after-the-checksum": lambda entry: entry[:32],
+    "cut-short": lambda entry: entry[:-1],
+    "longer": lambda entry: entry + b"\0",
+    "one-bit": lambda entry: entry[:500] + bytes([entry[500] ^ 1]) + entry[501:],
+    "zeros": lambda entry: bytes(len(entry)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_replaced(cubin, compiles, folder, damage):
+    _nvrtc.cached_cubin(SOURCE, 90)
+    (path,) = folder.iterdir()
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert [_nvrtc.cached_cubin(SOURCE, 90) for _ in range(2)] == [cubin, cubin]
+    assert len(compiles) == 2
+
+
+def test_an_entry_under_the_wrong_name_is_refused(cubin, folder):
+    _nvrtc.cached_cubin(SOURCE, 90)
+    (path,) = folder.iterdir()
+    assert _nvrtc.cached_cubin(SOURCE, 80) != cubin
+    (other,) = set(folder.iterdir()) - {path}
+    other.replace(path)
+    assert _nvrtc.cached_cubin(SOURCE, 90) == cubin
+
+
+def test_a_folder_in_an_entrys_place(cubin, folder):
+    _nvrtc.cached_cubin(SOURCE, 90)
+    (path,) = folder.iterdir()
+    path.unlink()
+    path.mkdir()
+    assert _nvrtc.cached_cubin(SOURCE, 90) == cubin
+    assert list(folder.iterdir()) == [path]
+
+
+def test_a_cache_that_cannot_be_written(cubin, compiles, folder):
+    folder.write_text("")  # unlike a permission, this stops root too
+    assert [_nvrtc.cached_cubin(SOURCE, 90) for _ in range(2)] == [cubin, cubin]
+    assert len(compiles) == 2
+
+
+def test_writers_readers_and_a_vandal_at_once(cubin, folder, monkeypatch):
+    monkeypatch.setattr(_nvrtc, "compile_source", lambda *_: [cubin])  # many more turns
+    _nvrtc.cached_cubin(SOURCE, 90)
+    (path,) = folder.iterdir()
+
+    def turn(number):
+        if number % 3 == 0:
+            path.write_bytes(cubin[:number])
+        return _nvrtc.cached_cubin(SOURCE, 90)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(turn, range(600))) == {cubin}
+    assert list(folder.iterdir()) == [path]
+
+
+def test_processes_that_have_only_the_package_share_a_cache(cubin, folder, tmp_path):
+    shutil.copytree(Path(torch_elemwise.__file__).parent, tmp_path / "torch_elemwise")
+    code = f"""
+from torch_elemwise import _nvrtc
+assert _nvrtc.__file__.startswith({str(tmp_path)!r})
+print(_nvrtc.cached_cubin({SOURCE!r}, 90).hex())
+"""
+
+    def run(_):
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert set(map(bytes.fromhex, pool.map(run, range(2)))) == {cubin}
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_a_failed_compile_says_why_and_leaves_nothing(folder):
+    with pytest.raises(RuntimeError, match=r"(?s)elemwise.fused.*COMPILATION.*nonsense"):
+        _nvrtc.cached_cubin("nonsense x;", 90)
+    with pytest.raises(RuntimeError, match=r"(?s)INVALID_OPTION.*gpu-architecture"):
+        _nvrtc.cached_cubin(SOURCE, 12)
+    assert not folder.exists()
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+def test_loaded_kernels_over_a_mock_driver(tmp_path):
+    sources = ["loader", "recipe", "source"]
+    sources = [f"csrc/cuda/fused/{name}.cpp" for name in sources]
+    sources += ["csrc/plan/number.cpp", "tests/native/mock_driver.cpp"]
+    options = [
+        "-std=c++17",
+        "-Icsrc",
+        "--cudart=none",
+        "--no-device-link",
+        "-Xcompiler=-fsanitize=thread",
+    ]
+    subprocess.run(["nvcc", *options, *sources, "-o", tmp_path / "program"], cwd=ROOT, check=True)
+    result = subprocess.run([tmp_path / "program"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr[-4000:]
