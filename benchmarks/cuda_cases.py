@@ -115,8 +115,56 @@ def int8_cases(side: int) -> Iterator[Case]:
         )
 
 
+def gelu_chain(x: Tensor) -> Tensor:
+    return 0.5 * x * (1.0 + torch.tanh(0.7978845608028654 * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def int8_residual(x: Tensor, y: Tensor) -> Tensor:
+    return te.quantize(torch.relu(te.dequantize(x, *X) + te.dequantize(y, *Y)), *OUT)
+
+
+def fused_cases(side: int) -> Iterator[Case]:
+    def halves(*shape: int) -> Tensor:
+        return values(*shape, dtype=torch.bfloat16)
+
+    def rope_inputs() -> list[Tensor]:
+        x, turned = (halves(1, side, side // 64, 64).transpose(1, 2) for _ in range(2))
+        return [x, halves(1, 1, side, 64), turned, halves(1, 1, side, 64)]
+
+    chains: dict[str, tuple[Function, Callable[[], list[Tensor]]]] = {
+        "gelu chain": (gelu_chain, lambda: [values(side, side)]),
+        "swiglu": (
+            lambda gate, up: torch.nn.functional.silu(gate) * up,
+            lambda: [halves(side, side), halves(side, side)],
+        ),
+        "rmsnorm tail": (
+            lambda x, variance, weight: weight * (x * torch.rsqrt(variance + 1e-5)).bfloat16(),
+            lambda: [values(side, side), values(side, 1).abs(), halves(side)],
+        ),
+        "rope": (lambda x, cos, turned, sin: x * cos + turned * sin, rope_inputs),
+        "scores plus mask": (
+            lambda x, mask: x * 0.125 + mask,
+            lambda: [values(64, side // 8, side // 8), values(side // 8, side // 8)],
+        ),
+        "image normalisation": (
+            lambda x, mean, std: (x / 255 - mean) / std,
+            lambda: [values(side, side, 3, dtype=torch.uint8), values(3), torch.rand(3) + 0.5],
+        ),
+    }
+    for name, (chain, inputs) in chains.items():
+        yield case(f"fused {name}", inputs, te.fuse(chain), chain, copy=0.85)
+    yield case(
+        "fused int8 residual",
+        lambda: [octets(2 * side, side), octets(2 * side, side)],
+        te.fuse(int8_residual),
+        per_tensor(lambda x, y: torch.relu(x + y)),
+        copy=0.85,
+    )
+
+
 def cases(side: int = 8192) -> Iterator[Case]:
     """At the default size an operand has 128 MiB or more; an H100's L2 cache has 50."""
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         yield from float_cases(side, dtype)
     yield from int8_cases(side)
+    yield from fused_cases(side)
