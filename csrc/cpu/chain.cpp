@@ -32,10 +32,14 @@ class Linker {
   bool converts(int value) const {
     return is_input(value) && args_.in[value].dtype != DType::kFloat32;
   }
+  bool is_read_as_halves(Op op, int value) const {
+    return reads_halves(op) && is_input(value) && is_half(args_.in[value].dtype) &&
+           !args_.in[value].repeated;
+  }
   bool is_spilled(int value) const { return spilled_ >> value & 1; }
   StageOperand slot(int value) { return {reinterpret_cast<char*>(slots_[value]), 0, 0}; }
 
-  // One argument of a link is held in the accumulator, and the others must be float32 in memory.
+  // One argument of a link is held in the accumulator, and the others are read from memory.
   void choose_held(int index) {
     const Chain::Link& link = chain_.links[index];
     const int previous = index == 0 ? -2 : Chain::kFirstLink + index - 1;
@@ -52,7 +56,8 @@ class Linker {
     for (int arg = 0; arg < info(link.op).arity; ++arg) {
       const int value = link.args[arg];
       const bool is_link = value >= Chain::kFirstLink;
-      if (arg == held ? is_link && value != previous : is_link || converts(value))
+      const bool is_readable = !is_link && (!converts(value) || is_read_as_halves(link.op, value));
+      if (arg == held ? is_link && value != previous : !is_readable)
         spilled_ |= uint64_t{1} << value;
     }
   }
@@ -65,7 +70,7 @@ class Linker {
   void add_link(int index) {
     const Chain::Link& link = chain_.links[index];
     StageOperand others[2] = {};
-    int other_count = 0, singles = 0;
+    int other_count = 0, form = kFloat32s;
     for (int arg = 0; arg < info(link.op).arity; ++arg) {
       const int value = link.args[arg];
       const bool is_constant = value == Chain::kConstant,
@@ -76,7 +81,9 @@ class Linker {
         return {const_cast<char*>(reinterpret_cast<const char*>(link.constants + arg)), 0, 0};
       };
       if (arg != held_[index]) {
-        singles |= single << other_count;
+        form |= single << other_count;
+        if (!in_slot && is_read_as_halves(link.op, value))
+          form = args_.in[value].dtype == DType::kFloat16 ? kFloat16s : kBFloat16s;
         others[other_count++] = in_memory();
       } else if (value != accumulated_) {
         is_constant || in_slot ? add(set_.load[int(DType::kFloat32)][single], in_memory())
@@ -84,7 +91,7 @@ class Linker {
       }
     }
     if (link.op != Op::cast)
-      add(set_.apply[int(link.op)][held_[index]][singles], others[0], others[1]);
+      add(set_.apply[int(link.op)][held_[index]][form], others[0], others[1]);
     accumulated_ = Chain::kFirstLink + index;
     if (is_half(link.dtype) && index + 1 < chain_.link_count) add(set_.round[int(link.dtype)], {});
     if (is_spilled(accumulated_)) add(set_.spill, slot(accumulated_));

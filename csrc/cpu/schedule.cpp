@@ -16,6 +16,11 @@ constexpr size_t kShortProgram = 5;
 // A transposed operand needs a tile that is long in both directions.
 constexpr int64_t kTransposedScale = 4;
 
+// A row of results that cost this much is worth a larger buffer, which often holds all of it, and
+// otherwise another order of tiles.
+constexpr int kWorthKeeping = 3;
+constexpr int64_t kComputedRowScale = 8;
+
 class Scheduler {
  public:
   Scheduler(const Lowered& lowered, const Loop& loop, Schedule& schedule)
@@ -27,6 +32,7 @@ class Scheduler {
   // False if the buffers do not fit in the scratch memory.
   bool run(int64_t buffer_elements, int64_t max_tile) {
     int64_t capacity = max_tile, max_cols = max_tile, max_rows = max_tile;
+    bool computes_rows = false;
     for (size_t i = 0; i < instructions_.size(); ++i) {
       const Placement& place = classify(i);
       if (!place.buffered) continue;
@@ -34,8 +40,10 @@ class Scheduler {
         capacity = buffer_elements * (tiling_.transposed ? kTransposedScale : 1);
       } else {
         (place.varies_by_col ? max_cols : max_rows) = buffer_elements;
+        computes_rows |= place.varies_by_col && instructions_[i].cost >= kWorthKeeping;
       }
     }
+    if (computes_rows) max_cols *= kComputedRowScale;
     tiling_.fit(loop_, capacity, max_cols, max_rows);
     return assign_buffers();
   }
@@ -115,7 +123,6 @@ class Scheduler {
 // Tiles follow each other in memory order, unless another order lets rows of results that took
 // real work serve many tiles in turn.
 void order_dimensions(const Lowered& lowered, const Loop& loop, Schedule& schedule) {
-  constexpr int kWorthReordering = 3;
   std::iota(schedule.order, schedule.order + loop.rank, 0);
   const auto saving = [&](int dim) {
     int cost = 0;
@@ -124,7 +131,7 @@ void order_dimensions(const Lowered& lowered, const Loop& loop, Schedule& schedu
       if (place.varies_by_col && !(place.varying_dims >> dim & 1))
         cost += lowered.instructions[i].cost;
     }
-    return cost < kWorthReordering ? 0 : cost;
+    return cost < kWorthKeeping ? 0 : cost;
   };
   for (int sorted = 1; sorted < loop.rank; ++sorted) {
     uint8_t* dim = schedule.order + sorted;

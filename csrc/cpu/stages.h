@@ -27,13 +27,18 @@ constexpr bool has_stages(Op op) {
   return op < Op::dequantize && (info(op).cost == Cost::Cheap || info(op).arity == 1);
 }
 
+// What a stage's other arguments may be. Those of a ternary op take a bit each.
+enum StageForm { kFloat32s, kSingle, kFloat16s, kBFloat16s };
+
+constexpr bool reads_halves(Op op) { return info(op).family == Family::Arithmetic; }
+constexpr int form_count(Op op) { return reads_halves(op) ? 4 : 1 << (info(op).arity - 1); }
+
 struct StageSet {
   int block;
   // Runs stages that end with `finish` on each block. `cols` is at least `block`.
   void (*run)(const Stage* stages, int64_t rows, int64_t cols);
 
-  // [op][which argument is the accumulator][a bit for each other one that is a single value]. The
-  // others are float32 in memory. A predicate gives 0 or 1.
+  // [op][which argument is the accumulator][form]. A predicate gives 0 or 1.
   StageFunction apply[kOpCount][3][4];
   StageFunction load[kDTypeCount][2];  // [dtype][whether it is a single value]
   StageFunction round[kDTypeCount];    // to a half's precision

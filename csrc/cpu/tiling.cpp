@@ -13,6 +13,9 @@ constexpr int64_t kSmallestUsefulTile = 256;
 // The rows of a transposed tile: enough to use whole cache lines of the transposed operand.
 constexpr int64_t kTransposedRows = 32;
 
+// The rows of a tile that skips a dimension. The next tiles fill its gaps while they are in cache.
+constexpr int64_t kInterleavedRows = 32;
+
 // The dimension along which some operand is contiguous while it is strided along dimension 0.
 int transposed_dim(const Loop& loop, const int* element_sizes) {
   for (int i = 0; i < loop.operand_count; ++i) {
@@ -61,6 +64,9 @@ Tiling::Tiling(const Loop& loop, const int* element_sizes, int block, int64_t ca
       !(inner % block != 0 && is_periodic(loop, element_sizes, capacity))) {
     row_dim = outer;
     transposed = turned > 0;
+    // As with attention heads: a few short rows, and then a long dimension.
+    const bool is_small = loop.rank > 2 && inner * loop.sizes[1] < 4 * kSmallestUsefulTile;
+    if (!transposed && is_small && loop.sizes[2] > 2 * loop.sizes[1]) row_dim = 2;
     return;
   }
   for (int64_t cols = inner; col_dims < loop.rank && cols <= capacity / 2; ++col_dims) {
@@ -77,6 +83,7 @@ void Tiling::fit(const Loop& loop, int64_t capacity, int64_t max_cols, int64_t m
   const int64_t unit = whole == 1 ? kMaxBlock : kMaxBlock / std::gcd<int64_t>(whole, kMaxBlock);
   col_extent = even_extent(loop.sizes[col_dims - 1], cols / whole, unit);
   if (row_dim >= 0) {
+    if (row_dim > 1 && !transposed) max_rows = std::min(max_rows, kInterleavedRows);
     const int64_t rows = std::min(capacity / col_extent, max_rows);
     row_extent = even_extent(loop.sizes[row_dim], rows, transposed ? kTransposedRows : 1);
   }

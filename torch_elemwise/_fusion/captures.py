@@ -37,13 +37,17 @@ class Place(NamedTuple):
     key: Any
 
 
+def is_constant(value: Any) -> bool:
+    return isinstance(value, _CONSTANTS) or (
+        is_number(value) and not isinstance(value, SYMBOLIC_NUMBERS)
+    )
+
+
 def fingerprint(value: Any) -> Any:
     """What a trace may have taken from a value. If this changes, so may the program."""
     if isinstance(value, Tensor):
         return value.dtype
-    if isinstance(value, SYMBOLIC_NUMBERS):
-        return type(value)
-    if isinstance(value, _CONSTANTS) or is_number(value):
+    if is_constant(value):
         return (type(value), value or str(value))  # as text, -0.0 differs from 0.0
     return (type(value), len(value) if isinstance(value, _SEQUENCES + _MAPPINGS) else None)
 

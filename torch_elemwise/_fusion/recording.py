@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_elemwise._dispatch import call_fused
 from torch_elemwise._extension import _C
-from torch_elemwise._fusion.captures import Place, fingerprint, read_places
+from torch_elemwise._fusion.captures import Place, fingerprint, is_constant, read_places
 from torch_elemwise._fusion.trace import Trace
 from torch_elemwise._fusion.traced import TracedTensor
 from torch_elemwise._program import kind_of
@@ -41,6 +41,7 @@ class Recording:
         names += [derived.name for derived in trace.derived]
         self.position = {name: i for i, name in enumerate(names)}
         self.inputs = [self.position[name] for name in inputs]
+        self._takes_all = self.inputs == list(range(len(names)))
         self.derived = trace.derived
         self.output_count = len(outputs)
         self.container: Any = type(result) if is_sequence else None
@@ -53,7 +54,9 @@ class Recording:
         return values
 
     def run(self, sources: Sequence[Any]) -> Any:
-        results = call_fused(tuple([sources[i] for i in self.inputs]), self.text)
+        if not self._takes_all:
+            sources = [sources[i] for i in self.inputs]
+        results = call_fused(tuple(sources), self.text)
         if self.container is None:
             return results[0]
         results = [results[i] for i in range(self.output_count)]  # a torch.fx proxy has no length
@@ -82,7 +85,7 @@ class Replay:
         values = read_places(places, roots)
         # What the function itself changes, such as a count of its calls, cannot be a condition.
         self._expected = [
-            (i, before[i])
+            (i, values[i] if is_constant(values[i]) else self, before[i])
             for i in range(len(roots), len(values))
             if fingerprint(values[i]) == before[i]
         ]
@@ -101,16 +104,18 @@ class Replay:
         self._promotion: tuple[object, ...] | None = None
         if trace.saw_promotion:
             self._promotion = _promotion_of(sources)
-        self._is_direct = not (places or self._readers or recording.derived or self._promotion)
+        self._is_only_watching = not (self._readers or recording.derived or self._promotion)
 
     def sources(self, arguments: Sequence[Any], roots: Sequence[Any]) -> Sequence[Any] | None:
         """None if the function might now do something else."""
-        if self._is_direct:
+        if self._is_only_watching and not self._places:
             return arguments
         values = read_places(self._places, roots)
-        for position, expected in self._expected:
-            if fingerprint(values[position]) != expected:
+        for position, constant, expected in self._expected:
+            if values[position] is not constant and fingerprint(values[position]) != expected:
                 return None
+        if self._is_only_watching:
+            return arguments
         for first, second in self._aliases:
             if values[first] is not values[second]:
                 return None

@@ -35,7 +35,7 @@ struct Stages<std::index_sequence<kPart...>> {
     }
   }
 
-  template <Op kOp, class Formula, int kHeld, int kSingles>
+  template <Op kOp, class Formula, int kHeld, int kForm>
   static void apply(ELEMWISE_STAGE) {
     constexpr int kArity = info(kOp).arity;
     const char* const others[] = {kArity > 1 ? stage->operands[0].at(row, col) : nullptr,
@@ -44,9 +44,10 @@ struct Stages<std::index_sequence<kPart...>> {
       const auto arg = [&](int i) ELEMWISE_LAMBDA {
         if (i == kHeld) return held;
         const int other = i - (i > kHeld);
-        return kSingles >> other & 1
-                   ? splat<F32>(ELEMWISE_TARGET::load<float>(others[other]))
-                   : ELEMWISE_TARGET::load<F32>(others[other] + part * sizeof(F32));
+        const int form = kArity == 3 ? kForm >> other & 1 : kForm;
+        if (form == cpu::kFloat16s) return read<DType::kFloat16>(others[other], false, part);
+        if (form == cpu::kBFloat16s) return read<DType::kBFloat16>(others[other], false, part);
+        return read<DType::kFloat32>(others[other], form == cpu::kSingle, part);
       };
       if constexpr (kArity == 1) return as_float(Formula::apply(arg(0)));
       if constexpr (kArity == 2) return as_float(Formula::apply(arg(0), arg(1)));
@@ -57,12 +58,9 @@ struct Stages<std::index_sequence<kPart...>> {
 
   template <DType kDType, bool kSingle>
   static void load(const Stage* stage, int64_t row, int64_t col, Accumulated<kPart>...) {
-    const Reader<float> reader(View{stage->operands[0].at(row, col), 0, kDType, kSingle});
-    const auto part = [&](size_t i) ELEMWISE_LAMBDA {
-      const int64_t start = i / kPerBlock * Block<F32>::kElements;
-      return reader.template read<Form<Repeats::kAny, kDType>>(start, 0).part[i % kPerBlock];
-    };
-    next(stage, row, col, part(kPart)...);
+    const char* const from = stage->operands[0].at(row, col);
+    const F32 first = read<kDType>(from, kSingle, 0);
+    next(stage, row, col, (kSingle ? first : read<kDType>(from, false, kPart))...);
   }
 
   template <DType kDType>
@@ -100,6 +98,13 @@ struct Stages<std::index_sequence<kPart...>> {
   }
 #undef ELEMWISE_STAGE
 
+  template <DType kDType>
+  static ELEMWISE_INLINE F32 read(const char* from, bool single, size_t part) {
+    const Reader<float> reader(View{const_cast<char*>(from), 0, kDType, single});
+    const int64_t start = part / kPerBlock * Block<F32>::kElements;
+    return reader.template read<Form<Repeats::kAny, kDType>>(start, 0).part[part % kPerBlock];
+  }
+
   template <class V>
   static ELEMWISE_INLINE F32 as_float(V x) {
     if constexpr (kIsFloat<V>) {
@@ -120,9 +125,9 @@ cpu::StageFunction erased(Function function) {
 
 template <Op kOp, class Formula, size_t... kForm>
 void add_apply_stages(cpu::StageSet& set, std::index_sequence<kForm...>) {
-  constexpr size_t kSingles = 1 << (info(kOp).arity - 1);
-  ((set.apply[int(kOp)][kForm / kSingles][kForm % kSingles] =
-        erased(ChainStages::apply<kOp, Formula, kForm / kSingles, kForm % kSingles>)),
+  constexpr size_t kForms = cpu::form_count(kOp);
+  ((set.apply[int(kOp)][kForm / kForms][kForm % kForms] =
+        erased(ChainStages::apply<kOp, Formula, kForm / kForms, kForm % kForms>)),
    ...);
 }
 
@@ -143,7 +148,8 @@ inline const cpu::StageSet& stage_set() {
     set.spill = erased(ChainStages::spill);
 #define X(op, arity, ...)                     \
   add_apply_stages<Op::op, formula::op##_op>( \
-      set, std::make_index_sequence<cpu::has_stages(Op::op) ? arity << (arity - 1) : 0>());
+      set,                                    \
+      std::make_index_sequence<cpu::has_stages(Op::op) ? arity * cpu::form_count(Op::op) : 0>());
     ELEMWISE_FORMULA_OPS(X)
 #undef X
     add_dtype_stages<DType::kBool>(set);
