@@ -92,7 +92,7 @@ def seconds_per_call(runner: Runner, calls: int, device: str) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def interleave(runners: Mapping[str, Runner], device: str) -> dict[str, list[float]]:
+def interleave(runners: Mapping[str, Runner], device: str, rounds: int) -> dict[str, list[float]]:
     calls = {
         name: int(BATCH_SECONDS / seconds_per_call(run, 2, device)) + 1
         for name, run in runners.items()
@@ -100,7 +100,7 @@ def interleave(runners: Mapping[str, Runner], device: str) -> dict[str, list[flo
     times: dict[str, list[float]] = {name: [] for name in runners}
     order = list(runners)
     shuffle = random.Random(0).shuffle
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         shuffle(order)  # so that none always follows the same one
         for name in order:
             times[name].append(seconds_per_call(runners[name], calls[name], device))
@@ -139,7 +139,7 @@ def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measur
         runners["one thread"] = on_one_thread(runners["ours"])
     runners["copy"] = copy_of_as_many_bytes([*inputs, *expected])
 
-    times = interleave(runners, device)
+    times = interleave(runners, device, ROUNDS)
     return Measurement(
         case.name,
         torch.get_num_threads(),

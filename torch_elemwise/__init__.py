@@ -64,6 +64,7 @@ from torch_elemwise._operations import (
     op_or,
     op_xor,
 )
+from torch_elemwise._optimize.entry import optimize
 from torch_elemwise._quantized import QUANTIZED_FORMS as _QUANTIZED_FORMS
 from torch_elemwise._quantized import dequantize, fake_quantize, quantize
 from torch_elemwise._triangle import tril, trilu, triu
@@ -115,6 +116,7 @@ __all__ = [
     "op_and",
     "op_or",
     "op_xor",
+    "optimize",
     "pow",
     "quantize",
     "reciprocal",

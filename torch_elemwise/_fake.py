@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_elemwise._calls import as_program, bind, triangle_arguments
+from torch_elemwise._calls import ProgramCall, as_program, bind, triangle_arguments
 from torch_elemwise._program import infer_types, kinds_of, parse
 from torch_elemwise._table import OPS, TRIANGLES
 from torch_elemwise._torch_private import assumed, require
@@ -179,13 +179,15 @@ def _triangle_layout(name: str, arguments: Sequence[Any]) -> Layout:
     return Layout(x.shape, _dense_strides(x.shape, order), order, x.dtype, device)
 
 
-def layouts_of(name: str, arguments: Sequence[Any], weak: int) -> list[Layout]:
-    if name in TRIANGLES:
-        return [_triangle_layout(name, arguments)]
-    call = as_program(name, arguments, weak)
+def _program_layouts(name: str, call: ProgramCall) -> list[Layout]:
     types = infer_types(call.text, kinds_of(call.inputs, call.weak))
-    _device(name, call.inputs)
-    views = list(map(_view, call.inputs, call.trailing or [0] * len(call.inputs)))
+    trailing = call.trailing or [0] * len(call.inputs)
+    views = {
+        i: _view(x, trailing[i])
+        for i, x in enumerate(call.inputs)
+        if isinstance(x, Tensor) and not _travels_by_value(x)
+    }
+    _device(name, [view.tensor for view in views.values()])
     rule = _stride_rule(name, call.inputs, call.weak)
     layouts = []
     for output, positions in zip(
@@ -193,11 +195,22 @@ def layouts_of(name: str, arguments: Sequence[Any], weak: int) -> list[Layout]:
     ):
         if name != "fused" and len(positions) == 8:  # both data operands come before any scale
             positions = [0, 3, 1, 2, 4, 5, 6, 7]
-        sources = [views[i] for i in positions if not _travels_by_value(views[i].tensor)]
+        sources = [views[i] for i in positions if i in views]
         shape = _broadcast(name, sources)
         device = _device(name, [view.tensor for view in sources])
         layouts.append(Layout(shape, *_strides(shape, sources, rule), types[output].result, device))
     return layouts
+
+
+def layouts_of_program(text: str, inputs: Sequence[Any]) -> list[Layout]:
+    """Inputs may be numbers."""
+    return _program_layouts("fused", ProgramCall(text, tuple(inputs), 0))
+
+
+def layouts_of(name: str, arguments: Sequence[Any], weak: int) -> list[Layout]:
+    if name in TRIANGLES:
+        return [_triangle_layout(name, arguments)]
+    return _program_layouts(name, as_program(name, arguments, weak))
 
 
 def fake_call(name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from torch_elemwise import _dispatch, _torch_private
 from torch_elemwise._after_import import after_import
@@ -16,6 +17,11 @@ from torch_elemwise._lowering import inductor
 from torch_elemwise._table import OPS
 
 _library = torch.library.Library("elemwise", "FRAGMENT")
+
+
+def _meet_dynamo() -> None:
+    inductor.tag_caches()
+    _torch_private.show_to_modes_under_dynamo(F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh)
 
 
 def _register_sharding() -> None:
@@ -32,6 +38,6 @@ def register(functions: Mapping[str, Callable[..., Any]]) -> None:
         torch.library.register_vmap(f"elemwise::{name}", partial(batched_call, name), lib=_library)
     _library.impl("fused", unfused_call, "Batched")
     _C.set_recorder(record)
-    after_import("torch._dynamo", inductor.tag_caches)
-    after_import("torch._inductor.decomposition", inductor.register)
+    after_import("torch._dynamo", _meet_dynamo)
+    after_import("torch._inductor.compile_fx", inductor.register)
     after_import("torch.distributed.tensor", _register_sharding)

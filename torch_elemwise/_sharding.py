@@ -92,6 +92,17 @@ def _assemble(
     return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
 
 
+def _offset(size: int, mesh: DeviceMesh, is_cut: Sequence[bool]) -> int:
+    """Where this rank's part of a dimension begins. Each cut is as torch.chunk's."""
+    offset = 0
+    for cuts, count, index in zip(is_cut, mesh.shape, mesh.get_coordinate() or (), strict=True):
+        if cuts:
+            chunk = -(-size // count)
+            offset += chunk * index
+            size = max(min(chunk, size - chunk * index), 0)
+    return offset
+
+
 def _sharded_triangle(name: str, arguments: Sequence[Any], layout: Layout) -> DTensor:
     x, diagonal, fill, upper = triangle_arguments(name, arguments)
     mesh = _mesh_of(name, [tensor for tensor in (x, diagonal, fill) if tensor is not None])
@@ -106,7 +117,7 @@ def _sharded_triangle(name: str, arguments: Sequence[Any], layout: Layout) -> DT
         fill = _local(fill, mesh, [Replicate()] * mesh.ndim)
     # A part's diagonal lies elsewhere in it. Past the corners all diagonals are alike, so bounding
     # it first keeps the sum from wrapping.
-    *_, row, column = _torch_private.offset_of_part(x.shape, mesh, placements)
+    row, column = (_offset(x.shape[dim], mesh, [cut == dim for cut in cuts]) for dim in (-2, -1))
     reach = x.shape[-2] + x.shape[-1]
     diagonal = call("cast", None, 0 if diagonal is None else diagonal, torch.int64)
     diagonal = call("add", None, call("clamp", None, diagonal, -reach, reach), row - column)

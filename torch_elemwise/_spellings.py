@@ -91,7 +91,8 @@ def _of_two_tensors(name: str) -> Spelling:
 
 
 def _on_bools(name: str) -> Spelling:
-    def spelling(op: Make, *operands: Any) -> Any:
+    def spelling(op: Make, input: Any, other: Any = None) -> Any:
+        operands = (input, other)[: OPS[name].arity]
         if not all(isinstance(x, bool) or getattr(x, "dtype", 0) == torch.bool for x in operands):
             raise Unfusable("bitwise ops fuse only on bool")
         return op(name, *operands)

@@ -83,8 +83,9 @@ def assumed(condition: Any) -> bool:
 
 def decompose_in_inductor(op: Any, function: Callable[..., Any]) -> None:
     """`function` may return NotImplemented, and Inductor then calls the op itself."""
-    from torch._inductor import decomposition
+    from torch._inductor import decomposition, lowering
 
+    lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False, override_decomp=True)
     decomposition.decompositions[op] = function
     decomposition.fast_random_decomps()[op] = function  # a cached copy
 
@@ -102,13 +103,43 @@ def replicates_implicitly() -> bool:
     return bool(DTensor._op_dispatcher._allow_implicit_replication)
 
 
-def offset_of_part(shape: Any, mesh: Any, placements: Any) -> tuple[int, ...]:
-    """Where this rank's part of a DTensor begins."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+def show_to_modes_under_dynamo(*functions: Callable[..., Any]) -> None:
+    """Dynamo hides some functions from __torch_function__ that eager mode shows to it."""
+    from torch._dynamo.variables.torch import get_overridable_functions
 
-    return compute_local_shape_and_global_offset(shape, mesh, placements)[1]
+    get_overridable_functions().update(functions)
 
 
 def require(condition: Any, message: str) -> None:
     """Raises now, or at run time if the condition depends on data."""
     torch._check(condition, lambda: message)
+
+
+def schema_of(target: object) -> Any:
+    """None for anything but an overload of an op."""
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def is_composite(op: Any) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def example_of(size: Any) -> int:
+    """A size's value for the example inputs, with no guard; 1 if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+def compile_forward_and_backward(
+    module: torch.fx.GraphModule, inputs: Any, compile_graph: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    """Hands `compile_graph` the ATen graphs of a graph that Dynamo has captured."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return aot_autograd(
+        fw_compiler=lambda graph, _: make_boxed_func(compile_graph(graph).forward),
+        # It recomputes pointwise work in the backward pass, so intermediates need not be kept.
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, inputs)

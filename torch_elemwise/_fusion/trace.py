@@ -161,13 +161,16 @@ class Trace(TorchFunctionMode):
         if not isinstance(target, TracedTensor) or target._name not in self.graph.steps:
             refuse(name, "it would change an argument or a captured tensor in place")
         if result.dtype != target.dtype:
-            if not torch.can_cast(result.dtype, target.dtype):
+            if (
+                target.dtype == torch.bool
+                or result.dtype.is_floating_point > target.dtype.is_floating_point
+            ):
                 raise RuntimeError(f"{name}: {result.dtype} cannot be cast to {target.dtype}")
             result = self.make("cast", result, dtype=target.dtype)
         target._name = result._name
         return target
 
-    def _call_ours(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call_ours(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if name in TRIANGLES:
             refuse(name, "its result depends on an element's position")
         if name.endswith("_out") or kwargs.get("out") is not None:
@@ -209,8 +212,8 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         name = _name_of(func)
         if name.startswith("elemwise."):
-            return self._call_ours(name.removeprefix("elemwise."), args, kwargs)
-        if name in ("Tensor.dtype", "Tensor.is_nested", "can_cast", "promote_types"):
+            return self.call_ours(name.removeprefix("elemwise."), args, kwargs)
+        if name in ("Tensor.dtype", "Tensor.is_nested", "promote_types"):
             return func(*args, **kwargs)
         if name == "Tensor.where":
             return self.call_torch("where", (args[1], args[0], *args[2:]), kwargs)

@@ -36,8 +36,9 @@ class _ATen(Lowering):
         if op == "trunc_divide":
             return torch.div(tensors[0], tensors[1], rounding_mode="trunc")
         if op == "fmod":
-            # ATen's vector code gives NaN where the quotient overflows.
-            return torch.fmod(tensors[0].double(), tensors[1].double()).to(dtype)
+            # ATen's vector code gives NaN where the quotient overflows, so it is cut down in turns.
+            (x, y), step = tensors, 2.0 ** (100 if dtype == torch.float32 else 700)
+            return x.fmod(y * step * step).fmod(y * step).fmod(y)
         result: Tensor = getattr(torch, op)(*tensors)
         return result
 

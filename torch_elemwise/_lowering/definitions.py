@@ -26,22 +26,23 @@ def _is_ordered_constant(x: Term) -> bool:
 def minimum(x: Term, y: Term) -> Term:
     if not x.is_float:
         return x & y if x.dtype == torch.bool else where(x > y, y, x)
-    if _is_ordered_constant(x) and not y.is_constant:
+    if x.fixed and not y.is_constant:
         x, y = y, x
     if _is_ordered_constant(y):
         return where(x >= y if _is_minus_zero(y.value) else x > y, y, x)
-    # What is left is two zeros or a NaN, and a sum settles both.
-    return where(x < y, x, where((x > y) | ((x == y) & (x != 0)), y, -(-x - y)))
+    # What is left is two zeros or a NaN, and a sum settles both. A number comes first in it, and
+    # it is written as a difference, because compilers drop an added or subtracted zero.
+    return where(x < y, x, where((x > y) | ((x == y) & (x != 0)), y, -(-y - x)))
 
 
 def maximum(x: Term, y: Term) -> Term:
     if not x.is_float:
         return x | y if x.dtype == torch.bool else where(x < y, y, x)
-    if _is_ordered_constant(x) and not y.is_constant:
+    if x.fixed and not y.is_constant:
         x, y = y, x
     if _is_ordered_constant(y):
         return where(x < y if _is_minus_zero(y.value) else x <= y, y, x)
-    return where(x > y, x, where((x < y) | ((x == y) & (x != 0)), y, x + y))
+    return where(x > y, x, where((x < y) | ((x == y) & (x != 0)), y, y - -x))
 
 
 def clamp(x: Term, low: Term | None, high: Term | None) -> Term:

@@ -41,7 +41,7 @@ class Lowering:
         """
         program = parse(text)
         terms = {
-            name: Term(self, value, kind[0])
+            name: Term(self, value, kind[0], fixed=kind[2])
             for name, value, kind in zip(program.inputs, inputs, kinds, strict=True)
         }
         known = [

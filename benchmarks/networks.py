@@ -1,0 +1,61 @@
+"""Real models, with inputs, in the form that torch.export takes."""
+
+from __future__ import annotations
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module, **options: object) -> None:
+        super().__init__()
+        self.model, self.options = model.eval().requires_grad_(False), options
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x, **self.options).logits
+
+
+class Decode(nn.Module):
+    """One step of generation: the logits, and the keys and values with the new token's added."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model.eval().requires_grad_(False)
+
+    def forward(self, token: Tensor, past: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, ...]:
+        cache = transformers.DynamicCache(past)
+        logits = self.model(token, past_key_values=cache).logits
+        return logits, *[x for layer in cache.layers for x in (layer.keys, layer.values)]
+
+
+def prefill(model: nn.Module, tokens: Tensor) -> tuple[nn.Module, tuple[Tensor]]:
+    return Logits(model, use_cache=False, logits_to_keep=1), (tokens,)
+
+
+def decode(model: nn.Module, tokens: Tensor) -> tuple[nn.Module, tuple[object, ...]]:
+    with torch.no_grad():
+        cache = model(tokens[:, :-1], use_cache=True).past_key_values
+    past = [(layer.keys.contiguous(), layer.values.contiguous()) for layer in cache.layers]
+    return Decode(model), (tokens[:, -1:], past)
+
+
+def quantized(model: nn.Module, image: Tensor, style: str = "x86") -> nn.Module:
+    """With torchao's PT2E flow, calibrated on the image."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+    from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
+
+    if style == "x86":
+        quantizer, config = (
+            x86.X86InductorQuantizer(),
+            x86.get_default_x86_inductor_quantization_config(),
+        )
+    else:
+        quantizer = xnnpack.XNNPACKQuantizer()
+        config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    prepared = prepare_pt2e(
+        torch.export.export(model, (image,)).module(), quantizer.set_global(config)
+    )
+    prepared(image)
+    return convert_pt2e(prepared)

@@ -1,0 +1,37 @@
+"""The two ways in to the pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from torch_elemwise import _torch_private
+from torch_elemwise._optimize.report import Report
+from torch_elemwise._optimize.rewrite import rewrite
+
+
+def optimize(exported: ExportedProgram) -> tuple[GraphModule, Report]:
+    """A module that computes what ``exported`` does, with its elementwise work on our ops.
+
+    Chains of pointwise ops become fused programs, and PT2E's quantize and dequantize nodes become
+    quantized ops. The module shares its parameters with ``exported``, which is not changed. Print
+    the report to see what was fused, and what was left alone and why.
+    """
+    if not isinstance(exported, ExportedProgram):
+        raise TypeError(
+            f"te.optimize takes the result of torch.export.export, not {type(exported).__name__}"
+        )
+    module, report = exported.module(), Report()
+    rewrite(module, report)
+    return module, report
+
+
+def backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """``torch.compile(model, backend="elemwise")``, through the package's entry point."""
+
+    def compile_graph(graph: GraphModule) -> GraphModule:
+        rewrite(graph, Report())
+        return graph
+
+    return _torch_private.compile_forward_and_backward(module, example_inputs, compile_graph)
