@@ -47,6 +47,8 @@ def on_our_ops(stock: nn.Module) -> nn.Module:
 
 def load() -> tuple[nn.Module, Any]:
     """The stock model, and its tokenizer if it is the pretrained one."""
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
     try:
         model = transformers.GPT2LMHeadModel.from_pretrained(MODEL, attn_implementation="eager")
         return model.eval(), transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -81,17 +83,19 @@ def report_times(
     print(f"{title:22} stock {stock:7.1f} ms   elemwise {ours:7.1f} ms   {stock / ours:.2f}x")
 
 
-@torch.inference_mode()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("prompt", nargs="?", default="The quickest way to learn a language is")
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each model")
     arguments = parser.parse_args()
     if not arguments.prompt or arguments.rounds < 1:
         parser.error("the prompt must not be empty, and --rounds must be at least 1")
-    transformers.logging.set_verbosity_error()
-    torch.manual_seed(0)
+    return arguments
 
+
+@torch.inference_mode()
+def main() -> None:
+    arguments = parse_arguments(__doc__)
     stock, tokenizer = load()
     ours = on_our_ops(stock)
     long_input = torch.randint(stock.config.vocab_size, (1, 512))

@@ -26,10 +26,9 @@ def python(*arguments, **environment):
     return result.stdout
 
 
-def test_demo_with_no_network(tmp_path):
-    output = python(
-        "examples/gpt2_demo.py", "--rounds=1", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)
-    )
+@pytest.mark.parametrize("demo", ["optimize_demo", "gpt2_demo"])
+def test_demo_with_no_network(demo, tmp_path):
+    output = python(f"examples/{demo}.py", "--rounds=1", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
     assert "random weights" in output
     assert "same tokens: True" in output
 
