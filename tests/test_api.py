@@ -42,7 +42,7 @@ def test_function_matches_its_schema(name):
 
 def test_nothing_else_is_public():
     public = {name for name in dir(te) if not name.startswith("_")}
-    assert public == set(te.__all__)
+    assert public - {"onnx", "tensorrt"} == set(te.__all__)  # those appear once imported
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)

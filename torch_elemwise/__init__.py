@@ -67,6 +67,7 @@ from torch_elemwise._operations import (
 from torch_elemwise._optimize.entry import optimize
 from torch_elemwise._quantized import QUANTIZED_FORMS as _QUANTIZED_FORMS
 from torch_elemwise._quantized import dequantize, fake_quantize, quantize
+from torch_elemwise._tensorrt.report import tensorrt_support
 from torch_elemwise._triangle import tril, trilu, triu
 
 __all__ = [
@@ -130,6 +131,7 @@ __all__ = [
     "sqrt",
     "sub",
     "tanh",
+    "tensorrt_support",
     "tril",
     "trilu",
     "triu",

@@ -143,3 +143,17 @@ def compile_forward_and_backward(
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )(module, inputs)
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Suspends the fake tensor mode under which torch.compile calls a back end."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Visits a call's arguments in the order of an exported graph's inputs."""
+    from torch.utils._pytree import tree_map
+
+    return tree_map(function, tree)

@@ -1,0 +1,1 @@
+"""Our ops in standard ONNX ops."""
