@@ -1,0 +1,43 @@
+"""Runs an ONNX file on torch tensors of any dtype; NumPy has no bfloat16."""
+
+import ctypes
+
+import onnx
+import onnxruntime
+import torch
+
+_TYPES = {
+    getattr(torch, ours): getattr(onnx.TensorProto, its)
+    for ours, its in [
+        *((name, name.upper()) for name in ("bool", "uint8", "int8", "int16", "int32", "int64")),
+        *(("float16", "FLOAT16"), ("bfloat16", "BFLOAT16")),
+        *(("float32", "FLOAT"), ("float64", "DOUBLE")),
+    ]
+}
+_DTYPES = {its: ours for ours, its in _TYPES.items()}
+
+
+def _to_torch(value):
+    tensor = torch.empty(value.shape(), dtype=_DTYPES[value.element_type()])
+    if tensor.numel():
+        ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def run(path, inputs, optimized=True):
+    levels = onnxruntime.GraphOptimizationLevel
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = (
+        levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
+    )
+    session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    binding = session.io_binding()
+    inputs = [x.contiguous() for x in inputs]
+    for declared, x in zip(session.get_inputs(), inputs, strict=True):
+        address = x.untyped_storage().data_ptr() + x.storage_offset() * x.itemsize
+        binding.bind_input(declared.name, "cpu", 0, _TYPES[x.dtype], x.shape, address or 64)
+    for declared in session.get_outputs():
+        binding.bind_output(declared.name)
+    session.run_with_iobinding(binding)
+    return [_to_torch(value) for value in binding.get_outputs()]

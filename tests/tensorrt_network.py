@@ -1,0 +1,206 @@
+"""Evaluates a TensorRT network definition on the CPU, layer by layer.
+
+Where TensorRT leaves a result unspecified this fails, or gives the least helpful one.
+"""
+
+import functools
+import operator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "UINT8": torch.uint8,
+    "INT8": torch.int8,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "FLOAT": torch.float32,
+}
+
+
+def _divide(x, y):
+    if x.is_floating_point():
+        return x / y
+    assert not ((y == 0) | ((y == -1) & (x == torch.iinfo(x.dtype).min))).any()
+    return torch.div(x, y, rounding_mode="trunc")
+
+
+def _rounded_once(function):
+    def apply(*operands):
+        assert operands[0].is_floating_point()
+        return function(*[x.double() for x in operands]).to(operands[0].dtype)
+
+    return apply
+
+
+_OPERATIONS = {
+    "SUM": operator.add,
+    "SUB": operator.sub,
+    "PROD": operator.mul,
+    "DIV": _divide,
+    "FLOOR_DIV": lambda x, y: (x / y).floor() if x.is_floating_point() else x // y,
+    "POW": _rounded_once(torch.pow),
+    "MIN": torch.fmin,
+    "MAX": torch.fmax,
+    "GREATER": operator.gt,
+    "LESS": operator.lt,
+    "EQUAL": operator.eq,
+    "AND": operator.and_,
+    "OR": operator.or_,
+    "XOR": operator.xor,
+    "NOT": operator.invert,
+    "RELU": lambda x: torch.where(x > 0, x, 0),
+    "GELU_ERF": _rounded_once(lambda x: x * torch.special.ndtr(x)),
+    "GELU_TANH": _rounded_once(functools.partial(F.gelu, approximate="tanh")),
+    **{
+        name.upper(): getattr(torch, name)
+        for name in ("neg", "abs", "ceil", "floor", "round", "isnan", "sign")
+    },
+    **{
+        name.upper(): _rounded_once(getattr(torch, name))
+        for name in ("sqrt", "exp", "log", "sin", "cos", "asin", "acos", "erf", "sigmoid", "tanh")
+    },
+}
+
+
+def _elementwise(layer, x, y):
+    assert (x.dtype, x.dim()) == (y.dtype, y.dim())
+    return _OPERATIONS[layer.op.name](x, y)
+
+
+def _constant(layer):
+    dtype, shape = DTYPES[layer.get_output(0).dtype.name], tuple(layer.shape)
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(np.array(layer.weights)).reshape(shape)
+
+
+def _cast(layer, x):
+    dtype = DTYPES[layer.to_type.name]
+    if not dtype.is_floating_point and dtype != torch.bool and x.numel():
+        assert torch.iinfo(dtype).min <= x.min().item() <= x.max().item() <= torch.iinfo(dtype).max
+    return x.to(dtype)
+
+
+def _shuffle(layer, x, shape=None):
+    x = x.permute([layer.first_transpose[i] for i in range(x.dim())])
+    if shape is not None:
+        sizes = shape.tolist()
+    else:  # the length is negative where there is no reshape
+        sizes = x.shape if layer.reshape_dims.__len__() < 0 else layer.reshape_dims
+    copies = layer.zero_is_placeholder
+    x = x.reshape([x.shape[i] if size == 0 and copies else size for i, size in enumerate(sizes)])
+    return x.permute([layer.second_transpose[i] for i in range(x.dim())])
+
+
+def _fill(layer, shape, start, step):
+    assert layer.operation.name == "LINSPACE"
+    (count,) = layer.shape if shape is None else shape.tolist()
+    return start + step * torch.arange(count, dtype=start.dtype)
+
+
+def _along_axis(layer, x, scale):
+    assert (scale > 0).all()
+    if scale.numel() == 1:
+        return scale.reshape(())
+    assert scale.shape == (x.shape[layer.axis],)
+    return scale.reshape(-1, *[1] * (x.dim() - 1 - layer.axis))
+
+
+def _quantize(layer, x, scale, zero_point=None):
+    assert zero_point is None or not zero_point.any()
+    steps = (x / _along_axis(layer, x, scale)).round().clamp(-128, 127)
+    return steps.nan_to_num(-128).to(torch.int8)
+
+
+def _dequantize(layer, q, scale, zero_point=None):
+    assert zero_point is None or not zero_point.any()
+    return q.float() * _along_axis(layer, q, scale)
+
+
+def _gather(layer, x, index):
+    shape = (*x.shape[: layer.axis], *index.shape, *x.shape[layer.axis + 1 :])
+    return x.index_select(layer.axis, index.flatten()).reshape(shape)
+
+
+def _slice(layer, x, start=None, size=None, stride=None):
+    """TensorRT's ONNX parser broadcasts with a stride of 0."""
+    given = zip((start, size, stride), ("start", "shape", "stride"), strict=True)
+    bounds = [getattr(layer, name) if value is None else value.tolist() for value, name in given]
+    for dim, (first, count, step) in enumerate(zip(*bounds, strict=True)):
+        x = x.index_select(dim, first + step * torch.arange(count))
+    return x
+
+
+def _matrix_multiply(layer, x, y):
+    return (x.mT if layer.op0.name == "TRANSPOSE" else x) @ (
+        y.mT if layer.op1.name == "TRANSPOSE" else y
+    )
+
+
+_LAYERS = {
+    "ELEMENTWISE": ("IElementWiseLayer", _elementwise),
+    "UNARY": ("IUnaryLayer", lambda layer, x: _OPERATIONS[layer.op.name](x)),
+    "ACTIVATION": ("IActivationLayer", lambda layer, x: _OPERATIONS[layer.type.name](x)),
+    "SELECT": ("ISelectLayer", lambda layer, *operands: torch.where(*operands)),
+    "CONSTANT": ("IConstantLayer", _constant),
+    "CAST": ("ICastLayer", _cast),
+    "IDENTITY": ("IIdentityLayer", lambda layer, x: x),
+    "SHUFFLE": ("IShuffleLayer", _shuffle),
+    "UNSQUEEZE": (
+        "IUnsqueezeLayer",
+        lambda layer, x, axes: functools.reduce(torch.unsqueeze, sorted(axes.tolist()), x),
+    ),
+    "SQUEEZE": ("ISqueezeLayer", lambda layer, x, axes: x.squeeze(axes.tolist())),
+    "SHAPE": ("IShapeLayer", lambda layer, x: torch.tensor(x.shape, dtype=torch.int64)),
+    "GATHER": ("IGatherLayer", _gather),
+    "CONCATENATION": ("IConcatenationLayer", lambda layer, *xs: torch.cat(xs, layer.axis)),
+    "SLICE": ("ISliceLayer", _slice),
+    "FILL": ("IFillLayer", _fill),
+    "QUANTIZE": ("IQuantizeLayer", _quantize),
+    "DEQUANTIZE": ("IDequantizeLayer", _dequantize),
+    "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", _matrix_multiply),
+}
+
+
+class Network:
+    def __init__(self, trt, definition, owner):
+        """`owner` keeps the definition's weights alive."""
+        self._trt, self._definition, self._owner = trt, definition, owner
+        self._layers = [definition.get_layer(i) for i in range(definition.num_layers)]
+        # An activation layer's `type` means something else once it has been downcast.
+        self.kinds = [trt.ILayer.type.fget(layer).name for layer in self._layers]
+        self.inputs = [definition.get_input(i) for i in range(definition.num_inputs)]
+
+    def __call__(self, *inputs):
+        values = {}
+        for tensor, value in zip(self.inputs, inputs, strict=True):
+            values[tensor.name] = _checked(tensor, value)
+        pending = list(zip(self._layers, self.kinds, strict=True))
+        while pending:  # a layer may be added before the constants that it reads
+            later = [pair for pair in pending if not self._evaluate(*pair, values)]
+            assert len(later) < len(pending)
+            pending = later
+        count = self._definition.num_outputs
+        return [values[self._definition.get_output(i).name] for i in range(count)]
+
+    def _evaluate(self, layer, kind, values):
+        sources = [x and x.name for x in map(layer.get_input, range(layer.num_inputs))]
+        if not all(name in values for name in filter(None, sources)):
+            return False
+        class_name, function = _LAYERS[kind]
+        layer.__class__ = getattr(self._trt, class_name)
+        output = layer.get_output(0)
+        values[output.name] = _checked(output, function(layer, *map(values.get, sources)))
+        return True
+
+
+def _checked(tensor, value):
+    """TensorRT's own inference of types and shapes must agree with ours."""
+    assert value.dtype == DTYPES[tensor.dtype.name], tensor.name
+    assert all(its in (-1, ours) for its, ours in zip(tensor.shape, value.shape, strict=True))
+    return value
