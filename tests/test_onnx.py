@@ -33,7 +33,8 @@ def written(tmp_path_factory):
     def write(name, model, args=(), **options):
         path = folder / f"{name}.onnx"
         if not path.exists():
-            te.onnx.export(model, args, path, verbose=False, **options)
+            # The largest graph covers optimize=False, since optimizing it takes the longest.
+            te.onnx.export(model, args, path, verbose=False, optimize=name != "integers", **options)
             assert node_types(path)
         return path
 

@@ -86,6 +86,9 @@ def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 class Network(Lowering):
     """A back end supplies the methods that add layers, which take and give its own handles."""
 
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[str, torch.dtype, torch.dtype, int], Any] = {}
+
     def add_layer(self, op: str, handles: Sequence[Any], dtype: torch.dtype) -> Any:
         """A primitive other than cast and ne, an activation, isnan or identity.
 
@@ -114,9 +117,13 @@ class Network(Lowering):
 
     def handle(self, x: Term, dtype: torch.dtype, rank: int) -> Any:
         """`x` as a tensor of the network, in a dtype that holds its values."""
+        if x.is_constant:
+            key = (repr(x.value), x.dtype, dtype, rank)  # repr tells 0.0 from -0.0
+            if key not in self._numbers:
+                self._numbers[key] = self._constant(x, dtype, rank)
+            return self._numbers[key]
         if is_known(x):
-            tensor = known_tensor(x).to(dtype)
-            return self.add_constant(tensor.reshape((1,) * (rank - tensor.dim()) + tensor.shape))
+            return self._constant(x, dtype, rank)
         wire = x.value
         if (dtype, rank) not in wire.forms:
             handle = wire.handle if wire.dtype == dtype else self.add_cast(wire, dtype)
@@ -124,6 +131,10 @@ class Network(Lowering):
             axes = [*range(end - wire.rank), *range(end, rank)]
             wire.forms[dtype, rank] = self.add_unsqueeze(handle, axes) if axes else handle
         return wire.forms[dtype, rank]
+
+    def _constant(self, x: Term, dtype: torch.dtype, rank: int) -> Any:
+        tensor = known_tensor(x).to(dtype)
+        return self.add_constant(tensor.reshape((1,) * (rank - tensor.dim()) + tensor.shape))
 
     def layer(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
         shape = broadcast(*map(shape_of, operands))

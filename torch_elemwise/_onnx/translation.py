@@ -15,7 +15,7 @@ from torch_elemwise._lowering.portable import Portable, Scale
 from torch_elemwise._onnx import doubles
 from torch_elemwise._program import Step
 from torch_elemwise._table import OPS
-from torch_elemwise._terms import Term
+from torch_elemwise._terms import Term, where
 
 _op: Any = opset18  # the oldest that torch.onnx.export builds graphs in
 _TYPES = {
@@ -49,6 +49,7 @@ _MAX_STEPS = 2**30
 
 class _Onnx(Portable):
     def __init__(self, opset_version: int) -> None:
+        super().__init__()
         self.activations = Portable.activations if opset_version >= 20 else ("relu",)
         self._may_quantize = True
 
@@ -117,7 +118,9 @@ class _Onnx(Portable):
     def fmod(self, x: Term, y: Term) -> Term:
         # Mod is exact in ONNX Runtime, but TensorRT's parser turns it into x - trunc(x / y) * y.
         native = self.layer("fmod", [x, y], x.dtype)
-        return emulations.fmod(x, y, native) if x.dtype == torch.float32 else native
+        if x.dtype == torch.float64:
+            return native
+        return emulations.fmod(x, y, where(native.abs() < y.abs(), native, (x - x) / y))
 
     def primitive(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
         x = operands[0]

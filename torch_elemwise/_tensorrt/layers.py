@@ -43,6 +43,7 @@ _STRICT = {"ge": "gt", "le": "lt"}
 
 class Layers(Portable):
     def __init__(self, context: Any, name: str) -> None:
+        super().__init__()
         self._context, self._net, self._name, self._count = context, context.net, name, 0
 
     def _next_name(self, kind: str) -> str:

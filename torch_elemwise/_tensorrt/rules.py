@@ -46,6 +46,7 @@ class _RefusedError(Exception):
 
 class _DryRun(Portable):
     def __init__(self) -> None:
+        super().__init__()
         self.differences: set[str] = set()
         self.has_dequantize_layer = False
 
