@@ -69,6 +69,17 @@ def test_symmetric_int8_weights_and_activations_become_qdq_layers(network_of):
     assert_equal(network(*inputs), model(*inputs))
 
 
+def test_a_quantized_convolution_builds(network_of):
+    def residual(q, *, weight, scales):
+        filters = te.fake_quantize(weight, scales, axis=0, quant_min=-127)
+        hidden = torch.conv2d(te.dequantize(q, 0.05), filters, padding=1)
+        return te.qadd_relu(hidden, 1.0, 0, q, 0.05, 0, 0.1, 0)
+
+    model = Lambda(residual, weight=torch.randn(8, 8, 3, 3), scales=torch.full((8,), 0.03))
+    kinds = network_of(model, (torch.ones(1, 8, 6, 6, dtype=torch.int8),)).kinds
+    assert [kinds.count(kind) for kind in ("DEQUANTIZE", "CONVOLUTION", "QUANTIZE")] == [2, 1, 1]
+
+
 def test_a_graph_of_one_op_compiles_without_a_warning(networks):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "These nodes stay")
@@ -113,9 +124,11 @@ def test_a_failed_export_names_the_node_and_keeps_the_file(function, message, ne
     assert [file.read_text() for file in tmp_path.iterdir()] == ["the last good engine"]
 
 
-def test_bad_arguments(networks):
+def test_bad_arguments(networks, tmp_path):
     with pytest.raises(TypeError, match="args must be a tuple"):
         te.tensorrt.compile(Lambda(te.neg), x)
     exported = torch.export.export(Lambda(te.neg), (x,))
     with pytest.raises(ValueError, match="dynamic_shapes cannot go with an exported program"):
         te.tensorrt.compile(exported, (x,), dynamic_shapes=[None])
+    with pytest.raises(ValueError, match="takes 1 inputs, but got 2"):
+        te.tensorrt.export_engine(exported, (x, x), tmp_path / "model.engine")

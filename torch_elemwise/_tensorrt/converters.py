@@ -14,7 +14,7 @@ from torch_tensorrt.dynamo.lowering.constant_fold_exclusions import (
 from torch_elemwise._lowering.network import Shape, Wire, static_shape
 from torch_elemwise._table import OPS
 from torch_elemwise._tensorrt.layers import Layers
-from torch_elemwise._tensorrt.rules import Rules, boxes_symbolic_float, dtype_at, lower
+from torch_elemwise._tensorrt.rules import Rules, boxes_symbolic_float, dtype_at, lower, results_of
 from torch_elemwise._terms import Term
 
 
@@ -80,7 +80,11 @@ def _is_convertible_box(node: fx.Node, settings: Any) -> bool:
 
 
 def _quantized_weights(node: fx.Node) -> list[fx.Node]:
-    return [node] if Rules().keeps_weights_quantized(node) else []
+    if not Rules().keeps_weights_quantized(node):
+        return []
+    # TensorRT-RTX fails to build an int8 convolution, so there a filter is folded to float.
+    is_filter = any(result.dim() > 2 for result in results_of(node))
+    return [] if is_filter and torch_tensorrt.ENABLED_FEATURES.tensorrt_rtx else [node]
 
 
 def register() -> None:

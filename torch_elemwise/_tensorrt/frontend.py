@@ -15,10 +15,10 @@ from torch_elemwise._tensorrt.rules import Rules
 from torch_elemwise._torch_private import map_leaves, name_if_ours
 
 
-def _has_input_specs(arguments: Any) -> bool:
-    found: list[bool] = []
-    map_leaves(lambda leaf: found.append(isinstance(leaf, torch_tensorrt.Input)), arguments)
-    return any(found)
+def _leaves(arguments: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, arguments)
+    return leaves
 
 
 def _as_input_spec(leaf: Any) -> Any:
@@ -34,7 +34,8 @@ def exported_program(
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple of the model's arguments, not {type(args).__name__}")
     kwargs = settings.get("kwarg_inputs")
-    if isinstance(model, ExportedProgram) or _has_input_specs((args, kwargs)):
+    has_specs = any(isinstance(leaf, torch_tensorrt.Input) for leaf in _leaves((args, kwargs)))
+    if isinstance(model, ExportedProgram) or has_specs:
         if dynamic_shapes is not None:
             raise ValueError(
                 "dynamic_shapes cannot go with an exported program or with torch_tensorrt.Input, "
@@ -53,11 +54,14 @@ def with_ranges(exported: ExportedProgram, args: Sequence[Any], kwargs: Any) -> 
     Given a tensor, torch-tensorrt would build a stand-alone engine for that one shape.
     """
     inputs = zip(exported.graph.nodes, exported.graph_signature.input_specs, strict=False)
-    nodes = (node for node, spec in inputs if spec.kind == InputKind.USER_INPUT)
+    expected = [node for node, spec in inputs if spec.kind == InputKind.USER_INPUT]
+    if (count := len(_leaves((args, kwargs or {})))) != len(expected):
+        raise ValueError(f"the exported program takes {len(expected)} inputs, but got {count}")
+    nodes = iter(expected)
 
     def ranged(leaf: Any) -> Any:
-        node = next(nodes, None)
-        if node is None or not isinstance(leaf, torch.Tensor):
+        node = next(nodes)
+        if not isinstance(leaf, torch.Tensor):
             return leaf
         return get_input(node.meta["val"].shape, leaf.dtype, name=node.name)
 

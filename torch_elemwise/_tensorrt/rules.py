@@ -127,7 +127,7 @@ def boxes_symbolic_float(node: fx.Node) -> bool:
         return one is not None and one.dtype == torch.float64 and one.tolist() == 1
 
 
-def _results(node: fx.Node) -> Sequence[Tensor]:
+def results_of(node: fx.Node) -> Sequence[Tensor]:
     example = node.meta["val"]
     return example if isinstance(example, Sequence) else [example]
 
@@ -164,7 +164,7 @@ class Rules:
                 )
             if example.dtype == torch.int16:  # even as weights, which its ONNX parser refuses
                 return Verdict(REFUSALS[torch.int16])
-        for result in _results(node):
+        for result in results_of(node):
             if result.dtype in REFUSALS:
                 return Verdict(REFUSALS[result.dtype])
         if reader := _foreign_reader_of_uint8(node):
@@ -191,7 +191,7 @@ class Rules:
         """Whether a node of constants must stay unfolded, for TensorRT's int8 kernels to use."""
         if not (name_if_ours(node.target) and self._has_constant_inputs(node)):
             return False
-        is_float = all(result.is_floating_point() for result in _results(node))
+        is_float = all(result.is_floating_point() for result in results_of(node))
         return is_float and self.verdict(node).has_dequantize_layer
 
     def folded(self, node: fx.Node) -> Any:
