@@ -6,7 +6,6 @@ from pathlib import Path
 
 import onnxruntime
 import torch
-import transformers
 from gpt2_demo import load, on_our_ops
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -93,8 +92,6 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path("build/export"))
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    transformers.logging.set_verbosity_error()
-    torch.manual_seed(0)
     export(load()[0], folder)
 
 
