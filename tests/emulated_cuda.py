@@ -7,6 +7,8 @@ import ctypes
 import json
 import os
 
+import pytest
+
 from tests import fused_cases
 from tests.emulator_build import symbol_of
 from torch_elemwise import _dispatch
@@ -35,6 +37,17 @@ library.emulator_over.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
 library.emulator_over.restype = ctypes.c_void_p
 _C.set_runner("cpu", library.emulator_over(_C.cpu_runner, find_generated))
 _dispatch._call_directly = call_that_compiles_nothing
+
+
+def pytest_addoption(parser):
+    parser.addoption("--share", nargs=2, type=int, default=(0, 1), help="run part I of N")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    part, parts = config.getoption("share")
+    # Those for a GPU are skipped, and often come at every second place.
+    items[:] = [item for item in items if not item.get_closest_marker("cuda")][part::parts]
 
 
 def pytest_terminal_summary(terminalreporter):

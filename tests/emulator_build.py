@@ -23,7 +23,7 @@ SOURCES = [
     "tests/native/emulator.cpp",
 ]
 FLAGS = [
-    "-Og",  # -O1 takes nearly twice as long to compile
+    "-O1",
     "-fno-schedule-insns",
     "-fPIC",
     "-shared",
@@ -82,5 +82,6 @@ def build_generated(sources):
         halves[i % 2] += [source, "}", "#undef elemwise_fused"]
     for i, lines in enumerate(halves):
         native_build.write_if_changed(folder / f"half{i}.cpp", "\n".join(lines) + "\n")
+    # These run for much less time than optimising them would take.
     flags = [*FLAGS, "-O0", "-Wno-unused-parameter"]
     return native_build.build("generated", ["build/native/generated/half?.cpp"], flags=flags)

@@ -1,6 +1,8 @@
 """The CUDA launch planning and kernel bodies, run on the host under AddressSanitizer and UBSan."""
 
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,9 +18,15 @@ def run_tests(library, *arguments):
 
 
 def test_kernel_tests_give_the_cpus_bits():
-    status, output = run_tests(emulator(), "-m", "kernels")
-    assert status == 0, output[-6000:]
-    assert int(re.search(r"(\d+) emulated calls", output)[1]) > 10_000
+    library, parts = emulator(), min(len(os.sched_getaffinity(0)), 4)
+
+    def replay(part):
+        status, output = run_tests(library, "-m", "kernels", "--share", str(part), str(parts))
+        assert status == 0, output[-6000:]
+        return int(re.search(r"(\d+) emulated calls", output)[1])
+
+    with ThreadPoolExecutor(parts) as pool:
+        assert sum(pool.map(replay, range(parts))) > 10_000
 
 
 @pytest.fixture(scope="module")

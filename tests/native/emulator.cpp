@@ -2,13 +2,13 @@
 // and with 64-bit indices, and demands the CPU runner's bits from both.
 #include <atomic>
 #include <cmath>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "cuda/fused/loader.h"
 #include "cuda/fused/recent.h"
+#include "cuda/submit.h"
 #include "plan/runner.h"
 
 namespace {
@@ -30,27 +30,32 @@ struct Output {
   const Strided& operand;
   DType dtype;
 
+  // Calls visit(element, number) with the element as an integer of its size. A memcpy for each
+  // would go through the sanitizer's slow interceptor.
   template <class Visit>
   void for_each(Visit visit) const {
     int64_t number = 0;
-    walk(loop.rank - 1, operand.data, number, visit);
+    cuda::for_size(dtype, [&](auto size) {
+      walk<cuda::Raw<decltype(size)::value>>(loop.rank - 1, operand.data, number, visit);
+    });
   }
 
-  template <class Visit>
+  template <class Element, class Visit>
   void walk(int dim, char* at, int64_t& number, Visit& visit) const {
     for (int64_t i = 0; i < loop.sizes[dim]; ++i, at += operand.strides[dim]) {
-      dim == 0 ? visit(at, number++) : walk(dim - 1, at, number, visit);
+      dim == 0 ? visit(*reinterpret_cast<Element*>(at), number++)
+               : walk<Element>(dim - 1, at, number, visit);
     }
   }
 
   Elements read() const {
     Elements elements(loop.element_count());
-    for_each([&](char* at, int64_t i) { std::memcpy(&elements[i], at, size_of(dtype)); });
+    for_each([to = elements.data()](auto element, int64_t i) { to[i] = element; });
     return elements;
   }
 
   void write(const Elements& elements) const {
-    for_each([&](char* at, int64_t i) { std::memcpy(at, &elements[i], size_of(dtype)); });
+    for_each([from = elements.data()](auto& element, int64_t i) { element = from[i]; });
   }
 
   bool is_an_input() const {
@@ -66,6 +71,7 @@ struct Output {
 
   void check(const Elements& expected, bool wide) const {
     const Elements actual = read();
+    if (actual == expected) return;
     for (size_t i = 0; i < actual.size(); ++i) {
       if (actual[i] == expected[i] || (is_nan(actual[i]) && is_nan(expected[i]))) continue;
       throw std::logic_error("the CUDA kernel with " + std::string(wide ? "64" : "32") +
