@@ -24,6 +24,8 @@ class Case:
     # Whether compilers are timed too. Each case that they take costs seconds.
     compiled: bool = True
     headline: bool = False
+    # For results that eager makes from half intermediates: the distance allowed, over their norm.
+    tolerance: float | None = None
     # Further peers, each made from the inputs. One named "dense" is only a yardstick: a simpler
     # case of our own, with another result.
     rivals: Mapping[str, Callable[[Sequence[Tensor]], Callable[[], Any]]] = field(

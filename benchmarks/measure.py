@@ -44,7 +44,7 @@ def as_tensors(result: object) -> list[Tensor]:
     return [x.int_repr() if x.is_quantized else x.clone() for x in tensors]
 
 
-def agree(ours: Tensor, theirs: Tensor, steps: int) -> bool:
+def agree(ours: Tensor, theirs: Tensor, steps: int, distance: float | None) -> bool:
     """Peers round halves at each step and are less exact near ties, so a few outliers pass.
 
     Integers may differ by `steps`, for quantized peers that define their rounding otherwise.
@@ -53,6 +53,8 @@ def agree(ours: Tensor, theirs: Tensor, steps: int) -> bool:
         return False
     if not ours.is_floating_point():
         return (ours.long() - theirs.long()).abs().max().item() <= steps
+    if distance is not None:
+        return bool((ours.float() - theirs).norm() <= distance * theirs.float().norm())
     tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-5)
     close = torch.isclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
     return close.logical_not().sum().item() <= ours.numel() // 1000
@@ -129,7 +131,9 @@ def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measur
             continue
         steps = 1 if name in case.rivals else 0
         results = zip(expected, as_tensors(runner()), strict=True)
-        if name == "dense" or all(agree(ours, theirs, steps) for ours, theirs in results):
+        if name == "dense" or all(
+            agree(ours, theirs, steps, case.tolerance) for ours, theirs in results
+        ):
             runners[name] = runner
         elif name == "eager":
             raise AssertionError(f"{case.name}: our result differs from eager's")

@@ -30,7 +30,12 @@ def trained(function: Function) -> Function:
 
 
 def training(
-    name: str, ours: Function, eager: Function, inputs: Function, target: float | None
+    name: str,
+    ours: Function,
+    eager: Function,
+    inputs: Function,
+    target: float | None,
+    tolerance: float | None = None,
 ) -> Case:
     def with_gradient() -> list[Tensor]:
         tensors = inputs()
@@ -38,7 +43,15 @@ def training(
         return [gradient, *[x.requires_grad_(x.is_floating_point()) for x in tensors]]
 
     targets = {} if target is None else {"eager": target}
-    return Case(f"train/{name}", with_gradient, trained(ours), trained(eager), targets, False)
+    return Case(
+        f"train/{name}",
+        with_gradient,
+        trained(ours),
+        trained(eager),
+        targets,
+        False,
+        tolerance=tolerance,
+    )
 
 
 def single_ops() -> Iterator[Case]:
@@ -72,10 +85,16 @@ def single_ops() -> Iterator[Case]:
 def chains() -> Iterator[Case]:
     for chain in CHAINS:
         tokens = SIZE // chain.inputs(1)[0].numel()
+        tolerance = 1e-2 if any(x.dtype == torch.bfloat16 for x in chain.inputs(1)) else 1e-5
         target = 2 if chain.op_count >= 5 else 0.95
         inputs = partial(chain.inputs, tokens)
         yield training(
-            f"fused {chain.name}", te.fuse(chain.function), chain.function, inputs, target
+            f"fused {chain.name}",
+            te.fuse(chain.function),
+            chain.function,
+            inputs,
+            target,
+            tolerance,
         )
 
 
@@ -107,7 +126,7 @@ def compiled_models() -> Iterator[Case]:
         ours, stock = (torch.compile(partial(block, x), dynamic=False) for x in (True, False))
         name = f"compiled block T={tokens}"
         yield Case(f"compile/{name}", partial(inputs, tokens), ours, stock, compiled=False)
-    yield training(name, ours, stock, partial(inputs, tokens), 0.95)
+    yield training(name, ours, stock, partial(inputs, tokens), 0.95, 1e-5)
 
 
 def cases() -> Iterator[Case]:

@@ -74,7 +74,7 @@ def test_other_forms(function):
 def several_outputs(x, scale, shift, power):
     gain = torch.rsqrt(scale * scale + 1)
     y = F.gelu(x * gain) ** power + shift
-    return y, gain, (y > 0).double(), torch.where(x > 0, y, x.floor()), shift, gain * shift
+    return y, gain, torch.where(x > 0, y, x.floor()), shift, gain * shift, (y > 0).double()
 
 
 def test_a_fused_function_with_outputs_of_several_shapes():

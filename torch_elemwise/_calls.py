@@ -64,6 +64,8 @@ def as_program(
     if name == "fused":
         return ProgramCall(arguments[1], tuple(arguments[0]), weak)
     op = OPS[name]
+    if op.has_only_operands:
+        return ProgramCall(_text_of_call(name, (True,) * op.arity, ())[0], tuple(arguments), weak)
     operands = arguments[: op.arity]
     present = tuple([operand is not None for operand in operands])
     text, axis = _text_of_call(name, present, tuple(arguments[op.arity :]))

@@ -30,12 +30,14 @@ class Op(NamedTuple):
     domain: str  # "any", "numeric" (no bool) or "float" (integers are promoted)
     parameters: tuple[Parameter, ...]
     arity: int  # the number of operands
+    has_only_operands: bool  # and none of them is optional
 
 
 def _op(row: dict[str, Any]) -> Op:
     parameters = tuple(Parameter(*parameter) for parameter in row["parameters"])
     arity = sum(parameter.is_operand for parameter in parameters)
-    return Op(row["name"], row["family"], row["domain"], parameters, arity)
+    plain = all(parameter.type == "Tensor" for parameter in parameters)
+    return Op(row["name"], row["family"], row["domain"], parameters, arity, plain)
 
 
 OPS = {row["name"]: _op(row) for row in _C.table}

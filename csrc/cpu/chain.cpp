@@ -21,7 +21,15 @@ class Linker {
     add(set_.finish[int(args.out.dtype)], operand_of(args.out));
   }
 
-  void run() const { set_.run(stages_, args_.rows, args_.cols); }
+  void run() const {
+    StageOperand streams[kMaxKernelInputs + 1] = {}, *next = streams;
+    for (int input = 0; input < chain_.input_count; ++input) {
+      const View& view = args_.in[input];
+      const bool is_streamed = !view.repeated && (view.row_stride != 0 || args_.rows == 1);
+      if (is_streamed && chain_.from_tensor[input]) *next++ = operand_of(view);
+    }
+    set_.run(stages_, streams, args_.rows, args_.cols);
+  }
 
  private:
   static StageOperand operand_of(const View& view) {

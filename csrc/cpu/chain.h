@@ -18,8 +18,9 @@ struct Chain {
   };
 
   const StageSet* stages;
-  int link_count;
-  Link links[kMaxLinks];  // the last gives the result
+  int input_count, link_count;
+  bool from_tensor[kMaxKernelInputs];  // other inputs are in the cache already
+  Link links[kMaxLinks];               // the last gives the result
 };
 
 // The kernel for `args.immediate.chain`. Its inputs have dtypes that load as float32.

@@ -103,6 +103,8 @@ int Lowering::lower_chain(NodeId end) {
     members[chain.link_count] = id;
     chain.links[chain.link_count++] = link;
   }
+  chain.input_count = input_count;
+  for (int i = 0; i < input_count; ++i) chain.from_tensor[i] = !emit_.at(inputs[i]).is_step();
   const int result =
       emit_.call({run_chain, chain.stages->block}, program_.nodes[end].dtype, inputs, input_count);
   emit_.at(result).immediate.chain = &chain;

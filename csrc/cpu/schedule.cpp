@@ -13,13 +13,15 @@ namespace {
 constexpr int64_t kBufferBytes = 4096;
 // A program of up to this many instructions has so few buffers that they can be twice as large.
 constexpr size_t kShortProgram = 5;
+// Chains need few buffers, and take longer to start than other kernels.
+constexpr int64_t kChainScale = 4;
 // A transposed operand needs a tile that is long in both directions.
 constexpr int64_t kTransposedScale = 4;
 
 // A row of results that cost this much is worth a larger buffer, which often holds all of it, and
 // otherwise another order of tiles.
 constexpr int kWorthKeeping = 3;
-constexpr int64_t kComputedRowScale = 8;
+constexpr int64_t kComputedRowScale = 4;
 
 class Scheduler {
  public:
@@ -156,7 +158,11 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
     widest = std::max(widest, size_of(instruction.dtype));
   }
   const bool is_short = lowered.instructions.size() <= kShortProgram;
-  int64_t elements = kBufferBytes * (is_short ? 2 : 1) / widest;
+  int64_t elements = kBufferBytes *
+                     (!lowered.chains.empty() ? kChainScale
+                      : is_short              ? 2
+                                              : 1) /
+                     widest;
   Schedule schedule{Tiling(loop, element_sizes, block, elements),
                     SmallVector<Placement>(lowered.instructions.size()),
                     {}};

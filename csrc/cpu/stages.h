@@ -35,8 +35,9 @@ constexpr int form_count(Op op) { return reads_halves(op) ? 4 : 1 << (info(op).a
 
 struct StageSet {
   int block;
-  // Runs stages that end with `finish` on each block. `cols` is at least `block`.
-  void (*run)(const Stage* stages, int64_t rows, int64_t cols);
+  // Runs stages that end with `finish` on each block. `cols` is at least `block`. `streams` are the
+  // operands to prefetch, up to one with no data.
+  void (*run)(const Stage* stages, const StageOperand* streams, int64_t rows, int64_t cols);
 
   // [op][which argument is the accumulator][form]. A predicate gives 0 or 1.
   StageFunction apply[kOpCount][3][4];

@@ -122,19 +122,12 @@ def _accumulate(totals: dict[str, Term | None], name: str, term: Term | None) ->
 
 
 @functools.lru_cache(maxsize=1024)
-def varying_outputs(text: str, kinds: Kinds) -> tuple[bool, ...]:
-    """Which outputs have a derivative."""
-    graph = TypedGraph(text, kinds)
-    return tuple(not graph.terms[name].fixed for name in graph.program.outputs)
-
-
-@functools.lru_cache(maxsize=1024)
 def gradients(
     text: str,
     kinds: Kinds,
     outputs: tuple[int, ...],
-    wanted: tuple[bool, ...],
-    summed: tuple[bool, ...],
+    wanted: tuple[int, ...],
+    summed: tuple[int, ...],
 ) -> Plan:
     """The gradients of the `wanted` inputs, from those of some `outputs` that have one shape.
 
@@ -142,7 +135,7 @@ def gradients(
     """
     chain = _Chain(text, kinds)
     program = chain.program
-    needed = {name for name, wants in zip(program.inputs, wanted, strict=True) if wants}
+    needed = {program.inputs[i] for i in wanted}
     for name in program.steps:
         if any(operand in needed for _, operand in chain.varying_operands(name)):
             needed.add(name)
@@ -162,7 +155,7 @@ def gradients(
             return ZERO
         return chain.rounded(total, compute_type(total.dtype) if is_summed else dtype)
 
-    return chain.plan(map(finish, program.inputs, summed))
+    return chain.plan(finish(name, i in summed) for i, name in enumerate(program.inputs))
 
 
 @functools.lru_cache(maxsize=1024)

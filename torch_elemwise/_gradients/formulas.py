@@ -73,4 +73,4 @@ def gelu_tanh(g: Term, result: Term, x: Term) -> Term:
 
 
 def hardswish(g: Term, result: Term, x: Term) -> Term:
-    return where(x <= -3, 0, where(x >= 3, g, g * x.clamp(-3, 3).mul_add(1 / 3, 0.5)))
+    return g * where(x <= -3, 0, where(x >= 3, 1, x.mul_add(1 / 3, 0.5)))

@@ -13,98 +13,92 @@ from torch_elemwise._dispatch import call
 from torch_elemwise._gradients import chain
 from torch_elemwise._program import kinds_of
 from torch_elemwise._table import TRIANGLES
+from torch_elemwise._typed import TypedGraph
 
 
-def _run(plan: chain.Plan, known: Sequence[Any], seeds: Sequence[Tensor], weak: int) -> list[Any]:
-    """The plan's results. `known` has the inputs and the result, at least where it reads them."""
+def _run(plan: chain.Plan, ctx: Any, saved: Sequence[Tensor], seeds: Sequence[Any]) -> list[Any]:
     values = dict(zip(plan.seeds, seeds, strict=True))
-    for name, place in plan.saved:
-        values[name] = known[place]
-    numbers = [name for name, place in plan.saved if weak >> place & 1] if weak else ()
-    _stages.run(plan.stages, values, numbers)
+    if plan.stages:
+        known = ctx.numbers | dict(zip(ctx.places, saved, strict=True))
+        for name, place in plan.saved:
+            values[name] = known[place]
+        boxed = [name for name, place in plan.saved if ctx.weak >> place & 1] if ctx.weak else ()
+        _stages.run(plan.stages, values, boxed)
     return [values.get(name, name) for name in plan.results]  # type: ignore[arg-type]
 
 
-def _same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+def _same_shape(a: Tensor, shape: Sequence[Any]) -> bool:
     """Symbolic sizes count as equal only where that takes no guard."""
-    return len(a) == len(b) and all(map(_torch_private.known_equal, a, b))
+    if type(a) is Tensor and not _torch_private.transforms_are_active():
+        return a.shape == shape
+    return a.dim() == len(shape) and all(map(_torch_private.known_equal, a.shape, shape))
+
+
+def _groups_by_shape(grads: Sequence[Any]) -> list[tuple[int, ...]]:
+    """Gradients of different shapes cannot be added before they are summed."""
+    groups: dict[int, list[int]] = {}
+    for i, grad in enumerate(grads):
+        if grad is not None:
+            first = next((j for j in groups if _same_shape(grad, grads[j].shape)), i)
+            groups.setdefault(first, []).append(i)
+    return [tuple(group) for group in groups.values()]
 
 
 class Elementwise(_torch_private.SingleLevelFunction):
     """Any program. Its arguments are (text, weak, results, has_tangents), and then the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[str, int, Sequence[Tensor], bool], *inputs: Any) -> Any:
-        text, weak, results, has_tangents = call
-        ctx.text, ctx.weak = text, weak
-        ctx.kinds = kinds = kinds_of(inputs, weak)
-        ctx.set_materialize_grads(False)
-        varying = chain.varying_outputs(text, kinds)
-        if not all(varying):
-            ctx.mark_non_differentiable(
-                *[x for x, v in zip(results, varying, strict=True) if not v]
-            )
-        known = (*inputs, results[0])
-        ctx.numbers = [None if isinstance(x, Tensor) else x for x in known]
+    def forward(ctx: Any, call: tuple[str, int, tuple[Tensor, ...], bool], *inputs: Any) -> Any:
+        ctx.text, ctx.weak, results, has_tangents = call
+        ctx.kinds = kinds_of(inputs, ctx.weak)
         wanted = ctx.needs_input_grad[1:]
+        fixed, places = _analysis(ctx.text, ctx.kinds, wanted)
+        ctx.set_materialize_grads(False)
+        if fixed:
+            ctx.mark_non_differentiable(*[results[i] for i in fixed])
+        # Of tensors that are not saved, only the shapes and devices are kept.
+        ctx.targets = {i: (x.shape, x.device) for i, x in enumerate(inputs) if wanted[i]}
+        known = (*inputs, results[0])
         if has_tangents:
+            places = range(len(known))
             ctx.results = [
-                (x.shape, x.dtype, x.device) if v else None
-                for x, v in zip(results, varying, strict=True)
+                None if i in fixed else (x.shape, x.dtype, x.device) for i, x in enumerate(results)
             ]
-            ctx.places = [i for i, x in enumerate(known) if isinstance(x, Tensor)]
-        elif any(wanted):
-            ctx.places = [i for i in _places_read(text, kinds, wanted) if ctx.numbers[i] is None]
-        else:
-            return tuple(results)
-        ctx.inputs = [
-            (x.shape, x.dtype, x.device) if w else None for x, w in zip(inputs, wanted, strict=True)
-        ]
-        saved = [known[i] for i in ctx.places]
+        ctx.numbers, ctx.places, saved = {}, [], []
+        for place in places:
+            if isinstance(known[place], Tensor):
+                ctx.places.append(place)
+                saved.append(known[place])
+            else:
+                ctx.numbers[place] = known[place]
         ctx.save_for_backward(*saved)
         if has_tangents:
             ctx.save_for_forward(*saved)
-        return tuple(results)
+        return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        known = ctx.numbers.copy()
-        for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
-            known[place] = tensor
-        # Gradients of different shapes cannot be added before they are summed.
-        groups: list[list[Any]] = []
-        for i, grad in enumerate(grads):
-            if grad is not None:
-                for group in groups:
-                    if _same_shape(grads[group[0]].shape, grad.shape):
-                        group.append(i)
-                        break
-                else:
-                    groups.append([i])
-
-        totals: list[Any] = [None] * len(ctx.inputs)
-        wanted = ctx.needs_input_grad[1:]
+    def backward(ctx: Any, *grads: Any) -> Any:
+        saved, targets = ctx.saved_tensors, ctx.targets
+        is_single = len(grads) == 1 and grads[0] is not None
+        groups = ((0,),) if is_single else _groups_by_shape(grads)
+        totals: list[Any] = [None] * (1 + len(ctx.kinds))
         for group in groups:
-            seeds: list[Any] = [grads[i] for i in group]
-            shape = seeds[0].shape
-            summed = tuple(
-                [
-                    x is not None and (len(groups) > 1 or not _same_shape(x[0], shape))
-                    for x in ctx.inputs
-                ]
-            )
-            plan = chain.gradients(ctx.text, ctx.kinds, tuple(group), wanted, summed)
-            for i, grad in enumerate(_run(plan, known, seeds, ctx.weak)):
-                if grad is None:
-                    continue
-                size, dtype, device = ctx.inputs[i]
+            seeds = grads if is_single else [grads[i] for i in group]
+            summed = [
+                i for i in targets if len(groups) > 1 or not _same_shape(seeds[0], targets[i][0])
+            ]
+            plan = chain.gradients(ctx.text, ctx.kinds, group, tuple(targets), tuple(summed))
+            found = _run(plan, ctx, saved, seeds)
+            for i, (shape, device) in targets.items():
+                grad = found[i]
                 if grad is chain.ZERO:
-                    grad = seeds[0].new_zeros(size, dtype=dtype, device=device)
-                elif summed[i]:
-                    grad = grad.sum_to_size(size).to(device)
-                totals[i] = grad if totals[i] is None else totals[i] + grad
-        # The engine rounds each to its input's dtype.
-        return None, *totals
+                    grad = seeds[0].new_zeros(shape, dtype=ctx.kinds[i][0], device=device)
+                elif grad is None:
+                    continue
+                elif i in summed:
+                    grad = grad.sum_to_size(shape).to(device)
+                totals[i + 1] = grad if totals[i + 1] is None else totals[i + 1] + grad
+        return tuple(totals)  # the engine rounds each to its input's dtype
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
@@ -113,29 +107,34 @@ class Elementwise(_torch_private.SingleLevelFunction):
         seeds = [x for x in tangents if x is not None]
         outputs: list[Tensor | None] = []
         with _torch_private.outer_tangents_enabled():
-            known = ctx.numbers.copy()
-            for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
-                known[place] = _torch_private.primal(tensor)
-            for tangent, result in zip(
-                _run(plan, known, seeds, ctx.weak), ctx.results, strict=True
-            ):
+            found = _run(plan, ctx, list(map(_torch_private.primal, ctx.saved_tensors)), seeds)
+            for tangent, result in zip(found, ctx.results, strict=True):
                 if result is None:
-                    tangent = None
-                elif tangent is chain.ZERO:
-                    tangent = torch.zeros(result[0], dtype=result[1], device=result[2])
+                    outputs.append(None)
+                    continue
+                shape, dtype, device = result
+                if tangent is chain.ZERO:
+                    tangent = torch.zeros(shape, dtype=dtype, device=device)
                 elif any(tangent is x for x in (*seeds, *outputs)) or not _same_shape(
-                    tangent.shape, result[0]
+                    tangent, shape
                 ):
                     # A later in-place op on the result must not reach another tensor's tangent.
-                    tangent = tangent.to(result[2]).expand(result[0]).clone()
+                    tangent = tangent.to(device).expand(shape).clone()
                 outputs.append(tangent)
         return tuple(outputs)
 
 
 @functools.lru_cache(maxsize=1024)
-def _places_read(text: str, kinds: chain.Kinds, wanted: tuple[bool, ...]) -> list[int]:
-    outputs = tuple(i for i, varies in enumerate(chain.varying_outputs(text, kinds)) if varies)
-    return [place for _, place in chain.gradients(text, kinds, outputs, wanted, wanted).saved]
+def _analysis(
+    text: str, kinds: chain.Kinds, wanted: tuple[bool, ...]
+) -> tuple[Sequence[int], Sequence[int]]:
+    """The outputs that have no derivative, and the places that a backward pass may read."""
+    graph = TypedGraph(text, kinds)
+    outputs = range(len(graph.program.outputs))
+    fixed = [i for i in outputs if graph.terms[graph.program.outputs[i]].fixed]
+    varying = tuple(i for i in outputs if i not in fixed)
+    targets = tuple(i for i, wants in enumerate(wanted) if wants)
+    return fixed, [place for _, place in chain.gradients(text, kinds, varying, targets, ()).saved]
 
 
 class Triangle(_torch_private.SingleLevelFunction):

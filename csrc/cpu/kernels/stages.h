@@ -26,10 +26,23 @@ struct Stages<std::index_sequence<kPart...>> {
     reinterpret_cast<Function>(stage[1].function)(stage + 1, row, col, value...);
   }
 
-  static void run(const Stage* stages, int64_t rows, int64_t cols) {
+  // A block's stages fill the processor's window, which so never reaches the next block's loads.
+  static ELEMWISE_INLINE void prefetch(const cpu::StageOperand& stream, int64_t row, int64_t col) {
+    constexpr uintptr_t kDistance = 1024;
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(stream.at(row, col)) + kDistance;
+    ELEMWISE_UNROLL
+    for (int line = 0; line < kBlock / 16; ++line) {
+      __builtin_prefetch(reinterpret_cast<char*>(ahead + line * 16 * stream.col_stride));
+    }
+  }
+
+  static void run(const Stage* stages, const cpu::StageOperand* streams, int64_t rows,
+                  int64_t cols) {
     const auto first = reinterpret_cast<Function>(stages->function);
     for (int64_t row = 0; row < rows; ++row) {
       for_each_block(cols, kBlock, [&](int64_t col) ELEMWISE_LAMBDA {
+        for (const cpu::StageOperand* stream = streams; stream->data != nullptr; ++stream)
+          prefetch(*stream, row, col);
         first(stages, row, col, Accumulated<kPart>{}...);
       });
     }
