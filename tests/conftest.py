@@ -6,7 +6,6 @@ import torch
 
 from tests import on_device
 from tests.support import NO_GPU
-from torch_elemwise import _dispatch
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -39,7 +38,5 @@ def pytest_generate_tests(metafunc):
 def device(request, monkeypatch):
     name = getattr(request, "param", "cpu")
     if name != "cpu":
-        monkeypatch.setattr(
-            _dispatch, "_call_directly", on_device.mirrored(_dispatch._call_directly, name)
-        )
+        on_device.mirror_calls(monkeypatch, name)
     return name

@@ -1,5 +1,6 @@
 """Derivatives, in both modes and to higher orders."""
 
+import contextlib
 import math
 
 import pytest
@@ -15,6 +16,18 @@ from tests.fuse_graphs import HALVES
 from tests.support import INF, assert_same_bits, short_name
 
 f64 = torch.float64
+
+
+class Observer(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture(autouse=True, params=["short cut", "dispatcher"])
+def route(request):
+    """Plain calls are recorded in C++, and all others in Python."""
+    with Observer() if request.param == "dispatcher" else contextlib.nullcontext():
+        yield
 
 
 def check_derivatives(function, inputs):
@@ -44,7 +57,6 @@ def values(*numbers, dtype=f64):
 def test_every_op_against_finite_differences(name):
     inputs = smooth_inputs(name)
     check_derivatives(getattr(te, name), inputs)
-    check_derivatives(getattr(torch.ops.elemwise, name).default, inputs)
     for position in range(name == "where", len(inputs) if len(inputs) > 1 else 0):
         with_number = [1.3 if i == position else x for i, x in enumerate(inputs)]
         check_derivatives(getattr(te, name), with_number)

@@ -8,8 +8,11 @@ import transformers
 from torch.export import Dim, export
 
 import torch_elemwise as te
+import torch_elemwise.onnx
 from benchmarks import networks
-from tests.test_optimize import left, ours
+from tests.onnx_runtime import run
+from tests.tensorrt_setup import engines_recorded, needs_rtx
+from tests.test_optimize import Of, left, ours
 
 CONFIGS = {
     "gpt2": transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=99),
@@ -94,3 +97,27 @@ def test_pt2e_resnet_is_identical(style):
     assert any(node.kwargs.get("axis") == 0 for node in ours(module))
     for x in (image, torch.randn_like(image) * 2):
         assert module(x).equal(model(x))
+
+
+def optimized_llama():
+    model, inputs = networks.prefill(language_model("llama"), torch.randint(99, (1, 9)))
+    return te.optimize(export(model, inputs))[0], inputs, model(*inputs)
+
+
+def test_the_result_exports_to_onnx(tmp_path):
+    module, inputs, expected = optimized_llama()
+    te.onnx.export(module, inputs, tmp_path / "model.onnx", verbose=False)
+    assert distance(run(tmp_path / "model.onnx", inputs, True)[0], expected) < 1e-4
+
+
+@needs_rtx
+def test_the_result_exports_to_tensorrt(tmp_path):
+    def function(x, y):
+        return (x * y.sigmoid() + 1).relu(), x.erf()
+
+    inputs = torch.randn(4, 5), torch.randn(5)
+    module, _ = te.optimize(export(Of(function), inputs))
+    assert len(ours(module)) == 2
+    with engines_recorded() as recorded:
+        te.tensorrt.export_engine(module, inputs, tmp_path / "model.engine")
+    torch.testing.assert_close(recorded[0](*inputs), function(*inputs))

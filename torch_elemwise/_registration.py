@@ -13,6 +13,7 @@ from torch_elemwise._batching import batched_call, unfused_call
 from torch_elemwise._extension import _C
 from torch_elemwise._fake import fake_call
 from torch_elemwise._gradients.functions import record
+from torch_elemwise._gradients.plain import plan_backward
 from torch_elemwise._lowering import inductor
 from torch_elemwise._table import OPS
 
@@ -38,6 +39,7 @@ def register(functions: Mapping[str, Callable[..., Any]]) -> None:
         torch.library.register_vmap(f"elemwise::{name}", partial(batched_call, name), lib=_library)
     _library.impl("fused", unfused_call, "Batched")
     _C.set_recorder(record)
+    _C.set_planner(plan_backward)
     after_import("torch._dynamo", _meet_dynamo)
     after_import("torch._inductor.compile_fx", inductor.register)
     after_import("torch.distributed.tensor", _register_sharding)

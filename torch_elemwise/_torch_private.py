@@ -1,4 +1,4 @@
-"""Every use of a private torch API from Python. tests/test_torch_private.py covers each."""
+"""Every use of a private torch API from Python. Each is under the tests of its feature."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

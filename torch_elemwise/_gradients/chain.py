@@ -12,11 +12,17 @@ from torch_elemwise._rules import RULES
 from torch_elemwise._terms import Term, where
 from torch_elemwise._typed import TypedGraph
 
-Kinds = tuple[tuple[torch.dtype, bool, bool], ...]
 # The name under which a single op's result may be saved, if that is cheaper than computing it.
 RESULT = "result"
 # In place of a derivative that is 0 everywhere, which is not the same as there being none.
 ZERO = "zero"
+
+
+class Typing(NamedTuple):
+    """All that a program's dtypes follow from."""
+
+    kinds: tuple[tuple[torch.dtype, bool, bool], ...]
+    default_dtype: torch.dtype
 
 
 class Plan(NamedTuple):
@@ -29,8 +35,8 @@ class Plan(NamedTuple):
 
 
 class _Chain(TypedGraph):
-    def __init__(self, text: str, kinds: Kinds) -> None:
-        super().__init__(text, kinds)
+    def __init__(self, text: str, typing: Typing) -> None:
+        super().__init__(text, typing.kinds)
         self._places = {name: i for i, name in enumerate(self.program.inputs)}
         self._seeds: dict[str, Term] = {}
         steps = self.program.steps
@@ -39,7 +45,7 @@ class _Chain(TypedGraph):
             # A half result is too coarse to take a derivative from, except for its sign.
             if dtype == compute_type(dtype) or steps["t0"].op in ("relu", "add_relu"):
                 self.terms[RESULT] = Term(self, self.input(), dtype)
-                self._places[self.terms[RESULT].value] = len(kinds)
+                self._places[self.terms[RESULT].value] = len(typing.kinds)
 
     def seed(self, dtype: torch.dtype) -> Term:
         name = self.input()
@@ -108,8 +114,8 @@ class _Chain(TypedGraph):
     def plan(self, results: Iterable[str | None]) -> Plan:
         results = tuple(results)
         names = [name for name in results if name and name != ZERO]
-        read = self.reach(names)[0]
-        saved = tuple((name, self._places[name]) for name in read if name in self._places)
+        read = set(self.reach(names)[0])
+        saved = tuple((name, place) for name, place in self._places.items() if name in read)
         return Plan(_stages.split(self, names), tuple(self._seeds), results, saved)
 
 
@@ -124,7 +130,7 @@ def _accumulate(totals: dict[str, Term | None], name: str, term: Term | None) ->
 @functools.lru_cache(maxsize=1024)
 def gradients(
     text: str,
-    kinds: Kinds,
+    typing: Typing,
     outputs: tuple[int, ...],
     wanted: tuple[int, ...],
     summed: tuple[int, ...],
@@ -133,7 +139,7 @@ def gradients(
 
     They have that shape too. Those that are yet to be `summed` stay in the compute type.
     """
-    chain = _Chain(text, kinds)
+    chain = _Chain(text, typing)
     program = chain.program
     needed = {program.inputs[i] for i in wanted}
     for name in program.steps:
@@ -159,9 +165,9 @@ def gradients(
 
 
 @functools.lru_cache(maxsize=1024)
-def tangents(text: str, kinds: Kinds, dtypes: tuple[torch.dtype | None, ...]) -> Plan:
+def tangents(text: str, typing: Typing, dtypes: tuple[torch.dtype | None, ...]) -> Plan:
     """The outputs' tangents, from those of the inputs that have one, of these `dtypes`."""
-    chain = _Chain(text, kinds)
+    chain = _Chain(text, typing)
     program = chain.program
     totals: dict[str, Term | None] = {
         name: chain.seed(dtype)

@@ -50,9 +50,9 @@ class Elementwise(_torch_private.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[str, int, tuple[Tensor, ...], bool], *inputs: Any) -> Any:
         ctx.text, ctx.weak, results, has_tangents = call
-        ctx.kinds = kinds_of(inputs, ctx.weak)
+        ctx.typing = chain.Typing(kinds_of(inputs, ctx.weak), torch.get_default_dtype())
         wanted = ctx.needs_input_grad[1:]
-        fixed, places = _analysis(ctx.text, ctx.kinds, wanted)
+        fixed, places = _analysis(ctx.text, ctx.typing, wanted)
         ctx.set_materialize_grads(False)
         if fixed:
             ctx.mark_non_differentiable(*[results[i] for i in fixed])
@@ -66,7 +66,8 @@ class Elementwise(_torch_private.SingleLevelFunction):
             ]
         ctx.numbers, ctx.places, saved = {}, [], []
         for place in places:
-            if isinstance(known[place], Tensor):
+            # Boxed or not, a number is not saved: checkpointing may recompute by the other route.
+            if isinstance(known[place], Tensor) and not ctx.weak >> place & 1:
                 ctx.places.append(place)
                 saved.append(known[place])
             else:
@@ -81,18 +82,18 @@ class Elementwise(_torch_private.SingleLevelFunction):
         saved, targets = ctx.saved_tensors, ctx.targets
         is_single = len(grads) == 1 and grads[0] is not None
         groups = ((0,),) if is_single else _groups_by_shape(grads)
-        totals: list[Any] = [None] * (1 + len(ctx.kinds))
+        totals: list[Any] = [None] * (1 + len(ctx.typing.kinds))
         for group in groups:
             seeds = grads if is_single else [grads[i] for i in group]
             summed = [
                 i for i in targets if len(groups) > 1 or not _same_shape(seeds[0], targets[i][0])
             ]
-            plan = chain.gradients(ctx.text, ctx.kinds, group, tuple(targets), tuple(summed))
+            plan = chain.gradients(ctx.text, ctx.typing, group, tuple(targets), tuple(summed))
             found = _run(plan, ctx, saved, seeds)
             for i, (shape, device) in targets.items():
                 grad = found[i]
                 if grad is chain.ZERO:
-                    grad = seeds[0].new_zeros(shape, dtype=ctx.kinds[i][0], device=device)
+                    grad = seeds[0].new_zeros(shape, dtype=ctx.typing.kinds[i][0], device=device)
                 elif grad is None:
                     continue
                 elif i in summed:
@@ -103,7 +104,7 @@ class Elementwise(_torch_private.SingleLevelFunction):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         dtypes = tuple([None if x is None else x.dtype for x in tangents])
-        plan = chain.tangents(ctx.text, ctx.kinds, dtypes)
+        plan = chain.tangents(ctx.text, ctx.typing, dtypes)
         seeds = [x for x in tangents if x is not None]
         outputs: list[Tensor | None] = []
         with _torch_private.outer_tangents_enabled():
@@ -126,25 +127,25 @@ class Elementwise(_torch_private.SingleLevelFunction):
 
 @functools.lru_cache(maxsize=1024)
 def _analysis(
-    text: str, kinds: chain.Kinds, wanted: tuple[bool, ...]
+    text: str, typing: chain.Typing, wanted: tuple[bool, ...]
 ) -> tuple[Sequence[int], Sequence[int]]:
     """The outputs that have no derivative, and the places that a backward pass may read."""
-    graph = TypedGraph(text, kinds)
+    graph = TypedGraph(text, typing.kinds)
     outputs = range(len(graph.program.outputs))
     fixed = [i for i in outputs if graph.terms[graph.program.outputs[i]].fixed]
     varying = tuple(i for i in outputs if i not in fixed)
     targets = tuple(i for i, wants in enumerate(wanted) if wants)
-    return fixed, [place for _, place in chain.gradients(text, kinds, varying, targets, ()).saved]
+    return fixed, [place for _, place in chain.gradients(text, typing, varying, targets, ()).saved]
 
 
 class Triangle(_torch_private.SingleLevelFunction):
     """It is linear in x, so both modes mask what they are given."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Tensor, bool], x: Tensor, diagonal: Any) -> Any:
-        result, ctx.upper = call
-        ctx.diagonal = None if isinstance(diagonal, Tensor) else diagonal
-        if isinstance(diagonal, Tensor):
+    def forward(ctx: Any, call: tuple[Tensor, bool, bool], x: Tensor, diagonal: Any) -> Any:
+        result, ctx.upper, is_number = call
+        ctx.diagonal = diagonal if is_number else None
+        if not is_number:
             ctx.save_for_backward(diagonal)
             ctx.save_for_forward(diagonal)
         return result
@@ -164,17 +165,18 @@ class Triangle(_torch_private.SingleLevelFunction):
             return Triangle._mask(ctx, tangent)
 
 
-def _record_triangle(name: str, arguments: Sequence[Any], result: Tensor) -> Any:
+def _record_triangle(name: str, arguments: Sequence[Any], weak: int, result: Tensor) -> Any:
     x, diagonal, fill, upper = triangle_arguments(name, arguments)
     if isinstance(fill, Tensor) and (fill.requires_grad or _torch_private.primal(fill) is not fill):
         raise NotImplementedError(f"elemwise.{name}: fill is a number, and has no gradient")
-    return _torch_private.apply(Triangle, (result, upper), x, diagonal)
+    is_number = not isinstance(diagonal, Tensor) or bool(weak & 2)
+    return _torch_private.apply(Triangle, (result, upper, is_number), x, diagonal)
 
 
 def record(name: str, arguments: Sequence[Any], weak: int, result: Any, has_tangents: bool) -> Any:
     """Gives `result` the history of a call. Operands may be numbers, or boxed as `weak` says."""
     if name in TRIANGLES:
-        return _record_triangle(name, arguments, result)
+        return _record_triangle(name, arguments, weak, result)
     program = as_program(name, arguments, weak)
     results = result if name == "fused" else (result,)
     inputs = program.laid_out()

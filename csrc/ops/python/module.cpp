@@ -32,6 +32,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("table") = table;
   bind_short_cuts(module);
   bind_recorder(module);
+  bind_planner(module);
   bind_scripts(module);
   module.def("instruction_set", cpu_instruction_set);
   // Runners travel as addresses, since they come from other libraries.

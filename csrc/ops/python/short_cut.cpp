@@ -106,6 +106,10 @@ py::object wrap(at::TensorBase&& tensor) {
   return py::reinterpret_steal<py::object>(object);
 }
 
+c10::ArrayRef<PyObject*> items_of(PyObject* tuple) {
+  return {PySequence_Fast_ITEMS(tuple), size_t(PyTuple_GET_SIZE(tuple))};
+}
+
 // call(name, out, arguments). `indices` maps names to signatures.
 PyObject* call_directly(PyObject* indices, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
@@ -127,10 +131,15 @@ PyObject* call_directly(PyObject* indices, PyObject* const* args, Py_ssize_t cou
     if (out == nullptr || needs) Py_RETURN_NOTIMPLEMENTED;
     call.set_out(*out);
   }
-  py::object result = wrap(unlocked_if_long(call, [&] { return run(call); }));
-  if (must_record(needs) && THPVariable_Unpack(result.ptr()).is_floating_point())
-    result = record(args[0], args[2], 0, result, needs.forward);
-  return result.release().ptr();
+  at::Tensor result(unlocked_if_long(call, [&] { return run(call); }));
+  if (!must_record(needs) || !result.is_floating_point())
+    return THPVariable_Wrap(std::move(result));
+  if (!needs.forward && signature.kind == Signature::Kind::kElementwise) {
+    const auto operands = items_of(args[2]).slice(0, call.operand_count);
+    if (auto recorded = record_plainly(args[0], args[2], signature.name, operands, result))
+      return THPVariable_Wrap(std::move(*recorded));
+  }
+  return record(args[0], args[2], 0, wrap(std::move(result)), needs.forward).release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
@@ -141,7 +150,8 @@ PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count
   if (!PyTuple_Check(args[0]) || !PyUnicode_CheckExact(args[1]) || !is_unobserved())
     Py_RETURN_NOTIMPLEMENTED;
   const auto weak = py::handle(args[2]).cast<int64_t>();
-  FusedCall fused(py::handle(args[1]).cast<std::string_view>(), PyTuple_GET_SIZE(args[0]));
+  const auto text = py::handle(args[1]).cast<std::string_view>();
+  FusedCall fused(text, PyTuple_GET_SIZE(args[0]));
   GradientNeeds needs;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); ++i) {
     const auto operand = read_operand(fused.call, fused.next_name(), PyTuple_GET_ITEM(args[0], i),
@@ -150,11 +160,20 @@ PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count
     fused.inputs.push_back(*operand);
   }
   FusedCall::Results results = unlocked_if_long(fused.inputs, [&] { return fused.run(); });
-  py::tuple outputs(results.size());
-  for (size_t i = 0; i < results.size(); ++i) outputs[i] = wrap(std::move(results[i]));
-  if (!must_record(needs)) return outputs.release().ptr();
+  const auto outputs = [&] {
+    py::tuple wrapped(results.size());
+    for (size_t i = 0; i < results.size(); ++i) wrapped[i] = wrap(std::move(results[i]));
+    return wrapped;
+  };
+  if (!must_record(needs)) return outputs().release().ptr();
+  const py::str name("fused");
   const py::tuple arguments = py::make_tuple(py::handle(args[0]), py::handle(args[1]));
-  return record(py::str("fused"), arguments, weak, outputs, needs.forward).release().ptr();
+  if (!needs.forward && results.size() == 1 && weak == 0 && results[0].is_floating_point()) {
+    if (auto recorded =
+            record_plainly(name, arguments, text, items_of(args[0]), at::Tensor(results[0])))
+      return py::make_tuple(*recorded).release().ptr();
+  }
+  return record(name, arguments, weak, outputs(), needs.forward).release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
