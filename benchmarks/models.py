@@ -24,6 +24,7 @@ from benchmarks.measure import interleave
 from torch_elemwise._optimize.translate import is_pointwise
 
 TOKENS = 128
+SAMPLES = 12
 Maker = Callable[[], tuple[nn.Module, tuple[Any, ...]]]
 
 
@@ -79,18 +80,26 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     return function(), time.perf_counter() - start
 
 
-def logits_of(result: Any) -> Tensor:
-    return (result[0] if isinstance(result, tuple) else result).float()
+def describe_agreement(
+    model: nn.Module, inputs: Sequence[Any], stock: nn.Module, ours: nn.Module
+) -> str:
+    """Over several inputs, since one token's distance is mostly chance."""
+    first, *rest = inputs
+    fresh = torch.randn_like if first.is_floating_point() else lambda x: torch.randint_like(x, 9999)
+    samples = [fresh(first) for _ in range(SAMPLES)]
 
+    def logits(module: nn.Module, *others: Any) -> Tensor:
+        results = [module(sample, *others) for sample in samples]
+        return torch.cat([x[0] if isinstance(x, tuple) else x for x in results]).float()
 
-def describe_agreement(model: nn.Module, inputs: Sequence[Any], stock: Tensor, ours: Tensor) -> str:
-    if stock.equal(ours):
+    expected, found = logits(stock, *rest), logits(ours, *rest)
+    if expected.equal(found):
         return "identical"
     if next(model.parameters()).dtype == torch.float32:
-        return f"relative distance {(ours - stock).norm() / stock.norm():.1e}"
-    wide = [[(k.float(), v.float()) for k, v in x] if isinstance(x, list) else x for x in inputs]
-    truth = logits_of(copy.deepcopy(model).float()(*wide))
-    ours_off, stock_off = ((x - truth).norm() / truth.norm() for x in (ours, stock))
+        return f"relative distance {(found - expected).norm() / expected.norm():.1e}"
+    wide = [[(k.float(), v.float()) for k, v in past] for past in rest]
+    truth = logits(copy.deepcopy(model).float(), *wide)
+    ours_off, stock_off = ((x - truth).norm() / truth.norm() for x in (found, expected))
     return f"distance from a float32 run {ours_off:.4f}, the original's {stock_off:.4f}"
 
 
@@ -109,11 +118,10 @@ def measure(make: Maker, with_inductor: bool) -> None:
         {name: partial(module, *inputs) for name, module in modules.items()}, "cpu", 7
     )
     before, after = pointwise_seconds([modules["exported"], optimized], inputs)
-    stock, ours = (logits_of(modules[name](*inputs)) for name in ("exported", "ours"))
 
     print(report)
     print(f"start-up: {start_up}")
-    print(f"result: {describe_agreement(model, inputs, stock, ours)}")
+    print(f"result: {describe_agreement(model, inputs, modules['exported'], optimized)}")
     print(f"pointwise: {before * 1e3:.2f} ms, then {after * 1e3:.2f} ms ({before / after:.2f}x)")
     for name, series in times.items():
         ratio = statistics.median(t / o for t, o in zip(series, times["ours"], strict=True))

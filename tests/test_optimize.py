@@ -129,6 +129,12 @@ def equal_results_that_part(x, y):
     return a, b, total
 
 
+def equal_results_with_a_later_write(x, y):
+    shared = x * 2
+    a, b = shared + 1, shared + 1
+    return (b * shared).sum(), a.mul_(3).sum(), b.sum(0)
+
+
 def repeated_after_a_write(x, y):
     narrow = x.bfloat16()
     wide = narrow.float()
@@ -143,6 +149,7 @@ def repeated_after_a_write(x, y):
         written_through_a_view,
         seen_through_an_alias,
         equal_results_that_part,
+        equal_results_with_a_later_write,
         repeated_after_a_write,
         lambda x, y: x.mul_(2).add_(y) * 3,
         lambda x, y: F.dropout(x, 0.0).mul_(2) + 1,
@@ -228,7 +235,7 @@ def test_the_optimized_module_trains():
 def test_the_report():
     def function(x, y):
         x.add_(1)
-        return (x * y).relu(), y.tan(), (y.cumsum(0).long().cumsum(0) & 3), y.sort()[0].erf()
+        return (x * y).relu(), y.tan(), (y.repeat(500).long().cumsum(0) & 3), y.sort()[0].erf()
 
     _, report = check(function, *pair())
     assert str(report).splitlines() == [

@@ -83,7 +83,7 @@ def resnet():
 def test_resnet():
     model, image = resnet()
     module, _ = te.optimize(export(model, (image,)))
-    assert [str(node.target) for node in ours(module)] == ["elemwise.add_relu"] * 3
+    assert [str(node.target) for node in ours(module)].count("elemwise.add_relu") == 3
     assert distance(module(image), model(image)) < 1e-4
 
 

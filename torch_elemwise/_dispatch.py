@@ -29,7 +29,7 @@ def call(name: str, out: Tensor | None, *arguments: object) -> Tensor:
     """Run an op on all of its arguments, given in the order of its schema."""
     if is_dynamo_compiling():
         # Dynamo records the call as it is. Numbers are boxed later, once symbolic ones show.
-        positional, keywords = arrange(name, arguments)
+        positional, keywords = _arrange(name, arguments)
         result = getattr(torch.ops.elemwise, name)(*positional, **keywords)
         return result if out is None else _copied(name, result, out)
     result = _call_directly(name, out, arguments)
@@ -57,17 +57,23 @@ def fused(inputs: Sequence[Any], program: str, *, weak: int = 0) -> list[Tensor]
     return list(results) if isinstance(results, tuple) else results  # type: ignore[return-value]
 
 
-def arrange(name: str, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    pairs = list(zip(OPS[name].parameters, arguments, strict=True))
-    positional = [value for parameter, value in pairs if not parameter.keyword_only]
-    return positional, {p.name: value for p, value in pairs if p.keyword_only}
+@_torch_private.constant_under_dynamo
+def _keywords_of(name: str) -> str:
+    # As one constant, because Dynamo would check each part of the table at every call.
+    return " ".join(parameter.name for parameter in OPS[name].parameters if parameter.keyword_only)
+
+
+def _arrange(name: str, arguments: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    keywords = _keywords_of(name).split()
+    count = len(arguments) - len(keywords)
+    return arguments[:count], dict(zip(keywords, arguments[count:], strict=True))
 
 
 def call_through_dispatcher(
     name: str, out: Tensor | None, arguments: Sequence[Any], weak: int = 0
 ) -> Tensor:
     if any(_stands_in(value) for value in (*arguments, out)):
-        positional, keywords = arrange(name, arguments)
+        positional, keywords = _arrange(name, arguments)
         keywords |= {} if out is None else {"out": out}
         packet = getattr(torch.ops.elemwise, name)
         return handle_torch_function(packet, (*arguments, out), *positional, **keywords)
@@ -84,7 +90,7 @@ def call_through_dispatcher(
             value = _as_tensor(name, parameter.name, value)
         position += kind == "Tensor"
         checked.append(value)
-    positional, keywords = arrange(name, checked)
+    positional, keywords = _arrange(name, checked)
     if weak:
         keywords["weak"] = weak
 

@@ -66,20 +66,23 @@ def mutates(node: Node) -> bool:
     return is_call and any(isinstance(value_of(x), Tensor) for x in node.all_input_nodes)
 
 
+def gives_new_memory(node: Node) -> bool:
+    """Whether a node only reads its operands, and returns no view of them."""
+    schema = _torch_private.schema_of(node.target)
+    if schema is None or schema.is_mutable or any(result.alias_info for result in schema.returns):
+        return False
+    # A composite op may return its input, or a view of it, without saying so.
+    always_new = ("conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm")
+    is_new = schema.name.removeprefix("aten::").startswith(always_new)
+    return is_new or not _torch_private.is_composite(node.target)
+
+
 def owns_its_operand(node: Node, functional: Container[Node]) -> bool:
     """Whether nothing else can see what an in-place node overwrites."""
     target = node.args[0]
     if not isinstance(target, Node) or len(target.users) != 1:
         return False
-    if target in functional:
-        return True
-    schema = _torch_private.schema_of(target.target)
-    if schema is None or any(result.alias_info for result in schema.returns):
-        return False
-    # A composite op may return its input, or a view of it, without saying so.
-    always_new = ("conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm")
-    is_new = schema.name.removeprefix("aten::").startswith(always_new)
-    return is_new or not _torch_private.is_composite(target.target)
+    return target in functional or gives_new_memory(target)
 
 
 def is_cheaper_to_repeat(node: Node) -> bool:

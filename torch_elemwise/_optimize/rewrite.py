@@ -30,6 +30,8 @@ from torch_elemwise._rules import RULES
 
 # PyTorch's loops are slow over a last dimension up to this size, if an operand is broadcast.
 _NARROW = 8
+# Up to this many elements the call is most of the time, and ours skips the dispatcher.
+_SMALL = 1 << 12
 
 
 def _bytes_of(node: Node) -> int:
@@ -50,6 +52,8 @@ def _is_faster_alone(node: Node, translation: Translation) -> bool:
         return True
     if result.device.type != "cpu" or prepare.mutates(node):
         return False
+    if _torch_private.example_of(result.numel()) <= _SMALL:
+        return True
     ops = [step.op, *[other.op for other in others]]
     if any("cpu" not in RULES[op].inlined_on and op != "pow" for op in ops):
         return True
@@ -158,9 +162,8 @@ class _Pass:
         outputs = list(dict.fromkeys(names[node] for node in results))
         if not outputs:
             raise Skip("its result is not used")
-        if len(outputs) < len(results) and (
-            self.barriers or any(u.op == "output" for x in results for u in x.users)
-        ):
+        readers = (user for node in results for user in node.users if user not in members)
+        if len(outputs) < len(results) and not all(map(prepare.gives_new_memory, readers)):
             # Equal results may be changed apart later, so each needs memory of its own.
             for i, node in enumerate(results):
                 graph.steps[f"copy{i}"] = Step(
