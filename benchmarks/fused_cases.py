@@ -38,6 +38,20 @@ def cases() -> Iterator[Case]:
         for tokens in (1, 128, 1000):
             inputs = partial(chain.inputs, tokens)
             yield fused(f"{chain.name} T={tokens}", chain.function, chain.op_count, inputs)
+    yield Case(
+        "fused/GPT-2 GELU, traced at every call",
+        partial(CHAINS[0].inputs, 1),
+        lambda x: te.fuse(CHAINS[0].function)(x),
+        CHAINS[0].function,
+        {},
+        compiled=False,
+    )
+    yield fused(
+        "table of an int8 input",
+        lambda q: torch.tanh(torch.nn.functional.gelu((q.float() - 3) * 0.05)),
+        5,
+        lambda: [values(1, 256, 56, 56, dtype=torch.int8)],
+    )
     yield fused(
         "scaled scores plus mask",
         lambda scores, mask: scores / math.sqrt(64) + mask,

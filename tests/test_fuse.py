@@ -226,6 +226,8 @@ def test_fused_functions_nest():
     inner, of_captured = te.fuse(lambda a, s: a * s), te.fuse(lambda a: a + 1)
     outer = te.fuse(lambda a: inner(a, 2) + inner(a, a) * of_captured(y))
     assert outer(x).equal(x * 2 + x * x * (y + 1))
+    promoting = te.fuse(lambda a: a.to((a * y).dtype))
+    assert promoting(x.half()).equal(te.fuse(lambda a: promoting(a))(x.half()))
 
 
 @te.fuse

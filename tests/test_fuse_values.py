@@ -89,12 +89,18 @@ def test_work_on_a_broadcast_operand(large, small, set_threads):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=short_name)
-def test_a_chain_over_one_byte_input(dtype):
+@pytest.mark.parametrize(
+    "result", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=short_name
+)
+def test_a_chain_over_one_byte_input(dtype, result):
     def chain(q):
         x = te.dequantize(q, 0.05, 3)
-        return (te.quantize(te.add(te.gelu(x), te.sigmoid(x)), 0.03, -9),)
+        real = te.add(te.gelu(x), te.sigmoid(x))
+        return (te.quantize(real, 0.03, -9) if result == torch.int8 else te.cast(real, result),)
 
-    check(chain, random_values(dtype, 5000))
+    q = random_values(dtype, 6700).view(100, 67)
+    for view in (q, q.t(), q[:, 3:], q[:, :1].expand(100, 67), q[:1].expand(100, 67), q[:, ::2]):
+        check(chain, view)
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1, -3])

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cpu/invoke.h"
-#include "cpu/tabulate.h"
 
 namespace elemwise::cpu {
 namespace {
@@ -16,7 +15,7 @@ int64_t grain_elements(const Lowered& lowered) {
 }
 
 Lowered lower_or_tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
-                          uint8_t (&table)[256]) {
+                          Table& table) {
   if (std::optional<Lowered> lookup = tabulate(program, loop, kernels, table))
     return std::move(*lookup);
   return lower(program, loop, kernels);

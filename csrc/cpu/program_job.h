@@ -3,6 +3,7 @@
 
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
+#include "cpu/tabulate.h"
 
 namespace elemwise::cpu {
 
@@ -25,7 +26,7 @@ class ProgramJob {
 
   const Loop& loop_;
   const KernelSet& kernels_;
-  uint8_t table_[256];
+  Table table_;
   const Lowered lowered_;
   const Schedule schedule_;
   int64_t task_count_ = 1, grain_;

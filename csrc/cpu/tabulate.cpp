@@ -10,8 +10,34 @@ namespace {
 
 // Below this, making the table costs more than it saves.
 constexpr int64_t kFewestElements = 2048;
-// A lookup takes about as long as this many steps on bytes.
-constexpr int kLookupCost = 6;
+// A lookup takes about as long as this many steps on bytes: by shuffles where it gives bytes, and
+// otherwise element by element.
+constexpr int kLookupCost = 6, kWideLookupCost = 28;
+
+template <class T>
+bool wide_lookup(const KernelArgs& args) {
+  const auto* const table = reinterpret_cast<const T*>(args.immediate.table);
+  const View in = args.in[0], out = args.out;
+  for (int64_t row = 0, cols = args.cols; row < args.rows; ++row) {
+    const auto* const from = reinterpret_cast<const uint8_t*>(in.data + row * in.row_stride);
+    T* const to = reinterpret_cast<T*>(out.data + row * out.row_stride);
+    if (in.repeated) {
+      std::fill_n(to, cols, table[*from]);
+    } else {
+#pragma GCC unroll 8
+      for (int64_t col = 0; col < cols; ++col) to[col] = table[from[col]];
+    }
+  }
+  return true;
+}
+
+Kernel lookup_kernel(const KernelSet& kernels, int size) {
+  if (size == 1) return kernels.lookup;
+  return {size == 2   ? wide_lookup<uint16_t>
+          : size == 4 ? wide_lookup<uint32_t>
+                      : wide_lookup<uint64_t>,
+          1};
+}
 
 // The only input that has more than one element.
 const Node* sole_varying_input(const Program& program, const Loop& loop) {
@@ -38,13 +64,13 @@ int total_cost(const Program& program) {
 }  // namespace
 
 std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
-                                uint8_t (&table)[256]) {
+                                Table& table) {
   const DType dtype = program.nodes[program.outputs[0]].dtype;
-  if (size_of(dtype) != 1 || program.outputs.size() != 1 || loop.element_count() < kFewestElements)
-    return {};
+  const int size = size_of(dtype);
+  if (program.outputs.size() != 1 || loop.element_count() < kFewestElements) return {};
   const Node* input = sole_varying_input(program, loop);
-  if (input == nullptr || size_of(input->dtype) != 1 || total_cost(program) < kLookupCost)
-    return {};
+  if (input == nullptr || size_of(input->dtype) != 1) return {};
+  if (total_cost(program) < (size == 1 ? kLookupCost : kWideLookupCost)) return {};
 
   uint8_t every_byte[256];
   std::iota(every_byte, every_byte + 256, 0);
@@ -53,9 +79,9 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
   entries.sizes[0] = 256;
   entries.operand_count = loop.operand_count;
   for (int i = 0; i < loop.operand_count; ++i) {
-    uint8_t* const bytes = i == 0 ? table : i == input->operand ? every_byte : nullptr;
+    uint8_t* const bytes = i == 0 ? table.bytes : i == input->operand ? every_byte : nullptr;
     entries.operands[i].data = bytes ? reinterpret_cast<char*>(bytes) : loop.operands[i].data;
-    entries.operands[i].strides[0] = bytes != nullptr;
+    entries.operands[i].strides[0] = i == 0 ? size : bytes != nullptr;
   }
   const ProgramJob job(program, entries, kernels);
   // A zero divisor among the 256 values need not be among the tensor's.
@@ -64,8 +90,8 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
   Lowered lowered;
   Emitter emit(kernels, lowered);
   const int bytes = emit.input(input->operand, input->dtype);
-  Instruction& lookup = emit.at(emit.call(kernels.lookup, dtype, &bytes, 1));
-  lookup.immediate.table = table;
+  Instruction& lookup = emit.at(emit.call(lookup_kernel(kernels, size), dtype, &bytes, 1));
+  lookup.immediate.table = table.bytes;
   lookup.operand = 0;
   return lowered;
 }

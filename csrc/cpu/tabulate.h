@@ -1,4 +1,4 @@
-// A program from one byte to another is a table of 256 entries.
+// A program of one 8-bit input is a table of 256 entries.
 #pragma once
 
 #include <optional>
@@ -7,8 +7,13 @@
 
 namespace elemwise::cpu {
 
+// An element of any dtype for each byte.
+struct alignas(8) Table {
+  uint8_t bytes[256 * 8];
+};
+
 // Where that pays, fills `table` by running the program itself, and gives the lookup in it.
 std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
-                                uint8_t (&table)[256]);
+                                Table& table);
 
 }  // namespace elemwise::cpu

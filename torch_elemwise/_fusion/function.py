@@ -42,6 +42,10 @@ def _plain(value: Any) -> Any:
     return as_number("fuse", "an argument", value) if is_number(value) else value
 
 
+def _flat_signature(args: Sequence[Any]) -> tuple[object, ...]:
+    return tuple([x.dtype if isinstance(x, Tensor) else type(x) for x in args])
+
+
 def _signature(value: Any, traced: list[Any], roots: list[Any]) -> object:
     """What a trace depends on in an argument. Its leaves are appended to `traced` or `roots`."""
     if isinstance(value, Tensor):
@@ -85,7 +89,7 @@ class FusedFunction:
             return self._call_under_dynamo(args, kwargs)
         if not kwargs:
             # Only calls on nothing but tensors and Python numbers are stored under such a key.
-            replay = self._replays.get(tuple([getattr(x, "dtype", type(x)) for x in args]))
+            replay = self._replays.get(_flat_signature(args))
             if replay is not None and (sources := replay.sources(args, ())) is not None:
                 return replay.recording.run(sources)
         return self._call_on_anything(args, kwargs)
@@ -136,7 +140,7 @@ class FusedFunction:
         if any(isinstance(root, Traced) for root in roots):
             return self.__wrapped__(*args, **kwargs)  # it joins the caller's program
         if not kwargs and all(isinstance(x, Tensor) or type(x) in (bool, int, float) for x in args):
-            key = tuple([getattr(x, "dtype", type(x)) for x in args])
+            key = _flat_signature(args)
         replay = self._replays.get(key)
         if replay is not None and (sources := replay.sources(traced, roots)) is not None:
             return replay.recording.run(sources)
