@@ -13,7 +13,7 @@ from torch._inductor.utils import run_and_get_code
 import torch_elemwise as te
 from tests.fuse_graphs import random_expression
 from tests.support import INF, NAN, assert_same_bits
-from tests.test_fuse import SPELLINGS, Norm, x, y
+from tests.test_fuse import SPELLINGS, Norm, inverting, x, y
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +63,17 @@ def test_no_stale_number_and_no_compile_for_each(mul, backend):
 
 
 def test_every_spelling_in_a_fused_function():
-    functions = [te.fuse(function) for function in SPELLINGS]
+    functions = [te.fuse(function) for function in SPELLINGS if function is not inverting]
     together, counter = compiled(lambda a, b: [function(a, b) for function in functions], "eager")
     for result, function in zip(together(x, y), functions, strict=True):
         assert_same_bits(result, function(x, y))
     targets = [node.target for node in counter.graphs[0].graph.nodes]
     assert targets.count(torch.ops.elemwise.fused) == len(functions)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="its Dynamo has no ~ for Python objects")
+def test_inverting_in_a_fused_function():
+    assert_same_bits(compiled(te.fuse(inverting), "eager")[0](x, y), inverting(x, y))
 
 
 def test_a_fused_method_reads_its_module_afresh():

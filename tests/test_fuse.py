@@ -31,10 +31,15 @@ def in_place(a, b):
     return F.relu(alias, inplace=True) - total / 2
 
 
+def inverting(a, b):
+    return ~(a > b)
+
+
 SPELLINGS = [
     lambda a, b: (a + b) * (a - 2) / (3 - b) + 1 / b - -a + abs(+a),
     lambda a, b: a // b + a % b + 7 // b + 7 % b + b**2 + 2**a,
-    lambda a, b: ((a > b) & (a != 0)) | ~(a <= 1) ^ (b == 1) ^ (1 < b) ^ (a >= b),  # noqa: SIM300
+    lambda a, b: ((a > b) & (a != 0)) | (a <= 1) ^ (b == 1) ^ (1 < b) ^ (a >= b),  # noqa: SIM300
+    inverting,
     lambda a, b: torch.add(a, b, alpha=3) + a.sub(b, alpha=2) + torch.rsub(a, 5, alpha=2),
     lambda a, b: torch.div(a, b, rounding_mode="trunc") + a.div(b, rounding_mode="floor"),
     lambda a, b: torch.div(a.int(), (b * 4).int(), rounding_mode="trunc"),

@@ -79,8 +79,10 @@ def _local(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) ->
     if not isinstance(tensor, DTensor):
         if tensor.numel() == 1:
             return tensor
-        tensor = DTensor.from_local(tensor, mesh)
-    return tensor.redistribute(mesh, placements).to_local()
+        tensor = DTensor.from_local(tensor.detach(), mesh)
+    if tensor.placements != tuple(placements):
+        tensor = tensor.detach().redistribute(mesh, placements)  # autograd has been here already
+    return tensor.to_local()
 
 
 def _assemble(

@@ -95,7 +95,14 @@ class FusedFunction:
         return self._call_on_anything(args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else self._method.__get__(instance)
+        if instance is None:
+            return self
+        # Dynamo in torch 2.11 cannot bind a method.
+        return (
+            functools.partial(self, instance)
+            if is_dynamo_compiling()
+            else self._method.__get__(instance)
+        )
 
     def __repr__(self) -> str:
         texts = dict.fromkeys(replay.recording.text for replay in list(self._replays.values()))
