@@ -71,7 +71,9 @@ def test_every_spelling_in_a_fused_function():
     assert targets.count(torch.ops.elemwise.fused) == len(functions)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="its Dynamo has no ~ for Python objects")
+@pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="its Dynamo lacks these operators on objects"
+)
 def test_inverting_in_a_fused_function():
     assert_same_bits(compiled(te.fuse(inverting), "eager")[0](x, y), inverting(x, y))
 

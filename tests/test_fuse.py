@@ -32,13 +32,13 @@ def in_place(a, b):
 
 
 def inverting(a, b):
-    return ~(a > b)
+    return ~(a > b) ^ (1 < b)  # noqa: SIM300
 
 
 SPELLINGS = [
     lambda a, b: (a + b) * (a - 2) / (3 - b) + 1 / b - -a + abs(+a),
     lambda a, b: a // b + a % b + 7 // b + 7 % b + b**2 + 2**a,
-    lambda a, b: ((a > b) & (a != 0)) | (a <= 1) ^ (b == 1) ^ (1 < b) ^ (a >= b),  # noqa: SIM300
+    lambda a, b: ((a > b) & (a != 0)) | (a <= 1) ^ (b == 1) ^ (b < 2) ^ (a >= b),
     inverting,
     lambda a, b: torch.add(a, b, alpha=3) + a.sub(b, alpha=2) + torch.rsub(a, 5, alpha=2),
     lambda a, b: torch.div(a, b, rounding_mode="trunc") + a.div(b, rounding_mode="floor"),

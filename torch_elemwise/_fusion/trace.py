@@ -20,6 +20,11 @@ from torch_elemwise._table import OPS, PREDICATES, TRIANGLES
 RUN_TIME_VALUES = (Tensor, torch.fx.Proxy, *SYMBOLIC_NUMBERS)
 
 
+# Dynamo passes on the arguments of torch.nn.functional's activations as they were written.
+_INPLACE_POSITIONS = dict.fromkeys(("relu", "relu6", "silu", "hardswish", "hardsigmoid"), 1)
+_INPLACE_POSITIONS |= {"leaky_relu": 2, "hardtanh": 3}
+
+
 class UnknownDType(NotImplementedError):
     """torch.fx.symbolic_trace does not know dtypes."""
 
@@ -150,6 +155,8 @@ class Trace(TorchFunctionMode):
         spelling, in_place = look_up(name)
         if spelling is None:
             refuse(name)
+        if len(args) - 1 == _INPLACE_POSITIONS.get(name):
+            args, kwargs = args[:-1], {"inplace": args[-1]}
         options = {key: value for key, value in kwargs.items() if key != "inplace"}
         try:
             result = spelling(self.make, *args, **options)
