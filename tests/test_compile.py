@@ -92,6 +92,17 @@ def test_a_function_that_is_fused_inside_the_compiled_one():
     assert_same_bits(function(x, y), te.mul(te.exp(x), y))
 
 
+def test_captured_numbers_stay_dynamic():
+    def function(a, s):
+        count = a.shape[0]
+        return te.fuse(lambda b: b * s + count)(a)
+
+    compiled_function, counter = compiled(function, dynamic=True)
+    for count, s in [(3, 0.5), (4, 1.5), (6, 2.5)]:
+        assert_same_bits(compiled_function(x[:count].clone(), s), x[:count] * s + count)
+    assert counter.frame_count == 1
+
+
 def test_out():
     def function(a, b):
         return te.mul(te.add(a, 1, out=a[:]), 2, out=b)

@@ -157,3 +157,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     from torch.utils._pytree import tree_map
 
     return tree_map(function, tree)
+
+
+def varies_under_dynamo(value: Any) -> bool:
+    """Whether a number is symbolic. Code that Dynamo traces sees it as an int or a float."""
+    if not torch.compiler.is_dynamo_compiling() or not isinstance(value, (int, float)):
+        return False
+    return not torch.fx.experimental.symbolic_shapes.has_static_value(value)

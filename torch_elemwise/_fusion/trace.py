@@ -81,10 +81,10 @@ class Trace(TorchFunctionMode):
             if value._trace is not self:
                 raise RuntimeError("te.fuse: a traced value came from another function's trace")
             return value._name
-        if not isinstance(value, RUN_TIME_VALUES):
+        if not isinstance(value, RUN_TIME_VALUES) and not _torch_private.varies_under_dynamo(value):
             number: Atom = as_number(op, parameter, value)
             return number
-        for name in self.captured:
+        for name in self.captured if isinstance(value, Tensor) else ():
             if self.values[name] is value:
                 return name
         self.captured.append(self.argument(value)._name)
