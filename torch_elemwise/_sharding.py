@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -81,7 +81,8 @@ def _local(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) ->
             return tensor
         tensor = DTensor.from_local(tensor.detach(), mesh)
     if tensor.placements != tuple(placements):
-        tensor = tensor.detach().redistribute(mesh, placements)  # autograd has been here already
+        detached = cast(DTensor, tensor.detach())  # autograd has been here already
+        tensor = detached.redistribute(mesh, placements)
     return tensor.to_local()
 
 
