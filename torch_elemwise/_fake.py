@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_elemwise._calls import ProgramCall, as_program, bind, triangle_arguments
 from torch_elemwise._program import infer_types, kinds_of, parse
 from torch_elemwise._table import OPS, TRIANGLES
-from torch_elemwise._torch_private import assumed, require
+from torch_elemwise._torch_private import assumed, known_equal, require
 
 
 class Layout(NamedTuple):
@@ -22,6 +22,11 @@ class Layout(NamedTuple):
     order: Sequence[int]  # the dimensions, from the outermost in
     dtype: torch.dtype
     device: torch.device
+
+    def has_strides_of(self, tensor: Tensor) -> bool:
+        """As far as that shows without a guard. Those of dimensions of size 1 do not matter."""
+        strides = zip(self.shape, self.strides, tensor.stride(), strict=True)
+        return all(known_equal(size, 1) or known_equal(ours, its) for size, ours, its in strides)
 
 
 class _View(NamedTuple):

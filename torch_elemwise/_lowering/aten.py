@@ -12,7 +12,6 @@ from torch_elemwise._lowering.lower import Lowering
 from torch_elemwise._program import kinds_of
 from torch_elemwise._table import TRIANGLES
 from torch_elemwise._terms import Term
-from torch_elemwise._torch_private import known_equal
 
 
 class _ATen(Lowering):
@@ -45,9 +44,7 @@ class _ATen(Lowering):
 
 def _laid_out(value: Tensor, layout: Layout, taken: Sequence[Tensor]) -> Tensor:
     """`value` in memory of its own, with the strides of our kernel's: later views rely on them."""
-    strides = zip(layout.shape, layout.strides, value.stride(), strict=True)
-    fits = all(known_equal(size, 1) or known_equal(ours, its) for size, ours, its in strides)
-    if fits and not any(value is other for other in taken):
+    if layout.has_strides_of(value) and not any(value is other for other in taken):
         return value
     order = list(layout.order)
     copy = value.permute(order).clone(memory_format=torch.contiguous_format)

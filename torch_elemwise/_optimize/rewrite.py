@@ -68,10 +68,7 @@ def _is_faster_alone(node: Node, translation: Translation) -> bool:
 def _has_layout(value: Tensor, layout: Layout) -> bool:
     if value.dim() != len(layout.shape) or value.device != layout.device:
         return False
-    strides = zip(value.shape, value.stride(), layout.strides, strict=True)
-    return all(
-        _torch_private.known_equal(a, b) or _torch_private.known_equal(n, 1) for n, a, b in strides
-    )
+    return layout.has_strides_of(value)
 
 
 class _Pass:
