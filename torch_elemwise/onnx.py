@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torch_elemwise._files import staged
-from torch_elemwise._table import OPS
+from torch_elemwise._files import staged as _staged
+from torch_elemwise._table import OPS as _OPS
 
 try:
     import onnxscript as _onnxscript  # noqa: F401
@@ -29,7 +29,7 @@ def translation_table(opset_version: int = _DEFAULT_OPSET) -> dict[Any, Callable
     """The ``custom_translation_table`` for a ``torch.onnx.export`` call with this opset."""
     table = {
         getattr(torch.ops.elemwise, name).default: _translation.translation(name, opset_version)
-        for name in (*OPS, "fused")
+        for name in (*_OPS, "fused")
     }
     return table | {torch.ops.aten.scalar_tensor.default: _translation.scalar_tensor}
 
@@ -51,7 +51,7 @@ def export(
         )
     opset_version = options.pop("opset_version", None) or _DEFAULT_OPSET
     table = translation_table(opset_version) | (options.pop("custom_translation_table", None) or {})
-    with staged(path) as draft:
+    with _staged(path) as draft:
         program = torch.onnx.export(
             model,
             args,

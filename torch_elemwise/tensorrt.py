@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torch_elemwise._files import staged
+from torch_elemwise._files import staged as _staged
 from torch_elemwise._tensorrt.report import tensorrt_support as _tensorrt_support
 
 try:
@@ -64,7 +64,7 @@ def export_engine(
 
     It raises if any node does not convert. If it fails, an existing file stays as it was.
     """
-    with staged(path) as draft:
+    with _staged(path) as draft:
         exported = _frontend.exported_program(model, args, dynamic_shapes, settings)
         if refused := [node for node in _tensorrt_support(exported).nodes if not node.converted]:
             raise RuntimeError(
