@@ -52,7 +52,7 @@ def host_flags() -> list[str]:
 def cpu_extension() -> Extension:
     return cpp_extension.CppExtension(
         "torch_elemwise._C",
-        sources("ops/python/all.cpp", "ops/*.cpp", "cpu/**/*.cpp", "plan/*.cpp"),
+        sources("python/all.cpp", "cpu/**/*.cpp", "torch/*.cpp", "passes/*.cpp", "ir/*.cpp"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args=host_flags(),
         extra_link_args=["-fopenmp"],
@@ -105,7 +105,7 @@ def cuda_extensions() -> list[Extension]:
     device_flags = (ROOT / "csrc" / "cuda" / "compile_flags.txt").read_text().split()
     extension = cpp_extension.CUDAExtension(
         "torch_elemwise._cuda",
-        sources("cuda/*.cu", "cuda/**/*.cpp", "plan/loop.cpp", "plan/number.cpp"),
+        sources("cuda/*.cu", "cuda/**/*.cpp", "ir/loop.cpp", "ir/number.cpp"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={
             "cxx": [*host_flags(), f"-isystem{toolkit}/include"],

@@ -15,8 +15,8 @@ SOURCES = [
     "csrc/cuda/fused/recipe.cpp",
     "csrc/cuda/fused/run.cpp",
     "csrc/cuda/fused/source.cpp",
-    "csrc/plan/loop.cpp",
-    "csrc/plan/number.cpp",
+    "csrc/ir/loop.cpp",
+    "csrc/ir/number.cpp",
     "tests/native/emulator.cpp",
 ]
 FLAGS = [

@@ -9,7 +9,7 @@ import torch
 
 from tests.as_a_user import ROOT
 
-ENGINE = ["csrc/cpu/**/*.cpp", "csrc/plan/*.cpp"]
+ENGINE = ["csrc/cpu/**/*.cpp", "csrc/passes/*.cpp", "csrc/ir/*.cpp"]
 KERNEL_FLAGS = (ROOT / "csrc" / "compile_flags.txt").read_text().split()
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 

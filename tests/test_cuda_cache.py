@@ -228,7 +228,7 @@ def test_a_failed_compile_says_why_and_leaves_nothing(folder):
 def test_loaded_kernels_over_a_mock_driver(tmp_path):
     sources = ["loader", "recipe", "source"]
     sources = [f"csrc/cuda/fused/{name}.cpp" for name in sources]
-    sources += ["csrc/plan/number.cpp", "tests/native/mock_driver.cpp"]
+    sources += ["csrc/ir/number.cpp", "tests/native/mock_driver.cpp"]
     options = [
         "-std=c++17",
         "-Icsrc",

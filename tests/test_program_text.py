@@ -97,7 +97,7 @@ def test_inputs_that_do_not_fit_the_program():
 
 @pytest.mark.native
 def test_fuzzing_under_sanitizers():
-    sources = ["tests/native/fuzz_script.cpp", "csrc/plan/s*.cpp", "csrc/plan/number.cpp"]
+    sources = ["tests/native/fuzz_script.cpp", "csrc/ir/s*.cpp", "csrc/ir/number.cpp"]
     flags = ["-Og", *native_build.SANITIZERS]
     fuzzer = native_build.build("fuzz-script", sources, flags=flags)
     count = os.environ.get("ELEMWISE_FUZZ_COUNT", "100000")

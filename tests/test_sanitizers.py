@@ -25,9 +25,9 @@ def library():
     """The instruction sets that will not run are linked as they are."""
     selected = f"csrc/cpu/isa/{_C.instruction_set()}.cpp"
     sources = [
-        "csrc/ops/python/all.cpp",
+        "csrc/python/all.cpp",
         selected,
-        *(f"csrc/{x}/*.cpp" for x in ("ops", "cpu", "plan")),
+        *(f"csrc/{x}/*.cpp" for x in ("torch", "cpu", "passes", "ir")),
     ]
     unused = native_build.built_objects(["csrc/cpu/isa/*.cpp"])
     headers = [*cpp_extension.include_paths(), sysconfig.get_path("include")]

@@ -1,6 +1,6 @@
 """Results without values, for fake and meta tensors.
 
-This restates csrc/ops/layout.cpp for symbolic sizes, and a test holds the two together.
+This restates csrc/torch/layout.cpp for symbolic sizes, and a test holds the two together.
 """
 
 import functools

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "plan/loop.h"
+#include "ir/loop.h"
 
 namespace elemwise::cpu {
 namespace {

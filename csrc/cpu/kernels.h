@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #include "cpu/stages.h"
-#include "plan/program.h"
+#include "ir/program.h"
 
 namespace elemwise::cpu {
 

@@ -1,5 +1,5 @@
 #include "cpu/lowering.h"
-#include "plan/short_forms.h"
+#include "passes/short_forms.h"
 
 namespace elemwise::cpu {
 

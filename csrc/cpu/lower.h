@@ -4,7 +4,7 @@
 #include <forward_list>
 
 #include "cpu/chain.h"
-#include "plan/loop.h"
+#include "ir/loop.h"
 
 namespace elemwise::cpu {
 

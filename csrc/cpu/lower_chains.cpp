@@ -1,7 +1,7 @@
 // Gathers float32 steps into chains. A step joins the chain that holds all of its users, unless it
 // is constant along a dimension that they are not: such a step is done once, apart.
 #include "cpu/lowering.h"
-#include "plan/short_forms.h"
+#include "passes/short_forms.h"
 
 namespace elemwise::cpu {
 namespace {

@@ -2,7 +2,7 @@
 // float32 values held in registers, the accumulator, and jumps to the next stage.
 #pragma once
 
-#include "plan/op.h"
+#include "ir/op.h"
 
 namespace elemwise::cpu {
 

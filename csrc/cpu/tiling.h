@@ -7,8 +7,8 @@
 //               dimensions then fill whole vectors, at the price of gathering irregular operands.
 #pragma once
 
-#include "plan/ceil_div.h"
-#include "plan/loop.h"
+#include "ir/ceil_div.h"
+#include "ir/loop.h"
 
 namespace elemwise::cpu {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "cpu/program_job.h"
-#include "plan/triangle.h"
+#include "ir/triangle.h"
 
 namespace elemwise::cpu {
 

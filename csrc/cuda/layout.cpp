@@ -3,7 +3,7 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "plan/ceil_div.h"
+#include "ir/ceil_div.h"
 
 namespace elemwise::cuda {
 namespace {

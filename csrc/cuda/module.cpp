@@ -4,7 +4,7 @@
 
 #include "cuda/fused/loader.h"
 #include "cuda/request.h"
-#include "plan/runner.h"
+#include "ir/runner.h"
 
 namespace elemwise::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // Gives a program to the kernel that was compiled for exactly its form, or else has one generated.
 #include "cuda/request.h"
-#include "plan/short_forms.h"
+#include "passes/short_forms.h"
 
 namespace elemwise::cuda {
 namespace {

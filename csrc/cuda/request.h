@@ -1,9 +1,9 @@
 // A launch before its kernel is chosen: operands in the order that the body wants them.
 #pragma once
 
-#include "plan/loop.h"
-#include "plan/program.h"
-#include "plan/triangle.h"
+#include "ir/loop.h"
+#include "ir/program.h"
+#include "ir/triangle.h"
 
 namespace elemwise::cuda {
 

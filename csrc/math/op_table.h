@@ -4,7 +4,7 @@
 // Columns:
 //   name     also that of its formula in formulas.h
 //   arity
-//   family   see Family in plan/op.h
+//   family   see Family in ir/op.h
 //   domain   the compute types it takes: Any, Numeric (no bool), Float (integers are promoted)
 //   range    what becomes of an integer number outside the compute type: it Wraps, stays Exact, or
 //            is Refused

@@ -1,4 +1,4 @@
-// Minimax coefficients, lowest power first. Written by fit_polynomials.py.
+// Minimax coefficients, lowest power first. Written by tools/fit_polynomials.py.
 #pragma once
 
 #include "math/floats.h"

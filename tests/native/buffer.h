@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "plan/number.h"
-#include "plan/triangle.h"
+#include "ir/number.h"
+#include "ir/triangle.h"
 
 namespace elemwise::testing {
 

@@ -9,7 +9,7 @@
 #include "cuda/fused/loader.h"
 #include "cuda/fused/recent.h"
 #include "cuda/submit.h"
-#include "plan/runner.h"
+#include "ir/runner.h"
 
 namespace {
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <random>
 
-#include "plan/script.h"
+#include "ir/script.h"
 
 namespace {
 

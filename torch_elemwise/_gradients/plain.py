@@ -1,4 +1,4 @@
-"""Backward plans for csrc/ops/python/plain_backward.cpp, which asks once for each kind of call."""
+"""Backward plans for csrc/python/plain_backward.cpp, which asks once for each kind of call."""
 
 from collections.abc import Sequence
 from typing import Any

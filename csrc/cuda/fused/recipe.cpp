@@ -3,7 +3,7 @@
 #include "cuda/kernels/format.h"
 #include "cuda/kernels/lookup.h"
 #include "cuda/kernels/quantize_one.h"
-#include "plan/short_forms.h"
+#include "passes/short_forms.h"
 
 namespace elemwise::cuda {
 namespace {

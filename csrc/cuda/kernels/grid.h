@@ -4,8 +4,8 @@
 // function of its block and thread numbers, so that tests can run it with no GPU.
 #pragma once
 
+#include "ir/dtype.h"
 #include "math/floats.h"
-#include "plan/dtype.h"
 
 #ifdef __CUDA_ARCH__
 #define ELEMWISE_UNROLLED _Pragma("unroll")

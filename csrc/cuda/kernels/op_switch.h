@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/kernels/format.h"
+#include "ir/op.h"
 #include "math/formulas.h"
-#include "plan/op.h"
 
 namespace elemwise::cuda {
 

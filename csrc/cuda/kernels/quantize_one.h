@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/kernels/grid.h"
+#include "ir/quant_range.h"
 #include "math/quantization.h"
-#include "plan/quant_range.h"
 
 namespace elemwise::cuda {
 

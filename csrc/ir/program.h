@@ -1,0 +1,63 @@
+// What a call computes for each element: a straight-line program over broadcast operands.
+#pragma once
+
+#include <initializer_list>
+
+#include "ir/number.h"
+#include "ir/op.h"
+#include "ir/quant_range.h"
+#include "ir/small_vector.h"
+
+namespace elemwise {
+
+// A position in Program::nodes.
+using NodeId = int;
+
+struct Node {
+  enum class Kind : uint8_t { kInput, kConstant, kStep };
+
+  Kind kind;
+  DType dtype;  // of the node's value
+
+  // An input: its position among the loop's operands.
+  int operand = 0;
+
+  // A constant: an element of `dtype`.
+  uint64_t element = 0;
+
+  // A step converts its arguments to `type`, applies `op` and rounds the result to `dtype`. Only
+  // comparisons have a half `type`: they round to it and then compare in float32.
+  Op op{};
+  DType type{};
+  NodeId args[3]{};
+  QuantRange range{};  // of a quantize step
+};
+
+struct Program {
+  SmallVector<Node> nodes;  // arguments come before their users
+  // Distinct steps. Output i is operand i of the loop.
+  SmallVector<NodeId> outputs;
+  // A bit for each float32 output that is added to its operand, which holds float64 and may be
+  // broadcast. Only the CPU engine does this, and only one thread may run such a job.
+  uint32_t summed = 0;
+
+  NodeId input(int operand, DType dtype) { return append({Node::Kind::kInput, dtype, operand}); }
+
+  NodeId constant(const Number& value, DType dtype) {
+    return append({Node::Kind::kConstant, dtype, 0, value.to_element(dtype)});
+  }
+
+  NodeId step(Op op, DType type, DType dtype, std::initializer_list<NodeId> args) {
+    Node node{Node::Kind::kStep, dtype, 0, 0, op, type};
+    NodeId* next = node.args;
+    for (NodeId arg : args) *next++ = arg;
+    return append(node);
+  }
+
+  NodeId append(const Node& node) {
+    nodes.push_back(node);
+    return static_cast<NodeId>(nodes.size()) - 1;
+  }
+};
+
+}  // namespace elemwise

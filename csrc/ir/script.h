@@ -1,0 +1,39 @@
+// The text of a fused program, parsed. docs/fusion.md has the grammar.
+#pragma once
+
+#include "ir/number.h"
+#include "ir/signature.h"
+
+namespace elemwise {
+
+// Calls of public ops. Dtypes are left open: they follow from the inputs, as in unfused calls.
+// Values are numbered: first the inputs, then one for each statement.
+struct Script {
+  static constexpr int kVersion = 1, kMaxInputs = 16, kMaxOutputs = 8, kMaxStatements = 512;
+  static constexpr size_t kMaxTextBytes = 1 << 18;
+
+  struct Argument {
+    enum class Kind : uint8_t { kAbsent, kValue, kNumber };
+
+    Kind kind = Kind::kAbsent;
+    int value = 0;
+    Number number;
+    DType dtype{};  // of a number: bool, int64 or float64
+  };
+
+  struct Statement {
+    const Signature* signature;
+    std::vector<Argument> operands;  // one for each that the signature has
+    Options options;
+  };
+
+  int input_count = 0;
+  std::vector<Statement> statements;
+  std::vector<int> outputs;
+};
+
+// The text comes from users' files. Throws std::invalid_argument unless it is well formed and
+// within the limits; the result holds no part of it.
+Script parse_script(std::string_view text);
+
+}  // namespace elemwise

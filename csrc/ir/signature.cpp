@@ -1,0 +1,99 @@
+// The ops' parameters. Saved programs hold the schemas made from these, so a signature may only
+// ever gain parameters that have defaults.
+#include "ir/signature.h"
+
+namespace elemwise {
+namespace {
+
+using Kind = Parameter::Kind;
+
+const char* family_name(Family family) {
+  constexpr const char* kNames[] = {"arithmetic", "comparison", "logic",   "add_activation",
+                                    "unary",      "activation", "ternary", "conversion"};
+  return kNames[int(family)];
+}
+
+Parameter optional(const char* name, bool keyword_only = false) {
+  return {name, Kind::kOptionalOperand, "None", keyword_only};
+}
+
+std::vector<Parameter> elementwise_parameters(Op op) {
+  if (op == Op::where) return {{"condition"}, {"x"}, {"y"}};
+  if (op == Op::clamp) return {{"x"}, optional("min"), optional("max")};
+  if (op == Op::cast) return {{"x"}, {"dtype", Kind::kDType}};
+  std::vector<Parameter> parameters{{"x"}, {"y"}, {"z"}};
+  parameters.resize(info(op).arity);
+  return parameters;
+}
+
+std::vector<Parameter> operator+(std::vector<Parameter> a, const std::vector<Parameter>& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+bool has_quantized_form(Family family) {
+  return family == Family::Arithmetic || family == Family::AddActivation ||
+         family == Family::Unary || family == Family::Activation || family == Family::Conversion;
+}
+
+void add_quantized_signatures(std::vector<Signature>& all) {
+  using Parameters = std::vector<Parameter>;
+  const Parameters axis{{"axis", Kind::kOptionalInt, "None", true, &Options::axis}};
+  const Parameters keywords =
+      axis + Parameters{{"quant_min", Kind::kOptionalInt, "None", true, &Options::quant_min},
+                        {"quant_max", Kind::kOptionalInt, "None", true, &Options::quant_max},
+                        {"rounding", Kind::kRounding, "'half_even'", true}};
+  const auto conversion = [](const char* operand, const char* dtype) {
+    return Parameters{
+        {operand}, {"scale"}, optional("zero_point"), {dtype, Kind::kOptionalDType, "None"}};
+  };
+  all.push_back({"quantize", "quantization", Op::quantize, conversion("x", "dtype") + keywords,
+                 Signature::Kind::kQuantize, false});
+  all.push_back({"dequantize", "quantization", Op::dequantize, conversion("q", "dtype") + axis,
+                 Signature::Kind::kDequantize});
+  all.push_back({"fake_quantize", "quantization", Op::dequantize,
+                 conversion("x", "quant_dtype") + keywords, Signature::Kind::kFakeQuantize});
+
+  const Parameters x{{"x"}, {"x_scale"}, {"x_zero_point"}}, y{{"y"}, {"y_scale"}, {"y_zero_point"}};
+  const Parameters result{
+      {"out_scale"}, {"out_zero_point"}, {"out_dtype", Kind::kOptionalDType, "None", true}};
+  for (int i = 0; i < kOpCount; ++i) {
+    if (!has_quantized_form(kOps[i].family)) continue;
+    const std::string name = Op(i) == Op::cast ? "requantize" : std::string("q") + kOps[i].name;
+    all.push_back({name, "quantized", Op(i), (kOps[i].arity == 2 ? x + y : x) + result + keywords,
+                   Signature::Kind::kQuantizedOp, false});
+  }
+}
+
+std::vector<Signature> make_signatures() {
+  std::vector<Signature> all;
+  for (int i = 0; i < kOpCount; ++i) {
+    if (kOps[i].family == Family::Internal) continue;
+    all.push_back({kOps[i].name, family_name(kOps[i].family), Op(i), elementwise_parameters(Op(i)),
+                   Signature::Kind::kElementwise, !gives_bool(Op(i))});
+  }
+  const Parameter x{"x"}, diagonal = optional("diagonal"), fill = optional("fill", true);
+  const Parameter upper{"upper", Kind::kUpper, "True", true};
+  all.push_back(
+      {"trilu", "triangle", Op::where, {x, diagonal, fill, upper}, Signature::Kind::kTrilu});
+  all.push_back({"triu", "triangle", Op::where, {x, diagonal, fill}, Signature::Kind::kTrilu});
+  all.push_back({"tril", "triangle", Op::where, {x, diagonal, fill}, Signature::Kind::kTril});
+  add_quantized_signatures(all);
+  return all;
+}
+
+}  // namespace
+
+const std::vector<Signature>& signatures() {
+  static const std::vector<Signature> all = make_signatures();
+  return all;
+}
+
+const char* name_of(DType dtype) {
+  constexpr const char* kNames[kDTypeCount] = {"bool",    "uint8",  "int8",    "int16",
+                                               "int32",   "int64",  "float16", "bfloat16",
+                                               "float32", "float64"};
+  return kNames[int(dtype)];
+}
+
+}  // namespace elemwise

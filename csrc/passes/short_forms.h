@@ -1,0 +1,34 @@
+// Cheaper ops that give the same bits as a step.
+#pragma once
+
+#include <cmath>
+
+#include "ir/program.h"
+
+namespace elemwise {
+
+// The op to run for `step`, on as many of its first arguments as that op takes.
+inline Op short_form(const Program& program, const Node& step) {
+  // NaN, which has no short form, also stands for an argument that is not constant.
+  const auto constant = [&](int arg) -> double {
+    const Node& node = program.nodes[step.args[arg]];
+    if (node.kind != Node::Kind::kConstant || node.dtype != step.type) return NAN;
+    return Number::load(&node.element, node.dtype).to_double();
+  };
+  if (step.op == Op::clamp && is_float(step.type)) {
+    const auto is_plain = [](double x) { return x == 0 ? !std::signbit(x) : x == x; };
+    return is_plain(constant(1)) && is_plain(constant(2)) ? Op::bound : step.op;
+  }
+  if (step.op != Op::pow) return step.op;
+  const double exponent = constant(1);
+  if (exponent == 1) return Op::cast;
+  if (exponent == 2) return Op::square;
+  if (exponent == 3) return Op::cube;
+  if (!is_float(step.type)) return step.op;
+  if (exponent == -1) return Op::reciprocal;
+  if (exponent == -2) return Op::inverse_square;
+  if (exponent == 0.5) return Op::root;
+  return exponent == -0.5 ? Op::inverse_root : step.op;
+}
+
+}  // namespace elemwise

@@ -1,0 +1,34 @@
+// The parts of the Python module.
+#pragma once
+
+#include <torch/csrc/python_headers.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "torch/call.h"
+
+namespace elemwise {
+
+namespace py = pybind11;
+
+void bind_short_cuts(py::module_& module);
+void bind_recorder(py::module_& module);
+void bind_planner(py::module_& module);
+void bind_scripts(py::module_& module);
+
+// Calls the Python function that gives a result its history, and returns what that does.
+py::object record(py::handle name, py::handle arguments, int64_t weak, py::handle result,
+                  bool has_tangents);
+
+// The same for reverse mode on plain tensors, if the backward pass is simple enough to need no
+// Python. `identity` is the op's name or the program's text, and `operands` may hold None.
+std::optional<at::Tensor> record_plainly(py::handle name, py::handle arguments,
+                                         std::string_view identity,
+                                         c10::ArrayRef<PyObject*> operands,
+                                         const at::Tensor& result);
+
+// Nothing for an object that is not exactly a bool, a float or an int that int64 holds.
+std::optional<Operand> number_operand(const char* name, PyObject* object);
+
+py::handle to_python(c10::ScalarType dtype);
+
+}  // namespace elemwise

@@ -1,0 +1,46 @@
+// The Python module, and the table of ops as Python data.
+#include <pybind11/stl.h>
+#include <torch/csrc/DynamicTypes.h>
+
+#include "python/bindings.h"
+#include "torch/backend.h"
+#include "torch/cpu_runner.h"
+
+namespace elemwise {
+namespace {
+
+py::dict describe(const Signature& signature) {
+  py::list parameters;
+  for (const Parameter& p : signature.parameters) {
+    parameters.append(py::make_tuple(p.name, p.schema_type(), p.keyword_only));
+  }
+  constexpr const char* kDomains[] = {"any", "numeric", "float"};
+  return py::dict(py::arg("name") = signature.name, py::arg("family") = signature.family,
+                  py::arg("domain") = kDomains[int(info(signature.op).domain)],
+                  py::arg("is_cheap") = info(signature.op).cost == Cost::Cheap,
+                  py::arg("parameters") = parameters);
+}
+
+}  // namespace
+
+py::handle to_python(c10::ScalarType dtype) {
+  return reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype));
+}
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  py::list table;
+  for (const Signature& signature : signatures()) table.append(describe(signature));
+  module.attr("table") = table;
+  bind_short_cuts(module);
+  bind_recorder(module);
+  bind_planner(module);
+  bind_scripts(module);
+  module.def("instruction_set", cpu_instruction_set);
+  // Runners travel as addresses, since they come from other libraries.
+  module.attr("cpu_runner") = reinterpret_cast<uintptr_t>(&cpu_runner());
+  module.def("set_runner", [](const std::string& device, uintptr_t runner) {
+    set_runner(c10::Device(device).type(), reinterpret_cast<const Runner*>(runner));
+  });
+}
+
+}  // namespace elemwise

@@ -1,0 +1,88 @@
+// Shows Python a fused program's statements and dtypes, so that it needs no parser or promotion
+// rules of its own.
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "python/bindings.h"
+#include "torch/compose.h"
+#include "torch/fused.h"
+
+namespace elemwise {
+namespace {
+
+py::str name_of_value(const Script& script, int value) {
+  const bool is_input = value < script.input_count;
+  return c10::str(is_input ? "x" : "t", is_input ? value : value - script.input_count);
+}
+
+py::object describe(const Script& script, const Script::Argument& argument) {
+  using Kind = Script::Argument::Kind;
+  if (argument.kind == Kind::kAbsent) return py::none();
+  if (argument.kind == Kind::kValue) return name_of_value(script, argument.value);
+  if (argument.dtype == DType::kFloat64) return py::float_(argument.number.to_double());
+  if (argument.dtype == DType::kBool) return py::bool_(argument.number.to_int64() != 0);
+  return py::int_(py::str(argument.number.to_string()));
+}
+
+py::tuple describe(const Script& script, const Script::Statement& statement) {
+  py::list operands;
+  for (const Script::Argument& argument : statement.operands)
+    operands.append(describe(script, argument));
+  py::dict options;
+  const Options& given = statement.options;
+  for (const Parameter& parameter : statement.signature->parameters) {
+    if (parameter.is_dtype() && given.dtype) {
+      options[parameter.name] = to_python(to_torch(*given.dtype));
+    } else if (parameter.integer != nullptr && given.*parameter.integer) {
+      options[parameter.name] = *(given.*parameter.integer);
+    } else if (parameter.kind == Parameter::Kind::kRounding) {
+      options[parameter.name] = given.rounding;
+    }
+  }
+  return py::make_tuple(statement.signature->name, py::tuple(operands), options);
+}
+
+// (input count, [(op, operands, options)], outputs)
+py::tuple parse(std::string_view text) {
+  const std::shared_ptr<const Script> script = script_of(text);
+  py::list statements, outputs;
+  for (const Script::Statement& statement : script->statements)
+    statements.append(describe(*script, statement));
+  for (int output : script->outputs) outputs.append(name_of_value(*script, output));
+  return py::make_tuple(script->input_count, statements, outputs);
+}
+
+// Each input is a number, or (dtype, has dimensions, weak). Gives (compute type, dtype) for the
+// inputs and then the statements, or raises as a call would.
+py::list infer_types(std::string_view text, const py::sequence& inputs) {
+  FusedCall fused(text, inputs.size());
+  for (const py::handle input : inputs) {
+    std::optional<Operand> operand = number_operand(fused.next_name(), input.ptr());
+    if (!operand) {
+      const auto [dtype, has_dims, weak] = input.cast<std::tuple<at::ScalarType, bool, bool>>();
+      const DType checked = fused.call.checked_dtype(dtype, fused.next_name());
+      operand = {fused.next_name(), nullptr, {}, checked, weak, has_dims, 0};
+    }
+    fused.inputs.push_back(*operand);
+  }
+  const Composition values(fused.script(), fused.inputs);
+  py::list types;
+  for (size_t i = 0; i < inputs.size() + fused.script().statements.size(); ++i) {
+    types.append(py::make_tuple(to_python(to_torch(values[i].type)),
+                                to_python(to_torch(values[i].operand.dtype))));
+  }
+  return types;
+}
+
+}  // namespace
+
+void bind_scripts(py::module_& module) {
+  module.def("parse", torch::wrap_pybind_function(parse));
+  module.def("infer_types", torch::wrap_pybind_function(infer_types));
+  module.attr("version") = Script::kVersion;
+  module.attr("max_inputs") = Script::kMaxInputs;
+  module.attr("max_outputs") = Script::kMaxOutputs;
+  module.attr("max_ops") = Script::kMaxStatements;
+}
+
+}  // namespace elemwise

@@ -1,0 +1,191 @@
+// The way past the dispatcher for plain calls. It is on the C API to spare small calls pybind11's
+// argument handling. Anything unusual gives NotImplemented, and the general path then handles or
+// reports it.
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "python/bindings.h"
+#include "python/plain_calls.h"
+#include "torch/fused.h"
+#include "torch/gradients.h"
+#include "torch/run.h"
+
+namespace elemwise {
+namespace {
+
+using Key = c10::DispatchKey;
+using Kind = Parameter::Kind;
+
+// Kernels of other ops run below autograd, with gradient mode still on.
+bool must_record(GradientNeeds needs) {
+  return needs && !c10::impl::tls_is_dispatch_key_excluded(Key::AutogradFunctionality);
+}
+
+const at::Tensor* plain_tensor(PyObject* object, GradientNeeds& needs) {
+  if (!THPVariable_CheckExact(object)) return nullptr;
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  if (!is_plain(tensor.key_set())) return nullptr;
+  needs.note(tensor);
+  return &tensor;
+}
+
+std::optional<Operand> read_operand(Call& call, const char* name, PyObject* object, bool weak,
+                                    GradientNeeds& needs) {
+  if (const at::Tensor* tensor = plain_tensor(object, needs))
+    return call.operand_of(name, *tensor, weak);
+  return number_operand(name, object);
+}
+
+bool read_option(Call& call, const Parameter& parameter, PyObject* object) {
+  if (parameter.kind == Kind::kOptionalDType && object == Py_None) return true;
+  if (parameter.is_dtype()) {
+    if (!THPDtype_Check(object)) return false;
+    call.dtype = call.checked_dtype(reinterpret_cast<THPDtype*>(object)->scalar_type, "the result");
+    return true;
+  }
+  if (parameter.kind == Kind::kUpper) {
+    call.upper = object == Py_True;
+    return PyBool_Check(object);
+  }
+  if (parameter.kind == Kind::kOptionalInt) {
+    int overflow = 0;
+    if (!PyLong_CheckExact(object)) return object == Py_None;
+    call.*parameter.integer = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return overflow == 0;
+  }
+  if (!PyUnicode_CheckExact(object)) return false;
+  call.rounding = py::handle(object).cast<std::string_view>();
+  return true;
+}
+
+bool read_argument(Call& call, const Parameter& parameter, PyObject* object, GradientNeeds& needs) {
+  if (!parameter.is_operand()) return read_option(call, parameter, object);
+  const bool absent = object == Py_None && parameter.kind == Kind::kOptionalOperand;
+  const auto operand =
+      absent ? Operand() : read_operand(call, parameter.name, object, false, needs);
+  if (operand) call.add(*operand);
+  return operand.has_value();
+}
+
+// Lets other Python threads run, if the result may be large enough for them to gain from that.
+template <class Operands, class Work>
+auto unlocked_if_long(const Operands& operands, Work work) {
+  double bound = 1;
+  const at::TensorBase* previous = nullptr;
+  for (const Operand& operand : operands) {
+    if (operand.is_by_value() || (previous && previous->sizes() == operand.tensor->sizes()))
+      continue;
+    previous = operand.tensor;
+    bound *= static_cast<double>(previous->numel());
+  }
+  std::optional<py::gil_scoped_release> unlocked;
+  if (bound > 1 << 14) unlocked.emplace();
+  return work();
+}
+
+py::object wrap(at::TensorBase&& tensor) {
+  PyObject* const object = THPVariable_Wrap(std::move(tensor));
+  if (object == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+c10::ArrayRef<PyObject*> items_of(PyObject* tuple) {
+  return {PySequence_Fast_ITEMS(tuple), size_t(PyTuple_GET_SIZE(tuple))};
+}
+
+// call(name, out, arguments). `indices` maps names to signatures.
+PyObject* call_directly(PyObject* indices, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  PyObject* const index =
+      count == 3 && PyTuple_Check(args[2]) ? PyDict_GetItem(indices, args[0]) : nullptr;
+  TORCH_CHECK_TYPE(index != nullptr, "expected an op's name, out and a tuple of arguments");
+  const Signature& signature = signatures()[PyLong_AsSize_t(index)];
+  if (size_t(PyTuple_GET_SIZE(args[2])) != signature.parameters.size() || !is_unobserved()) {
+    Py_RETURN_NOTIMPLEMENTED;
+  }
+  Call call(signature);
+  GradientNeeds needs;
+  for (size_t i = 0; i < signature.parameters.size(); ++i) {
+    if (!read_argument(call, signature.parameters[i], PyTuple_GET_ITEM(args[2], i), needs))
+      Py_RETURN_NOTIMPLEMENTED;
+  }
+  if (args[1] != Py_None) {
+    const at::Tensor* out = plain_tensor(args[1], needs);
+    if (out == nullptr || needs) Py_RETURN_NOTIMPLEMENTED;
+    call.set_out(*out);
+  }
+  at::Tensor result(unlocked_if_long(call, [&] { return run(call); }));
+  if (!must_record(needs) || !result.is_floating_point())
+    return THPVariable_Wrap(std::move(result));
+  if (!needs.forward && signature.kind == Signature::Kind::kElementwise) {
+    const auto operands = items_of(args[2]).slice(0, call.operand_count);
+    if (auto recorded = record_plainly(args[0], args[2], signature.name, operands, result))
+      return THPVariable_Wrap(std::move(*recorded));
+  }
+  return record(args[0], args[2], 0, wrap(std::move(result)), needs.forward).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+// call_fused(inputs, program, weak) gives a tuple.
+PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 3, "expected inputs, a program and a mask");
+  if (!PyTuple_Check(args[0]) || !PyUnicode_CheckExact(args[1]) || !is_unobserved())
+    Py_RETURN_NOTIMPLEMENTED;
+  const auto weak = py::handle(args[2]).cast<int64_t>();
+  const auto text = py::handle(args[1]).cast<std::string_view>();
+  FusedCall fused(text, PyTuple_GET_SIZE(args[0]));
+  GradientNeeds needs;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); ++i) {
+    const auto operand = read_operand(fused.call, fused.next_name(), PyTuple_GET_ITEM(args[0], i),
+                                      weak >> i & 1, needs);
+    if (!operand) Py_RETURN_NOTIMPLEMENTED;
+    fused.inputs.push_back(*operand);
+  }
+  FusedCall::Results results = unlocked_if_long(fused.inputs, [&] { return fused.run(); });
+  const auto outputs = [&] {
+    py::tuple wrapped(results.size());
+    for (size_t i = 0; i < results.size(); ++i) wrapped[i] = wrap(std::move(results[i]));
+    return wrapped;
+  };
+  if (!must_record(needs)) return outputs().release().ptr();
+  const py::str name("fused");
+  const py::tuple arguments = py::make_tuple(py::handle(args[0]), py::handle(args[1]));
+  if (!needs.forward && results.size() == 1 && weak == 0 && results[0].is_floating_point()) {
+    if (auto recorded =
+            record_plainly(name, arguments, text, items_of(args[0]), at::Tensor(results[0])))
+      return py::make_tuple(*recorded).release().ptr();
+  }
+  return record(name, arguments, weak, outputs(), needs.forward).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+template <auto kFunction>
+void bind(py::module_& module, const char* name, py::handle self) {
+  static PyMethodDef definition{
+      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kFunction)), METH_FASTCALL,
+      nullptr};
+  module.attr(name) = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
+}
+
+}  // namespace
+
+std::optional<Operand> number_operand(const char* name, PyObject* object) {
+  if (PyFloat_CheckExact(object))
+    return Operand::number(name, Number(PyFloat_AS_DOUBLE(object)), DType::kFloat64);
+  if (!PyLong_CheckExact(object) && !PyBool_Check(object)) return {};
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  if (overflow != 0) return {};
+  return Operand::number(name, Number(value), PyBool_Check(object) ? DType::kBool : DType::kInt64);
+}
+
+void bind_short_cuts(py::module_& module) {
+  py::dict indices;
+  for (const Signature& signature : signatures()) indices[py::str(signature.name)] = indices.size();
+  bind<call_directly>(module, "call", indices);
+  bind<call_fused_directly>(module, "call_fused", py::none());
+}
+
+}  // namespace elemwise

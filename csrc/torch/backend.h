@@ -1,0 +1,22 @@
+// Allocation and the runner, for the device that a call is on.
+#pragma once
+
+#include "ir/runner.h"
+#include "torch/call.h"
+
+namespace elemwise {
+
+// Raises for a device that this build cannot serve.
+void check_device(const Call& call);
+
+at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType dtype,
+                        c10::Device device);
+
+// Raises if an integer divisor was zero and the device can tell.
+void run_checked(const Call& call, c10::Device device, const Program& program, const Loop& loop);
+void run_on(c10::Device device, const Triangle& triangle);
+
+// The CUDA library installs its runner so, and tests put an emulator in place of the CPU's.
+void set_runner(c10::DeviceType type, const Runner* runner);
+
+}  // namespace elemwise

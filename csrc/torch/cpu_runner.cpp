@@ -1,0 +1,69 @@
+#include "torch/cpu_runner.h"
+
+#include <ATen/Parallel.h>
+
+#include <atomic>
+#include <cstdlib>
+
+#include "cpu/program_job.h"
+#include "cpu/triangle_job.h"
+
+#if AT_PARALLEL_OPENMP && !defined(_OPENMP)
+#error "at::parallel_for is serial unless this file is compiled with -fopenmp"
+#endif
+
+namespace elemwise {
+namespace {
+
+const cpu::KernelSet& cpu_kernels() {
+  static const cpu::KernelSet& kernels = cpu::select_kernels(std::getenv("ATEN_CPU_CAPABILITY"));
+  return kernels;
+}
+
+template <class Job>
+bool run_on_pool(const Job& job) {
+  std::atomic<bool> ok{true};
+  at::parallel_for(0, job.task_count(), job.grain(), [&](int64_t begin, int64_t end) {
+    if (!job.run(begin, end)) ok.store(false, std::memory_order_relaxed);
+  });
+  return ok.load(std::memory_order_relaxed);
+}
+
+class CpuRunner final : public Runner {
+  bool run(const Program& program, const Loop& loop) const override {
+    return run_on_pool(cpu::ProgramJob(program, loop, cpu_kernels(), at::get_num_threads()));
+  }
+
+  void run(const Triangle& triangle) const override {
+    run_on_pool(cpu::TriangleJob(triangle, cpu_kernels()));
+  }
+};
+
+}  // namespace
+
+const Runner& cpu_runner() {
+  static const CpuRunner runner;
+  return runner;
+}
+
+bool run_apart(const Program& program, const Loop* loops, int64_t count) {
+  struct Parts {
+    const Program& program;
+    const Loop* loops;
+    int64_t count;
+
+    int64_t task_count() const { return count; }
+    int64_t grain() const { return 1; }
+    bool run(int64_t begin, int64_t end) const {
+      return std::all_of(loops + begin, loops + end, [&](const Loop& loop) {
+        const cpu::ProgramJob job(program, loop, cpu_kernels());
+        return job.run(0, job.task_count());
+      });
+    }
+  };
+  return run_on_pool(Parts{program, loops, count});
+}
+
+const char* cpu_instruction_set() { return cpu_kernels().name; }
+
+}  // namespace elemwise
