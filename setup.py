@@ -29,6 +29,7 @@ ROOT = Path(__file__).resolve().parent
 TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
 OLDEST_TORCH, OLDEST_CUDA = "2.11", "12.5"
 BUILD_FOLDER = f"build/torch-{torch.__version__}-{sys.implementation.cache_tag}"
+SHARED_WITH_CUDA = ("passes/*.cpp", "ir/loop.cpp", "ir/number.cpp")
 WERROR = os.environ.get("ELEMWISE_WERROR") == "1"
 
 
@@ -105,7 +106,7 @@ def cuda_extensions() -> list[Extension]:
     device_flags = (ROOT / "csrc" / "cuda" / "compile_flags.txt").read_text().split()
     extension = cpp_extension.CUDAExtension(
         "torch_elemwise._cuda",
-        sources("cuda/*.cu", "cuda/**/*.cpp", "ir/loop.cpp", "ir/number.cpp"),
+        sources("cuda/*.cu", "cuda/**/*.cpp", *SHARED_WITH_CUDA),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={
             "cxx": [*host_flags(), f"-isystem{toolkit}/include"],
@@ -155,8 +156,10 @@ class BuildExtension(cpp_extension.BuildExtension):
         cuda_library.with_name("_built_with.txt").write_text(torch.__version__)
         if not self.inplace:
             self.run_command("build_py")
+        built = cuda_library.parent.parent.resolve()
         stub = subprocess.check_output(
-            [sys.executable, "-Bm", "torch_elemwise._stub"], cwd=cuda_library.parent.parent
+            [sys.executable, "-B", ROOT / "tools" / "write_stub.py"],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(built), *sys.path])},
         )
         cuda_library.with_name("__init__.pyi").write_bytes(stub)
 

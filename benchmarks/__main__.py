@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import chart, peers
 from benchmarks.measure import Measurement, measure
-from torch_elemwise._extension import _C
+from torch_elemwise._runtime.extension import _C
 
 # Imported by device, so that a GPU machine needs no ONNX.
 TABLES = {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import torch_elemwise as te
 from benchmarks.case import Case, Function, channels_last, short_name, values
-from torch_elemwise._table import OPS
+from torch_elemwise._ir.table import OPS
 
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 FLOATS = [f32, f64, f16, bf16]

@@ -15,7 +15,7 @@ import torch_elemwise as te
 from benchmarks.case import Case, Function, values
 from benchmarks.chains import CHAINS
 from benchmarks.elementwise_cases import eager_op, op_inputs
-from torch_elemwise._table import OPS, PREDICATES
+from torch_elemwise._ir.table import OPS
 
 SIZE = 2**20
 
@@ -47,7 +47,7 @@ def training(
 
 def single_ops() -> Iterator[Case]:
     for name, op in OPS.items():
-        if name in PREDICATES or op.family in ("triangle", "conversion") or "quant" in op.family:
+        if op.gives_bool or op.is_triangle or op.is_quantized or name == "cast":
             continue
         eager = eager_op(name)
         if name == "floor_divide":  # torch.floor_divide has no derivative

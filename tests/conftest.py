@@ -4,8 +4,8 @@ import hypothesis
 import pytest
 import torch
 
-from tests import on_device
-from tests.support import NO_GPU
+from tests.support import on_device
+from tests.support.checks import NO_GPU
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,10 +1,14 @@
 """Fast, exact elementwise, triangle and quantized ops, also registered as torch.ops.elemwise."""
 
-# Editors and type checkers read __init__.pyi, which the build writes from these names (_stub.py).
-from torch_elemwise import _elementwise, _quantized, _registration, _table, _triangle
+# Editors and type checkers read __init__.pyi, which the build writes from these names.
+from torch_elemwise._export.decompose import decompose
+from torch_elemwise._export.tensorrt import report as _support
+from torch_elemwise._export.tensorrt.report import tensorrt_support
 from torch_elemwise._fusion.function import fuse
-from torch_elemwise._lowering.decompose import decompose
-from torch_elemwise._operations import (
+from torch_elemwise._integration import pickles as _pickles
+from torch_elemwise._integration import registration as _registration
+from torch_elemwise._ops import FUNCTIONS as _FUNCTIONS
+from torch_elemwise._ops.tensorrt_names import (
     ElementWiseOperation,
     elementwise_binary,
     floordiv,
@@ -13,7 +17,7 @@ from torch_elemwise._operations import (
     op_xor,
 )
 from torch_elemwise._optimize.entry import optimize
-from torch_elemwise._tensorrt.report import tensorrt_support
+from torch_elemwise._optimize.report import Report as _Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,8 +33,10 @@ __all__ = [
     "tensorrt_support",
 ]
 
-_defined = vars(_elementwise) | vars(_triangle) | vars(_quantized) | _quantized.QUANTIZED_FORMS
-_ops = {name: _defined[name] for name in _table.OPS}
-globals().update(_ops)
-__all__ += _ops
-_registration.register(_ops)
+globals().update(_FUNCTIONS)
+__all__ += _FUNCTIONS
+_registration.register()
+_pickles.publish(
+    {name: globals()[name] for name in __all__},
+    {"optimize": [_Report], "tensorrt_support": [_support.SupportReport, _support.NodeSupport]},
+)

@@ -3,7 +3,7 @@
 import torch
 
 from torch_elemwise import __version__
-from torch_elemwise._extension import _C, BUILT_WITH, HAS_CUDA
+from torch_elemwise._runtime.extension import _C, BUILT_WITH, HAS_CUDA
 
 
 def _main() -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torch_elemwise._files import staged as _staged
-from torch_elemwise._table import OPS as _OPS
+from torch_elemwise._export.files import staged as _staged
+from torch_elemwise._ops.calls import OVERLOADS as _OVERLOADS
 
 try:
     import onnxscript as _onnxscript  # noqa: F401
@@ -18,7 +18,7 @@ except ModuleNotFoundError as error:
         "pip install onnx onnxscript"
     ) from error
 
-from torch_elemwise._onnx import translation as _translation
+from torch_elemwise._export.onnx import translation as _translation
 
 __all__ = ["export", "translation_table"]
 
@@ -27,10 +27,7 @@ _DEFAULT_OPSET = 20
 
 def translation_table(opset_version: int = _DEFAULT_OPSET) -> dict[Any, Callable[..., Any]]:
     """The ``custom_translation_table`` for a ``torch.onnx.export`` call with this opset."""
-    table = {
-        getattr(torch.ops.elemwise, name).default: _translation.translation(name, opset_version)
-        for name in (*_OPS, "fused")
-    }
+    table = {op: _translation.translation(name, opset_version) for name, op in _OVERLOADS.items()}
     return table | {torch.ops.aten.scalar_tensor.default: _translation.scalar_tensor}
 
 

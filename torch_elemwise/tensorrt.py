@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torch_elemwise._files import staged as _staged
-from torch_elemwise._tensorrt.report import tensorrt_support as _tensorrt_support
+from torch_elemwise._export.files import staged as _staged
+from torch_elemwise._export.tensorrt.report import tensorrt_support as _tensorrt_support
 
 try:
     import torch_tensorrt as _torch_tensorrt
@@ -24,8 +24,8 @@ except RuntimeError as error:
         "build the file with TensorRT-RTX."
     ) from error
 
-from torch_elemwise._tensorrt import converters as _converters
-from torch_elemwise._tensorrt import frontend as _frontend
+from torch_elemwise._export.tensorrt import converters as _converters
+from torch_elemwise._export.tensorrt import frontend as _frontend
 
 __all__ = ["compile", "export_engine"]
 

@@ -1,6 +1,8 @@
 // Runs a program over a loop, tile by tile.
 #pragma once
 
+#include <ostream>
+
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
 #include "cpu/tabulate.h"
@@ -21,6 +23,7 @@ class ProgramJob {
   int64_t grain() const { return grain_; }
   // False if an integer divisor was zero.
   bool run(int64_t begin, int64_t end) const;
+  void print(std::ostream& out) const;
 
  private:
   const Loop& loop_;

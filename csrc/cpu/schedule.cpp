@@ -56,12 +56,10 @@ class Scheduler {
     Placement& place = places_[index] = {};
     const int size = size_of(instruction.dtype);
     if (instruction.is_summed) {
-      place.varying_dims = (uint64_t{1} << loop_.rank) - 1;
       place.buffered = place.varies_by_col = true;
       place.varies_by_row = tiling_.row_dim >= 0;
     } else if (instruction.operand >= 0) {
       const Strided& operand = loop_.operands[instruction.operand];
-      place.varying_dims = varying_dims(loop_, instruction.operand);
       place.row_stride = tiling_.row_dim < 0 ? 0 : operand.strides[tiling_.row_dim];
       place.varies_by_row = place.row_stride != 0;
       place.varies_by_col = !tiling_.has_column_step(loop_, operand, 0);
@@ -71,7 +69,6 @@ class Scheduler {
       bool spread_out = false;
       for (int i = 0; i < instruction.arity; ++i) {
         const Placement& arg = places_[instruction.args[i]];
-        place.varying_dims |= arg.varying_dims;
         place.varies_by_col |= arg.varies_by_col;
         place.varies_by_row |= arg.varies_by_row;
         spread_out |= !arg.buffered && arg.varies_by_row &&
@@ -81,7 +78,7 @@ class Scheduler {
       place.varies_by_col |= spread_out;
     }
     for (int i = 0; i < instruction.arity; ++i) places_[instruction.args[i]].last_use = index;
-    place.kept = place.varying_dims != (uint64_t{1} << loop_.rank) - 1 && !instruction.is_output();
+    place.kept = instruction.varying_dims != loop_.all_dims();
     return place;
   }
 
@@ -134,7 +131,7 @@ void order_dimensions(const Lowered& lowered, const Loop& loop, Schedule& schedu
     int cost = 0;
     for (size_t i = 0; i < lowered.instructions.size(); ++i) {
       const Placement& place = schedule.placements[i];
-      if (!place.varies_by_col || place.varying_dims >> dim & 1) continue;
+      if (!place.varies_by_col || lowered.instructions[i].varying_dims >> dim & 1) continue;
       const bool is_gathered = place.buffered && !lowered.instructions[i].is_step();
       cost += is_gathered ? kWorthKeeping : lowered.instructions[i].cost;
     }
@@ -154,18 +151,14 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
   std::fill_n(element_sizes, loop.operand_count, 1);
   int block = 1, widest = 1;
   bool sums_rows = false;
-  SmallVector<bool> along_rows;  // whether each value varies along dimension 0
   for (const Instruction& instruction : lowered.instructions) {
-    bool varies = instruction.operand >= 0 && loop.operands[instruction.operand].strides[0] != 0;
-    for (int i = 0; i < instruction.arity; ++i) varies |= along_rows[instruction.args[i]];
-    along_rows.push_back(varies);
     if (instruction.operand >= 0) {
       element_sizes[instruction.operand] =
           instruction.is_summed ? sizeof(double) : size_of(instruction.dtype);
     }
     if (instruction.is_summed && loop.rank > 1)
       sums_rows |= loop.operands[instruction.operand].strides[1] == 0;
-    if (varies) block = std::max(block, instruction.kernel.block);
+    if (instruction.varying_dims & 1) block = std::max(block, instruction.kernel.block);
     widest = std::max(widest, size_of(instruction.dtype));
   }
   const bool is_short = lowered.instructions.size() <= kShortProgram;

@@ -15,7 +15,6 @@ struct Placement {
   bool buffered = false;
   int64_t buffer = 0;      // offset into the scratch memory
   int64_t row_stride = 0;  // in bytes
-  uint64_t varying_dims = 0;
   int last_use = 0;
 };
 

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "cpu/emitter.h"
 #include "cpu/program_job.h"
+#include "passes/shapes.h"
 
 namespace elemwise::cpu {
 namespace {
@@ -40,12 +40,10 @@ Kernel lookup_kernel(const KernelSet& kernels, int size) {
 }
 
 // The only input that has more than one element.
-const Node* sole_varying_input(const Program& program, const Loop& loop) {
+const Node* sole_varying_input(const Program& program, const VaryingDims& varying) {
   const Node* found = nullptr;
   for (const Node& node : program.nodes) {
-    if (node.kind != Node::Kind::kInput) continue;
-    const int64_t* strides = loop.operands[node.operand].strides;
-    if (std::all_of(strides, strides + loop.rank, [](int64_t s) { return s == 0; })) continue;
+    if (node.kind != Node::Kind::kInput || varying[&node - program.nodes.begin()] == 0) continue;
     if (found != nullptr) return nullptr;
     found = &node;
   }
@@ -69,7 +67,8 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
   const int size = size_of(dtype);
   if (program.outputs.size() != 1 || program.summed || loop.element_count() < kFewestElements)
     return {};
-  const Node* input = sole_varying_input(program, loop);
+  const VaryingDims varying = varying_dims(program, loop);
+  const Node* input = sole_varying_input(program, varying);
   if (input == nullptr || size_of(input->dtype) != 1) return {};
   if (total_cost(program) < (size == 1 ? kLookupCost : kWideLookupCost)) return {};
 
@@ -89,11 +88,14 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
   if (!job.run(0, job.task_count())) return {};
 
   Lowered lowered;
-  Emitter emit(kernels, lowered);
-  const int bytes = emit.input(input->operand, input->dtype);
-  Instruction& lookup = emit.at(emit.call(lookup_kernel(kernels, size), dtype, &bytes, 1));
+  Instruction bytes{Node::Kind::kInput, input->dtype, input->operand};
+  bytes.varying_dims = varying[input - program.nodes.begin()];
+  Instruction lookup = Instruction::call("table", lookup_kernel(kernels, size), dtype);
+  lookup.add(0);
   lookup.immediate.table = table.bytes;
   lookup.operand = 0;
+  lookup.varying_dims = loop.all_dims();
+  lowered.instructions = {bytes, lookup};
   return lowered;
 }
 

@@ -55,6 +55,17 @@ void TriangleJob::plan_as_selection() {
   selection_.emplace(program, loop_, kernels_);
 }
 
+bool TriangleJob::has_contiguous_rows() const {
+  const int size = size_of(triangle_.dtype);
+  return (triangle_.out.col == size && triangle_.in.col == size) || triangle_.cols == 1;
+}
+
+void TriangleJob::print(std::ostream& out) const {
+  if (selection_) return selection_->print(out);
+  out << "kernels for " << kernels_.name << "\n  triangle of "
+      << (has_contiguous_rows() ? "whole rows\n" : "blocks, through a buffer\n");
+}
+
 // Otherwise a task is a row.
 int64_t TriangleJob::task_count() const {
   return selection_ ? selection_->task_count() : triangle_.batch.element_count() * triangle_.rows;
@@ -99,7 +110,7 @@ void TriangleJob::run_rows(int64_t matrix, int64_t first_row, int64_t rows) cons
                            repeat_element(t.fill, size),
                            t.upper};
   const TriangleArgs args = rows_of(whole, first_row, rows);
-  (t.out.col == size && t.in.col == size) || t.cols == 1 ? run_contiguous(args) : run_strided(args);
+  has_contiguous_rows() ? run_contiguous(args) : run_strided(args);
 }
 
 void TriangleJob::run_contiguous(TriangleArgs args) const {

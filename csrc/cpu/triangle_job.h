@@ -17,6 +17,7 @@ class TriangleJob {
   int64_t task_count() const;
   int64_t grain() const;
   bool run(int64_t begin, int64_t end) const;
+  void print(std::ostream& out) const;
 
  private:
   // Rows of up to this many bytes are too short to be worth handling one by one.
@@ -24,6 +25,7 @@ class TriangleJob {
   static constexpr int64_t kSmallMatrix = 1024;
 
   void plan_as_selection();
+  bool has_contiguous_rows() const;
   void run_rows(int64_t matrix, int64_t first_row, int64_t rows) const;
   void run_contiguous(TriangleArgs args) const;
   void run_strided(const TriangleArgs& args) const;

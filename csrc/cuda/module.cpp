@@ -12,14 +12,16 @@ namespace {
 // The caller has made the operands' device the current one. Once its kernel is loaded a call
 // neither allocates, copies nor waits, so it can be captured in a CUDA graph.
 class CudaRunner final : public Runner {
-  static Context current() { return {c10::cuda::getCurrentCUDAStream().stream()}; }
+  static void* stream() { return c10::cuda::getCurrentCUDAStream().stream(); }
 
-  bool run(const Program& program, const Loop& loop) const override {
-    cuda::run(program, loop, current());
+  bool run(const Program& program, const Loop& loop, std::ostream* plan) const override {
+    cuda::run(program, loop, {stream(), plan});
     return true;
   }
 
-  void run(const Triangle& triangle) const override { cuda::run(triangle, current()); }
+  void run(const Triangle& triangle, std::ostream* plan) const override {
+    cuda::run(triangle, {stream(), plan});
+  }
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 // A launch before its kernel is chosen: operands in the order that the body wants them.
 #pragma once
 
+#include <ostream>
+
 #include "ir/loop.h"
 #include "ir/program.h"
 #include "ir/triangle.h"
@@ -9,7 +11,8 @@ namespace elemwise::cuda {
 
 struct Context {
   void* stream;
-  bool always_wide = false;  // 64-bit indices at any size, for tests
+  std::ostream* plan = nullptr;  // where the chosen kernel is printed
+  bool always_wide = false;      // 64-bit indices at any size, for tests
 };
 
 struct Argument {
@@ -31,7 +34,7 @@ struct Request {
   void add(const Node& node, DType type) {
     if (node.kind == Node::Kind::kInput)
       return arguments.push_back({&loop.operands[node.operand], node.dtype, 0});
-    add_constant(Number::load(&node.element, node.dtype), type);
+    add_constant(node.number(), type);
   }
 
   void add_constant(const Number& value, DType type) {

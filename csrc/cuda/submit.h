@@ -22,6 +22,7 @@ void submit_with(const Body& body, const Request& request, int stageable) {
 
 template <class Body>
 void submit(const Body& body, const Request& request, int stageable = Body::kOperands - 1) {
+  if (request.context.plan) *request.context.plan << "kernel " << __PRETTY_FUNCTION__ << "\n";
   has_narrow_indices(request) ? submit_with<uint32_t>(body, request, stageable)
                               : submit_with<uint64_t>(body, request, stageable);
 }

@@ -1,45 +1,61 @@
-// The element types, without torch.
+// The element types, without torch. Every property of a dtype follows from the table here.
 #pragma once
 
 #include <stdint.h>
 
+// Columns: the enumerator, the C++ type, the size in bytes, and PyTorch's name in Python and in
+// C++. Rows are in the order of promotion. The halves are storage formats of float32, and their
+// C++ types exist only in generated CUDA source.
+// clang-format off
+#define ELEMWISE_INTEGRAL_DTYPES(X)              \
+  X(kBool,     bool,     1, "bool",     Bool)    \
+  X(kUInt8,    uint8_t,  1, "uint8",    Byte)    \
+  X(kInt8,     int8_t,   1, "int8",     Char)    \
+  X(kInt16,    int16_t,  2, "int16",    Short)   \
+  X(kInt32,    int32_t,  4, "int32",    Int)     \
+  X(kInt64,    int64_t,  8, "int64",    Long)
+#define ELEMWISE_HALF_DTYPES(X)                  \
+  X(kFloat16,  Float16,  2, "float16",  Half)    \
+  X(kBFloat16, BFloat16, 2, "bfloat16", BFloat16)
+#define ELEMWISE_FLOAT_DTYPES(X)                 \
+  X(kFloat32,  float,    4, "float32",  Float)   \
+  X(kFloat64,  double,   8, "float64",  Double)
+// clang-format on
+
+#define ELEMWISE_NATIVE_DTYPES(X) ELEMWISE_INTEGRAL_DTYPES(X) ELEMWISE_FLOAT_DTYPES(X)
+#define ELEMWISE_DTYPES(X) \
+  ELEMWISE_INTEGRAL_DTYPES(X) ELEMWISE_HALF_DTYPES(X) ELEMWISE_FLOAT_DTYPES(X)
+
 namespace elemwise {
 
 enum class DType : uint8_t {
-  kBool,
-  kUInt8,
-  kInt8,
-  kInt16,
-  kInt32,
-  kInt64,
-  kFloat16,
-  kBFloat16,
-  kFloat32,
-  kFloat64,
+#define X(name, ...) name,
+  ELEMWISE_DTYPES(X)
+#undef X
 };
-inline constexpr int kDTypeCount = 10;
 
-// The dtypes that are C++ types. The two others are storage formats of float32.
-#define ELEMWISE_NATIVE_DTYPES(X) \
-  X(kBool, bool)                  \
-  X(kUInt8, uint8_t)              \
-  X(kInt8, int8_t)                \
-  X(kInt16, int16_t)              \
-  X(kInt32, int32_t)              \
-  X(kInt64, int64_t)              \
-  X(kFloat32, float)              \
-  X(kFloat64, double)
+#define X(...) +1
+inline constexpr int kDTypeCount = 0 ELEMWISE_DTYPES(X);
+#undef X
 
-constexpr bool is_float(DType dtype) { return dtype >= DType::kFloat16; }
+// Columns are packed into words, because CUDA code cannot index a constant array at run time.
+#define X(name, ...) | 1u << int(DType::name)
+inline constexpr uint32_t kHalfDTypes = 0 ELEMWISE_HALF_DTYPES(X);
+inline constexpr uint32_t kFloatDTypes = kHalfDTypes ELEMWISE_FLOAT_DTYPES(X);
+#undef X
+#define X(name, T, bytes, ...) | uint64_t{bytes} << 4 * int(DType::name)
+inline constexpr uint64_t kDTypeSizes = 0 ELEMWISE_DTYPES(X);
+#undef X
+
+constexpr bool is_float(DType dtype) { return kFloatDTypes >> int(dtype) & 1; }
+constexpr bool is_half(DType dtype) { return kHalfDTypes >> int(dtype) & 1; }
 constexpr bool is_integer(DType dtype) { return dtype != DType::kBool && !is_float(dtype); }
-constexpr bool is_half(DType dtype) {
-  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
-}
+constexpr int size_of(DType dtype) { return kDTypeSizes >> 4 * int(dtype) & 15; }
 
-constexpr int size_of(DType dtype) {
-  if (dtype <= DType::kInt8) return 1;
-  if (dtype == DType::kInt16 || is_half(dtype)) return 2;
-  return dtype == DType::kInt32 || dtype == DType::kFloat32 ? 4 : 8;
+constexpr const char* name_of(DType dtype) {
+#define X(name, T, bytes, text, ...) dtype == DType::name ? text:
+  return ELEMWISE_DTYPES(X) nullptr;
+#undef X
 }
 
 // The type in which results of `dtype` are computed.

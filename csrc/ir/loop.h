@@ -29,6 +29,9 @@ struct Loop {
     return count;
   }
 
+  // A bit for each dimension.
+  uint64_t all_dims() const { return (uint64_t{1} << rank) - 1; }
+
   // The rank is then at least 1.
   void drop_unit_dimensions();
   // Drops those, orders the other dimensions by one operand's strides, and joins those that every

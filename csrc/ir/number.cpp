@@ -30,8 +30,8 @@ Number load_native(const void* element) {
 
 Number Number::load(const void* element, DType dtype) {
   switch (dtype) {
-#define X(name, T)  \
-  case DType::name: \
+#define X(name, T, ...) \
+  case DType::name:     \
     return load_native<T>(element);
     ELEMWISE_NATIVE_DTYPES(X)
 #undef X
@@ -60,8 +60,8 @@ int64_t Number::to_int64() const { return as<int64_t>(); }
 
 uint64_t Number::to_element(DType dtype) const {
   switch (dtype) {
-#define X(name, T)  \
-  case DType::name: \
+#define X(name, T, ...) \
+  case DType::name:     \
     return scalar::bit_cast<scalar::Unsigned<T>>(as<T>());
     ELEMWISE_NATIVE_DTYPES(X)
 #undef X

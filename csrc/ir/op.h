@@ -46,6 +46,8 @@ inline constexpr int kOpCount = sizeof(kOps) / sizeof(kOps[0]);
 
 constexpr const OpInfo& info(Op op) { return kOps[static_cast<int>(op)]; }
 
+constexpr bool has_formula(Op op) { return op < Op::dequantize; }
+
 constexpr bool gives_bool(Op op) {
   return info(op).family == Family::Comparison || info(op).family == Family::Logic;
 }

@@ -31,6 +31,10 @@ struct Node {
   DType type{};
   NodeId args[3]{};
   QuantRange range{};  // of a quantize step
+
+  bool is_step() const { return kind == Kind::kStep; }
+  int arity() const { return is_step() ? info(op).arity : 0; }
+  Number number() const { return Number::load(&element, dtype); }
 };
 
 struct Program {
@@ -40,6 +44,10 @@ struct Program {
   // A bit for each float32 output that is added to its operand, which holds float64 and may be
   // broadcast. Only the CPU engine does this, and only one thread may run such a job.
   uint32_t summed = 0;
+
+  int step_count() const {
+    return std::count_if(nodes.begin(), nodes.end(), [](const Node& x) { return x.is_step(); });
+  }
 
   NodeId input(int operand, DType dtype) { return append({Node::Kind::kInput, dtype, operand}); }
 

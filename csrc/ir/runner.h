@@ -1,5 +1,8 @@
-// What a device provides. Loops are simplified and not empty.
+// What a device provides. Loops are simplified and not empty. The kernels that are chosen are
+// printed to `plan`, unless that is null.
 #pragma once
+
+#include <iosfwd>
 
 #include "ir/program.h"
 #include "ir/triangle.h"
@@ -9,8 +12,8 @@ namespace elemwise {
 class Runner {
  public:
   // False if an integer divisor was zero and the device can tell.
-  virtual bool run(const Program& program, const Loop& loop) const = 0;
-  virtual void run(const Triangle& triangle) const = 0;
+  virtual bool run(const Program& program, const Loop& loop, std::ostream* plan) const = 0;
+  virtual void run(const Triangle& triangle, std::ostream* plan) const = 0;
 
  protected:
   ~Runner() = default;

@@ -89,11 +89,4 @@ const std::vector<Signature>& signatures() {
   return all;
 }
 
-const char* name_of(DType dtype) {
-  constexpr const char* kNames[kDTypeCount] = {"bool",    "uint8",  "int8",    "int16",
-                                               "int32",   "int64",  "float16", "bfloat16",
-                                               "float32", "float64"};
-  return kNames[int(dtype)];
-}
-
 }  // namespace elemwise

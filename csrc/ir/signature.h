@@ -69,7 +69,4 @@ struct Signature {
 // Every public op but `fused`.
 const std::vector<Signature>& signatures();
 
-// PyTorch's name for a dtype.
-const char* name_of(DType dtype);
-
 }  // namespace elemwise

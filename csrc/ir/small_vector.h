@@ -35,6 +35,8 @@ class SmallVector {
     data_[size_++] = item;
   }
 
+  void pop_back() { --size_; }
+
   size_t size() const { return size_; }
   T* begin() { return data_; }
   T* end() { return data_ + size_; }

@@ -74,11 +74,11 @@
   X(product_away,   2, Internal,     Float,   Refused, Cheap)     \
   X(mask_bits,      2, Internal,     Numeric, Refused, Cheap)
 
-// Steps on (value, scale, zero point) that have no single formula: each back end picks arithmetic
-// that is exact for the dtypes at hand.
+// Steps on (value, scale, zero point) that have no single formula; see passes/quantization.h.
 #define ELEMWISE_QUANTIZATION_OPS(X)                              \
   X(dequantize,     3, Internal,     Float,   Refused, Cheap)     \
-  X(quantize,       3, Internal,     Float,   Refused, Cheap)
+  X(quantize,       3, Internal,     Float,   Refused, Cheap)     \
+  X(quantize_by,    3, Internal,     Float,   Refused, Cheap)
 // clang-format on
 
 #define ELEMWISE_FORMULA_OPS(X) ELEMWISE_PUBLIC_OPS(X) ELEMWISE_INTERNAL_OPS(X)

@@ -1,25 +1,19 @@
 #include "passes/extract.h"
 
 namespace elemwise {
-namespace {
 
-int arity_of(const Node& node) { return node.kind == Node::Kind::kStep ? info(node.op).arity : 0; }
-
-}  // namespace
-
-Program extract(const Program& whole, const int* operands) {
+Program extract(const Program& whole, const SmallVector<NodeId>& outputs, const int* operands) {
   const auto count = static_cast<NodeId>(whole.nodes.size());
   SmallVector<int, 64> uses(count), moved(count);
-  for (NodeId output : whole.outputs) ++uses[output];
+  for (NodeId output : outputs) ++uses[output];
   for (NodeId id = count - 1; id >= 0; --id) {
     const Node& node = whole.nodes[id];
-    for (int i = 0; uses[id] != 0 && i < arity_of(node); ++i) ++uses[node.args[i]];
+    for (int i = 0; uses[id] != 0 && i < node.arity(); ++i) ++uses[node.args[i]];
   }
   const auto only_rounds = [&](const Node& node) {
-    if (node.kind != Node::Kind::kStep || node.op != Op::cast || !is_half(node.dtype)) return false;
+    if (!node.is_step() || node.op != Op::cast || !is_half(node.dtype)) return false;
     const Node& source = whole.nodes[node.args[0]];
-    return source.kind == Node::Kind::kStep && source.dtype == DType::kFloat32 &&
-           uses[node.args[0]] == 1;
+    return source.is_step() && source.dtype == DType::kFloat32 && uses[node.args[0]] == 1;
   };
 
   Program part;
@@ -31,10 +25,10 @@ Program extract(const Program& whole, const int* operands) {
       continue;
     }
     if (node.kind == Node::Kind::kInput) node.operand = operands[node.operand];
-    for (int i = 0; i < arity_of(node); ++i) node.args[i] = moved[node.args[i]];
+    for (int i = 0; i < node.arity(); ++i) node.args[i] = moved[node.args[i]];
     moved[id] = part.append(node);
   }
-  for (NodeId output : whole.outputs) part.outputs.push_back(moved[output]);
+  for (NodeId output : outputs) part.outputs.push_back(moved[output]);
   return part;
 }
 

@@ -5,8 +5,9 @@
 
 namespace elemwise {
 
-// `whole.outputs` are distinct steps. Input node i of `whole` reads loop operand `operands[i]` in
-// the result. A float32 step whose only use is a cast to a half takes that cast over.
-Program extract(const Program& whole, const int* operands);
+// `outputs` are distinct steps. An input node that reads operand i of `whole` reads operand
+// `operands[i]` in the result. A float32 step whose only use is a cast to a half takes that cast
+// over.
+Program extract(const Program& whole, const SmallVector<NodeId>& outputs, const int* operands);
 
 }  // namespace elemwise

@@ -13,7 +13,7 @@ inline Op short_form(const Program& program, const Node& step) {
   const auto constant = [&](int arg) -> double {
     const Node& node = program.nodes[step.args[arg]];
     if (node.kind != Node::Kind::kConstant || node.dtype != step.type) return NAN;
-    return Number::load(&node.element, node.dtype).to_double();
+    return node.number().to_double();
   };
   if (step.op == Op::clamp && is_float(step.type)) {
     const auto is_plain = [](double x) { return x == 0 ? !std::signbit(x) : x == x; };

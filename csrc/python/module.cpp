@@ -12,7 +12,7 @@ namespace {
 py::dict describe(const Signature& signature) {
   py::list parameters;
   for (const Parameter& p : signature.parameters) {
-    parameters.append(py::make_tuple(p.name, p.schema_type(), p.keyword_only));
+    parameters.append(py::make_tuple(p.name, p.schema_type(), p.keyword_only, p.default_value));
   }
   constexpr const char* kDomains[] = {"any", "numeric", "float"};
   return py::dict(py::arg("name") = signature.name, py::arg("family") = signature.family,
@@ -31,6 +31,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::list table;
   for (const Signature& signature : signatures()) table.append(describe(signature));
   module.attr("table") = table;
+  py::dict compute_types;
+  for (int i = 0; i < kDTypeCount; ++i)
+    compute_types[to_python(to_torch(DType(i)))] = to_python(to_torch(compute_type(DType(i))));
+  module.attr("compute_types") = compute_types;
+  module.def("keep_plans", keep_plans);
   bind_short_cuts(module);
   bind_recorder(module);
   bind_planner(module);

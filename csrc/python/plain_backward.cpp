@@ -11,8 +11,8 @@
 
 #include "python/bindings.h"
 #include "python/plain_calls.h"
+#include "torch/fused.h"
 #include "torch/gradients.h"
-#include "torch/summing.h"
 
 namespace elemwise {
 namespace {
@@ -20,7 +20,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Besides positions, these stand in a plan's lists. _gradients/plain.py has the same.
+// Besides positions, these stand in a plan's lists. _autograd/plain.py has the same.
 constexpr int64_t kGradient = -1, kZeros = -2, kNothing = -3;
 
 // (program, places to save, what the program reads among them, where each tensor's gradient is).
@@ -54,24 +54,23 @@ variable_list run_fused_and_sum(at::TensorList inputs, std::string_view program,
                                 c10::ArrayRef<c10::IValue> sources,
                                 c10::ArrayRef<c10::IValue> shapes) {
   if (!is_unobserved()) return {};
-  FusedCall fused(program, inputs.size());
   GradientNeeds needs;
   for (const at::Tensor& input : inputs) {
     needs.note(input);
     if (needs || !input.is_cpu() || !is_plain(input.key_set())) return {};
-    const bool is_weak = weak >> fused.inputs.size() & 1;
-    fused.inputs.push_back(fused.call.operand_of(fused.next_name(), input, is_weak));
   }
-  std::vector<std::optional<at::DimVector>> wanted(fused.script().outputs.size());
+  FusedCall fused(program, inputs.size());
+  fused.add_inputs(inputs, weak);
+  std::vector<at::DimVector> wanted(sources.size());
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i].toInt() < 0) continue;
-    std::optional<at::DimVector>& shape = wanted[sources[i].toInt()];
-    if (shape && *shape != shapes[i].toDimVector()) return {};  // one output serves both
-    shape = shapes[i].toDimVector();
+    wanted[i] = shapes[i].toDimVector();
+    std::optional<c10::IntArrayRef>& shape = fused.destinations[sources[i].toInt()].summed_to;
+    if (shape && !shape->equals(wanted[i])) return {};  // one output serves both
+    shape = wanted[i];
   }
-  std::vector<c10::IntArrayRef> views;
-  for (const auto& shape : wanted) views.emplace_back(shape.value());
-  return run_and_sum(fused, views);
+  fused.run();
+  return fused.take_results();
 }
 
 }  // namespace

@@ -42,26 +42,28 @@ py::tuple describe(const Script& script, const Script::Statement& statement) {
   return py::make_tuple(statement.signature->name, py::tuple(operands), options);
 }
 
-// (input count, [(op, operands, options)], outputs)
+// (input count, [(op, operands, options)], outputs, a mask of inputs for each value)
 py::tuple parse(std::string_view text) {
-  const std::shared_ptr<const Script> script = script_of(text);
+  const std::shared_ptr<const ParsedText> found = parsed(text);
+  const Script* const script = &found->script;
   py::list statements, outputs;
   for (const Script::Statement& statement : script->statements)
     statements.append(describe(*script, statement));
   for (int output : script->outputs) outputs.append(name_of_value(*script, output));
-  return py::make_tuple(script->input_count, statements, outputs);
+  return py::make_tuple(script->input_count, statements, outputs, found->sources);
 }
 
-// Each input is a number, or (dtype, has dimensions, weak). Gives (compute type, dtype) for the
-// inputs and then the statements, or raises as a call would.
+// Each input is a number, or (dtype, has dimensions, is a number). Gives (compute type, dtype) for
+// the inputs and then the statements, or raises as a call would.
 py::list infer_types(std::string_view text, const py::sequence& inputs) {
   FusedCall fused(text, inputs.size());
   for (const py::handle input : inputs) {
     std::optional<Operand> operand = number_operand(fused.next_name(), input.ptr());
     if (!operand) {
-      const auto [dtype, has_dims, weak] = input.cast<std::tuple<at::ScalarType, bool, bool>>();
+      const auto [dtype, has_dims, is_number] =
+          input.cast<std::tuple<at::ScalarType, bool, bool>>();
       const DType checked = fused.call.checked_dtype(dtype, fused.next_name());
-      operand = {fused.next_name(), nullptr, {}, checked, weak, has_dims, 0};
+      operand = {fused.next_name(), nullptr, {}, checked, is_number, has_dims, 0};
     }
     fused.inputs.push_back(*operand);
   }

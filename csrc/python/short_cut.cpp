@@ -30,10 +30,10 @@ const at::Tensor* plain_tensor(PyObject* object, GradientNeeds& needs) {
   return &tensor;
 }
 
-std::optional<Operand> read_operand(Call& call, const char* name, PyObject* object, bool weak,
+std::optional<Operand> read_operand(Call& call, const char* name, PyObject* object, bool is_number,
                                     GradientNeeds& needs) {
   if (const at::Tensor* tensor = plain_tensor(object, needs))
-    return call.operand_of(name, *tensor, weak);
+    return call.operand_of(name, *tensor, is_number);
   return number_operand(name, object);
 }
 
@@ -143,18 +143,19 @@ PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count
     if (!operand) Py_RETURN_NOTIMPLEMENTED;
     fused.inputs.push_back(*operand);
   }
-  FusedCall::Results results = unlocked_if_long(fused.inputs, [&] { return fused.run(); });
+  unlocked_if_long(fused.inputs, [&] { fused.run(); });
+  auto& results = fused.destinations;
   const auto outputs = [&] {
     py::tuple wrapped(results.size());
-    for (size_t i = 0; i < results.size(); ++i) wrapped[i] = wrap(std::move(results[i]));
+    for (size_t i = 0; i < results.size(); ++i) wrapped[i] = wrap(std::move(results[i].tensor));
     return wrapped;
   };
   if (!must_record(needs)) return outputs().release().ptr();
   const py::str name("fused");
   const py::tuple arguments = py::make_tuple(py::handle(args[0]), py::handle(args[1]));
-  if (!needs.forward && results.size() == 1 && weak == 0 && results[0].is_floating_point()) {
+  if (!needs.forward && results.size() == 1 && weak == 0 && results[0].tensor.is_floating_point()) {
     if (auto recorded =
-            record_plainly(name, arguments, text, items_of(args[0]), at::Tensor(results[0])))
+            record_plainly(name, arguments, text, items_of(args[0]), at::Tensor(results[0].tensor)))
       return py::make_tuple(*recorded).release().ptr();
   }
   return record(name, arguments, weak, outputs(), needs.forward).release().ptr();

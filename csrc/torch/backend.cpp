@@ -4,6 +4,11 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <atomic>
+#include <mutex>
+#include <sstream>
+
+#include "ir/print.h"
 #include "torch/cpu_runner.h"
 #include "torch/pages.h"
 
@@ -13,11 +18,30 @@ namespace {
 const Runner* on_cpu = &cpu_runner();
 const Runner* on_cuda = nullptr;
 
+std::atomic<bool> keeps_plans = false;
+std::mutex plans_lock;
+std::vector<std::string> plans;
+
+// Calls `run` with the stream that the runner prints its part of the plan to, or with null.
+template <class Run>
+void with_plan(const Program* program, const Loop& loop, Run run) {
+  if (!keeps_plans.load(std::memory_order_relaxed)) return run(nullptr);
+  std::ostringstream plan;
+  if (program != nullptr) plan << "program\n" << *program;
+  run(&(plan << "loop\n" << loop));
+  const std::lock_guard locked(plans_lock);
+  plans.push_back(plan.str());
+}
+
 template <class... Work>
 auto run_with_guard(c10::Device device, const Work&... work) {
   if (device.is_cpu()) return on_cpu->run(work...);
   const c10::DeviceGuard guard(device);
   return on_cuda->run(work...);
+}
+
+void check_divisors(const Call& call, bool were_nonzero) {
+  ELEMWISE_CHECK(were_nonzero, call, "ZeroDivisionError: an integer divisor is 0");
 }
 
 }  // namespace
@@ -44,11 +68,27 @@ at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType 
 }
 
 void run_checked(const Call& call, c10::Device device, const Program& program, const Loop& loop) {
-  ELEMWISE_CHECK(run_with_guard(device, program, loop), call,
-                 "ZeroDivisionError: an integer divisor is 0");
+  with_plan(&program, loop, [&](std::ostream* plan) {
+    check_divisors(call, run_with_guard(device, program, loop, plan));
+  });
 }
 
-void run_on(c10::Device device, const Triangle& triangle) { run_with_guard(device, triangle); }
+void run_on(c10::Device device, const Triangle& triangle) {
+  with_plan(nullptr, triangle.batch,
+            [&](std::ostream* plan) { run_with_guard(device, triangle, plan); });
+}
+
+void run_apart_checked(const Call& call, const Program& program, c10::ArrayRef<Loop> loops) {
+  with_plan(&program, loops[0], [&](std::ostream* plan) {
+    check_divisors(call, run_apart(program, loops.data(), loops.size(), plan));
+  });
+}
+
+std::vector<std::string> keep_plans(bool on) {
+  const std::lock_guard locked(plans_lock);
+  keeps_plans = on;
+  return std::exchange(plans, {});
+}
 
 void set_runner(c10::DeviceType type, const Runner* runner) {
   (type == c10::kCUDA ? on_cuda : on_cpu) = runner;

@@ -15,6 +15,12 @@ at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType 
 // Raises if an integer divisor was zero and the device can tell.
 void run_checked(const Call& call, c10::Device device, const Program& program, const Loop& loop);
 void run_on(c10::Device device, const Triangle& triangle);
+// On the CPU, with one thread for each loop. The program may have summed outputs.
+void run_apart_checked(const Call& call, const Program& program, c10::ArrayRef<Loop> loops);
+
+// While it is on, the plan of each pass on any thread is kept. Gives those kept since the last
+// call.
+std::vector<std::string> keep_plans(bool on);
 
 // The CUDA library installs its runner so, and tests put an emulator in place of the CPU's.
 void set_runner(c10::DeviceType type, const Runner* runner);

@@ -7,14 +7,14 @@ namespace elemwise {
 
 struct Builder {
   Program program;
-  Inputs inputs;  // input i is loop operand i + 1
+  Inputs inputs;  // input nodes hold positions among these
   StrideRule rule = StrideRule::kTensorsOnly;
 
   NodeId node(const Operand& operand, DType constant_dtype) {
     if (operand.is_by_value()) return program.constant(operand.value, constant_dtype);
     if (operand.node >= 0) return operand.node;
     inputs.emplace_back(operand.name, *operand.tensor);
-    return program.input(static_cast<int>(inputs.size()), operand.dtype);
+    return program.input(static_cast<int>(inputs.size()) - 1, operand.dtype);
   }
 };
 

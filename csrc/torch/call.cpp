@@ -3,9 +3,9 @@
 namespace elemwise {
 namespace {
 
-constexpr c10::ScalarType kTorchTypes[kDTypeCount] = {
-    c10::kBool, c10::kByte, c10::kChar,     c10::kShort, c10::kInt,
-    c10::kLong, c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDouble};
+#define X(name, T, bytes, text, torch_name) c10::ScalarType::torch_name,
+constexpr c10::ScalarType kTorchTypes[] = {ELEMWISE_DTYPES(X)};
+#undef X
 
 const char* kind_of(c10::ScalarType type) {
   if (c10::isComplexType(type)) return "complex dtype ";
@@ -48,18 +48,19 @@ void Call::join_device(const char* name, const at::TensorBase& tensor) {
                  device, " and ", name, " is on ", tensor.device());
 }
 
-Operand Call::operand_of(const char* name, const at::TensorBase& tensor, bool weak) {
+Operand Call::operand_of(const char* name, const at::TensorBase& tensor, bool is_number) {
   const bool by_value =
       tensor.defined() && tensor.is_cpu() && !tensor.is_nested() && tensor.dim() == 0;
-  if (by_value && weak && tensor.scalar_type() == c10::kUInt64) {
+  if (by_value && is_number && tensor.scalar_type() == c10::kUInt64) {
     // How an integer number past int64 is boxed.
     return Operand::number(name, Number(*static_cast<const uint64_t*>(tensor.const_data_ptr())),
                            DType::kInt64);
   }
   const DType dtype = check_tensor(name, tensor);
-  if (by_value) return {name, nullptr, Number::load(tensor.const_data_ptr(), dtype), dtype, weak};
+  if (by_value)
+    return {name, nullptr, Number::load(tensor.const_data_ptr(), dtype), dtype, is_number};
   join_device(name, tensor);
-  return {name, &tensor, {}, dtype, weak, tensor.dim() != 0};
+  return {name, &tensor, {}, dtype, is_number, tensor.dim() != 0};
 }
 
 void Call::set_out(const at::TensorBase& tensor) {

@@ -15,7 +15,7 @@ struct Operand {
   const at::TensorBase* tensor = nullptr;
   Number value;
   DType dtype{};
-  bool weak = false;  // it was a number, and promotes as one
+  bool is_number = false;  // and promotes as one, even if it came boxed
   bool has_dims = false;
   NodeId node = -1;
 
@@ -32,7 +32,7 @@ struct Call : Options {
   explicit Call(const Signature& signature) : signature(signature) {}
 
   // Checks a tensor, which must outlive the call, and notes its device.
-  Operand operand_of(const char* name, const at::TensorBase& tensor, bool weak);
+  Operand operand_of(const char* name, const at::TensorBase& tensor, bool is_number);
   void add(const Operand& operand) { operands[operand_count++] = operand; }
   void set_out(const at::TensorBase& tensor);
 

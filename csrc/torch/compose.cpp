@@ -8,9 +8,12 @@ namespace elemwise {
 
 Composition::Composition(const Script& script, c10::ArrayRef<Operand> inputs) {
   for (Operand input : inputs) {
-    const int position = static_cast<int>(values_.size());
-    if (!input.is_by_value()) input.node = program().input(position, input.dtype);
-    values_.push_back({input, input.dtype, uint32_t{!input.is_by_value()} << position});
+    if (input.tensor != nullptr) {
+      input.node = builder.node(input, input.dtype);
+    } else if (!input.is_by_value()) {  // only its dtype is known, and the program will never run
+      input.node = builder.program.input(0, input.dtype);
+    }
+    values_.push_back({input, input.dtype});
   }
   for (const Script::Statement& statement : script.statements) values_.push_back(apply(statement));
 }
@@ -19,7 +22,7 @@ Composition::Value Composition::apply(const Script::Statement& statement) {
   using Kind = Script::Argument::Kind;
   Call call(*statement.signature);
   static_cast<Options&>(call) = statement.options;
-  Value value{{"result", nullptr, {}}, {}, 0};
+  Value value{{"result", nullptr, {}}, {}};
   Operand& result = value.operand;
   for (const Script::Argument& argument : statement.operands) {
     Operand& operand = call.operands[call.operand_count];
@@ -30,20 +33,19 @@ Composition::Value Composition::apply(const Script::Statement& statement) {
       operand = values_[argument.value].operand;
       operand.name = name;
       result.has_dims |= operand.has_dims;
-      value.inputs |= values_[argument.value].inputs;
     }
   }
-  const NodeId id = build(call, builder_);
-  Node& step = program().nodes[id];
+  const NodeId id = build(call, builder);
+  Node& step = builder.program.nodes[id];
   result.dtype = step.dtype;
   value.type = step.type;
   if (step.op != Op::cast) step.dtype = compute_type(step.dtype);
 
-  if (value.inputs == 0) {
+  if (std::all_of(call.begin(), call.end(), std::mem_fn(&Operand::is_by_value))) {
     result.value = evaluate(call, id);
   } else if (step.op == Op::cast) {
     // Steps convert what they load, so a copy or the widening of a half needs no step of its own.
-    const DType from = program().nodes[step.args[0]].dtype;
+    const DType from = builder.program.nodes[step.args[0]].dtype;
     result.node = from == step.dtype || compute_type(from) == step.dtype ? step.args[0] : id;
   } else {
     result.node = id;
@@ -52,31 +54,30 @@ Composition::Value Composition::apply(const Script::Statement& statement) {
 }
 
 // The result goes on by value, as the 0-dim CPU tensor of the unfused call would.
-Number Composition::evaluate(const Call& call, NodeId step) {
-  const Node& node = program().nodes[step];
+Number Composition::evaluate(const Call& call, NodeId step) const {
+  const Node &node = builder.program.nodes[step], &source = builder.program.nodes[node.args[0]];
   uint64_t element = 0;
-  if (node.op == Op::cast && program().nodes[node.args[0]].kind == Node::Kind::kConstant) {
-    const Node& source = program().nodes[node.args[0]];
-    element = Number::load(&source.element, source.dtype).to_element(node.dtype);
+  if (node.op == Op::cast && source.kind == Node::Kind::kConstant) {
+    element = source.number().to_element(node.dtype);
   } else {
     Loop loop;
     loop.operands[loop.operand_count++].data = reinterpret_cast<char*>(&element);
     loop.simplify();
-    program().outputs = {step};
-    run_checked(call, c10::kCPU, extract(program(), nullptr), loop);
-    program().outputs = {};
+    SmallVector<NodeId> outputs;
+    outputs.push_back(step);
+    run_checked(call, c10::kCPU, extract(builder.program, outputs, nullptr), loop);
   }
   return Number::load(&element, node.dtype);
 }
 
-NodeId Composition::output_step(int number) {
+void Composition::add_output(int number) {
   const Operand& operand = values_[number].operand;
-  const NodeId id = builder_.node(operand, operand.dtype);
-  const Node& node = program().nodes[id];
-  const auto& taken = program().outputs;
-  const bool serves = node.kind == Node::Kind::kStep && node.dtype == operand.dtype &&
-                      std::find(taken.begin(), taken.end(), id) == taken.end();
-  return serves ? id : program().step(Op::cast, compute_type(operand.dtype), operand.dtype, {id});
+  Program& program = builder.program;
+  const NodeId id = builder.node(operand, operand.dtype);
+  const bool serves = program.nodes[id].is_step() && program.nodes[id].dtype == operand.dtype &&
+                      std::count(program.outputs.begin(), program.outputs.end(), id) == 0;
+  program.outputs.push_back(
+      serves ? id : program.step(Op::cast, compute_type(operand.dtype), operand.dtype, {id}));
 }
 
 }  // namespace elemwise

@@ -11,8 +11,7 @@ class Composition {
   struct Value {
     // Its dtype is that of the unfused expression. Where that is a half, the node may be float32.
     Operand operand;
-    DType type;       // in which its last step computes
-    uint32_t inputs;  // a bit for each input that it depends on, unless that travels by value
+    DType type;  // in which its last step computes
   };
 
   // Only the dtypes of the inputs matter, and the values of those that travel by value.
@@ -20,17 +19,15 @@ class Composition {
 
   const Value& operator[](int number) const { return values_[number]; }
 
-  // The program so far. Its input nodes hold positions among the script's inputs.
-  Program& program() { return builder_.program; }
+  // Makes a value, in its own dtype, the program's next output.
+  void add_output(int number);
 
-  // A step that gives a value in its own dtype, and is not yet among the program's outputs.
-  NodeId output_step(int number);
+  Builder builder;
 
  private:
   Value apply(const Script::Statement& statement);
-  Number evaluate(const Call& call, NodeId step);
+  Number evaluate(const Call& call, NodeId step) const;
 
-  Builder builder_;
   c10::SmallVector<Value, 32> values_;
 };
 

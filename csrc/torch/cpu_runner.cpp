@@ -21,7 +21,8 @@ const cpu::KernelSet& cpu_kernels() {
 }
 
 template <class Job>
-bool run_on_pool(const Job& job) {
+bool run_on_pool(const Job& job, std::ostream* plan) {
+  if (plan != nullptr) job.print(*plan);
   std::atomic<bool> ok{true};
   at::parallel_for(0, job.task_count(), job.grain(), [&](int64_t begin, int64_t end) {
     if (!job.run(begin, end)) ok.store(false, std::memory_order_relaxed);
@@ -30,12 +31,12 @@ bool run_on_pool(const Job& job) {
 }
 
 class CpuRunner final : public Runner {
-  bool run(const Program& program, const Loop& loop) const override {
-    return run_on_pool(cpu::ProgramJob(program, loop, cpu_kernels(), at::get_num_threads()));
+  bool run(const Program& program, const Loop& loop, std::ostream* plan) const override {
+    return run_on_pool(cpu::ProgramJob(program, loop, cpu_kernels(), at::get_num_threads()), plan);
   }
 
-  void run(const Triangle& triangle) const override {
-    run_on_pool(cpu::TriangleJob(triangle, cpu_kernels()));
+  void run(const Triangle& triangle, std::ostream* plan) const override {
+    run_on_pool(cpu::TriangleJob(triangle, cpu_kernels()), plan);
   }
 };
 
@@ -46,7 +47,7 @@ const Runner& cpu_runner() {
   return runner;
 }
 
-bool run_apart(const Program& program, const Loop* loops, int64_t count) {
+bool run_apart(const Program& program, const Loop* loops, int64_t count, std::ostream* plan) {
   struct Parts {
     const Program& program;
     const Loop* loops;
@@ -54,6 +55,9 @@ bool run_apart(const Program& program, const Loop* loops, int64_t count) {
 
     int64_t task_count() const { return count; }
     int64_t grain() const { return 1; }
+    void print(std::ostream& out) const {
+      cpu::ProgramJob(program, loops[0], cpu_kernels()).print(out);
+    }
     bool run(int64_t begin, int64_t end) const {
       return std::all_of(loops + begin, loops + end, [&](const Loop& loop) {
         const cpu::ProgramJob job(program, loop, cpu_kernels());
@@ -61,7 +65,7 @@ bool run_apart(const Program& program, const Loop* loops, int64_t count) {
       });
     }
   };
-  return run_on_pool(Parts{program, loops, count});
+  return run_on_pool(Parts{program, loops, count}, plan);
 }
 
 const char* cpu_instruction_set() { return cpu_kernels().name; }

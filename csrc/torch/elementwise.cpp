@@ -83,7 +83,7 @@ void check_operand(const Call& call, const Step& step, const Operand& operand) {
                     operand.name,
                     " is bool, which cannot take part in a subtraction; cast it, or "
                     "use logical_xor or logical_not");
-  if (!operand.weak || !operand.is_by_value() || !is_integer(operand.dtype) ||
+  if (!operand.is_number || !operand.is_by_value() || !is_integer(operand.dtype) ||
       !is_integer(step.type)) {
     return;
   }
@@ -97,7 +97,7 @@ void check_operand(const Call& call, const Step& step, const Operand& operand) {
 
 // PyTorch keeps the numbers of these two ops out of its iterator.
 bool counts_as_scalar_operand(const Call& call, const Operand& operand) {
-  return !operand.weak || (call.signature.op != Op::pow && call.signature.op != Op::clamp);
+  return !operand.is_number || (call.signature.op != Op::pow && call.signature.op != Op::clamp);
 }
 
 }  // namespace

@@ -2,9 +2,9 @@
 
 #include <unordered_map>
 
-#include "passes/extract.h"
-#include "torch/backend.h"
+#include "passes/shapes.h"
 #include "torch/compose.h"
+#include "torch/execute.h"
 
 namespace elemwise {
 namespace {
@@ -16,23 +16,19 @@ const Signature& fused_signature() {
   return signature;
 }
 
-struct ParsedText {
-  std::string text;
-  Script script;
-};
-
 // Each thread has its own, so that there is no lock to wait for or to be held across a fork.
 class ScriptCache {
  public:
-  std::shared_ptr<const Script> get(std::string_view text) {
+  std::shared_ptr<const ParsedText> get(std::string_view text) {
     auto found = entries_.find(text);
     if (found == entries_.end()) {
       Script script = parse_script(text);
       if (entries_.size() == kMaxEntries) entries_.clear();
-      const auto entry = std::make_shared<ParsedText>(ParsedText{std::string(text), script});
+      const auto entry =
+          std::make_shared<ParsedText>(ParsedText{std::string(text), script, sources_of(script)});
       found = entries_.emplace(entry->text, entry).first;
     }
-    return {found->second, &found->second->script};
+    return found->second;
   }
 
  private:
@@ -43,7 +39,7 @@ class ScriptCache {
 
 }  // namespace
 
-std::shared_ptr<const Script> script_of(std::string_view text) {
+std::shared_ptr<const ParsedText> parsed(std::string_view text) {
   static thread_local ScriptCache cache;
   try {
     return cache.get(text);
@@ -53,9 +49,10 @@ std::shared_ptr<const Script> script_of(std::string_view text) {
 }
 
 FusedCall::FusedCall(std::string_view text, size_t input_count)
-    : call(fused_signature()), script_(script_of(text)) {
-  ELEMWISE_CHECK(input_count == size_t(script_->input_count), call, "the program takes ",
-                 script_->input_count, " inputs, but got ", input_count);
+    : call(fused_signature()), parsed_(parsed(text)) {
+  ELEMWISE_CHECK(input_count == size_t(script().input_count), call, "the program takes ",
+                 script().input_count, " inputs, but got ", input_count);
+  destinations.resize(script().outputs.size());
 }
 
 const char* FusedCall::next_name() const {
@@ -65,60 +62,34 @@ const char* FusedCall::next_name() const {
   return kNames[inputs.size()];
 }
 
-Inputs FusedCall::tensors(uint32_t mask) const {
-  Inputs selected;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (mask >> i & 1) selected.emplace_back(inputs[i].name, *inputs[i].tensor);
-  }
-  return selected;
+void FusedCall::add_inputs(c10::ArrayRef<at::Tensor> tensors, int64_t numbers) {
+  for (const at::Tensor& tensor : tensors)
+    inputs.push_back(call.operand_of(next_name(), tensor, numbers >> inputs.size() & 1));
 }
 
-Program FusedCall::add_inputs(const Program& program, uint32_t mask, c10::IntArrayRef shape,
-                              Loop& loop) const {
-  int operands[Script::kMaxInputs];
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    operands[i] = loop.operand_count;
-    if (mask >> i & 1) add_operand(loop, shape, {inputs[i].name, *inputs[i].tensor});
+// Inputs that travel by value are constants to the builder, which numbers only the others.
+uint32_t FusedCall::tensors_behind(int value) const {
+  uint32_t tensors = 0;
+  for (size_t i = 0, position = 0; i < inputs.size(); ++i) {
+    if (!inputs[i].is_by_value()) tensors |= (parsed_->sources[value] >> i & 1) << position++;
   }
-  return extract(program, operands);
+  return tensors;
 }
 
-FusedCall::Results FusedCall::run() const {
-  check_device(call);
-  Composition values(*script_, inputs);
-  const std::vector<int>& outputs = script_->outputs;
-  Results results;
-  for (int output : outputs) {
-    const Inputs sources = tensors(values[output].inputs);
-    const at::DimVector shape = broadcast_shape(call, sources);
-    results.push_back(allocate(shape, result_strides(shape, sources, StrideRule::kTensorsOnly),
-                               values[output].operand.dtype,
-                               sources.empty() ? c10::Device(c10::kCPU) : call.device));
-  }
-
-  // One pass for each distinct shape among the outputs.
-  uint32_t done = 0;
-  for (size_t first = 0; first < outputs.size(); ++first) {
-    const at::TensorBase& leader = results[first];
-    if (done >> first & 1 || leader.numel() == 0 || leader.is_meta()) continue;
-    const c10::IntArrayRef shape = leader.sizes();
-    Program& program = values.program();
-    program.outputs = {};
-    Loop loop;
-    start_loop(loop, shape);
-    uint32_t needed = 0;
-    for (size_t i = first; i < outputs.size(); ++i) {
-      if (results[i].sizes() != shape || results[i].device() != leader.device()) continue;
-      done |= 1 << i;
-      needed |= values[outputs[i]].inputs;
-      program.outputs.push_back(values.output_step(outputs[i]));
-      add_operand(loop, shape, {"out", results[i]});
-    }
-    const Program part = add_inputs(program, needed, shape, loop);
-    loop.simplify();
-    run_checked(call, leader.device(), part, loop);
-  }
+std::vector<at::Tensor> FusedCall::take_results() {
+  std::vector<at::Tensor> results;
+  for (Destination& destination : destinations) results.emplace_back(std::move(destination.tensor));
   return results;
+}
+
+void FusedCall::run() {
+  Composition values(script(), inputs);
+  values.builder.rule = StrideRule::kTensorsOnly;
+  for (size_t i = 0; i < destinations.size(); ++i) {
+    values.add_output(script().outputs[i]);
+    destinations[i].sources = tensors_behind(script().outputs[i]);
+  }
+  execute(call, values.builder, destinations.data());
 }
 
 }  // namespace elemwise

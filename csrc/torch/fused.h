@@ -1,37 +1,44 @@
 // torch.ops.elemwise.fused.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <memory>
 
 #include "ir/script.h"
-#include "torch/layout.h"
+#include "torch/destination.h"
 
 namespace elemwise {
 
+struct ParsedText {
+  std::string text;
+  Script script;
+  std::vector<uint32_t> sources;  // see passes/shapes.h
+};
+
 // Parses a program, or finds it among those parsed lately.
-std::shared_ptr<const Script> script_of(std::string_view text);
+std::shared_ptr<const ParsedText> parsed(std::string_view text);
 
 class FusedCall {
  public:
-  using Results = c10::SmallVector<at::TensorBase, Script::kMaxOutputs>;
-
   FusedCall(std::string_view text, size_t input_count);
 
-  const Script& script() const { return *script_; }
+  const Script& script() const { return parsed_->script; }
   const char* next_name() const;
-  Results run() const;
-
-  // The inputs that `mask` selects, none of which travels by value.
-  Inputs tensors(uint32_t mask) const;
-  // Makes those the loop's next operands, and gives the part of `program` that its outputs need.
-  Program add_inputs(const Program& program, uint32_t mask, c10::IntArrayRef shape,
-                     Loop& loop) const;
+  // Bit i of `numbers` says that tensor i stands for a number.
+  void add_inputs(c10::ArrayRef<at::Tensor> tensors, int64_t numbers);
+  // Fills the destinations.
+  void run();
+  std::vector<at::Tensor> take_results();
 
   Call call;  // has the device, and the name for errors; it holds no operands
   c10::SmallVector<Operand, Script::kMaxInputs> inputs;
+  c10::SmallVector<Destination, 2> destinations;  // one for each output
 
  private:
-  std::shared_ptr<const Script> script_;
+  uint32_t tensors_behind(int value) const;
+
+  std::shared_ptr<const ParsedText> parsed_;
 };
 
 }  // namespace elemwise

@@ -37,6 +37,14 @@ int compare_dims(c10::IntArrayRef shape, c10::ArrayRef<Input> inputs, int64_t a,
 
 }  // namespace
 
+Inputs selected(const Inputs& inputs, uint32_t mask) {
+  Inputs chosen;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (mask >> i & 1) chosen.push_back(inputs[i]);
+  }
+  return chosen;
+}
+
 at::DimVector broadcast_shape(const Call& call, c10::ArrayRef<Input> inputs) {
   int64_t rank = 0;
   for (const Input& input : inputs) rank = std::max(rank, input.rank());

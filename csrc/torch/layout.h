@@ -33,6 +33,9 @@ struct Input {
 
 using Inputs = c10::SmallVector<Input, 8>;
 
+// Those that have a bit in `mask`.
+Inputs selected(const Inputs& inputs, uint32_t mask);
+
 at::DimVector broadcast_shape(const Call& call, c10::ArrayRef<Input> inputs);
 
 // PyTorch has three rules, which differ only in the strides of dimensions of size 1.

@@ -84,12 +84,9 @@ class DeviceKernel final : public c10::OperatorKernel {
 
 std::vector<at::Tensor> fused(at::TensorList inputs, std::string_view program, int64_t weak) {
   FusedCall fused(program, inputs.size());
-  for (const at::Tensor& input : inputs) {
-    const bool is_weak = weak >> fused.inputs.size() & 1;
-    fused.inputs.push_back(fused.call.operand_of(fused.next_name(), input, is_weak));
-  }
-  FusedCall::Results results = fused.run();
-  return {std::make_move_iterator(results.begin()), std::make_move_iterator(results.end())};
+  fused.add_inputs(inputs, weak);
+  fused.run();
+  return fused.take_results();
 }
 
 // The result is computed first, in the caller's modes, so that transforms further out still see it.

@@ -26,9 +26,9 @@ DType common_dtype(const Call& call, const Operand* begin, const Operand* end) {
   std::optional<DType> by_rank[3];
   for (const Operand* operand = begin; operand != end; ++operand) {
     if (!operand->is_present()) continue;
-    const int rank = operand->weak ? 2 : !operand->has_dims;
+    const int rank = operand->is_number ? 2 : !operand->has_dims;
     const DType dtype =
-        operand->weak && is_float(operand->dtype) ? default_float_dtype(call) : operand->dtype;
+        operand->is_number && is_float(operand->dtype) ? default_float_dtype(call) : operand->dtype;
     by_rank[rank] = promote(by_rank[rank].value_or(dtype), dtype);
   }
   DType common = DType::kBool;

@@ -10,7 +10,7 @@ bool is_quantized(DType dtype) { return is_integer(dtype) && dtype != DType::kIn
 }  // namespace
 
 DType stored_dtype(const Operand& operand) {
-  if (!operand.weak || operand.dtype == DType::kBool) return operand.dtype;
+  if (!operand.is_number || operand.dtype == DType::kBool) return operand.dtype;
   return is_float(operand.dtype) ? DType::kFloat32 : DType::kInt32;
 }
 

@@ -16,7 +16,7 @@ class QuantizedProgram {
   // Data operands come first, so that their layout decides the result's.
   NodeId data(const Operand& operand) {
     check_quantized_operand(call_, operand);
-    return builder_.node(operand, operand.weak ? stored_dtype(operand) : operand.dtype);
+    return builder_.node(operand, operand.is_number ? stored_dtype(operand) : operand.dtype);
   }
 
   // `parameters` is a scale followed by its zero point.
@@ -83,7 +83,7 @@ NodeId fake_quantize(const Call& call, QuantizedProgram& builder) {
       checked_quantized_dtype(call, call.dtype.value_or(DType::kInt8), "quant_dtype");
   const NodeId x = builder.data(operand);
   const auto parameters = builder.parameters(call.operands + 1, quantized);
-  const DType dtype = operand.weak ? default_float_dtype(call) : operand.dtype;
+  const DType dtype = operand.is_number ? default_float_dtype(call) : operand.dtype;
   return builder.dequantize(builder.quantize(x, parameters, quantized), parameters, dtype);
 }
 
@@ -95,7 +95,7 @@ NodeId quantized_op(const Call& call, QuantizedProgram& builder) {
   for (int i = 0; i < arity; ++i) {
     const Operand& operand = call.operands[3 * i];
     args[i] = builder.data(operand);
-    if (!dtype && is_integer(operand.dtype) && !operand.weak) dtype = operand.dtype;
+    if (!dtype && is_integer(operand.dtype) && !operand.is_number) dtype = operand.dtype;
   }
   ELEMWISE_CHECK(dtype.has_value(), call,
                  "out_dtype is required where no operand is an integer tensor");

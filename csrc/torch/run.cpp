@@ -1,8 +1,8 @@
 #include "torch/run.h"
 
 #include "torch/elementwise.h"
+#include "torch/execute.h"
 #include "torch/quantized.h"
-#include "torch/result.h"
 #include "torch/triangle.h"
 
 namespace elemwise {
@@ -16,7 +16,11 @@ at::TensorBase run(const Call& call) {
   if (call.signature.is_triangle()) return run_triangle(call);
   Builder builder;
   builder.program.outputs = {build(call, builder)};
-  return run_program(call, builder.program, builder.inputs, builder.rule);
+  Destination destination;
+  destination.sources = (1u << builder.inputs.size()) - 1;
+  if (call.out != nullptr) destination.tensor = *call.out;
+  execute(call, builder, &destination);
+  return std::move(destination.tensor);
 }
 
 }  // namespace elemwise

@@ -1,15 +1,34 @@
-// A backward program that also sums gradients over broadcast dimensions, tile by tile, so that they
-// are never written at full size.
+// Sums outputs over broadcast dimensions tile by tile, so that a gradient is never written at full
+// size. Only the CPU does this.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include "torch/fused.h"
+#include "torch/destination.h"
 
 namespace elemwise {
 
-// Output i has the shape `wanted[i]`, or is yet to be summed to it. There are no outputs at all,
-// and nothing has run, where this would not be faster than summing afterwards.
-std::vector<at::Tensor> run_and_sum(const FusedCall& fused, c10::ArrayRef<c10::IntArrayRef> wanted);
+// The summed outputs of one pass. `dense` has the strides that an unsummed output would have.
+class Summation {
+ public:
+  // Where the sums of one output lie.
+  struct Sums {
+    Destination* destination;
+    int output;
+    at::DimVector strides;  // for each dimension of the result; 0 where it is summed over
+    int64_t count = 1;
+  };
+
+  static bool pays(const Destination& destination, DType dtype);
+
+  // Makes the sums the loop's next operand.
+  void add(Destination& destination, c10::IntArrayRef dense, Loop& loop);
+  bool is_empty() const { return all_.empty(); }
+  // False, with nothing done, if the work cannot be divided among the threads.
+  bool run(const Call& call, Program& program, c10::IntArrayRef dense, Loop& loop);
+  // Has the outputs written at full size instead.
+  void give_up(const Call& call);
+
+ private:
+  std::vector<Sums> all_;
+};
 
 }  // namespace elemwise

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "torch/backend.h"
-#include "torch/result.h"
+#include "torch/destination.h"
 
 namespace elemwise {
 namespace {
@@ -51,30 +51,41 @@ at::TensorBase run_triangle(const Call& call) {
 
   Triangle triangle;
   triangle.fill = fill_element(call, call.operands[2], x.dtype);
-  Result result(call, shape, contiguous_strides(shape), x.dtype);
-  if (!result.has_elements()) return result.tensor();
+  check_device(call);
+  Destination result{0,
+                     call.out ? *call.out : at::TensorBase(),
+                     {},
+                     at::DimVector(shape),
+                     contiguous_strides(shape)};
+  result.open(call, x.dtype, call.device);
+  if (!result.has_elements()) return result.tensor;
 
-  const at::TensorBase& in = *result.readable({x.name, *x.tensor}).tensor;
+  ReadFirst read_first(call);
+  const auto readable = [&](const Operand& operand, bool elementwise) {
+    const Input input(operand.name, *operand.tensor);
+    return call.out ? read_first(input, *call.out, elementwise) : input;
+  };
+  const at::TensorBase& in = *readable(x, true).tensor;
   triangle.rows = in.size(-2);
   triangle.cols = in.size(-1);
-  triangle.out = matrix_strides(result.tensor());
+  triangle.out = matrix_strides(result.tensor);
   triangle.in = matrix_strides(in);
   triangle.dtype = x.dtype;
   triangle.upper = call.upper && call.signature.kind != Signature::Kind::kTril;
 
   Loop& loop = triangle.batch;
   start_loop(loop, batch);
-  add_operand(loop, batch, {"out", result.tensor(), -2});
+  add_operand(loop, batch, {"out", result.tensor, -2});
   add_operand(loop, batch, {x.name, in, -2});
   if (diagonal.is_by_value()) {
     triangle.set_diagonal(diagonal.value.to_int64());
   } else {
-    add_operand(loop, batch, result.readable({diagonal.name, *diagonal.tensor}, false));
+    add_operand(loop, batch, readable(diagonal, false));
     triangle.diagonal_dtype = diagonal.dtype;
   }
   loop.simplify();
   run_on(call.device, triangle);
-  return result.tensor();
+  return result.tensor;
 }
 
 }  // namespace elemwise

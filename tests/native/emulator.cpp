@@ -90,7 +90,7 @@ Elements poison_for(Elements elements) {
 }
 
 template <class OnCpu, class OnGrid>
-void compare(const std::vector<Output>& outputs, OnCpu on_cpu, OnGrid on_grid) {
+void compare(const std::vector<Output>& outputs, std::ostream* plan, OnCpu on_cpu, OnGrid on_grid) {
   ++calls;
   const size_t count = outputs.size();
   std::vector<Elements> before(count), expected(count);
@@ -105,7 +105,7 @@ void compare(const std::vector<Output>& outputs, OnCpu on_cpu, OnGrid on_grid) {
   for (bool wide : {true, false}) {
     for (size_t i = 0; i < count; ++i) outputs[i].write(before[i]);
     try {
-      on_grid(cuda::Context{nullptr, wide});
+      on_grid(cuda::Context{nullptr, wide ? nullptr : plan, wide});
       for (size_t i = 0; i < count; ++i) outputs[i].check(expected[i], wide);
     } catch (NotBuilt) {
       ++skipped_launches;
@@ -115,22 +115,22 @@ void compare(const std::vector<Output>& outputs, OnCpu on_cpu, OnGrid on_grid) {
 }
 
 class Emulator final : public Runner {
-  bool run(const Program& program, const Loop& loop) const override {
+  bool run(const Program& program, const Loop& loop, std::ostream* plan) const override {
     bool ok = true;
     std::vector<Output> outputs;
     for (NodeId id : program.outputs)
       outputs.push_back({loop, loop.operands[outputs.size()], program.nodes[id].dtype});
     compare(
-        outputs, [&] { ok = cpu->run(program, loop); },
+        outputs, plan, [&] { ok = cpu->run(program, loop, nullptr); },
         [&](const cuda::Context& context) { cuda::run(program, loop, context); });
     return ok;
   }
 
-  void run(const Triangle& triangle) const override {
+  void run(const Triangle& triangle, std::ostream* plan) const override {
     Loop loop;
     triangle.as_loop(loop);
     compare(
-        {{loop, loop.operands[0], triangle.dtype}}, [&] { cpu->run(triangle); },
+        {{loop, loop.operands[0], triangle.dtype}}, plan, [&] { cpu->run(triangle, nullptr); },
         [&](const cuda::Context& context) { cuda::run(triangle, context); });
   }
 };

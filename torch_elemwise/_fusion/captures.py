@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_elemwise._dispatch import SYMBOLIC_NUMBERS, is_number
+from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, is_number
 
 _MAX_PLACES = 512
 _MAX_ITEMS = 64

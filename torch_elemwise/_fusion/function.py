@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
-from torch_elemwise._dispatch import as_number, is_number
 from torch_elemwise._fusion.captures import fingerprint, read_places, survey
 from torch_elemwise._fusion.recording import Recording, Replay
 from torch_elemwise._fusion.trace import Trace, UnknownDType
 from torch_elemwise._fusion.traced import Traced
-from torch_elemwise._program import kind_of
+from torch_elemwise._ir.program import kind_of
+from torch_elemwise._ops.dispatch import as_number, is_number
 
 # A method has a trace for each instance, so this leaves room for every layer of a deep model.
 MAX_TRACES = 256

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_elemwise._dispatch import call_fused
-from torch_elemwise._extension import _C
 from torch_elemwise._fusion.captures import Place, fingerprint, is_constant, read_places
 from torch_elemwise._fusion.trace import Trace
 from torch_elemwise._fusion.traced import TracedTensor
-from torch_elemwise._program import kind_of
+from torch_elemwise._ir.program import kind_of
+from torch_elemwise._ops.dispatch import call_fused
+from torch_elemwise._runtime.extension import _C
 
 
 def _check_limit(count: int, limit: int, what: str) -> None:

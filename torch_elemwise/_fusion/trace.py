@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_elemwise import _torch_private
-from torch_elemwise._calls import bind, rank_of, trailing_dimensions, with_trailing
-from torch_elemwise._dispatch import SYMBOLIC_NUMBERS, as_number, check_option
-from torch_elemwise._extension import _C
 from torch_elemwise._fusion.traced import Traced, TracedNumber, TracedTensor, refuse
-from torch_elemwise._program import Atom, Graph, Kind, kind_of, parse
-from torch_elemwise._spellings import Unfusable, look_up
-from torch_elemwise._table import DTYPES, OPS, PREDICATES, TRIANGLES
+from torch_elemwise._ir.program import Atom, Graph, Kind, kind_of, parse
+from torch_elemwise._ir.spellings import Unfusable, look_up
+from torch_elemwise._ir.table import DTYPES, OPS
+from torch_elemwise._ops.calls import rank_of, trailing_dimensions, with_trailing
+from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, as_number, check_option
+from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime.extension import _C
 
 # Known only at run time, and so inputs of the program when a function captures them.
 RUN_TIME_VALUES = (Tensor, torch.fx.Proxy, *SYMBOLIC_NUMBERS)
@@ -37,15 +37,15 @@ class Derived(NamedTuple):
     operands: tuple[Atom, ...]
 
 
-@_torch_private.constant_under_dynamo
+@torch_private.constant_under_dynamo
 def _result_dtype(text: str, kinds: tuple[Kind, ...]) -> torch.dtype:
     return _C.infer_types(text, kinds)[-1][1]
 
 
-@_torch_private.constant_under_dynamo
+@torch_private.constant_under_dynamo
 def _name_of(function: Any) -> str:
     """Bare, except for our ops, for properties, and for a method with an order of its own."""
-    if (ours := _torch_private.name_if_ours(function)) is not None:
+    if (ours := torch_private.name_if_ours(function)) is not None:
         return f"elemwise.{ours}"
     if function.__name__ == "__get__":
         return f"Tensor.{function.__self__.__name__}"
@@ -81,7 +81,7 @@ class Trace(TorchFunctionMode):
             if value._trace is not self:
                 raise RuntimeError("te.fuse: a traced value came from another function's trace")
             return value._name
-        if not isinstance(value, RUN_TIME_VALUES) and not _torch_private.varies_under_dynamo(value):
+        if not isinstance(value, RUN_TIME_VALUES) and not torch_private.varies_under_dynamo(value):
             number: Atom = as_number(op, parameter, value)
             return number
         for name in self.captured if isinstance(value, Tensor) else ():
@@ -100,7 +100,7 @@ class Trace(TorchFunctionMode):
 
     def dtype_of(self, name: str) -> torch.dtype:
         step = self.graph.steps.get(name)
-        if step is not None and (step.op == "cast" or step.op in PREDICATES):
+        if step is not None and (step.op == "cast" or OPS[step.op].gives_bool):
             dtype: torch.dtype = step.options.get("dtype", torch.bool)
             return dtype
         text, inputs = self.graph.write([name])
@@ -183,17 +183,23 @@ class Trace(TorchFunctionMode):
         return target
 
     def call_ours(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if name in TRIANGLES:
-            refuse(name, "its result depends on an element's position")
         if name.endswith("_out") or kwargs.get("out") is not None:
             refuse(f"{name.strip('_').removesuffix('_out')} with out=", "use its result instead")
-        arguments, weak = bind(name, args, kwargs)
-        operands = arguments[0] if name == "fused" else arguments[: OPS[name].arity]
-        operands = [self._unboxed(x) if weak >> i & 1 else x for i, x in enumerate(operands)]
-        if name == "fused":
-            outputs = self.graph.inline(parse(arguments[1]), [self.atom(x) for x in operands])
-            return [TracedTensor(self, str(output)) for output in outputs]
-        options = zip(OPS[name].parameters, arguments, strict=True)
+        if name in OPS and OPS[name].is_triangle:
+            refuse(name, "its result depends on an element's position")
+        weak = kwargs.get("weak", 0)
+        if name not in OPS:
+            inputs, text = *args, *[kwargs[key] for key in ("inputs", "program")[len(args) :]]
+            atoms = [
+                self.atom(self._unboxed(x) if weak >> i & 1 else x) for i, x in enumerate(inputs)
+            ]
+            return [TracedTensor(self, str(x)) for x in self.graph.inline(parse(text), atoms)]
+        op = OPS[name]
+        arguments = [*args, *[kwargs.get(x.name, x.default) for x in op.parameters[len(args) :]]]
+        operands = [
+            self._unboxed(x) if weak >> i & 1 else x for i, x in enumerate(arguments[: op.arity])
+        ]
+        options = zip(op.parameters, arguments, strict=True)
         return self.make(name, *operands, **{p.name: x for p, x in options if not p.is_operand})
 
     def _unboxed(self, value: Any) -> Any:

@@ -2,15 +2,12 @@
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-from torch_elemwise._dispatch import is_number
-from torch_elemwise._spellings import OPERATORS, look_up
-
-if TYPE_CHECKING:
-    from torch_elemwise._fusion.trace import Trace
+from torch_elemwise._ir.spellings import OPERATORS, look_up
+from torch_elemwise._ops.dispatch import is_number
 
 
 def refuse(what: str, cause: str = "it is not among the elementwise ops") -> NoReturn:
@@ -18,7 +15,7 @@ def refuse(what: str, cause: str = "it is not among the elementwise ops") -> NoR
 
 
 class Traced:
-    def __init__(self, trace: "Trace", name: str) -> None:
+    def __init__(self, trace: Any, name: str) -> None:
         self._trace = trace
         self._name = name
 

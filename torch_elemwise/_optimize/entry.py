@@ -6,9 +6,9 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from torch_elemwise import _torch_private
 from torch_elemwise._optimize.report import Report
 from torch_elemwise._optimize.rewrite import rewrite
+from torch_elemwise._runtime import torch_private
 
 
 def optimize(exported: ExportedProgram) -> tuple[GraphModule, Report]:
@@ -34,4 +34,4 @@ def backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[...,
         rewrite(graph, Report())
         return graph
 
-    return _torch_private.compile_forward_and_backward(module, example_inputs, compile_graph)
+    return torch_private.compile_forward_and_backward(module, example_inputs, compile_graph)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from torch_elemwise._program import Atom, Graph, Step
-from torch_elemwise._table import OPS
+from torch_elemwise._ir.program import Atom, Graph, Step
+from torch_elemwise._ir.table import OPS
 
 
 def fold(graph: Graph, outputs: Sequence[str], dtypes: Mapping[str, torch.dtype]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from torch_elemwise import _torch_private
+from torch_elemwise._ir.table import compute_type
 from torch_elemwise._optimize.translate import (
     CASTS,
     is_pointwise,
@@ -14,7 +14,7 @@ from torch_elemwise._optimize.translate import (
     op_name,
     value_of,
 )
-from torch_elemwise._program import compute_type
+from torch_elemwise._runtime import torch_private
 
 _METADATA_CHECK = "aten::_assert_tensor_metadata"
 
@@ -58,7 +58,7 @@ def remove_identities(graph: Graph) -> int:
 
 
 def mutates(node: Node) -> bool:
-    schema = _torch_private.schema_of(node.target)
+    schema = torch_private.schema_of(node.target)
     if schema is not None:
         return schema.is_mutable or "batch_norm" in schema.name or "instance_norm" in schema.name
     # Of modules, subgraphs and Python functions nothing is known, unless they deal only in sizes.
@@ -68,13 +68,13 @@ def mutates(node: Node) -> bool:
 
 def gives_new_memory(node: Node) -> bool:
     """Whether a node only reads its operands, and returns no view of them."""
-    schema = _torch_private.schema_of(node.target)
+    schema = torch_private.schema_of(node.target)
     if schema is None or schema.is_mutable or any(result.alias_info for result in schema.returns):
         return False
     # A composite op may return its input, or a view of it, without saying so.
     always_new = ("conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm")
     is_new = schema.name.removeprefix("aten::").startswith(always_new)
-    return is_new or not _torch_private.is_composite(node.target)
+    return is_new or not torch_private.is_composite(node.target)
 
 
 def owns_its_operand(node: Node, functional: Container[Node]) -> bool:

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_elemwise import _stages, _torch_private
-from torch_elemwise._fake import Layout, layouts_of_program
+from torch_elemwise._ir.program import Graph, Step, parse
+from torch_elemwise._ir.stages import Stage, split
+from torch_elemwise._ir.table import OPS
+from torch_elemwise._ops.calls import ProgramCall
+from torch_elemwise._ops.fake import Layout, layouts_of
 from torch_elemwise._optimize import prepare
 from torch_elemwise._optimize.folding import fold
 from torch_elemwise._optimize.partition import partition
@@ -25,8 +28,7 @@ from torch_elemwise._optimize.translate import (
     translate,
     value_of,
 )
-from torch_elemwise._program import Graph, Step, parse
-from torch_elemwise._rules import RULES
+from torch_elemwise._runtime import torch_private
 
 # PyTorch's loops are slow over a last dimension up to this size, if an operand is broadcast.
 _NARROW = 8
@@ -41,26 +43,26 @@ def _bytes_of(node: Node) -> int:
     # What is expanded is read once.
     sizes = zip(value.shape, value.stride(), strict=True)
     count = math.prod(
-        _torch_private.example_of(n) for n, step in sizes if _torch_private.example_of(step)
+        torch_private.example_of(n) for n, step in sizes if torch_private.example_of(step)
     )
     return count * value.element_size()
 
 
 def _is_faster_alone(node: Node, translation: Translation) -> bool:
     (step, *others), result = translation.program.steps.values(), value_of(node)
-    if step.op not in RULES or op_name(node).startswith("elemwise::"):
+    if OPS[step.op].is_quantized or op_name(node).startswith("elemwise::"):
         return True
     if result.device.type != "cpu" or prepare.mutates(node):
         return False
-    if _torch_private.example_of(result.numel()) <= _SMALL:
+    if torch_private.example_of(result.numel()) <= _SMALL:
         return True
     ops = [step.op, *[other.op for other in others]]
-    if any("cpu" not in RULES[op].inlined_on and op != "pow" for op in ops):
+    if any("cpu" not in OPS[op].rule.inlined_on and op != "pow" for op in ops):
         return True
     tensors = [x for x in map(value_of, translation.inputs) if isinstance(x, Tensor) and x.dim()]
     if len(tensors) < 2 or step.op == "where":
         return False
-    width = _torch_private.example_of(result.shape[-1])
+    width = torch_private.example_of(result.shape[-1])
     is_broadcast = any(x.dim() < result.dim() for x in tensors)
     return len({x.dtype for x in tensors}) > 1 or (is_broadcast and 1 < width <= _NARROW)
 
@@ -171,7 +173,7 @@ class _Pass:
         values = {name: value_of(node) for node, name in names.items()}
         fold(graph, outputs, {k: x.dtype for k, x in values.items() if isinstance(x, Tensor)})
 
-        stages = _stages.split(graph, outputs)
+        stages = split(graph, outputs)
         layouts = self._layouts(stages, values)
         if not all(_has_layout(value_of(node), layouts[names[node]]) for node in results):
             raise Skip("our result would have other strides")
@@ -190,11 +192,11 @@ class _Pass:
         self.report.bytes_saved += traffic
 
     @staticmethod
-    def _layouts(stages: Sequence[_stages.Stage], values: dict[str, Any]) -> dict[str, Layout]:
+    def _layouts(stages: Sequence[Stage], values: dict[str, Any]) -> dict[str, Layout]:
         """Also adds to `values` what passes between stages."""
         layouts: dict[str, Layout] = {}
         for text, inputs, outputs in stages:
-            found = layouts_of_program(text, [values[name] for name in inputs])
+            found = layouts_of(ProgramCall(text, tuple(values[name] for name in inputs)))
             model = next(x for x in values.values() if isinstance(x, Tensor))
             for name, x in zip(outputs, found, strict=True):
                 layouts[name] = x
@@ -204,9 +206,7 @@ class _Pass:
                     )
         return layouts
 
-    def _call(
-        self, stage: _stages.Stage, inputs: list[Node], values: Mapping[str, Any]
-    ) -> list[Node]:
+    def _call(self, stage: Stage, inputs: list[Node], values: Mapping[str, Any]) -> list[Node]:
         # The packets take numbers as they are, and plain calls of them skip the dispatcher.
         program = parse(stage.text)
         if len(program.steps) == 1:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_elemwise import _torch_private
-from torch_elemwise._extension import HAS_CUDA
 from torch_elemwise._fusion.trace import Trace
-from torch_elemwise._program import Program, compute_type, infer_types, kind_of, parse
-from torch_elemwise._rules import differentiate
-from torch_elemwise._spellings import Make, look_up
-from torch_elemwise._table import OPS, TRIANGLES
-from torch_elemwise._terms import Term
+from torch_elemwise._ir.program import Program, infer_types, kind_of, parse
+from torch_elemwise._ir.rules import differentiate
+from torch_elemwise._ir.spellings import Make, look_up
+from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._ir.terms import Term
+from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime.extension import HAS_CUDA
 
 CASTS = ("aten::to", "aten::_to_copy", "aten::type_as")
 PER_CHANNEL = tuple(f"quantized_decomposed::{x}_per_channel" for x in ("quantize", "dequantize"))
@@ -37,12 +37,12 @@ def value_of(node: Any) -> Any:
 
 def op_name(node: Node) -> str:
     """Such as "aten::add_", or "" for a node that is not an op of the dispatcher."""
-    schema = _torch_private.schema_of(node.target)
+    schema = torch_private.schema_of(node.target)
     return schema.name if schema else ""
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    names = [argument.name for argument in _torch_private.schema_of(node.target).arguments]
+    names = [argument.name for argument in torch_private.schema_of(node.target).arguments]
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     return {"input" if name == "self" else name: value for name, value in given.items()}
 
@@ -53,7 +53,7 @@ def is_pointwise(node: Node) -> bool:
     if not isinstance(value_of(node), Tensor) or name == "aten::clone" or base.endswith("_like"):
         return False
     if name in (*CASTS, *PER_CHANNEL, *_PER_TENSOR) or (namespace == "elemwise" and base in OPS):
-        return base not in TRIANGLES
+        return not (base in OPS and OPS[base].is_triangle)
     if namespace != "aten" or (base in ("min", "max") and "other" not in named_arguments(node)):
         return False
     is_tagged = torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]

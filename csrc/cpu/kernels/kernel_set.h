@@ -23,7 +23,7 @@ constexpr cpu::Kernel map_entry() {
 
 template <Op kOp, class Formula>
 constexpr void add_map_kernels(cpu::KernelSet& set) {
-#define X(dtype, T) \
+#define X(dtype, T, ...) \
   set.map[int(kOp)][int(DType::dtype)] = map_entry<kOp, Formula, DType::dtype, T>();
   ELEMWISE_NATIVE_DTYPES(X)
 #undef X
@@ -31,7 +31,7 @@ constexpr void add_map_kernels(cpu::KernelSet& set) {
 
 template <class From>
 constexpr void add_convert_kernels(cpu::Kernel* from) {
-#define X(dtype, To) from[int(DType::dtype)] = {convert_kernel<From, To>, kConvertBlock};
+#define X(dtype, To, ...) from[int(DType::dtype)] = {convert_kernel<From, To>, kConvertBlock};
   ELEMWISE_NATIVE_DTYPES(X)
 #undef X
 }
@@ -51,7 +51,7 @@ constexpr cpu::KernelSet make_kernel_set(const char* name,
 #define X(op, ...) add_map_kernels<Op::op, formula::op##_op>(set);
   ELEMWISE_FORMULA_OPS(X)
 #undef X
-#define X(dtype, From) add_convert_kernels<From>(set.convert[int(DType::dtype)]);
+#define X(dtype, From, ...) add_convert_kernels<From>(set.convert[int(DType::dtype)]);
   ELEMWISE_NATIVE_DTYPES(X)
 #undef X
 #define X(op) add_quantized_kernel<Op::op, formula::op##_op>(set);

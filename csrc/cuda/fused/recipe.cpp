@@ -2,14 +2,13 @@
 
 #include "cuda/kernels/format.h"
 #include "cuda/kernels/lookup.h"
-#include "cuda/kernels/quantize_one.h"
-#include "passes/short_forms.h"
+#include "cuda/target.h"
 
 namespace elemwise::cuda {
 namespace {
 
 using Value = Recipe::Value;
-constexpr DType kFloat32 = DType::kFloat32, kFloat64 = DType::kFloat64;
+constexpr DType kFloat32 = DType::kFloat32;
 
 // A costly step has about this many times the code of a cheap one.
 constexpr int kCostlyWeight = 8;
@@ -39,12 +38,6 @@ class Writer {
   }
 
  private:
-  bool is_constant(NodeId id) const { return program_.nodes[id].kind == Node::Kind::kConstant; }
-
-  Number number(NodeId id) const {
-    return Number::load(&program_.nodes[id].element, program_.nodes[id].dtype);
-  }
-
   Value constant(const Number& value, DType dtype) {
     const uint16_t position = recipe_.constants.size();
     const uint64_t element = value.to_element(dtype);
@@ -53,9 +46,10 @@ class Writer {
     return {Node::Kind::kConstant, dtype, position};
   }
 
-  // Each use of a constant has words of its own, converted here rather than by every thread.
-  Value argument(NodeId id, DType type) {
-    return is_constant(id) ? constant(number(id), type) : values_[id];
+  // Each use of a constant has words of its own, so that equal numbers do not choose the kernel.
+  Value argument(NodeId id) {
+    const Node& node = program_.nodes[id];
+    return node.kind == Node::Kind::kConstant ? constant(node.number(), node.dtype) : values_[id];
   }
 
   Value step(Op op, DType type, DType dtype, std::initializer_list<Value> args) {
@@ -66,47 +60,15 @@ class Writer {
   }
 
   Value write_step(const Node& node) {
-    if (node.op == Op::dequantize) return dequantize(node);
-    if (node.op == Op::quantize) return quantize(node);
-    const Op op = short_form(program_, node);
-    // A cast converts once, whatever its type.
-    const DType type = op == Op::cast ? compute_type(node.dtype) : node.type;
     Value args[3] = {};
-    for (int i = 0; i < info(op).arity; ++i) args[i] = argument(node.args[i], type);
-    return step(op, type, node.dtype, {args[0], args[1], args[2]});
-  }
-
-  // The type in which a zero point meets values of `stored` with no rounding but the result's. A
-  // number is checked against the quantized dtype beforehand, so its value does not change this.
-  DType exact_type(DType stored, NodeId zero_point) const {
-    const bool is_small = is_constant(zero_point)
-                              ? std::abs(number(zero_point).to_double()) <= kSmallZeroPoint
-                              : size_of(program_.nodes[zero_point].dtype) <= 2;
-    return (size_of(stored) <= 2 || stored == kFloat32) && is_small ? kFloat32 : kFloat64;
-  }
-
-  Value dequantize(const Node& node) {
-    const auto [q, scale, zero_point] = node.args;
-    const DType exact = exact_type(program_.nodes[q].dtype, zero_point);
-    const Value difference =
-        step(Op::sub, exact, exact, {argument(q, exact), argument(zero_point, exact)});
-    return step(Op::mul, kFloat32, node.dtype, {difference, argument(scale, kFloat32)});
-  }
-
-  Value inverse_scale(NodeId scale) {
-    if (!is_constant(scale)) return step(Op::reciprocal, kFloat32, kFloat32, {values_[scale]});
-    const float rounded = bit_cast<float>(uint32_t(number(scale).to_element(kFloat32)));
-    return constant(Number(double{1 / rounded}), kFloat32);
-  }
-
-  Value quantize(const Node& node) {
-    const auto [real, scale, zero_point] = node.args;
-    const Value scaled = step(node.range.ties_away ? Op::product_away : Op::mul, kFloat32, kFloat32,
-                              {argument(real, kFloat32), inverse_scale(scale)});
-    const DType exact = exact_type(node.dtype, zero_point);
+    for (int i = 0; i < node.arity(); ++i) args[i] = argument(node.args[i]);
+    if (node.op != Op::quantize_by)
+      return step(node.op, node.type, node.dtype, {args[0], args[1], args[2]});
+    const Op product = node.range.ties_away ? Op::product_away : Op::mul;
     const Number range(int64_t(uint32_t(node.range.min) | uint64_t(node.range.max) << 32));
-    return step(Op::quantize, exact, node.dtype,
-                {scaled, argument(zero_point, exact), constant(range, DType::kInt64)});
+    return step(Op::quantize, node.type, node.dtype,
+                {step(product, kFloat32, kFloat32, {args[0], args[1]}), args[2],
+                 constant(range, DType::kInt64)});
   }
 
   const Program& program_;
@@ -149,7 +111,7 @@ void append_bytes(std::string& bytes, const SmallVector<T>& items) {
 
 Recipe::Recipe(const Program& program, int operand_count)
     : inputs(operand_count - program.outputs.size()) {
-  Writer(program, *this).write();
+  Writer(prepare(program, CudaTarget()), *this).write();
 }
 
 std::string Recipe::key(bool wide) const {

@@ -42,6 +42,8 @@ void run_fused(const Program& program, const Loop& loop, const Context& context)
     for (const Recipe::Value& value : *values)
       request.arguments.push_back({operand++, value.dtype, 0});
   }
+  if (context.plan)
+    *context.plan << "kernel from NVRTC\n" << generate_source(recipe, !has_narrow_indices(request));
   has_narrow_indices(request) ? submit_with<uint32_t>(recipe, request)
                               : submit_with<uint64_t>(recipe, request);
 }

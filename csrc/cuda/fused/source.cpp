@@ -9,17 +9,10 @@ namespace {
 constexpr int kStepsPerOpaqueZero = 32;
 
 const char* type_name(DType dtype) {
-  switch (dtype) {
-#define X(name, T)  \
-  case DType::name: \
-    return #T;
-    ELEMWISE_NATIVE_DTYPES(X)
+#define X(name, T, ...) #T,
+  constexpr const char* kNames[] = {ELEMWISE_DTYPES(X)};
 #undef X
-    case DType::kFloat16:
-      return "Float16";
-    default:
-      return "BFloat16";
-  }
+  return kNames[int(dtype)];
 }
 
 std::ostream& operator<<(std::ostream& out, const Recipe::Value& value) {

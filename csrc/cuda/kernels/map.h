@@ -119,7 +119,7 @@ struct CastBody {
                               const Fetch& fetched, const char*) const {
     const DType to = operands[0].dtype;
     Chunk<kTo, kElements> result{};
-#define X(name, T)                                                       \
+#define X(name, T, ...)                                                  \
   if constexpr (sizeof(T) == kTo || (kIsSame<T, float> && kTo == 2)) {   \
     if (compute_type(to) == DType::name)                                 \
       result = encode<kTo>(fetched.template values<T>(operands[1]), to); \

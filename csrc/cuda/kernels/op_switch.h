@@ -27,8 +27,8 @@ constexpr Group group_of(Op op) {
 
 template <class T>
 inline constexpr DType kDTypeOf = DType::kBool;
-#define X(name, T) \
-  template <>      \
+#define X(name, T, ...) \
+  template <>           \
   inline constexpr DType kDTypeOf<T> = DType::name;
 ELEMWISE_NATIVE_DTYPES(X)
 #undef X

@@ -1,0 +1,61 @@
+#include "cpu/target.h"
+
+#include <cstring>
+
+#include "cpu/kernels.h"
+
+namespace elemwise::cpu {
+namespace {
+
+// Up to this magnitude a zero point is exact in int16 and in float32, with room for an operand.
+constexpr int64_t kSmallZeroPoint = 1 << 14;
+
+// The union of the bits of every element plus kSmallZeroPoint.
+template <class T>
+uint64_t offset_bits(const Loop& loop, const int64_t* strides, const char* data, int dim) {
+  const auto at = [&](int64_t offset) {
+    T value;
+    std::memcpy(&value, data + offset, sizeof value);
+    return static_cast<uint64_t>(value) + kSmallZeroPoint;
+  };
+  while (dim >= 0 && strides[dim] == 0) --dim;
+  if (dim < 0) return at(0);
+  const bool is_one_run = strides[dim] == sizeof(T) && std::count(strides, strides + dim, 0) == dim;
+  uint64_t bits = 0;
+  if (is_one_run) {
+    for (int64_t i = 0; i < loop.sizes[dim]; ++i) bits |= at(i * sizeof(T));
+  } else {
+    for (int64_t i = 0; i < loop.sizes[dim]; ++i)
+      bits |= offset_bits<T>(loop, strides, data + i * strides[dim], dim - 1);
+  }
+  return bits;
+}
+
+}  // namespace
+
+bool CpuTarget::loads(Op op, DType from, DType type) const {
+  return has_formula(op) && type == DType::kFloat32 && loads_as_float32(from);
+}
+
+// PT2E keeps 8-bit zero points in int64 tensors, so the dtype alone would not do.
+ZeroPoint CpuTarget::classify(const Node& node) const {
+  bool is_small = size_of(node.dtype) == 1;
+  if (node.kind == Node::Kind::kConstant) {
+    if (node.element == 0) return ZeroPoint::kZero;
+    is_small = std::abs(node.number().to_double()) <= kSmallZeroPoint;
+  } else if (node.kind == Node::Kind::kInput && !is_small) {
+    const Strided& operand = loop_.operands[node.operand];
+    const auto scan = node.dtype == DType::kInt16   ? offset_bits<int16_t>
+                      : node.dtype == DType::kInt32 ? offset_bits<int32_t>
+                                                    : offset_bits<int64_t>;
+    is_small = scan(loop_, operand.strides, operand.data, loop_.rank - 1) < 2 * kSmallZeroPoint;
+  }
+  return is_small ? ZeroPoint::kSmall : ZeroPoint::kAny;
+}
+
+bool CpuTarget::keeps_whole(Op, DType stored, ZeroPoint zero_point) const {
+  if (stored == DType::kFloat32) return zero_point == ZeroPoint::kZero;
+  return size_of(stored) == 1 && zero_point != ZeroPoint::kAny;
+}
+
+}  // namespace elemwise::cpu

@@ -1,0 +1,13 @@
+// The formula of docs/quantization.md as steps, in the cheapest arithmetic that is still exact.
+#pragma once
+
+#include "passes/conversions.h"
+
+namespace elemwise {
+
+// A step that the target keeps whole gets a float32 scale and an int32 zero point. Quantizing then
+// becomes `quantize_by`, which takes the scale's reciprocal.
+NodeId expand_quantize(const Node& step, Converter& to);
+NodeId expand_dequantize(const Node& step, Converter& to);
+
+}  // namespace elemwise

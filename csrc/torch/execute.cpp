@@ -1,0 +1,82 @@
+#include "torch/execute.h"
+
+#include "passes/extract.h"
+#include "torch/backend.h"
+#include "torch/summing.h"
+
+namespace elemwise {
+namespace {
+
+DType dtype_of(const Builder& work, size_t output) {
+  return work.program.nodes[work.program.outputs[output]].dtype;
+}
+
+c10::Device device_of(const Destination& destination) {
+  return destination.summed_to ? c10::kCPU : destination.tensor.device();
+}
+
+// Runs the outputs that have the shape of output `first`, and gives a bit for each.
+uint32_t run_pass(const Call& call, const Builder& work, Destination* destinations, size_t first) {
+  const Destination& leader = destinations[first];
+  const c10::IntArrayRef shape = leader.shape;
+  const c10::Device device = device_of(leader);
+  Loop loop;
+  start_loop(loop, shape);
+  SmallVector<NodeId> outputs;
+  Summation summation;
+  uint32_t done = 0, sources = 0;
+  for (size_t i = first; i < work.program.outputs.size(); ++i) {
+    Destination& next = destinations[i];
+    if (i != first && (next.shape != leader.shape || device_of(next) != device)) continue;
+    done |= 1 << i;
+    sources |= next.sources;
+    outputs.push_back(work.program.outputs[i]);
+    next.summed_to ? summation.add(next, leader.strides, loop)
+                   : add_operand(loop, shape, {"out", next.tensor});
+  }
+  int operands[kMaxOperands];
+  for (size_t i = 0; i < work.inputs.size(); ++i) {
+    operands[i] = loop.operand_count;
+    if (sources >> i & 1) add_operand(loop, shape, work.inputs[i]);
+  }
+  Program program = extract(work.program, outputs, operands);
+  if (summation.is_empty()) {
+    loop.simplify();
+    run_checked(call, device, program, loop);
+  } else if (!summation.run(call, program, leader.strides, loop)) {
+    summation.give_up(call);
+    return run_pass(call, work, destinations, first);
+  }
+  return done;
+}
+
+}  // namespace
+
+void execute(const Call& call, Builder& work, Destination* destinations) {
+  check_device(call);
+  const size_t count = work.program.outputs.size();
+  uint32_t given = 0;
+  for (size_t i = 0; i < count; ++i) {
+    Destination& next = destinations[i];
+    const Inputs sources = selected(work.inputs, next.sources);
+    next.shape = broadcast_shape(call, sources);
+    given |= uint32_t{next.tensor.defined()} << i;
+    if (next.strides.empty() && !next.tensor.defined())
+      next.strides = result_strides(next.shape, sources, work.rule);
+    if (next.summed_to && !Summation::pays(next, dtype_of(work, i))) next.summed_to.reset();
+    if (!next.summed_to)
+      next.open(call, dtype_of(work, i), sources.empty() ? c10::kCPU : call.device);
+  }
+  ReadFirst read_first(call);
+  for (size_t i = 0; i < count; ++i) {
+    if (!(given >> i & 1) || !destinations[i].has_elements()) continue;
+    for (Input& input : work.inputs) input = read_first(input, destinations[i].tensor);
+  }
+  uint32_t done = 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (!(done >> i & 1) && destinations[i].has_elements())
+      done |= run_pass(call, work, destinations, i);
+  }
+}
+
+}  // namespace elemwise

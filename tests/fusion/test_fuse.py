@@ -1,0 +1,309 @@
+"""Tracing: what a fused function may contain, when it is traced, and what it refuses."""
+
+import copy
+import functools
+import gc
+import math
+import pickle
+import weakref
+from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_elemwise as te
+from tests.support.checks import assert_same_bits
+from tests.support.spellings import SPELLINGS, Norm, x, y
+from torch_elemwise._fusion.function import MAX_TRACES
+
+
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_pytorch_spellings(function):
+    torch.testing.assert_close(te.fuse(function)(x, y), function(x, y))
+
+
+def test_pytorch_spellings_mean_our_ops():
+    small = torch.tensor([5], dtype=torch.uint8)
+    assert te.fuse(lambda a: a < 256)(small).item()
+    assert te.fuse(lambda a: torch.remainder(a, 0.25))(torch.full((67,), 2.0**127)).eq(0).all()
+
+
+def test_our_spellings():
+    def function(a, b):
+        total = torch.ops.elemwise.add(a, 1) + torch.ops.elemwise.mul.default(a, b)
+        return te.elementwise_binary(total, te.sub(1, y), "MAX") + te.add(1, 2)
+
+    assert_same_bits(te.fuse(function)(x, y), function(x, y))
+
+
+def counted(function):
+    calls = []
+
+    def counting(*args, **kwargs):
+        calls.append(1)
+        return function(*args, **kwargs)
+
+    return te.fuse(counting), calls
+
+
+def test_one_trace_for_each_signature_of_dtypes():
+    fused, calls = counted(lambda a, s: a * s + 1)
+    for _ in range(2):
+        for a in (x, x[0], x.view(2, 3), x.half()):
+            for s in (1.5, -2.0, np.float32(0.5)):
+                assert_same_bits(fused(a, s), te.mul_add(a, s, 1))
+    assert len(calls) <= 4  # NumPy's numbers take the general way in
+    before = len(calls)
+    assert_same_bits(fused(x.int(), 3), x.int() * 3 + 1)
+    assert len(calls) == before + 1
+
+
+def test_arithmetic_on_numbers_is_pythons():
+    def function(a, s, n):
+        return a * (1 - s) + s**0.5 * (n // 2) - (-s) + (2**n > 9) * a + n / 3
+
+    fused, calls = counted(function)
+    for s, n in [(0.1, 3), (0.7, 70)]:
+        assert_same_bits(fused(x, s, n), function(x, s, n))
+    assert len(calls) == 1
+    assert fused(x.bfloat16(), 0.1, 3).dtype == torch.bfloat16
+    assert te.fuse(lambda a, n: a * (n + 1))(x.char(), 2).dtype == torch.int8
+
+
+def test_numbers_are_checked_at_each_call():
+    fused = te.fuse(lambda a, n: torch.maximum(a, a) // n)
+    assert fused(x.char(), 2).dtype == torch.int8
+    with pytest.raises(RuntimeError, match="y is 300, which cannot be converted to int8"):
+        fused(x.char(), 300)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fused(x.char(), 0)
+
+
+def test_a_dtype_that_promotion_gave_is_not_kept_for_other_ranks():
+    fused = te.fuse(lambda a, b: (a > 0).to((a * b).dtype))
+    assert fused(x.half(), y[0]).dtype == torch.float16
+    assert fused(x.half(), y).dtype == torch.float32
+
+
+def test_keywords_containers_and_options():
+    Pair = namedtuple("Pair", "low high")
+
+    @te.fuse
+    def function(pair, extra=None, *, dtype=torch.float32, **scales):
+        total = pair[0] * scales["first"] + (0 if extra is None else extra["bias"])
+        return Pair(total.to(dtype), pair[1])
+
+    assert function((x, y), first=2).low.equal(x * 2)
+    assert function([x, y], {"bias": y}, first=3, dtype=torch.int32).low.equal((x * 3 + y).int())
+    assert isinstance(te.fuse(lambda a: [a + 1])(x), list)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.weight.data.mul_(3),
+        lambda m: setattr(m, "weight", nn.Parameter(y)),
+        lambda m: setattr(m, "shift", y),
+        lambda m: setattr(m, "eps", 2.0),
+        lambda m: setattr(m, "activation", nn.ReLU()),
+        lambda m: setattr(m.activation, "max_val", 1),
+        lambda m: m.double(),
+        lambda m: setattr(m.eval(), "eps", 2.0),
+    ],
+)
+def test_a_module_is_read_afresh(change):
+    module, other = Norm(), Norm()
+    closure = te.fuse(lambda a: module.plain(a))
+    before = module(x)
+    assert_same_bits(closure(x), before)
+    change(module)
+    assert_same_bits(module(x), module.plain(x))
+    assert_same_bits(closure(x), module.plain(x))
+    assert_same_bits(other(x), before)
+
+
+GAIN = torch.tensor([2.0])
+
+
+def test_rebound_variables_are_read_afresh_without_a_new_trace(monkeypatch):
+    bias, table = y, {"scales": [y]}
+    fused, calls = counted(lambda a: a * GAIN + bias * table["scales"][0])
+    assert fused(x).equal(x * 2 + y * y)
+    bias = x  # no longer the tensor in the table
+    assert fused(x).equal(x * 2 + x * y)
+    traces = len(calls)
+    monkeypatch.setitem(globals(), "GAIN", torch.tensor([5.0]))
+    bias, table["scales"][0] = y + 1, y + 2
+    assert fused(x).equal(x * 5 + (y + 1) * (y + 2))
+    assert len(calls) == traces
+
+
+def test_a_count_that_the_function_keeps_causes_no_retracing():
+    count = 0
+
+    @te.fuse
+    def function(a):
+        nonlocal count
+        count += 1
+        return a + 1
+
+    for a in (x, x.half()) * 3:
+        function(a)
+    assert count == 2
+
+
+def test_functional_call_partials_and_modules():
+    module = Norm()
+    module(x)
+    assert torch.func.functional_call(module, {"weight": y}, x).equal((1 + y) * x)
+    assert te.fuse(functools.partial(torch.add, other=y))(x).equal(x + y)
+    assert te.fuse(nn.Sequential(nn.ReLU(), nn.Hardtanh()))(x).equal(x.clamp(0, 1))
+
+
+def test_the_cache_keeps_no_module_alive():
+    module = Norm()
+    module(x)
+    references = [weakref.ref(module), weakref.ref(module.weight)]
+    del module
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_fused_functions_nest():
+    inner, of_captured = te.fuse(lambda a, s: a * s), te.fuse(lambda a: a + 1)
+    outer = te.fuse(lambda a: inner(a, 2) + inner(a, a) * of_captured(y))
+    assert outer(x).equal(x * 2 + x * x * (y + 1))
+    promoting = te.fuse(lambda a: a.to((a * y).dtype))
+    assert promoting(x.half()).equal(te.fuse(lambda a: promoting(a))(x.half()))
+
+
+@te.fuse
+def decorated(a):
+    """Its docstring."""
+    return a + 1
+
+
+def test_copying_and_pickling():
+    assert (decorated.__name__, decorated.__doc__) == ("decorated", "Its docstring.")
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    assert pickle.loads(pickle.dumps(te.fuse(nn.ReLU())))(x).equal(x.relu())
+    assert copy.deepcopy(te.fuse(lambda a: -a))(x).equal(-x)
+
+
+def test_printing_shows_the_program_with_common_parts_shared():
+    fused = te.fuse(lambda a, b: (a.exp() * b + a.exp()).half())
+    assert "first call" in str(fused)
+    fused(x, y)
+    assert str(fused).splitlines()[1:] == [
+        "version 1",
+        "inputs x0, x1",
+        "t0 = exp(x0)",
+        "t1 = mul(t0, x1)",
+        "t2 = add(t1, t0)",
+        "t3 = cast(t2, dtype=float16)",
+        "return t3",
+    ]
+
+
+def test_the_cache_is_bounded():
+    fused = te.fuse(lambda a, name: a + len(name))
+    for length in range(MAX_TRACES + 20):
+        assert fused(x, "n" * length).equal(x + length)
+    assert str(fused).count("version 1") == MAX_TRACES
+
+
+def test_concurrent_threads():
+    fused = te.fuse(lambda a, s, tag: (a * s).relu() + len(tag))
+    matrix = torch.randn(200, 200)
+
+    def work(i):
+        a = matrix.to([torch.float32, torch.float64][i % 2])
+        return all(fused(a, i, "n" * j).equal((a * i).relu() + j) for j in range(150))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_only_the_outputs_are_allocated():
+    fused, a = te.fuse(lambda a: (a.exp() * a + 1, a.sigmoid().half())), torch.randn(1000, 1000)
+    fused(a)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        results = fused(a)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert allocated == sum(result.nbytes for result in results)
+
+
+def overwrite(a, b):
+    a += b
+    return a
+
+
+REFUSALS = [
+    (lambda a, b: a.sum(), "Tensor.sum"),
+    (lambda a, b: torch.cumsum(a, 0), "cumsum"),
+    (lambda a, b: F.softmax(a, 0), "softmax"),
+    (lambda a, b: a @ b, "matmul"),
+    (lambda a, b: a[0], "getitem"),
+    (lambda a, b: a * a.shape[0], "Tensor.shape"),
+    (lambda a, b: a * y.shape[0], "Tensor.shape"),
+    (lambda a, b: a * y.mean(), "mean"),
+    (lambda a, b: a * y[0].item(), "getitem"),
+    (lambda a, b: a + torch.rand(6), "rand"),
+    (lambda a, b: torch.max(a), "max: it is a reduction"),
+    (lambda a, b: torch.round(a, decimals=1), "round.*decimals"),
+    (lambda a, b: a.int() & b.int(), "only on bool"),
+    (lambda a, b: a.to("meta"), "only the dtype"),
+    (lambda a, b: te.tril(a), "tril"),
+    (lambda a, b: te.add(a, b, out=y), "add with out="),
+    (lambda a, b: te.add(y, 1, out=y), "add with out="),
+    (lambda a, b: y.add_(a), "add_.*in place"),
+    (overwrite, "iadd.*in place"),
+]
+
+
+@pytest.mark.parametrize(("function", "message"), REFUSALS)
+def test_what_cannot_be_fused_is_named(function, message):
+    with pytest.raises(NotImplementedError, match=f"te.fuse cannot fuse .*{message}"):
+        te.fuse(function)(x, y)
+    assert not torch.overrides.has_torch_function((x,))  # the trace has ended
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda a, s: a if a > 0 else -a, RuntimeError, "cannot branch"),
+        (lambda a, s: a if s > 0 else -a, RuntimeError, "cannot branch"),
+        (lambda a, s: a * max(s, 1), RuntimeError, "cannot branch"),
+        (lambda a, s: a * math.sqrt(s), RuntimeError, "into a Python number"),
+        (lambda a, s: s, TypeError, "must return a tensor.*not Number"),
+        (lambda a, s: (), TypeError, "must return a tensor"),
+        (lambda a, s: te.add(a, "1"), TypeError, "y must be a tensor or a number"),
+        (lambda a, s: te.cast(a, "half"), TypeError, "dtype must be dtype"),
+        (lambda a, s: te.quantize(a, s, rounding="up"), ValueError, "rounding"),
+        (lambda a, s: te.quantize(a, -s), RuntimeError, "scale is -2"),
+        (lambda a, s: (a > 0) - a, NotImplementedError, "elemwise.sub: x is bool"),
+        (lambda a, s: a + GAIN_OF_TWO, RuntimeError, r"\[6\] and x1 of shape \[2\]"),
+        (lambda a, s: [a + i for i in range(9)], ValueError, "9 outputs, and the limit is 8"),
+        (lambda a, s: sum(a * (s + i) for i in range(16)), ValueError, "17 inputs"),
+        (lambda a, s: sum([a] * 513), ValueError, "513 ops"),
+    ],
+)
+def test_errors(function, error, message):
+    with pytest.raises(error, match=message):
+        te.fuse(function)(x, 2.0)
+
+
+GAIN_OF_TWO = torch.ones(2)
+
+
+def test_a_traced_value_that_escapes():
+    kept = []
+    te.fuse(lambda a: kept.append(a) or a)(x)
+    with pytest.raises(RuntimeError, match="after its function had returned"):
+        torch.exp(kept[0])
+    with pytest.raises(RuntimeError, match="another function's trace"):
+        te.fuse(lambda a: a + kept[0])(x)

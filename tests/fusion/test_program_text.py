@@ -1,0 +1,108 @@
+"""Program text comes from users' files, so it is checked like any input."""
+
+import os
+import subprocess
+
+import pytest
+import torch
+
+import torch_elemwise as te
+from tests.support import native_build
+from tests.support.checks import assert_same_bits
+from tests.support.fuse_graphs import random_expression
+from torch_elemwise._ir.program import Graph, parse
+
+x = torch.tensor([1.0, -2.0])
+fused = torch.ops.elemwise.fused
+
+
+def program(*lines, inputs="x0"):
+    return "\n".join(["version 1", f"inputs {inputs}", *lines])
+
+
+def text_of(seed):
+    expression = random_expression(seed, max_elements=4)
+    function = te.fuse(expression)
+    function(*expression.inputs)
+    return str(function).partition("\n")[2]
+
+
+def test_text_written_by_hand():
+    text = "version 1 inputs x0,x1 t0=clamp(x0,None,.5) t1=mul_add(t0,x1,-1e1) return t1,t0"
+    assert [result.tolist() for result in fused([x, 2], text)] == [[-9, -14], [0.5, -2]]
+    boxed = torch.tensor(2.0, dtype=torch.float64)
+    assert fused.default([x[0], boxed], text, weak=2)[0].dtype == torch.float32
+    assert fused.default([x[0], boxed], text)[0].dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    "number", [0.1, -0.0, 5e-324, 1e300, float("-inf"), float("nan"), 2**64 - 1, -(2**63), True]
+)
+def test_numbers_survive_the_text(number):
+    for tensor in (x.double(), x.long()):
+        assert_same_bits(te.fuse(lambda a: a * number)(tensor), te.mul(tensor, number))
+
+
+def test_reading_and_writing_agree():
+    for text in map(text_of, range(100)):
+        read, graph = parse(text), Graph()
+        outputs = graph.inline(read, [graph.input() for _ in read.inputs])
+        assert graph.write(outputs)[0] == text
+
+
+MALFORMED = [
+    ("", "line 1 .*expected 'version', but found the end"),
+    ("version 2\ninputs x0\nreturn x0", "version 2 is unknown; this release reads version 1"),
+    ("version one", "expected a version number"),
+    (program("t0 = system(x0)", "return t0"), "line 3 .*an op that can be fused.*'system'"),
+    (program("t0 = triu(x0, 0, 0)", "return t0"), "an op that can be fused"),
+    (program("t0 = square(x0)", "return t0"), "an op that can be fused"),
+    (program("t0 = exp(t0)", "return t0"), "an earlier result.*'t0'"),
+    (program("t0 = exp(x1)", "return t0"), "an input.*'x1'"),
+    (program("t1 = exp(x0)", "return t1"), "expected 't0' or 'return'"),
+    (program("t0 = add(x0)", "return t0"), "expected ','"),
+    (program("t0 = add(x0, None)", "return t0"), "'None'"),
+    (program("t0 = exp(x0, x0)", "return t0"), "an option of exp"),
+    (program(f"t0 = add(x0, {2**64})", "return t0"), "or a number"),
+    (program("t0 = cast(x0)", "return t0"), "the option dtype"),
+    (program("t0 = cast(x0, dtype=complex64)", "return t0"), "a supported dtype.*complex64"),
+    (program("t0 = quantize(x0, 1, 0, axis=0)", "return t0"), "an option of quantize"),
+    (program("t0 = exp(x0)"), "found the end"),
+    (program("return x0; import os"), "expected the end"),
+    (program("return é"), r"found '\?'"),
+    (program("return x0", inputs=", ".join(f"x{i}" for i in range(17))), "more than 16 inputs"),
+    (program("return " + ", ".join(["x0"] * 9)), "more than 8 outputs"),
+    (program(*[f"t{i} = neg(x0)" for i in range(513)], "return t0"), "more than 512 ops"),
+    (" " * 2**18 + program("return x0"), "bytes, and the limit is 262144"),
+]
+
+
+@pytest.mark.parametrize(("text", "message"), MALFORMED, ids=range(len(MALFORMED)))
+def test_malformed_text_is_refused(text, message):
+    for call, tensor in [(fused, x), (fused.default, x), (fused.default, x.to("meta"))]:
+        with pytest.raises(ValueError, match=f"elemwise.fused: .*{message}"):
+            call([tensor], text)
+
+
+def test_inputs_that_do_not_fit_the_program():
+    text = program("t0 = add(x0, x1)", "return t0", inputs="x0, x1")
+    for call in (fused, fused.default):
+        with pytest.raises(RuntimeError, match="takes 2 inputs, but got 20"):
+            call([x] * 20, text)
+        with pytest.raises(NotImplementedError, match="x1 has the complex dtype"):
+            call([x, x * 1j], text)
+        with pytest.raises(RuntimeError, match="same device"):
+            call([x, x.to("meta")], text)
+
+
+@pytest.mark.native
+def test_fuzzing_under_sanitizers():
+    sources = ["tests/native/fuzz_script.cpp", "csrc/ir/s*.cpp", "csrc/ir/number.cpp"]
+    flags = ["-Og", *native_build.SANITIZERS]
+    fuzzer = native_build.build("fuzz-script", sources, flags=flags)
+    count = os.environ.get("ELEMWISE_FUZZ_COUNT", "100000")
+    corpus = "\0".join(map(text_of, range(200))).encode()
+    result = subprocess.run([fuzzer, "1", count], input=corpus, capture_output=True)
+    assert result.returncode == 0, (result.stdout + result.stderr).decode(errors="replace")
+    accepted, refused = map(int, result.stdout.split())
+    assert min(accepted, refused) > int(count) // 100

@@ -1,0 +1,146 @@
+"""One of the two processes of test_distributed.py: python -m ... RANK STORE_FILE"""
+
+import itertools
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import torch_elemwise as te
+from tests.support.checks import ELEMENTWISE, assert_same_bits, random_values
+from tests.support.differentiable import smooth_inputs
+
+# After the package, so that its rules are installed by this import.
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh  # isort: skip
+from torch.distributed.tensor.debug import CommDebugMode  # isort: skip
+
+
+def spread(tensor, placement):
+    if placement == Partial():
+        # Parts whose sum is exact.
+        part = tensor.detach() * (2 if dist.get_rank() else -1)
+        result = DTensor.from_local(part, MESH, [placement])
+    else:
+        result = DTensor.from_local(tensor.detach(), MESH).redistribute(MESH, [placement])
+    return result.requires_grad_(tensor.requires_grad)
+
+
+def placements_of(tensor):
+    return [
+        Replicate(),
+        *map(Shard, range(tensor.dim())),
+        *[Partial()] * tensor.is_floating_point(),
+    ]
+
+
+def check(function, inputs, placements, backward=False):
+    distributed = list(map(spread, inputs, placements))
+    results, expected = function(*distributed), function(*inputs)
+    if not isinstance(results, tuple):
+        results, expected = (results,), (expected,)
+    for result, plain in zip(results, expected, strict=True):
+        torch.testing.assert_close(result.full_tensor(), plain, msg=lambda m: f"{placements}: {m}")
+    if backward and expected[0].requires_grad:
+        wanted = [i for i, x in enumerate(inputs) if x.requires_grad]
+        found = torch.autograd.grad(
+            sum(x.full_tensor().sum() for x in results), [distributed[i] for i in wanted]
+        )
+        plain = torch.autograd.grad(sum(x.sum() for x in expected), [inputs[i] for i in wanted])
+        torch.testing.assert_close([x.full_tensor() for x in found], plain)
+    return results[0].placements[0]
+
+
+def check_all_placements(function, inputs, step=1, backward=False):
+    for placements in list(itertools.product(*map(placements_of, inputs)))[::step]:
+        check(function, inputs, placements, backward)
+
+
+def every_op():
+    for name in ELEMENTWISE:
+        inputs = smooth_inputs(name)
+        check_all_placements(
+            getattr(te, name), inputs, step=[1, 5, 7][len(inputs) - 1], backward=True
+        )
+    for name in ("add", "mul", "div"):
+        check_all_placements(getattr(te, name), smooth_inputs(name))
+
+
+def fused_and_quantized():
+    gate = te.fuse(lambda x, y, z: (F.silu(x) * y + 1, z.exp(), y * 2))
+    check_all_placements(gate, smooth_inputs("mul_add"), step=2, backward=True)
+    q, scale = random_values(torch.int8, 25).view(5, 5), torch.arange(1, 6) / 8
+    for axis in (0, 1):
+        check_all_placements(
+            lambda q, s, a=axis: te.qadd(q, s, 3, q, 0.5, 0, s, 1, axis=a), [q, scale]
+        )
+
+
+def triangles():
+    x = torch.randn(3, 5, 7, requires_grad=True)
+    for diagonal in (0, 2, -3, 2**63 - 1, -(2**63)):
+        check_all_placements(lambda x, d=diagonal: te.triu(x, d, fill=9), [x], backward=True)
+    check_all_placements(te.tril, [x, torch.tensor([1, -2, 3])])
+    check_all_placements(te.tril, [torch.randn(1, 4)])  # one rank has no row
+
+
+def what_needs_no_communication():
+    x, row = torch.randn(4, 6), torch.randn(6)
+    sharded, whole, pending = spread(x, Shard(1)), spread(row, Replicate()), spread(x, Partial())
+    with CommDebugMode() as communication:
+        assert te.tril(te.gelu(te.mul_add(sharded, whole, 2)), 1).placements == (Shard(1),)
+        assert te.sub(te.mul(pending, whole), pending).placements == (Partial(),)
+    assert communication.get_total_counts() == 0
+    assert check(lambda a: te.add(a, 1), [x], [Partial()]) == Replicate()
+    te.neg(sharded, out=sharded)
+    assert_same_bits(sharded.full_tensor(), -x)
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        te.add(sharded, row)
+
+
+def compiled():
+    function = torch.compile(
+        lambda x: te.tril(te.gelu(te.mul(x, 2))), backend="aot_eager", fullgraph=True
+    )
+    x = torch.randn(4, 6, requires_grad=True)
+    check(function, [x], [Shard(0)], backward=True)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.gain = torch.nn.Linear(4, 4), torch.nn.Parameter(torch.randn(4))
+
+    @te.fuse
+    def gate(self, x):
+        return x.sigmoid() * self.gain
+
+    def forward(self, x):
+        return te.mul(self.gate(te.gelu(self.linear(x))), x).mean()
+
+
+def data_parallel():
+    layer, batch = Layer(), torch.randn(2, 3, 4)
+    expected = torch.autograd.grad(layer(batch), list(layer.parameters()))
+    wrapped = torch.nn.parallel.DistributedDataParallel(layer)
+    wrapped(batch[dist.get_rank()]).backward()
+    torch.testing.assert_close([p.grad for p in layer.parameters()], expected)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+    MESH = init_device_mesh("cpu", (2,))
+    for part in (
+        every_op,
+        fused_and_quantized,
+        triangles,
+        what_needs_no_communication,
+        compiled,
+        data_parallel,
+    ):
+        part()
+        print(part.__name__, flush=True)
+    dist.barrier()
+    dist.destroy_process_group()

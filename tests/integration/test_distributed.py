@@ -1,0 +1,32 @@
+"""DTensor and DDP, by value, in two processes on loopback."""
+
+import os
+import subprocess
+import sys
+
+from tests.support.as_a_user import ROOT
+
+
+def test_two_processes(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
+    processes = []
+    for rank, log in enumerate(logs):
+        command = [
+            sys.executable,
+            "-m",
+            "tests.integration.distributed_worker",
+            str(rank),
+            tmp_path / "store",
+        ]
+        with log.open("w") as output:
+            processes.append(
+                subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output)
+            )
+    try:
+        codes = [process.wait(timeout=600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
+    assert all("data_parallel" in log.read_text() for log in logs)

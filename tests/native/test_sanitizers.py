@@ -1,0 +1,81 @@
+"""The whole extension, built with AddressSanitizer and UBSan, under the property tests."""
+
+import functools
+import os
+import re
+import sysconfig
+
+import pytest
+import torch
+from torch.utils import cpp_extension
+
+from tests.support import native_build
+from torch_elemwise._runtime.extension import _C
+
+pytestmark = pytest.mark.native
+PROPERTY_TESTS = ["-m", "hypothesis and not cuda"]
+# Those of the parts that no property test reaches.
+OTHERS = [
+    *(f"tests/ops/test_{name}.py" for name in ("errors", "known_faults", "quantized_calls")),
+    "tests/fusion/test_fuse_values.py",
+]
+
+
+@functools.cache
+def library():
+    """The instruction sets that will not run are linked as they are."""
+    selected = f"csrc/cpu/isa/{_C.instruction_set()}.cpp"
+    sources = [
+        "csrc/python/all.cpp",
+        selected,
+        *(f"csrc/{x}/*.cpp" for x in ("torch", "cpu", "passes", "ir")),
+    ]
+    unused = native_build.built_objects(["csrc/cpu/isa/*.cpp"])
+    headers = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    flags = [
+        *("-std=c++20", "-O0", "-fno-schedule-insns", "-fPIC", "-shared", "-fopenmp"),
+        *native_build.SANITIZERS,
+        "-fno-sanitize=vptr",  # torch does not export all of its type information
+        "-fvisibility=hidden",
+        "-DTORCH_EXTENSION_NAME=_C",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        "-D_GLIBCXX_ASSERTIONS",
+        *(f"-isystem{path}" for path in headers),
+    ]
+    libraries = [f"-L{path}" for path in cpp_extension.library_paths()]
+    return native_build.build(
+        "sanitized",
+        sources,
+        flags=flags,
+        libraries=[*libraries, "-lc10", "-ltorch_cpu", "-ltorch_python"],
+        built=[path for path in unused if path.stem != _C.instruction_set()],
+    )
+
+
+def run(*arguments):
+    result = native_build.python_under_sanitizers(
+        *("-m", "tests.native.sanitized", library(), "-qxs", "-p", "no:cacheprovider", *arguments),
+        ELEMWISE_EXAMPLES=os.environ.get("ELEMWISE_EXAMPLES", "60"),
+    )
+    return result.returncode, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("tests", [PROPERTY_TESTS, OTHERS], ids=["property", "others"])
+def test_under_sanitizers(tests):
+    status, output = run(*tests)
+    assert status == 0, output[-6000:]
+    assert int(re.search(r"(\d+) passed", output)[1]) > 5
+
+
+def test_a_read_past_the_end_is_caught(tmp_path):
+    (test := tmp_path / "test_overrun.py").write_text("""
+import torch, torch_elemwise as te
+def test():
+    x = torch.ones(1000)
+    x.untyped_storage().resize_(3000)
+    te.neg(x)
+""")
+    status, output = run(test)
+    assert status != 0
+    # A 64-byte read that is partly inside is reported under another name than narrower ones.
+    assert re.search(r"AddressSanitizer: .*\nREAD of size \d+.*\n.*elemwise::", output)

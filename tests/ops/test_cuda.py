@@ -1,0 +1,169 @@
+"""What only a GPU can show. The value tests run there through the `device` fixture."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import torch_elemwise as te
+from tests.support import fused_cases, on_device
+from tests.support.checks import NO_GPU, assert_same_bits
+from torch_elemwise._ops import dispatch
+from torch_elemwise._runtime.extension import _C, HAS_CUDA
+
+pytestmark = pytest.mark.cuda
+needs_gpu = pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)
+two_outputs = te.fuse(lambda x, y: (torch.tanh(x * y + 1), (x - y).half()))
+
+
+def one_of_each_kind(x):
+    q = te.quantize(x, 0.05, 3)
+    scale = x[0].abs() + 0.1
+    return [
+        te.mul_add(x, 2, x[0]),
+        te.add(x, x.t()),
+        te.tril(x, q[:1, :1], fill=1),
+        te.qadd(q, scale, 1, q, 0.1, 2, 0.2, 0),
+        te.qgelu(q, 0.05, 3, 0.05, 0),
+        *two_outputs(x, scale),
+    ]
+
+
+def assert_as_on_cpu(results, x):
+    for result, expected in zip(results, one_of_each_kind(x.cpu()), strict=True):
+        assert torch.equal(result.cpu(), expected)
+
+
+@needs_gpu
+def test_side_stream():
+    x, stream = torch.zeros(512, 512, device="cuda"), torch.cuda.Stream()
+    one_of_each_kind(x)  # compiling would outlast the sleep
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)  # a kernel on another stream would see the zeros
+        results = one_of_each_kind(x.normal_())
+    stream.synchronize()
+    assert_as_on_cpu(results, x)
+
+
+@needs_gpu
+def test_graph_capture():
+    x, graph = torch.zeros(512, 512, device="cuda"), torch.cuda.CUDAGraph()
+    one_of_each_kind(x)
+    with torch.cuda.graph(graph):  # any sync or host copy would break the capture
+        results = one_of_each_kind(x)
+    x.normal_()
+    graph.replay()
+    assert_as_on_cpu(results, x)
+
+
+@needs_gpu
+def test_devices():
+    x = torch.ones(3, device="cuda")
+    assert te.mul_add(x, torch.tensor(2.0), torch.tensor(3.0)).tolist() == [5] * 3
+    with pytest.raises(RuntimeError, match="x is on cuda:0 and y is on cpu"):
+        te.add(x, torch.ones(1))
+
+
+@needs_gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_the_current_one():
+    x = torch.randn(64, 64, device="cuda:1")
+    assert_as_on_cpu(one_of_each_kind(x), x)
+    assert torch.cuda.current_device() == 0
+
+
+@needs_gpu
+def test_0_dim_device_tensors_promote_as_0_dim_and_compare_exactly():
+    small = torch.full((67,), 5, dtype=torch.uint8, device="cuda")
+    big = torch.tensor(261, device="cuda")
+    assert not te.eq(small, big).any()
+    assert te.add(small, big).tolist() == [10] * 67
+    assert te.mul(small.half() / 20, torch.tensor(131072.0, device="cuda"))[0] == 32768
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["floor_divide", "remainder"])
+def test_integer_zero_divisor_gives_zero(name):
+    x = torch.arange(67, device="cuda")
+    assert not getattr(te, name)(x, torch.zeros_like(x)).any()
+
+
+@needs_gpu
+def test_past_2_to_the_32():
+    side = 65537
+    upper = te.triu(torch.ones(side, dtype=torch.bool, device="cuda").expand(side, side))
+    lower = te.logical_not(upper)
+    for row in (0, 32768, 65535, 65536):
+        assert torch.equal(lower[row].cpu(), torch.arange(side) < row)
+    del lower
+    fused = te.fuse(lambda x: te.where(x, 3, 4).byte() * 2)(upper)
+    assert torch.equal(fused[-2].cpu(), torch.where(torch.arange(side) >= side - 2, 6, 8).byte())
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", fused_cases.CASES)
+def test_fused_programs_give_the_cpus_bits(name, monkeypatch):
+    unchecked = on_device.USE_THE_LIBRARY if name in fused_cases.RANDOM else set()
+    mirrored = on_device.mirrored_fused(_C.call_fused, "cuda", unchecked)
+    monkeypatch.setattr(dispatch, "_call_fused_directly", mirrored)
+    fused_cases.CASES[name].run()
+
+
+@needs_gpu
+def test_a_fused_chain_compiles_once_and_within_a_second(tmp_path, monkeypatch):
+    monkeypatch.setenv("ELEMWISE_CACHE", str(tmp_path))
+    x = torch.randn(300, 500, device="cuda")
+    chain = te.fuse(lambda x, s: torch.erf(x * s - 1) * x + s)
+    start = time.perf_counter()
+    chain(x, 0.5)
+    assert time.perf_counter() - start < 1
+    for operand, number in [(x.t(), 2.0), (x[1:, 3:], -0.25), (x[0, :7], 1e9)]:
+        assert_same_bits(chain(operand, number), chain(operand.cpu(), number))
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@needs_gpu
+def test_a_first_fused_call_from_several_new_threads():
+    x = torch.randn(1000, device="cuda")
+    chain = te.fuse(lambda x: torch.sigmoid(x - 2) / (x * x + 3))
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(chain, [x] * 16):
+            assert_same_bits(result, chain(x.cpu()))
+
+
+@pytest.mark.skipif(
+    HAS_CUDA or not torch.cuda.is_available(), reason="needs a GPU and a CPU-only build"
+)
+def test_cpu_only_build_says_how_to_rebuild():
+    with pytest.raises(RuntimeError, match=r"built without CUDA.*ELEMWISE_CUDA=1"):
+        te.neg(torch.ones(1, device="cuda"))
+
+
+def test_mirroring_keeps_layouts_and_aliasing():
+    seen = []
+
+    def spy(name, out, arguments):
+        seen.append(arguments[0])
+        return _C.call(name, out, arguments)
+
+    x = torch.arange(12.0)[1::2]
+    assert on_device.mirrored(spy, "cpu")("add", x[1:], (x[:-1], 1)).tolist() == [2, 4, 6, 8, 10]
+    assert seen[1].data_ptr() != x.data_ptr()
+    assert (seen[1].stride(), seen[1].storage_offset()) == ((2,), 1)
+
+
+def test_mirroring_compares_fused_results():
+    def run(error):
+        def call_fused(inputs, program, weak):
+            moved = inputs[0].data_ptr() != x.data_ptr()
+            return _C.call_fused((inputs[0] + error * moved, *inputs[1:]), program, weak)
+
+        return on_device.mirrored_fused(call_fused, "cpu")((x, 2), program, 0)
+
+    x = torch.arange(3.0)
+    program = "version 1\ninputs x0, x1\nt0 = mul(x0, x1)\nt1 = neg(t0)\nreturn t0, t1"
+    assert [result.tolist() for result in run(error=0)] == [[0, 2, 4], [0, -2, -4]]
+    with pytest.raises(AssertionError, match="3 of 3 wrong"):
+        run(error=1)

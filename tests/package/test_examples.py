@@ -1,0 +1,36 @@
+"""The examples and the benchmark run."""
+
+import json
+
+import pytest
+
+from benchmarks import cuda_cases, measure
+from benchmarks.case import Case, values
+from tests.support.as_a_user import python
+
+
+@pytest.mark.parametrize("demo", ["optimize_demo", "gpt2_demo"])
+def test_demo_with_no_network(demo, tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    output = python(f"examples/{demo}.py", "--rounds=1", **offline).stdout
+    assert "random weights" in output
+    assert "same tokens: True" in output
+
+
+def test_benchmark_writes_its_results(tmp_path):
+    python("-m", "benchmarks", "^op/sigmoid/float32", "--threads=1", f"--out={tmp_path}")
+    (measurement,) = json.loads((tmp_path / "results.json").read_text())["measurements"]
+    assert set(measurement["speedups"]) == {"eager", "inductor", "onnxruntime", "copy"}
+    assert "sigmoid" in (tmp_path / "speedup.svg").read_text()
+
+
+def test_benchmark_refuses_a_wrong_result():
+    with pytest.raises(AssertionError, match="differs"):
+        measure.measure(Case("wrong", lambda: [values(100)], abs, lambda x: x), [])
+
+
+def test_cuda_benchmark_cases_agree_with_eager_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(measure, "ROUNDS", 1)
+    results = [measure.measure(case, []) for case in cuda_cases.cases(side=128)]
+    assert results
+    assert all(result.speedups["eager"] > 0 for result in results)

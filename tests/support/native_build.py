@@ -1,0 +1,75 @@
+"""Builds the programs in tests/native, keeping objects between runs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.support.as_a_user import ROOT
+
+ENGINE = ["csrc/cpu/**/*.cpp", "csrc/passes/*.cpp", "csrc/ir/*.cpp"]
+KERNEL_FLAGS = (ROOT / "csrc" / "compile_flags.txt").read_text().split()
+SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+
+
+def built_objects(patterns):
+    """What setup.py made of these sources, which saves compiling them again."""
+    build = f"build/torch-{torch.__version__}-{sys.implementation.cache_tag}/torch_elemwise._C"
+    sources = [
+        path.relative_to(ROOT) for pattern in patterns for path in sorted(ROOT.glob(pattern))
+    ]
+    objects = [ROOT / build / path.with_suffix(".o") for path in sources]
+    assert all(map(Path.exists, objects)), "build the extension from this folder: ./run test-native"
+    return objects
+
+
+def python_under_sanitizers(*arguments, **variables):
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # Python frees little at exit
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, cwd=ROOT, env=environment | variables, capture_output=True, text=True
+    )
+
+
+def write_if_changed(path, text):
+    """Leaves an equal file's time alone, so that ninja does not rebuild from it."""
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+
+
+def build(name, patterns, compiler="g++", flags=(), libraries=(), built=()):
+    """`libraries` are passed to the linker, and `built` objects are linked after the new ones."""
+    folder = ROOT / "build" / "native" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    sources = [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+    objects = {path: "_".join(path.relative_to(ROOT).parts) + ".o" for path in sources}
+    options = " ".join(["-std=c++17", "-Werror", *KERNEL_FLAGS, *flags, "-I../../../csrc"])
+    relative = [f"../../../{path.relative_to(ROOT)}" for path in built]
+    lines = [
+        "rule compile",
+        f"  command = {compiler} {options} -MMD -MF $out.d -x c++ -c $in -o $out",
+        "  depfile = $out.d",
+        "rule link",
+        f"  command = {compiler} {options} $in {' '.join(map(str, libraries))} -o $out",
+        *(
+            f"build {obj}: compile ../../../{path.relative_to(ROOT)}"
+            for path, obj in objects.items()
+        ),
+        f"build program: link {' '.join([*objects.values(), *relative])}",
+    ]
+    (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+    result = subprocess.run(
+        ["ninja", "-C", folder, f"-j{len(os.sched_getaffinity(0))}"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-4000:]
+    return folder / "program"

@@ -1,0 +1,1 @@
+"""Our ops in those of ATen, ONNX and TensorRT."""

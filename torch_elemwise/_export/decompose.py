@@ -1,0 +1,22 @@
+"""te.decompose."""
+
+from functools import partial
+
+from torch.export import ExportedProgram
+
+from torch_elemwise._export.aten import decomposition
+from torch_elemwise._ops.calls import OVERLOADS
+
+
+def decompose(exported: ExportedProgram) -> ExportedProgram:
+    """A copy of an exported program with ATen ops in place of ours.
+
+    It loads, runs and builds with AOTInductor where this package is not installed. Dtypes, integer
+    results and special values stay ours; rounding becomes PyTorch's.
+    """
+    if not isinstance(exported, ExportedProgram):
+        raise TypeError(
+            f"te.decompose takes the result of torch.export.export, not {type(exported).__name__}"
+        )
+    table = {op: partial(decomposition, name) for name, op in OVERLOADS.items()}
+    return exported.run_decompositions(table)

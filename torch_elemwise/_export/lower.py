@@ -1,0 +1,115 @@
+"""Expands a program into primitives, for a back end to make.
+
+The primitives take operands of one dtype, never a half, and broadcast:
+
+    add sub mul neg abs pow              on floats and integers, which wrap
+    div sqrt exp log sin cos asin acos   on floats
+    erf sigmoid tanh ceil floor round    on floats; round is to even
+    fmod                                 on floats: C's, exact
+    trunc_divide                         on integers; the quotient fits
+    gt ge lt le eq ne                    on any dtype
+    logical_and, _or, _xor, _not         on bool
+    where                                a bool, and two values
+    cast                                 between any dtypes; a float fits the integer dtype
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_elemwise._ir import definitions, quantization
+from torch_elemwise._ir.program import Atom, Step, Types, infer_types, kind_of, parse
+from torch_elemwise._ir.rules import define
+from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._ir.terms import Term, where
+
+
+class Lowering:
+    """A back end supplies `emit`, and overrides any other method that it can do better."""
+
+    def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Any:
+        """A primitive. Any operand may be a constant, whose value is yet to be rounded."""
+        raise NotImplementedError
+
+    def run(
+        self, text: str, inputs: Sequence[Any], kinds: Sequence[tuple[torch.dtype, bool, bool]]
+    ) -> list[Term]:
+        """Inputs are the back end's values, or Python numbers for 0-dim ones that are known.
+
+        An output may be an input or a constant.
+        """
+        program = parse(text)
+        terms = {
+            name: Term(self, value, kind[0], fixed=kind[2])
+            for name, value, kind in zip(program.inputs, inputs, kinds, strict=True)
+        }
+        known = [
+            x.value if x.is_constant and kind[2] and x.value < 2**63 else kind
+            for x, kind in zip(terms.values(), kinds, strict=True)
+        ]
+        types = infer_types(text, known)
+
+        def term_of(atom: Atom) -> Any:
+            if atom is None or isinstance(atom, str):
+                return atom and terms[atom]
+            return Term(self, atom, kind_of(atom)[0])
+
+        for name, step in program.steps.items():
+            terms[name] = self._step(step, types[name], list(map(term_of, step.operands)))
+        return [terms[name].to(types[name].result) for name in program.outputs]
+
+    def elementwise(self, op: str, operands: Sequence[Term]) -> Term:
+        """One of our ops, on operands of its compute type. A bound of clamp may be None."""
+        return define(op, *operands)
+
+    def dequantize(self, q: Term, scale: Term, zero_point: Term | None) -> Term:
+        """In float32."""
+        return quantization.dequantize(q, scale, zero_point)
+
+    def quantize(
+        self,
+        x: Term,
+        scale: Term,
+        zero_point: Term | None,
+        dtype: torch.dtype,
+        limits: tuple[int, int],
+        rounding: str,
+    ) -> Term:
+        return quantization.quantize(x, scale, zero_point, dtype, limits, rounding)
+
+    def triangle(self, x: Term, offsets: Term, diagonal: Term, upper: bool, fill: Term) -> Term:
+        """`offsets` is column - row, in int64. `diagonal` broadcasts against `x`."""
+        diagonal = diagonal.to(torch.int64)
+        return where(offsets >= diagonal if upper else offsets <= diagonal, x, fill.to(x.dtype))
+
+    def _step(self, step: Step, types: Types, operands: list[Any]) -> Term:
+        op = OPS[step.op]
+        if op.is_quantized:
+            return self._quantized_step(step, types.result, operands)
+        if op.family == "conversion":
+            return definitions.cast(operands[0], types.result)
+        converted = []
+        for i, operand in enumerate(operands):
+            if op.reads(i) == "truth":
+                operand = definitions.cast(operand.to(compute_type(operand.dtype)), torch.bool)
+            elif operand is not None:
+                # Only a comparison has a half as its type, and rounds to it first.
+                operand = operand.to(types.compute).to(compute_type(types.compute))
+            converted.append(operand)
+        return self.elementwise(step.op, converted)
+
+    def _quantized_step(self, step: Step, dtype: torch.dtype, operands: list[Any]) -> Term:
+        if step.op == "dequantize":
+            return self.dequantize(*operands)
+        if step.op in ("quantize", "fake_quantize"):
+            real = operands[0]
+        else:
+            reals = [self.dequantize(*operands[i : i + 3]) for i in range(0, len(operands) - 2, 3)]
+            real = reals[0] if step.op == "requantize" else self.elementwise(step.op[1:], reals)
+        if step.op == "fake_quantize":
+            dtype = step.options.get("quant_dtype", torch.int8)
+        limits = quantization.limits_of(dtype, step.options)
+        scale, zero_point = operands[-2:]
+        q = self.quantize(real, scale, zero_point, dtype, limits, step.options["rounding"])
+        return self.dequantize(q, scale, zero_point) if step.op == "fake_quantize" else q

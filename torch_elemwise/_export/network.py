@@ -1,0 +1,200 @@
+"""The primitives as layers of a network, in the ways that suit both TensorRT and ONNX.
+
+Layers compute in bool, int32, int64, float32 and float64 only, on operands of one rank that is at
+least 1. TensorRT needs that, and it keeps the ONNX exporter's optimizer from removing `x + 1e-9`,
+which it does where the constant has no dimensions. What is known at export time is computed then.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._export import emulations
+from torch_elemwise._export.lower import Lowering
+from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._ir.terms import Term, where
+
+Shape = tuple[int | None, ...]  # None for a size that is known only at run time
+NARROW = (torch.uint8, torch.int8, torch.int16)
+
+
+@dataclasses.dataclass(eq=False)
+class Wire:
+    """A tensor of the network. It holds a term's values, but may differ in dtype and rank."""
+
+    handle: Any
+    dtype: torch.dtype
+    rank: int
+    shape: Shape  # the term's
+    trailing: int = 0  # how many 1s at the end of `shape` the handle lacks
+    forms: dict[tuple[torch.dtype, int], Any] = dataclasses.field(default_factory=dict)
+
+
+def static_shape(sizes: Sequence[Any]) -> Shape:
+    return tuple(size if isinstance(size, int) else None for size in sizes)
+
+
+def is_known(x: Term) -> bool:
+    """A term's value is a Wire, or else a number or a CPU tensor."""
+    return not isinstance(x.value, Wire)
+
+
+def shape_of(x: Term) -> Shape:
+    return () if x.is_constant else tuple(x.value.shape)
+
+
+def known_tensor(x: Term) -> Tensor:
+    if not x.is_constant:
+        return x.value
+    exact = torch.float64 if x.is_float else x.dtype
+    return torch.tensor(x.constant(x.value).value, dtype=exact, device="cpu").to(x.dtype)
+
+
+def held_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.int32 if dtype in NARROW else compute_type(dtype)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True)
+    return tuple(
+        next((size for size in sizes if size not in (1, None)), None if None in sizes else 1)
+        for sizes in columns
+    )
+
+
+def _folded(op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
+    tensors = list(map(known_tensor, operands))
+    if op == "cast":
+        return tensors[0].to(dtype)
+    if op == "trunc_divide":
+        return torch.div(tensors[0], tensors[1], rounding_mode="trunc")
+    if op == "fmod":
+        return torch.fmod(tensors[0].double(), tensors[1].double()).to(dtype)
+    return getattr(torch.ops.elemwise, op).default(*tensors)
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return torch.promote_types(wide, narrow) == wide
+
+
+class Network(Lowering):
+    """A back end supplies the methods that add layers, which take and give its own handles."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[str, torch.dtype, torch.dtype, int], Any] = {}
+
+    def add_layer(self, op: str, handles: Sequence[Any], dtype: torch.dtype) -> Any:
+        """A primitive other than cast and ne, an activation, isnan or identity.
+
+        `dtype` is that of the last operand.
+        """
+        raise NotImplementedError
+
+    def add_constant(self, tensor: Tensor) -> Any:
+        raise NotImplementedError
+
+    def add_cast(self, wire: Wire, dtype: torch.dtype) -> Any:
+        """Every value fits an integer `dtype`."""
+        raise NotImplementedError
+
+    def add_unsqueeze(self, handle: Any, axes: list[int]) -> Any:
+        raise NotImplementedError
+
+    def add_scalar(self, handle: Any) -> Any:
+        """A tensor of one element, with no dimensions."""
+        raise NotImplementedError
+
+    def known(self, tensor: Tensor) -> Term:
+        tensor = tensor.detach().cpu()
+        dtype = torch.int64 if tensor.dtype == torch.uint64 else tensor.dtype
+        return Term(self, tensor if tensor.dim() else tensor.item(), dtype)
+
+    def handle(self, x: Term, dtype: torch.dtype, rank: int) -> Any:
+        """`x` as a tensor of the network, in a dtype that holds its values."""
+        if x.is_constant:
+            key = (repr(x.value), x.dtype, dtype, rank)  # repr tells 0.0 from -0.0
+            if key not in self._numbers:
+                self._numbers[key] = self._constant(x, dtype, rank)
+            return self._numbers[key]
+        if is_known(x):
+            return self._constant(x, dtype, rank)
+        wire = x.value
+        if (dtype, rank) not in wire.forms:
+            handle = wire.handle if wire.dtype == dtype else self.add_cast(wire, dtype)
+            end = rank - wire.trailing
+            axes = [*range(end - wire.rank), *range(end, rank)]
+            wire.forms[dtype, rank] = self.add_unsqueeze(handle, axes) if axes else handle
+        return wire.forms[dtype, rank]
+
+    def _constant(self, x: Term, dtype: torch.dtype, rank: int) -> Any:
+        tensor = known_tensor(x).to(dtype)
+        return self.add_constant(tensor.reshape((1,) * (rank - tensor.dim()) + tensor.shape))
+
+    def layer(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
+        shape = broadcast(*map(shape_of, operands))
+        rank = max(len(shape), 1)
+        handles = [self.handle(x, held_as(x.dtype), rank) for x in operands]
+        handle = self.add_layer(op, handles, held_as(operands[-1].dtype))
+        return Term(self, Wire(handle, held_as(dtype), rank, shape), dtype)
+
+    def fmod(self, x: Term, y: Term) -> Term:
+        # NaN where fmod has no value, else 0.
+        return emulations.fmod(x, y, (x - x) / y)
+
+    def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Any:
+        if all(map(is_known, operands)):
+            return self.known(_folded(op, operands, dtype)).value
+        return self.primitive(op, operands, dtype).value
+
+    def primitive(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
+        x, y = operands[0], operands[-1]
+        if op == "cast":
+            return self._cast(x, dtype)
+        if op == "fmod":
+            return self.fmod(x, y)
+        if op == "neg" and not x.is_float:  # TensorRT's API promises that layer only for floats
+            return 0 - x
+        if op == "where":
+            return self._selected(*operands)
+        if op in OPS and OPS[op].family == "comparison":
+            return self._compared(op, x, y)
+        return self.layer(op, operands, dtype)
+
+    def _selected(self, condition: Term, x: Term, y: Term) -> Term:
+        if x.dtype == torch.bool:  # which ONNX Runtime does not select
+            return where(condition, x.to(torch.int32), y.to(torch.int32)) != 0
+        if x.is_constant and y.is_constant and x.value == y.value:
+            # TensorRT's builder can fail on a choice between equal constants, such as -0 and 0.
+            if math.copysign(1, x.value) == math.copysign(1, y.value):
+                return (condition.to(x.dtype) * 0 + 1) * x
+            return where(condition, x.constant(1), -1) * x
+        return self.layer("where", [condition, x, y], x.dtype)
+
+    def _compared(self, op: str, x: Term, y: Term) -> Term:
+        if x is y and x.is_float and op in ("eq", "ne"):  # a compiler may take x == x for true
+            is_nan = self.layer("isnan", [x], torch.bool)
+            return is_nan if op == "ne" else ~is_nan
+        if op == "ne":
+            return ~(x == y)
+        if x.dtype == torch.bool:
+            x, y = x.to(torch.int32), y.to(torch.int32)
+        past_int64 = [not v.is_float and v.is_constant and v.value >= 2**63 for v in (x, y)]
+        if any(past_int64):  # the number is the greater, whatever the tensor holds
+            x, y = (x.constant(1), y * 0) if past_int64[0] else (x * 0, y.constant(1))
+        return self.layer(op, [x, y], torch.bool)
+
+    def _cast(self, x: Term, dtype: torch.dtype) -> Term:
+        if dtype == torch.bool:
+            return x != 0
+        if not (x.is_float or dtype.is_floating_point or _holds(dtype, x.dtype)):
+            x = emulations.wrapped(x.to(held_as(x.dtype)), dtype)
+        rank = max(len(shape_of(x)), 1)
+        wire = Wire(self.handle(x, held_as(dtype), rank), held_as(dtype), rank, shape_of(x))
+        if compute_type(dtype) != dtype:
+            wire = Wire(self.add_cast(wire, dtype), dtype, rank, wire.shape)
+        return Term(self, wire, dtype)

@@ -1,0 +1,43 @@
+"""The float64 functions for which ONNX Runtime has no kernel."""
+
+import math
+
+import torch
+
+from torch_elemwise._ir.terms import Term, where
+
+_ERF_SATURATES = 5.93  # from here on, erf rounds to 1
+_ERF_TERMS = 100
+
+
+def _refined(rough: Term, sine: Term, cosine: Term) -> Term:
+    """The angle of a sine and cosine, from a float32 estimate."""
+    angle = rough.to(torch.float64)
+    error = sine * angle.cos() - cosine * angle.sin()  # the sine of what is missing
+    return angle + (error + error * error * error / 6)
+
+
+def _other_side(x: Term) -> Term:
+    return ((1 - x) * (1 + x)).sqrt()
+
+
+def asin(x: Term) -> Term:
+    return _refined(x.to(torch.float32).asin(), x, _other_side(x))
+
+
+def acos(x: Term) -> Term:
+    return _refined(x.to(torch.float32).acos(), _other_side(x), x)
+
+
+def erf(x: Term) -> Term:
+    """2 / sqrt(pi) * exp(-x^2) * x * sum((2 x^2)^n / (2n + 1)!!), in which nothing cancels."""
+    square = x * x
+    series = x.constant(0)
+    for n in reversed(range(_ERF_TERMS)):
+        series = series * square + 2**n / math.prod(range(1, 2 * n + 2, 2))
+    value = x * (series * (-square).exp() * (2 / math.sqrt(math.pi)))
+    is_high, is_low = (x > _ERF_SATURATES) | (value > 1), (x < -_ERF_SATURATES) | (value < -1)
+    return where(is_high, 1, where(is_low, -1, value))
+
+
+FUNCTIONS = {"asin": asin, "acos": acos, "erf": erf}

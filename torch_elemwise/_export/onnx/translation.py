@@ -1,0 +1,189 @@
+"""The functions that torch.onnx.export calls for our ops."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from onnxscript import ir, opset18, opset20
+from torch import Tensor
+
+from torch_elemwise._export import emulations
+from torch_elemwise._export.network import Wire, is_known, known_tensor, static_shape
+from torch_elemwise._export.onnx import doubles
+from torch_elemwise._export.portable import Portable, Scale
+from torch_elemwise._ir.program import Step
+from torch_elemwise._ir.table import OPS
+from torch_elemwise._ir.terms import Term, where
+from torch_elemwise._ops.calls import read_call
+
+_op: Any = opset18  # the oldest that torch.onnx.export builds graphs in
+_TYPES = {
+    torch.bool: ir.DataType.BOOL,
+    torch.uint8: ir.DataType.UINT8,
+    torch.int8: ir.DataType.INT8,
+    torch.int16: ir.DataType.INT16,
+    torch.int32: ir.DataType.INT32,
+    torch.int64: ir.DataType.INT64,
+    torch.float16: ir.DataType.FLOAT16,
+    torch.bfloat16: ir.DataType.BFLOAT16,
+    torch.float32: ir.DataType.FLOAT,
+    torch.float64: ir.DataType.DOUBLE,
+}
+_DTYPES = {int(onnx_type): dtype for dtype, onnx_type in _TYPES.items()}
+# The other ops have their own name, capitalized.
+_RENAMED = {
+    "trunc_divide": "Div",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "eq": "Equal",
+    "isnan": "IsNaN",
+}
+# Keys of ir.Value.meta: the tensor that a boxed number is, and the int32 source of a uint8 result.
+_NUMBER, _WIDE = "elemwise.number", "elemwise.wide"
+# ONNX Runtime fuses Q/DQ nodes into kernels that overflow int32 before they saturate.
+_MAX_STEPS = 2**30
+
+
+class _Onnx(Portable):
+    def __init__(self, opset_version: int) -> None:
+        super().__init__()
+        self.activations = Portable.activations if opset_version >= 20 else ("relu",)
+        self._may_quantize = True
+
+    def term(self, value: Any) -> Term:
+        if _NUMBER in value.meta:
+            return self.known(value.meta[_NUMBER])
+        dtype, shape = _DTYPES[value.dtype], static_shape(value.shape)
+        # TensorRT's parser allows uint8 only at the model's inputs and outputs.
+        handle, held = (value.meta[_WIDE], torch.int32) if _WIDE in value.meta else (value, dtype)
+        return Term(self, Wire(handle, held, len(shape), shape), dtype)
+
+    def add_layer(self, op: str, handles: Sequence[Any], dtype: torch.dtype) -> Any:
+        if op in ("gelu", "gelu_tanh"):
+            return opset20.Gelu(handles[0], approximate="none" if op == "gelu" else "tanh")
+        if op == "fmod":
+            return _op.Mod(*handles, fmod=1)
+        return getattr(_op, _RENAMED.get(op, op.removeprefix("logical_").capitalize()))(*handles)
+
+    def add_constant(self, tensor: Tensor) -> Any:
+        return _op.Constant(value=ir.tensor(tensor.contiguous().numpy()))
+
+    def add_cast(self, wire: Wire, dtype: torch.dtype) -> Any:
+        handle, source = wire.handle, wire.handle.producer()
+        may_be_weights = source is None or source.op_type not in ("Cast", "QuantizeLinear")
+        if wire.dtype == torch.int8 and wire.rank and may_be_weights:
+            # The only node that TensorRT lets read int8 weights.
+            handle = self.add_dequantize(handle, Scale(Term(self, 1.0, torch.float32), None))
+        result = _op.Cast(handle, to=_TYPES[dtype])
+        if (wire.dtype, dtype) == (torch.int32, torch.uint8):
+            result.meta[_WIDE] = handle
+        return result
+
+    def add_unsqueeze(self, handle: Any, axes: list[int]) -> Any:
+        return _op.Unsqueeze(handle, _op.Constant(value_ints=axes))
+
+    def add_scalar(self, handle: Any) -> Any:
+        return _op.Reshape(handle, self.add_constant(torch.zeros(0, dtype=torch.int64)))
+
+    def add_positions(self, wire: Wire, dim: int) -> Any:
+        size = _op.Gather(_op.Shape(wire.handle), _op.Constant(value_int=dim))
+        return _op.Range(_op.Constant(value_int=0), size, _op.Constant(value_int=1))
+
+    def _parameters(self, scale: Scale) -> list[Any]:
+        """The scale and zero point. With the latter left out, ONNX Runtime may assume uint8."""
+        term = scale.term
+        shape = [] if scale.axis is None else [max(getattr(term.value, "shape", ()))]
+        if is_known(term):
+            values = self.add_constant(known_tensor(term).float().reshape(shape))
+        else:
+            values = _op.Cast(term.value.handle, to=ir.DataType.FLOAT)
+            values = _op.Reshape(values, self.add_constant(torch.tensor(shape, dtype=torch.int64)))
+        return [values, self.add_constant(torch.zeros(shape, dtype=torch.int8))]
+
+    def add_quantize(self, handle: Any, scale: Scale) -> Any:
+        return _op.QuantizeLinear(handle, *self._parameters(scale), axis=scale.axis)
+
+    def add_dequantize(self, handle: Any, scale: Scale) -> Any:
+        return _op.DequantizeLinear(handle, *self._parameters(scale), axis=scale.axis)
+
+    def suits_layer(self, scale: Term) -> bool:
+        if is_known(scale):
+            return super().suits_layer(scale)
+        # The exporter shows a module's buffers as inputs, without their values.
+        return scale.is_float and scale.value.handle.producer() is None
+
+    def fmod(self, x: Term, y: Term) -> Term:
+        # Mod is exact in ONNX Runtime, but TensorRT's parser turns it into x - trunc(x / y) * y.
+        native = self.layer("fmod", [x, y], x.dtype)
+        if x.dtype == torch.float64:
+            return native
+        return emulations.fmod(x, y, where(native.abs() < y.abs(), native, (x - x) / y))
+
+    def primitive(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
+        x = operands[0]
+        if dtype == torch.float64 and op in doubles.FUNCTIONS:
+            return doubles.FUNCTIONS[op](x)
+        if op == "div" and x.is_constant and x.value == 1:
+            # ONNX Runtime would turn a product with 1 / y into a quotient, which rounds otherwise.
+            return -(-1 / operands[1])
+        if dtype == torch.float64 and op in ("add", "sub", "mul", "div"):
+            return self._undroppable(op, *operands)
+        return super().primitive(op, operands, dtype)
+
+    def _undroppable(self, op: str, x: Term, y: Term) -> Term:
+        """ONNX Runtime removes a step whose constant would have no effect in float32."""
+        if op in ("add", "sub"):
+            return self.layer("sum", [x, y if op == "add" else -y], x.dtype)
+        if any(is_known(v) and (known_tensor(v).float() == 1).all() for v in (x, y)):
+            return self.layer(op, [-x, -y], x.dtype)
+        return self.layer(op, [x, y], x.dtype)
+
+    def _quantized_step(self, step: Step, dtype: torch.dtype, operands: list[Any]) -> Term:
+        self._may_quantize = OPS[step.op].family == "quantization" or _survives_fusion(
+            operands[1:-2:3], operands[-2]
+        )
+        return super()._quantized_step(step, dtype, operands)
+
+    def takes_quantize_layer(self, x: Term) -> bool:
+        if not (self._may_quantize and super().takes_quantize_layer(x)):
+            return False
+        # ONNX Runtime would merge two Q/DQ pairs in a row into one, with a third scale.
+        source = x.value.handle.producer()
+        while source is not None and source.op_type == "Identity":
+            source = source.inputs[0].producer()
+        return source is None or source.op_type != "DequantizeLinear"
+
+
+def _survives_fusion(scales: Sequence[Term], out_scale: Term) -> bool:
+    """Whether ONNX Runtime's optimizer keeps the meaning of a qNAME between Q/DQ nodes."""
+    if not all(map(is_known, (*scales, out_scale))):
+        return True
+    peaks = [128 * known_tensor(scale).max().item() for scale in scales]
+    return max(sum(peaks), math.prod(peaks)) < _MAX_STEPS * known_tensor(out_scale).min().item()
+
+
+def translation(name: str, opset_version: int) -> Callable[..., Any]:
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        graph = _Onnx(opset_version)
+        return graph.call(read_call(name, args, kwargs, _DTYPES.get).map(graph.term))
+
+    translate.__name__ = f"elemwise_{name}"
+    return translate
+
+
+def scalar_tensor(number: Any, dtype: int = -1, **_: Any) -> Any:
+    """aten.scalar_tensor, which boxes our numbers. The stock translation rounds them to float32."""
+    onnx_type = ir.DataType.FLOAT if dtype == -1 else ir.DataType(dtype)
+    if isinstance(number, ir.Value):
+        return _op.Cast(number, to=onnx_type)
+    if isinstance(number, float):
+        exact = torch.float64
+    else:
+        exact = torch.uint64 if number >= 2**63 else torch.int64
+    tensor = torch.tensor(number, dtype=exact, device="cpu")
+    value = _op.Cast(_op.Constant(value=ir.tensor(tensor.numpy())), to=onnx_type)
+    value.meta[_NUMBER] = tensor.to(_DTYPES.get(onnx_type, exact))
+    return value

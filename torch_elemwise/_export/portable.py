@@ -1,0 +1,198 @@
+"""Whole calls of our ops as layers: the choices that the TensorRT and ONNX back ends share."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_elemwise._export import emulations
+from torch_elemwise._export.network import (
+    NARROW,
+    Network,
+    Wire,
+    broadcast,
+    held_as,
+    is_known,
+    known_tensor,
+    shape_of,
+)
+from torch_elemwise._ir.program import Boxed, unboxed
+from torch_elemwise._ir.table import OPS
+from torch_elemwise._ir.terms import Term, where
+from torch_elemwise._ops.calls import ProgramCall, TriangleCall
+
+
+class Scale(NamedTuple):
+    """That of a quantize or dequantize layer."""
+
+    term: Term
+    axis: int | None  # None for one scale for the whole tensor
+
+
+def _with_trailing(x: Term, count: int) -> Term:
+    if not (count and shape_of(x)):
+        return x
+    shape = (*shape_of(x), *[1] * count)
+    if is_known(x):
+        return Term(x.target, x.value.reshape(shape), x.dtype)
+    return Term(
+        x.target, dataclasses.replace(x.value, shape=shape, trailing=count, forms={}), x.dtype
+    )
+
+
+class Portable(Network):
+    # Those that the back end has as one layer, which its optimizer can fuse with a convolution or
+    # a matrix product.
+    activations: Collection[str] = ("relu", "gelu", "gelu_tanh")
+
+    def add_positions(self, wire: Wire, dim: int) -> Any:
+        """0, 1, 2... along a dimension, as a 1-D int64 tensor."""
+        raise NotImplementedError
+
+    def add_quantize(self, handle: Any, scale: Scale) -> Any:
+        """From float32 to int8."""
+        raise NotImplementedError
+
+    def add_dequantize(self, handle: Any, scale: Scale) -> Any:
+        """From int8 to float32."""
+        raise NotImplementedError
+
+    def suits_layer(self, scale: Term) -> bool:
+        """Whether a quantize or dequantize layer takes this scale's values."""
+        if not is_known(scale):
+            return False
+        values = known_tensor(scale).float()
+        return bool((values.isfinite() & (1 / values).isfinite() & (values > 0)).all())
+
+    def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which a call's result is handed on."""
+        return dtype
+
+    def takes_quantize_layer(self, x: Term) -> bool:
+        return not is_known(x)  # weights are quantized now, by our own formula
+
+    def call(self, call: ProgramCall | TriangleCall) -> Any:
+        """The handles of what the call's schema returns. The operands are terms."""
+        if isinstance(call, TriangleCall):
+            return self._handles([self._triangle(*call[1:])], call[1:4])[0]
+        inputs = list(map(unboxed, call.inputs))
+        terms = list(map(_with_trailing, inputs, call.trailing([len(shape_of(x)) for x in inputs])))
+        kinds = [
+            (x.dtype, shape_of(x) != (), isinstance(given, Boxed))
+            for x, given in zip(terms, call.inputs, strict=True)
+        ]
+        return call.packed(
+            self._handles(self.run(call.text, [x.value for x in terms], kinds), inputs)
+        )
+
+    def _handles(self, results: Sequence[Term], inputs: Sequence[Any]) -> list[Any]:
+        taken = [x.value.handle for x in inputs if x is not None and not is_known(x)]
+        for result in results:
+            taken.append(self._finished(result, taken))
+        return taken[-len(results) :]
+
+    def _finished(self, x: Term, taken: Sequence[Any]) -> Any:
+        """A handle of its own, with the dtype and rank of `x`."""
+        shape = shape_of(x)
+        if is_known(x) or (not shape and x.value.rank):
+            dtype = held_as(x.dtype)
+            if is_known(x):
+                handle = self.handle(x, dtype, len(shape))
+            else:
+                handle = self.add_scalar(self.handle(x, dtype, 1))
+            x = Term(self, Wire(handle, dtype, len(shape), shape), x.dtype)
+        handle = self.handle(x, self.result_dtype(x.dtype), len(shape))
+        is_taken = any(handle is other for other in taken)
+        return self.add_layer("identity", [handle], x.dtype) if is_taken else handle
+
+    def _triangle(self, x: Term, diagonal: Term | None, fill: Term | None, upper: bool) -> Term:
+        shape, zero = shape_of(x), Term(self, 0, torch.int64)
+        dtype = held_as(x.dtype)
+        wire = Wire(self.handle(x, dtype, len(shape)), dtype, len(shape), shape)
+        rows, columns = (self._positions(wire, len(shape) - back) for back in (2, 1))
+        return self.triangle(
+            Term(self, wire, x.dtype),
+            columns - _with_trailing(rows, 1),
+            zero if diagonal is None else self._diagonal(diagonal),
+            upper,
+            zero if fill is None else fill,
+        )
+
+    def _positions(self, wire: Wire, dim: int) -> Term:
+        handle = self.add_positions(wire, dim)
+        return Term(self, Wire(handle, torch.int64, 1, (wire.shape[dim],)), torch.int64)
+
+    def _diagonal(self, diagonal: Term) -> Term:
+        if set(shape_of(diagonal)) != {1}:
+            return _with_trailing(diagonal, 2)
+        # One element, whose rank may be above that of the result.
+        if is_known(diagonal):
+            return self.known(diagonal.value.reshape(()))
+        handle = self.add_scalar(self.handle(diagonal, torch.int64, len(shape_of(diagonal))))
+        return Term(self, Wire(handle, torch.int64, 0, ()), torch.int64)
+
+    def elementwise(self, op: str, operands: Sequence[Term]) -> Term:
+        if op.startswith("add_"):
+            return self.elementwise(op.removeprefix("add_"), [self.elementwise("add", operands)])
+        x = operands[0]
+        if op in self.activations and x.dtype == torch.float32 and not is_known(x):
+            return self.layer(op, operands, x.dtype)
+        if not (OPS[op].rule.may_wrap or op == "remainder") or x.is_float or x.dtype == torch.bool:
+            return super().elementwise(op, operands)
+        result = self._integer(op, [operand.to(held_as(x.dtype)) for operand in operands], x.dtype)
+        if op == "remainder" and x.dtype in NARROW and not is_known(result):
+            return Term(self, result.value, x.dtype)  # it fits, so there is nothing to wrap
+        return result.to(x.dtype)
+
+    def _integer(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
+        """The operands hold values of `dtype` in int32 or int64, and so does the result."""
+        x, y = operands[0], operands[-1]
+        if op == "pow":
+            return emulations.integer_power(x, y, torch.iinfo(dtype).max.bit_length())
+        if op in ("floor_divide", "remainder") and not (y.is_constant and y.value != 0):
+            # A zero divisor gives 0, as on CUDA; it could stop the runtime.
+            is_zero = y == 0
+            return where(is_zero, 0, super().elementwise(op, [x, where(is_zero, 1, y)]))
+        return super().elementwise(op, operands)
+
+    def _layer_scale(self, x: Term, scale: Term, zero_point: Term | None) -> Scale | None:
+        """The layers take no zero point, and one scale or one for each index of a dimension."""
+        shape = shape_of(x)
+        if zero_point is not None and (not is_known(zero_point) or known_tensor(zero_point).any()):
+            return None
+        parameters = [shape_of(p) for p in (scale, zero_point) if p is not None]
+        varying = [
+            dim
+            for dim, size in enumerate(shape_of(scale), len(shape) - len(shape_of(scale)))
+            if size != 1
+        ]
+        fits = shape and 0 not in shape and broadcast(shape, *parameters) == shape
+        if not fits or len(varying) > 1 or None in shape_of(scale) or not self.suits_layer(scale):
+            return None
+        return Scale(scale, varying[0] if varying else None)
+
+    def dequantize(self, q: Term, scale: Term, zero_point: Term | None) -> Term:
+        found = self._layer_scale(q, scale, zero_point) if q.dtype == torch.int8 else None
+        if found is None:
+            return super().dequantize(q, scale, zero_point)
+        shape = shape_of(q)
+        handle = self.add_dequantize(self.handle(q, torch.int8, len(shape)), found)
+        return Term(self, Wire(handle, torch.float32, len(shape), shape), torch.float32)
+
+    def quantize(
+        self,
+        x: Term,
+        scale: Term,
+        zero_point: Term | None,
+        dtype: torch.dtype,
+        limits: tuple[int, int],
+        rounding: str,
+    ) -> Term:
+        is_standard = (dtype, limits, rounding) == (torch.int8, (-128, 127), "half_even")
+        found = self._layer_scale(x, scale, zero_point) if is_standard else None
+        if found is None or not self.takes_quantize_layer(x):
+            return super().quantize(x, scale, zero_point, dtype, limits, rounding)
+        shape = shape_of(x)
+        handle = self.add_quantize(self.handle(x, torch.float32, len(shape)), found)
+        return Term(self, Wire(handle, dtype, len(shape), shape), dtype)

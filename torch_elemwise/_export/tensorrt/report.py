@@ -1,0 +1,96 @@
+"""te.tensorrt_support."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from torch_elemwise._export.tensorrt.rules import DIFFERENCES, Rules
+from torch_elemwise._runtime.torch_private import name_if_ours
+
+_IN_CONTROL_FLOW = (
+    "torch-tensorrt leaves control flow in PyTorch; compute both branches and select with te.where"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeSupport:
+    name: str
+    op: str
+    reason: str | None  # why it does not convert, and what to change
+    differences: tuple[str, ...] = ()  # how TensorRT's values may differ from ours
+
+    @property
+    def converted(self) -> bool:
+        return self.reason is None
+
+    def __str__(self) -> str:
+        verdict = "converted" if self.converted else f"not converted: {self.reason}"
+        return f"{self.name} (elemwise.{self.op}): {verdict}"
+
+
+@dataclasses.dataclass(frozen=True)
+class SupportReport:
+    nodes: tuple[NodeSupport, ...]
+
+    @property
+    def supported(self) -> bool:
+        """Whether every one of our nodes converts."""
+        return all(node.converted for node in self.nodes)
+
+    def __str__(self) -> str:
+        count = sum(node.converted for node in self.nodes)
+        lines = [f"{count} of {len(self.nodes)} elemwise nodes convert to TensorRT"]
+        notes = list(dict.fromkeys(note for node in self.nodes for note in node.differences))
+        for node in self.nodes:
+            marks = "".join(f" [{notes.index(note) + 1}]" for note in node.differences)
+            lines.append(f"  {node}{marks}")
+        if notes:
+            lines.append("Where values may differ from eager:")
+            lines += [f"  [{number}] {note}" for number, note in enumerate(notes, 1)]
+        return "\n".join(lines)
+
+
+def _our_nodes(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
+    for node in module.graph.nodes:
+        if op := name_if_ours(node.target):
+            yield node, op
+
+
+def _weights(exported: ExportedProgram) -> dict[str, Tensor]:
+    signature = exported.graph_signature
+    stored = {**exported.state_dict, **exported.constants}
+    mutated = set(signature.buffers_to_mutate.values())
+    return {
+        spec.arg.name: value
+        for spec in signature.input_specs
+        if spec.target not in mutated and isinstance(value := stored.get(spec.target or ""), Tensor)
+    }
+
+
+def tensorrt_support(exported: ExportedProgram) -> SupportReport:
+    """Says which of our nodes convert to TensorRT, and where its values may differ from ours.
+
+    It needs neither a GPU nor TensorRT. Print the result, or read ``supported`` and ``nodes``.
+    """
+    if not isinstance(exported, ExportedProgram):
+        raise TypeError(
+            "te.tensorrt_support takes the result of torch.export.export, not "
+            f"{type(exported).__name__}"
+        )
+    # As torch-tensorrt sees it: no mutation, and no subgraphs for no_grad or autocast.
+    exported = exported.run_decompositions({})
+    rules, nodes = Rules(_weights(exported)), []
+    for node, op in _our_nodes(exported.graph_module):
+        if rules.folded(node) is not None:
+            nodes.append(NodeSupport(node.name, op, None))
+        else:
+            verdict = rules.verdict(node)
+            differences = tuple(DIFFERENCES[key] for key in verdict.differences)
+            nodes.append(NodeSupport(node.name, op, verdict.refusal, differences))
+    for path, module in exported.graph_module.named_modules():
+        if path and isinstance(module, fx.GraphModule):
+            for node, op in _our_nodes(module):
+                nodes.append(NodeSupport(f"{path}.{node.name}", op, _IN_CONTROL_FLOW))
+    return SupportReport(tuple(nodes))

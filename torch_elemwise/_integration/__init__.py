@@ -1,0 +1,1 @@
+"""What PyTorch's compilers, transforms and tensor subclasses need to know of our ops."""

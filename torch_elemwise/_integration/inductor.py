@@ -1,0 +1,57 @@
+"""Which calls Inductor may expand and fuse with their neighbours, and which run our kernels."""
+
+import functools
+import hashlib
+import math
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torch_elemwise._export.aten import expand
+from torch_elemwise._ir.program import parse, unboxed
+from torch_elemwise._ir.table import OPS
+from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
+from torch_elemwise._ops.fake import layouts_of
+from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime.extension import PACKAGE
+
+# Up to this many elements, the cost of one more call outweighs a faster formula.
+_SMALL = 1 << 12
+
+
+def _is_inlined(call: ProgramCall) -> bool:
+    if any(unboxed(x).dtype == torch.uint64 for x in call.inputs):
+        return False
+    # Quantized ops have no such device: they are exact to the bit, and generated code need not be.
+    choices = {OPS[step.op].rule.inlined_on for step in parse(call.text).steps.values()}
+    for layout in layouts_of(call):
+        count = math.prod(layout.shape)
+        is_small = isinstance(count, int) and count <= _SMALL
+        if not all(layout.device.type in devices or (devices and is_small) for devices in choices):
+            return False
+    return True
+
+
+def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    call = read_call(name, args, kwargs)
+    return expand(call) if isinstance(call, TriangleCall) or _is_inlined(call) else NotImplemented
+
+
+@functools.cache
+def _digest_of_package() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:16]
+
+
+def _key_suffix(module: GraphModule) -> str:
+    """A compiled graph on disk holds our definitions and derivatives, which may have changed."""
+    graphs = [child.graph for child in module.modules() if isinstance(child, GraphModule)]
+    targets = (node.target for graph in graphs for node in graph.nodes)
+    return _digest_of_package() if any(map(torch_private.name_if_ours, targets)) else ""
+
+
+def register() -> None:
+    for name, overload in OVERLOADS.items():
+        torch_private.decompose_in_inductor(overload, functools.partial(_expand, name))
+    torch_private.extend_cache_keys(_key_suffix)

@@ -1,0 +1,43 @@
+"""Tells PyTorch the rest of what it needs to know about the ops that the extension defines."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from torch_elemwise._autograd.functions import record
+from torch_elemwise._autograd.plain import plan_backward
+from torch_elemwise._integration import inductor
+from torch_elemwise._integration.after_import import after_import
+from torch_elemwise._integration.vmap import batched_call, unfused_call
+from torch_elemwise._ops import FUNCTIONS, dispatch
+from torch_elemwise._ops.calls import OVERLOADS
+from torch_elemwise._ops.fake import fake_call
+from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime.extension import _C
+
+_library = torch.library.Library("elemwise", "FRAGMENT")
+
+
+def _meet_dynamo() -> None:
+    torch_private.show_to_modes_under_dynamo(F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh)
+
+
+def _register_sharding() -> None:
+    from torch_elemwise._integration import dtensor
+
+    dtensor.register()
+
+
+def register() -> None:
+    for name, overload in OVERLOADS.items():
+        torch_private.route_packet(name, FUNCTIONS.get(name, dispatch.fused))
+        torch.library.register_fake(overload, partial(fake_call, name), lib=_library)
+        torch.library.register_vmap(overload, partial(batched_call, name), lib=_library)
+        if name not in FUNCTIONS:
+            _library.impl(name, partial(unfused_call, name), "Batched")
+    _C.set_recorder(record)
+    _C.set_planner(plan_backward)
+    after_import("torch._dynamo", _meet_dynamo)
+    after_import("torch._inductor.compile_fx", inductor.register)
+    after_import("torch.distributed.tensor", _register_sharding)

@@ -1,0 +1,1 @@
+"""Programs, the op table, and PyTorch's spellings of our ops."""

@@ -1,0 +1,80 @@
+"""The derivatives that are too long for their entries in _ops/elementwise.py."""
+
+import math
+
+from torch_elemwise._ir.terms import Term, where
+
+# Past this, every gate below is 0 or 1 in float64 too. Clamping to it keeps infinity times zero
+# out of the derivatives.
+_SATURATED = 1000
+
+
+def passed(g: Term, *_: Term) -> Term:
+    return g
+
+
+def unless(loses: Term, g: Term, x: Term, y: Term) -> Term:
+    """The share of one operand of minimum or maximum. A tie is split."""
+    return where(loses, 0, where(x == y, g * 0.5, g))
+
+
+def clamp_value(g: Term, result: Term, x: Term, low: Term | None, high: Term | None) -> Term:
+    g = g if low is None else where(x >= low, g, 0)
+    return g if high is None else where(x <= high, g, 0)
+
+
+def clamp_min(g: Term, result: Term, x: Term, low: Term, high: Term | None) -> Term:
+    return where(x < low if high is None else (x < low) & (low <= high), g, 0)
+
+
+def clamp_max(g: Term, result: Term, x: Term, low: Term | None, high: Term) -> Term:
+    return where(x > high if low is None else (x > high) | (low > high), g, 0)
+
+
+def pow_base(g: Term, result: Term, x: Term, y: Term) -> Term:
+    if y.fixed:
+        return g * (y * x.pow(where(y == 0, 0, y - 1)))
+    # Where the plain formula would meet 0 times infinity, in this or a higher derivative, the base
+    # is replaced. Masking the result instead would lose the mixed derivative 1 / x at y = 0.
+    vertical = (x == 0) & (y > 0) & (y != y.floor()) & ((y < 1) | (g == 0))
+    level = (y == 0) & ~(x.reciprocal().abs() < math.inf)
+    slope = y * where(vertical | level, 1, x).pow(y - 1)
+    return g * where(vertical, where(g == 0, 0, g.constant(math.inf)), slope)
+
+
+def pow_exponent(g: Term, result: Term, x: Term, y: Term) -> Term:
+    if x.fixed:
+        return g * where(x == 0, _at_zero(y), result * where(x == 0, 1, x).log())
+    base = where((x == 0) & (y >= 0), 1, x)
+    return g * (base.pow(y) * base.log())
+
+
+def _at_zero(y: Term) -> Term:
+    return where(y >= 0, 0, y.constant(-math.inf))
+
+
+def silu(g: Term, result: Term, x: Term) -> Term:
+    x = x.clamp(-_SATURATED, _SATURATED)
+    gate = x.sigmoid()
+    return g * gate * x.mul_add(1 - gate, 1)
+
+
+def gelu(g: Term, result: Term, x: Term) -> Term:
+    x = x.clamp(-_SATURATED, _SATURATED)
+    scaled = x * math.sqrt(0.5)
+    below = scaled.erf().mul_add(0.5, 0.5)
+    density = (-scaled).mul_add(scaled, -math.log(2 * math.pi) / 2).exp()
+    return g * x.mul_add(density, below)
+
+
+def gelu_tanh(g: Term, result: Term, x: Term) -> Term:
+    linear = 2 * math.sqrt(2 / math.pi)
+    cubic = linear * 0.044715
+    x = x.clamp(-_SATURATED, _SATURATED)
+    square = x * x
+    gate = (x * square.mul_add(cubic, linear)).sigmoid()
+    return g * gate * (x * square.mul_add(3 * cubic, linear)).mul_add(1 - gate, 1)
+
+
+def hardswish(g: Term, result: Term, x: Term) -> Term:
+    return g * where(x <= -3, 0, where(x >= 3, 1, x.mul_add(1 / 3, 0.5)))

@@ -1,1 +1,0 @@
-"""Our ops in terms of the primitives that ATen, ONNX and TensorRT all have."""

@@ -1,0 +1,7 @@
+"""The public functions, the way to their kernels, and their results for fake tensors."""
+
+from torch_elemwise._ir.table import OPS
+from torch_elemwise._ops import elementwise, quantized, triangle
+
+_defined = vars(elementwise) | vars(triangle) | vars(quantized) | quantized.QUANTIZED_FORMS
+FUNCTIONS = {name: _defined[name] for name in OPS}

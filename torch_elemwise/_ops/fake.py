@@ -1,0 +1,210 @@
+"""Results without values, for fake and meta tensors.
+
+This restates csrc/torch/layout.cpp for symbolic sizes, and a test holds the two together.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._ir.program import Boxed, infer_types, kinds_of, parse, unboxed
+from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
+from torch_elemwise._runtime.torch_private import assumed, known_equal, require
+
+
+class Layout(NamedTuple):
+    shape: Sequence[Any]
+    strides: Sequence[Any]
+    order: Sequence[int]  # the dimensions, from the outermost in
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def has_strides_of(self, tensor: Tensor) -> bool:
+        """As far as that shows without a guard. Those of dimensions of size 1 do not matter."""
+        strides = zip(self.shape, self.strides, tensor.stride(), strict=True)
+        return all(known_equal(size, 1) or known_equal(ours, its) for size, ours, its in strides)
+
+
+class _View(NamedTuple):
+    tensor: Tensor
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+
+
+def _view(tensor: Tensor, trailing: int = 0) -> _View:
+    return _View(tensor, (*tensor.shape, *[1] * trailing), (*tensor.stride(), *[0] * trailing))
+
+
+def _travels_by_value(tensor: Tensor) -> bool:
+    return tensor.dim() == 0 and tensor.device.type == "cpu"
+
+
+def _device(name: str, tensors: Sequence[Tensor]) -> torch.device:
+    devices = list(dict.fromkeys(x.device for x in tensors if not _travels_by_value(x)))
+    if len(devices) > 1:
+        raise RuntimeError(
+            f"elemwise.{name}: expected all tensors to be on the same device, but found "
+            f"{devices[0]} and {devices[1]}"
+        )
+    return devices[0] if devices else torch.device("cpu")
+
+
+def _broadcast(name: str, views: Sequence[_View]) -> list[Any]:
+    shape: list[Any] = [1] * max([len(view.shape) for view in views], default=0)
+    for view in views:
+        for dim, size in enumerate(view.shape, len(shape) - len(view.shape)):
+            if assumed(shape[dim] == 1):
+                shape[dim] = size
+            elif not assumed(size == 1):
+                shapes = " and ".join(str(list(view.shape)) for view in views)
+                message = f"elemwise.{name}: the shapes {shapes} do not broadcast"
+                require(size == shape[dim], message)
+    return shape
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(assumed(x == y) for x, y in zip(a, b, strict=True))
+
+
+def _dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = stride
+        stride = stride * torch.sym_max(shape[dim], 1)
+    return strides
+
+
+def _is_dense(view: _View, order: Sequence[int]) -> bool:
+    pairs = zip(view.shape, view.strides, _dense_strides(view.shape, order), strict=True)
+    return all(assumed(size == 1) or assumed(its == dense) for size, its, dense in pairs)
+
+
+def _stride_order(shape: Sequence[Any], views: Sequence[_View]) -> list[int]:
+    def stride(view: _View, dim: int) -> Any:
+        own = dim - len(shape) + len(view.shape)
+        is_broadcast = own < 0 or (assumed(view.shape[own] == 1) and not assumed(shape[dim] == 1))
+        return 0 if is_broadcast else view.strides[own]
+
+    def belongs_outside(a: int, b: int) -> bool | None:
+        for view in views:
+            along_a, along_b = stride(view, a), stride(view, b)
+            if assumed(along_a == 0) or assumed(along_b == 0):
+                continue
+            if not assumed(along_a == along_b):
+                return assumed(along_a > along_b)
+            if assumed(shape[a] > shape[b]):
+                return True
+        return None
+
+    order = list(reversed(range(len(shape))))
+    for moving in range(1, len(order)):
+        for other in reversed(range(moving)):
+            outside = belongs_outside(order[other], order[moving])
+            if outside is False:
+                break
+            if outside:
+                order[other], order[moving] = order[moving], order[other]
+                moving = other
+    return order[::-1]
+
+
+def _strides(shape: Sequence[Any], views: Sequence[_View], rule: str) -> tuple[Any, Sequence[int]]:
+    """`rule` is a StrideRule of layout.h."""
+    rank = len(shape)
+    alike = all(_same(view.shape, shape) for view in views)
+    if rule == "tensors only" and alike:
+        is_empty = any(assumed(size == 0) for size in shape)
+        if is_empty or all(_is_dense(view, range(rank)) for view in views):
+            return _dense_strides(shape, range(rank)), range(rank)
+        if rank == 4 and all(_is_dense(view, (0, 2, 3, 1)) for view in views):
+            return _dense_strides(shape, (0, 2, 3, 1)), (0, 2, 3, 1)
+    order = _stride_order(shape, views)
+    if rule != "beside a scalar" and alike and views:
+        first = views[0]
+
+        def compare(a: int, b: int) -> int:
+            return -1 if assumed(first.strides[a] > first.strides[b]) else 1
+
+        own_order = sorted(range(rank), key=functools.cmp_to_key(compare))
+        if all(_same(view.strides, first.strides) for view in views) and _is_dense(
+            first, own_order
+        ):
+            return first.strides, own_order
+    return _dense_strides(shape, order), order
+
+
+def _stride_rule(call: ProgramCall) -> str:
+    if call.op is None or call.op.is_quantized:
+        return "tensors only"
+    for value in call.inputs:
+        # PyTorch keeps the numbers of these two ops out of its iterator.
+        is_apart = isinstance(value, Boxed) and call.name in ("pow", "clamp")
+        if _travels_by_value(unboxed(value)) and not is_apart:
+            return "beside a scalar"
+    return "copy" if call.name == "cast" else "tensors only"
+
+
+def triangle_layout(call: TriangleCall) -> Layout:
+    name, x, diagonal, fill, _ = call.map(unboxed)
+    prefix = f"elemwise.{name}:"
+    if x.dim() < 2:
+        raise RuntimeError(
+            f"{prefix} x must have at least 2 dimensions, but has shape {list(x.shape)}"
+        )
+    if fill is not None and fill.dim() != 0:
+        raise TypeError(f"{prefix} fill must be a number, not a tensor of shape {list(fill.shape)}")
+    if diagonal is not None:
+        if diagonal.is_floating_point() or diagonal.dtype == torch.bool:
+            raise TypeError(
+                f"{prefix} diagonal must be an integer or an integer tensor, not {diagonal.dtype}"
+            )
+        batch = _View(x, tuple(x.shape[:-2]), ())
+        if not assumed(diagonal.numel() == 1) and (
+            diagonal.dim() != x.dim() - 2
+            or not _same(_broadcast(name, [batch, _view(diagonal)]), batch.shape)
+        ):
+            raise RuntimeError(
+                f"{prefix} diagonal has shape {list(diagonal.shape)}, but must have one element, "
+                f"or the rank of x's batch shape {list(batch.shape)} and broadcast to it"
+            )
+    order = range(x.dim())
+    device = _device(name, [x] if diagonal is None else [x, diagonal])
+    return Layout(x.shape, _dense_strides(x.shape, order), order, x.dtype, device)
+
+
+def layouts_of(call: ProgramCall) -> list[Layout]:
+    """Inputs may be numbers."""
+    name, program = call.name, parse(call.text)
+    types = infer_types(call.text, kinds_of(call.inputs))
+    views = {
+        i: _view(x, trailing)
+        for i, (x, trailing) in enumerate(
+            zip(map(unboxed, call.inputs), call.trailing(), strict=True)
+        )
+        if isinstance(x, Tensor) and not _travels_by_value(x)
+    }
+    _device(name, [view.tensor for view in views.values()])
+    layouts = []
+    for output in program.outputs:
+        positions = program.sources[output]
+        if call.op:  # data operands come before any scale
+            positions = sorted(positions, key=call.along_axis.__getitem__)
+        sources = [views[i] for i in positions if i in views]
+        shape = _broadcast(name, sources)
+        device = _device(name, [view.tensor for view in sources])
+        strides = _strides(shape, sources, _stride_rule(call))
+        layouts.append(Layout(shape, *strides, types[output].result, device))
+    return layouts
+
+
+def fake_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    call = read_call(name, args, kwargs)
+    if isinstance(call, TriangleCall):
+        return triangle_layout(call).empty()
+    return call.packed([layout.empty() for layout in layouts_of(call)])

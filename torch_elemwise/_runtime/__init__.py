@@ -1,0 +1,1 @@
+"""Loading the extension, NVRTC, and private torch APIs."""

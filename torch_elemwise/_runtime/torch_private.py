@@ -1,0 +1,179 @@
+"""Every use of a private torch API from Python. Each is under the tests of its feature."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def route_packet(name: str, function: Callable[..., object]) -> None:
+    """Make ``torch.ops.elemwise.<name>(...)`` call ``function``; ``.default`` is not affected.
+
+    The schemas take only tensors, and this is how the call accepts numbers. An overload for each
+    mix of tensors and numbers would cost microseconds for each one tried.
+    """
+    getattr(torch.ops.elemwise, name)._op = function
+
+
+def name_if_ours(function: object) -> str | None:
+    """The op's name, for ``torch.ops.elemwise.<name>`` and for its overload."""
+    if isinstance(function, torch._ops.OpOverload):
+        function = function.overloadpacket
+    if not isinstance(function, torch._ops.OpOverloadPacket):
+        return None
+    namespace, _, name = function._qualified_op_name.partition("::")
+    return name if namespace == "elemwise" else None
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, without the seconds of importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# An autograd function that works at one level of torch.func's transforms, as an ATen op's does.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+
+
+# Whether a transform of torch.func is running.
+transforms_are_active = torch._C._are_functorch_transforms_active
+
+
+def apply(function: Any, *arguments: object) -> Any:
+    """Applies a SingleLevelFunction."""
+    if not transforms_are_active():
+        return function.apply(*arguments)
+    with enable_single_level_autograd_function():
+        return function.apply(*arguments)
+
+
+def outer_tangents_enabled() -> AbstractContextManager[None]:
+    """A function's jvp runs with forward mode off, which would make jacfwd(jacfwd(f)) zero."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def primal(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor without its tangent at the current level, or itself if it has none."""
+    unpacked = forward_ad.unpack_dual(tensor)
+    return tensor if unpacked.tangent is None else unpacked.primal
+
+
+def known_equal(a: Any, b: Any) -> bool:
+    """Whether two sizes are equal, as far as that shows without a guard."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(a == b)
+
+
+def assumed(condition: Any) -> bool:
+    """A condition on sizes. It is guarded on if it can be, and false if it depends on data."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def decompose_in_inductor(op: Any, function: Callable[..., Any]) -> None:
+    """`function` may return NotImplemented, and Inductor then calls the op itself."""
+    from torch._inductor import decomposition, lowering
+
+    lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False, override_decomp=True)
+    decomposition.decompositions[op] = function
+    decomposition.fast_random_decomps()[op] = function  # a cached copy
+
+
+def extend_cache_keys(suffix_for: Callable[[torch.fx.GraphModule], str]) -> None:
+    """Appends to the key under which torch.compile keeps what it has made of a captured graph."""
+    from torch._functorch._aot_autograd import autograd_cache
+
+    key_of = autograd_cache.autograd_cache_key
+
+    def extended_key_of(module: Any, *args: Any, **kwargs: Any) -> tuple[str, list[str]]:
+        key, notes = key_of(module, *args, **kwargs)
+        return key + suffix_for(getattr(module, "gm", module)), notes
+
+    autograd_cache.autograd_cache_key = extended_key_of  # type: ignore[assignment]
+
+
+def handle_dtensors(op: Any, handler: Callable[..., Any]) -> None:
+    """Unlike register_sharding, this can give each rank arguments of its own."""
+    from torch.distributed.tensor import DTensor
+
+    DTensor._op_dispatcher._custom_op_handlers[op] = handler
+
+
+def replicates_implicitly() -> bool:
+    from torch.distributed.tensor import DTensor
+
+    return bool(DTensor._op_dispatcher._allow_implicit_replication)
+
+
+def show_to_modes_under_dynamo(*functions: Callable[..., Any]) -> None:
+    """Dynamo hides some functions from __torch_function__ that eager mode shows to it."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().update(functions)
+
+
+def require(condition: Any, message: str) -> None:
+    """Raises now, or at run time if the condition depends on data."""
+    torch._check(condition, lambda: message)
+
+
+def schema_of(target: object) -> Any:
+    """None for anything but an overload of an op."""
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def is_composite(op: Any) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def example_of(size: Any) -> int:
+    """A size's value for the example inputs, with no guard; 1 if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+def compile_forward_and_backward(
+    module: torch.fx.GraphModule, inputs: Any, compile_graph: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    """Hands `compile_graph` the ATen graphs of a graph that Dynamo has captured."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return aot_autograd(
+        fw_compiler=lambda graph, _: make_boxed_func(compile_graph(graph).forward),
+        # It recomputes pointwise work in the backward pass, so intermediates need not be kept.
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Suspends the fake tensor mode under which torch.compile calls a back end."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Visits a call's arguments in the order of an exported graph's inputs."""
+    from torch.utils._pytree import tree_map
+
+    return tree_map(function, tree)
+
+
+def varies_under_dynamo(value: Any) -> bool:
+    """Whether a number is symbolic. Code that Dynamo traces sees it as an int or a float."""
+    if not torch.compiler.is_dynamo_compiling() or not isinstance(value, (int, float)):
+        return False
+    return not torch.fx.experimental.symbolic_shapes.has_static_value(value)
