@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #include "cpu/stages.h"
-#include "ir/program.h"
+#include "ir/quant_range.h"
 
 namespace elemwise::cpu {
 

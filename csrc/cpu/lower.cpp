@@ -12,7 +12,7 @@ Lowering::Lowering(const Program& program, const Loop& loop, const KernelSet& ke
       emitted_(program_.nodes.size()) {}
 
 void Lowering::emit_outputs() {
-  if (program_.step_count() > 1) find_chains();
+  find_chains();
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const int position = emit(program_.outputs[i]);
     lowered_.instructions[position].operand = static_cast<int>(i);
@@ -25,23 +25,37 @@ void Lowering::emit_outputs() {
 int Lowering::emit(NodeId root) {
   struct Pending {
     NodeId id;
-    int ready;  // the count of arguments that are instructions already
+    int ready = 0;  // the count of arguments that are instructions already
     Instruction instruction;
+
+    Pending(NodeId id = 0) : id(id) {}
+  };
+  const auto append = [&](NodeId id, const auto&... fields) {
+    lowered_.instructions.emplace_back(fields...).varying_dims = varying_[id];
+    emitted_[id] = static_cast<int>(lowered_.instructions.size());
+  };
+  const auto begin = [&](auto& stack, NodeId id) {
+    select(id, stack.emplace_back(id).instruction);
   };
   SmallVector<Pending, 8> stack;
-  if (emitted_[root] == 0) stack.push_back({root, 0, select(root)});
+  if (emitted_[root] == 0) begin(stack, root);
   while (stack.size() != 0) {
     Pending& top = stack.end()[-1];
     if (top.ready == top.instruction.arity) {
-      top.instruction.varying_dims = varying_[top.id];
-      lowered_.instructions.push_back(top.instruction);
-      emitted_[top.id] = static_cast<int>(lowered_.instructions.size());
+      append(top.id, top.instruction);
       stack.pop_back();
-    } else if (const NodeId next = top.instruction.args[top.ready]; emitted_[next] == 0) {
-      stack.push_back({next, 0, select(next)});
-    } else {
-      top.instruction.args[top.ready++] = emitted_[next] - 1;
+      continue;
     }
+    const NodeId next = top.instruction.args[top.ready];
+    if (const Node& node = program_.nodes[next]; emitted_[next] == 0) {
+      if (node.is_step()) {
+        begin(stack, next);
+        continue;
+      }
+      const int operand = node.kind == Node::Kind::kInput ? node.operand : -1;
+      append(next, node.kind, node.dtype, operand, node.element);
+    }
+    top.instruction.args[top.ready++] = emitted_[next] - 1;
   }
   return emitted_[root] - 1;
 }
@@ -52,40 +66,36 @@ NodeId Lowering::constant(int64_t value, DType dtype) {
   return program_.constant(Number(value), dtype);
 }
 
-Instruction Lowering::select(NodeId id) {
-  const Node node = program_.nodes[id];
-  if (node.kind == Node::Kind::kInput) return {node.kind, node.dtype, node.operand};
-  if (node.kind == Node::Kind::kConstant) return {node.kind, node.dtype, -1, node.element};
-  if (ends_chain(id)) return select_chain(id);
-  if (node.op == Op::quantize_by) return select_quantized(node);
+void Lowering::select(NodeId id, Instruction& call) {
+  const Node& node = program_.nodes[id];
+  call.dtype = node.dtype;
+  if (ends_chain(id)) return select_chain(id, call);
+  if (node.op == Op::quantize_by) return select_quantized(id, call);
 
   const auto map = [&](const char* name, Op op, DType type) {
-    return Instruction::call(name, kernels_.map[int(op)][int(type)], node.dtype, op);
+    call.use(name, kernels_.map[int(op)][int(type)], op);
   };
+  for (int i = 0; i < node.arity(); ++i) call.add(node.args[i]);
   const DType from = program_.nodes[node.args[0]].dtype;
-  Instruction call = map("map", node.op, compute_type(node.type));
   if (is_half(from) && from == node.dtype && (node.op == Op::neg || node.op == Op::abs)) {
     // The sign bit of a half can be changed without a round trip through float32.
-    call = map("sign bit", node.op == Op::neg ? Op::add : Op::mask_bits, DType::kInt16);
-    call.add(node.args[0]);
+    map("sign bit", node.op == Op::neg ? Op::add : Op::mask_bits, DType::kInt16);
     call.add(constant(node.op == Op::neg ? 0x8000 : 0x7fff, DType::kInt16));
-    return call;
-  }
-  if (node.op == Op::dequantize) {
-    call = Instruction::call("dequantize", kernels_.dequantize, node.dtype);
-  } else if (node.op != Op::cast) {
+  } else if (node.op == Op::dequantize) {
+    call.use("dequantize", kernels_.dequantize);
+  } else if (node.op == Op::cast && from == node.dtype) {
+    map("copy", Op::cast, raw_type(from));
+  } else if (node.op == Op::cast && (node.type != DType::kFloat32 || !loads_as_float32(from))) {
+    call.use("convert", kernels_.convert[int(from)][int(node.dtype)]);
+  } else {
+    map("map", node.op, compute_type(node.type));
     call.cost = cost_of(node.op);
-  } else if (from == node.dtype) {
-    call = map("copy", Op::cast, raw_type(from));
-  } else if (node.type != DType::kFloat32 || !loads_as_float32(from)) {
-    call = Instruction::call("convert", kernels_.convert[int(from)][int(node.dtype)], node.dtype);
   }
-  for (int i = 0; i < node.arity(); ++i) call.add(node.args[i]);
-  return call;
 }
 
 // One kernel dequantizes, applies one of a few ops, and quantizes.
-Instruction Lowering::select_quantized(const Node& step) {
+void Lowering::select_quantized(NodeId quantize, Instruction& call) {
+  const Node step = program_.nodes[quantize];
   const auto [real, inverse_scale, zero_point] = step.args;
   const Node source = program_.nodes[real];
   const auto is_float32 = [&](NodeId id) { return program_.nodes[id].dtype == DType::kFloat32; };
@@ -93,7 +103,7 @@ Instruction Lowering::select_quantized(const Node& step) {
                        kernels_.quantized[int(source.op)].run != nullptr &&
                        std::all_of(source.args, source.args + source.arity(), is_float32);
   const Op op = absorbs ? source.op : Op::cast;
-  Instruction call = Instruction::call("quantized", kernels_.quantized[int(op)], step.dtype, op);
+  call.use("quantized", kernels_.quantized[int(op)], op);
   for (int i = 0; i < info(op).arity; ++i) {
     const NodeId id = absorbs ? source.args[i] : real;
     if (program_.nodes[id].is_step() && program_.nodes[id].op == Op::dequantize) {
@@ -106,7 +116,6 @@ Instruction Lowering::select_quantized(const Node& step) {
   call.add(inverse_scale);
   call.add(zero_point);
   call.immediate.range = step.range;
-  return call;
 }
 
 Lowered lower(const Program& program, const Loop& loop, const KernelSet& kernels) {

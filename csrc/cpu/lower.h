@@ -5,28 +5,35 @@
 
 #include "cpu/chain.h"
 #include "ir/loop.h"
+#include "ir/program.h"
 
 namespace elemwise::cpu {
 
 struct Instruction {
   Node::Kind kind;
   DType dtype;
-  int operand = -1;      // of the loop: an input's source, or the output that a step writes
-  uint64_t element = 0;  // of a constant
-  Kernel kernel{};
-  const char* kernel_name = nullptr;  // with `op`, for printed plans
-  Op op = Op::cast;
-  int arity = 0;
-  int args[kMaxKernelInputs]{};  // earlier instructions
-  Immediate immediate{};
-  uint64_t varying_dims = 0;  // see passes/shapes.h
-  int cost = 0;               // of its arithmetic; conversions and quantized kernels count as none
+  Op op = Op::cast;           // with `kernel_name`, for printed plans
   bool is_summed = false;     // see Program::summed
+  int operand;                // of the loop: an input's source, or the output that a step writes
+  uint64_t element;           // of a constant
+  uint64_t varying_dims = 0;  // see passes/shapes.h
+  Kernel kernel{};
+  int arity = 0;
+  int cost = 0;  // of its arithmetic; conversions and quantized kernels count as none
+  const char* kernel_name = nullptr;
+  Immediate immediate{};
+  int args[kMaxKernelInputs];  // earlier instructions
 
-  static Instruction call(const char* name, Kernel kernel, DType dtype, Op op = Op::cast) {
-    return {Node::Kind::kStep, dtype, -1, 0, kernel, name, op};
+  // Not an aggregate: clearing all of one takes a noticeable part of a small call.
+  Instruction(Node::Kind kind = Node::Kind::kStep, DType dtype = {}, int operand = -1,
+              uint64_t element = 0)
+      : kind(kind), dtype(dtype), operand(operand), element(element) {}
+
+  void use(const char* name, Kernel chosen, Op of = Op::cast) {
+    kernel_name = name;
+    kernel = chosen;
+    op = of;
   }
-
   void add(int argument) { args[arity++] = argument; }
   bool is_step() const { return kind == Node::Kind::kStep; }
   bool is_output() const { return is_step() && operand >= 0; }

@@ -39,6 +39,8 @@ struct Growing {
 
 void Lowering::find_chains() {
   const auto count = static_cast<NodeId>(program_.nodes.size());
+  const auto chains_up = [&](const Node& node) { return can_chain(program_, node); };
+  if (std::count_if(program_.nodes.begin(), program_.nodes.end(), chains_up) < 2) return;
   // Until a node is reached, its entry is the chain of its users.
   for (NodeId id = 0; id < count; ++id) chain_ends_.push_back(kUnused);
   for (NodeId output : program_.outputs) chain_ends_[output] = kShared;
@@ -61,13 +63,12 @@ void Lowering::find_chains() {
   }
 }
 
-Instruction Lowering::select_chain(NodeId end) {
+void Lowering::select_chain(NodeId end, Instruction& call) {
   Chain& chain = lowered_.chains.emplace_front();
   chain.stages = &kernels_.stages();
   chain.link_count = 0;
   NodeId members[Chain::kMaxLinks];
-  Instruction call =
-      Instruction::call("chain", {run_chain, chain.stages->block}, program_.nodes[end].dtype);
+  call.use("chain", {run_chain, chain.stages->block});
   call.immediate.chain = &chain;
   bool is_plain_stream = program_.outputs.size() == 1;
   for (NodeId id = 0; id <= end; ++id) {
@@ -101,7 +102,6 @@ Instruction Lowering::select_chain(NodeId end) {
     chain.prefetches[i] =
         !program_.nodes[call.args[i]].is_step() && !(kFollowsStreams && is_plain_stream);
   }
-  return call;
 }
 
 }  // namespace elemwise::cpu

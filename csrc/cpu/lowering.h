@@ -16,9 +16,9 @@ class Lowering {
   int emit(NodeId root);
 
   // Each of these chooses a kernel. The instruction's arguments are still nodes.
-  Instruction select(NodeId id);
-  Instruction select_quantized(const Node& step);
-  Instruction select_chain(NodeId end);
+  void select(NodeId id, Instruction& call);
+  void select_quantized(NodeId quantize, Instruction& call);
+  void select_chain(NodeId end, Instruction& call);
 
   void find_chains();
   bool ends_chain(NodeId id) const {

@@ -12,7 +12,7 @@ namespace {
 int64_t grain_elements(const Lowered& lowered) {
   int cost = 0;
   for (const Instruction& instruction : lowered.instructions) cost += instruction.cost;
-  return cost >= kCostOfCostly ? 1 << 13 : 1 << 15;
+  return cost >= kCostOfCostly ? kFewestForAThread : 4 * kFewestForAThread;
 }
 
 // The same number of tiles for each thread, and so many that one more matters little.

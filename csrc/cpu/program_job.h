@@ -9,6 +9,9 @@
 
 namespace elemwise::cpu {
 
+// However costly the program, up to this many elements are not divided among threads.
+inline constexpr int64_t kFewestForAThread = 1 << 13;
+
 // Tasks are independent, so any thread may run any range of them.
 class ProgramJob {
  public:

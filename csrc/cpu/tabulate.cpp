@@ -90,7 +90,8 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
   Lowered lowered;
   Instruction bytes{Node::Kind::kInput, input->dtype, input->operand};
   bytes.varying_dims = varying[input - program.nodes.begin()];
-  Instruction lookup = Instruction::call("table", lookup_kernel(kernels, size), dtype);
+  Instruction lookup{Node::Kind::kStep, dtype};
+  lookup.use("table", lookup_kernel(kernels, size));
   lookup.add(0);
   lookup.immediate.table = table.bytes;
   lookup.operand = 0;

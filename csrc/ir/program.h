@@ -49,21 +49,23 @@ struct Program {
     return std::count_if(nodes.begin(), nodes.end(), [](const Node& x) { return x.is_step(); });
   }
 
-  NodeId input(int operand, DType dtype) { return append({Node::Kind::kInput, dtype, operand}); }
+  NodeId input(int operand, DType dtype) { return append(Node::Kind::kInput, dtype, operand); }
 
   NodeId constant(const Number& value, DType dtype) {
-    return append({Node::Kind::kConstant, dtype, 0, value.to_element(dtype)});
+    return append(Node::Kind::kConstant, dtype, 0, value.to_element(dtype));
   }
 
   NodeId step(Op op, DType type, DType dtype, std::initializer_list<NodeId> args) {
-    Node node{Node::Kind::kStep, dtype, 0, 0, op, type};
-    NodeId* next = node.args;
+    const NodeId id = append(Node::Kind::kStep, dtype, 0, uint64_t{0}, op, type);
+    NodeId* next = nodes[id].args;
     for (NodeId arg : args) *next++ = arg;
-    return append(node);
+    return id;
   }
 
-  NodeId append(const Node& node) {
-    nodes.push_back(node);
+  // Takes a node of another program, or a node's first fields.
+  template <class... Fields>
+  NodeId append(const Fields&... fields) {
+    nodes.emplace_back(fields...);
     return static_cast<NodeId>(nodes.size()) - 1;
   }
 };

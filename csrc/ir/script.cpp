@@ -80,7 +80,7 @@ class Parser {
       tokens_.expect("x" + std::to_string(script_.input_count++));
     }
     while (!tokens_.accept("return")) {
-      check_room(script_.statements.size(), Script::kMaxStatements, "ops");
+      check_room(script_.statements.size(), Script::kMaxStatements[script_.version - 1], "ops");
       const std::string name = "t" + std::to_string(script_.statements.size());
       if (!tokens_.accept(name)) tokens_.fail_expecting("'" + name + "' or 'return'");
       tokens_.expect("=");
@@ -98,12 +98,12 @@ class Parser {
   void read_version() {
     tokens_.expect("version");
     const std::optional<int64_t> version = to_number<int64_t>(tokens_.peek());
-    if (version && *version != Script::kVersion) {
+    if (version && (*version < 1 || *version > Script::kLatestVersion)) {
       tokens_.fail("version " + std::to_string(*version) + " is unknown; this release reads " +
-                   "version " + std::to_string(Script::kVersion) +
+                   "versions 1 to " + std::to_string(Script::kLatestVersion) +
                    ", so a later one may be needed");
     }
-    tokens_.take(version, "a version number");
+    script_.version = static_cast<int>(tokens_.take(version, "a version number"));
   }
 
   void check_room(size_t count, size_t limit, const char* what) const {
@@ -153,6 +153,9 @@ class Parser {
   std::optional<const Signature*> as_op() const {
     for (const Signature& signature : signatures()) {
       if (signature.name == tokens_.peek() && !signature.is_triangle()) return &signature;
+    }
+    for (const Signature& signature : statement_signatures()) {
+      if (signature.name == tokens_.peek() && script_.version >= 2) return &signature;
     }
     return {};
   }

@@ -1,4 +1,4 @@
-// The text of a fused program, parsed. docs/fusion.md has the grammar.
+// The text of a fused program, parsed. docs/program-text.md has the grammar.
 #pragma once
 
 #include "ir/number.h"
@@ -9,7 +9,10 @@ namespace elemwise {
 // Calls of public ops. Dtypes are left open: they follow from the inputs, as in unfused calls.
 // Values are numbered: first the inputs, then one for each statement.
 struct Script {
-  static constexpr int kVersion = 1, kMaxInputs = 16, kMaxOutputs = 8, kMaxStatements = 512;
+  static constexpr int kLatestVersion = 2, kMaxInputs = 16, kMaxOutputs = 8;
+  // By version. The second leaves room for the several statements that one op of PyTorch's can
+  // take.
+  static constexpr int kMaxStatements[kLatestVersion] = {512, 4096};
   static constexpr size_t kMaxTextBytes = 1 << 18;
 
   struct Argument {
@@ -27,6 +30,7 @@ struct Script {
     Options options;
   };
 
+  int version = 1;
   int input_count = 0;
   std::vector<Statement> statements;
   std::vector<int> outputs;

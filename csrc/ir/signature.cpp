@@ -89,4 +89,20 @@ const std::vector<Signature>& signatures() {
   return all;
 }
 
+const std::vector<Signature>& statement_signatures() {
+  using Kind = Signature::Kind;
+  const char *ternary = family_name(Family::Ternary), *conversion = family_name(Family::Conversion);
+  static const std::vector<Signature> all{
+      {"clamp_open", ternary, Op::clamp, elementwise_parameters(Op::clamp), Kind::kElementwise},
+      {"clamp_split", ternary, Op::clamp, {{"x"}, {"min"}, {"max"}}, Kind::kElementwise},
+      {"add_mul", ternary, Op::mul_add, {{"z"}, {"x"}, {"y"}}, Kind::kAddMul},
+      {"rounded", conversion, Op::cast, {{"x"}}, Kind::kRounded},
+      {"update", conversion, Op::cast, {{"old"}, {"new"}}, Kind::kUpdate},
+      {"detach", conversion, Op::cast, {{"x"}}, Kind::kDetach},
+      {"contiguous", conversion, Op::cast, {{"x"}}, Kind::kContiguous},
+      {"channels_last", conversion, Op::cast, {{"x"}}, Kind::kChannelsLast},
+  };
+  return all;
+}
+
 }  // namespace elemwise

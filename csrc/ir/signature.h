@@ -52,6 +52,12 @@ struct Signature {
     kDequantize,
     kFakeQuantize,
     kQuantizedOp,  // qNAME, and requantize, whose op is `cast`
+    kAddMul,       // mul_add, with the addend first
+    kRounded,      // a cast to the operand's own dtype
+    kUpdate,       // a cast of the second operand to the first's dtype
+    kDetach,       // these three give their operand's values
+    kContiguous,
+    kChannelsLast,
     kTrilu,
     kTril,
   };
@@ -63,10 +69,13 @@ struct Signature {
   Kind kind;
   bool may_give_floats = true;
 
+  bool is_quantized() const { return kind >= Kind::kQuantize && kind <= Kind::kQuantizedOp; }
   bool is_triangle() const { return kind >= Kind::kTrilu; }
 };
 
 // Every public op but `fused`.
 const std::vector<Signature>& signatures();
+// The ops that only program text has, from version 2 on.
+const std::vector<Signature>& statement_signatures();
 
 }  // namespace elemwise

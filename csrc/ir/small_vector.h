@@ -35,6 +35,14 @@ class SmallVector {
     data_[size_++] = item;
   }
 
+  // Copying a struct that was just written field by field stalls the processor, so this builds the
+  // item where it stays. No argument may refer to an item.
+  template <class... Fields>
+  T& emplace_back(const Fields&... fields) {
+    if (size_ == capacity_) reserve(2 * capacity_);
+    return *new (data_ + size_++) T{fields...};
+  }
+
   void pop_back() { --size_; }
 
   size_t size() const { return size_; }

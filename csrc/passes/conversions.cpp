@@ -4,13 +4,14 @@ namespace elemwise {
 
 NodeId Converter::step(Op op, DType type, DType dtype, const NodeId (&args)[3]) {
   if (op == Op::cast) return cast(args[0], dtype);
-  Node node{Node::Kind::kStep, dtype, 0, 0, op, type};
-  for (int i = 0; i < node.arity(); ++i) node.args[i] = argument(op, args[i], type);
-  return program.append(node);
+  NodeId ready[3] = {};
+  for (int i = 0; i < info(op).arity; ++i) ready[i] = argument(op, args[i], type);
+  return program.step(op, type, dtype, {ready[0], ready[1], ready[2]});
 }
 
 NodeId Converter::argument(Op op, NodeId value, DType type) {
   const Node& node = program.nodes[value];
+  if (node.dtype == type && !is_half(type)) return value;
   if (node.kind == Node::Kind::kConstant) return convert(convert(value, type), compute_type(type));
   return node.dtype == type || target.loads(op, node.dtype, type) ? value : convert(value, type);
 }

@@ -2,7 +2,7 @@
 
 namespace elemwise {
 
-Program extract(const Program& whole, const SmallVector<NodeId>& outputs, const int* operands) {
+Program extract(const Program& whole, const SmallVector<NodeId>& outputs) {
   const auto count = static_cast<NodeId>(whole.nodes.size());
   SmallVector<int, 64> uses(count), moved(count);
   for (NodeId output : outputs) ++uses[output];
@@ -19,14 +19,13 @@ Program extract(const Program& whole, const SmallVector<NodeId>& outputs, const 
   Program part;
   for (NodeId id = 0; id < count; ++id) {
     if (uses[id] == 0) continue;
-    Node node = whole.nodes[id];
+    const Node& node = whole.nodes[id];
     if (only_rounds(node)) {
       part.nodes[moved[id] = moved[node.args[0]]].dtype = node.dtype;
       continue;
     }
-    if (node.kind == Node::Kind::kInput) node.operand = operands[node.operand];
-    for (int i = 0; i < node.arity(); ++i) node.args[i] = moved[node.args[i]];
     moved[id] = part.append(node);
+    for (int i = 0; i < node.arity(); ++i) part.nodes[moved[id]].args[i] = moved[node.args[i]];
   }
   for (NodeId output : outputs) part.outputs.push_back(moved[output]);
   return part;

@@ -5,9 +5,8 @@
 
 namespace elemwise {
 
-// `outputs` are distinct steps. An input node that reads operand i of `whole` reads operand
-// `operands[i]` in the result. A float32 step whose only use is a cast to a half takes that cast
+// `outputs` are distinct steps. A float32 step whose only use is a cast to a half takes that cast
 // over.
-Program extract(const Program& whole, const SmallVector<NodeId>& outputs, const int* operands);
+Program extract(const Program& whole, const SmallVector<NodeId>& outputs);
 
 }  // namespace elemwise

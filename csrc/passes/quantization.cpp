@@ -18,24 +18,24 @@ NodeId reciprocal(NodeId scale, Converter& to) {
   return to.program.constant(Number(double{1 / rounded}), kFloat32);
 }
 
-NodeId whole(Node step, Converter& to) {
-  step.args[1] = to.argument(step.op, step.args[1], kFloat32);
-  step.args[2] = to.argument(step.op, step.args[2], DType::kInt32);
-  return to.program.append(step);
+NodeId whole(Op op, DType type, DType dtype, const NodeId (&args)[3], Converter& to) {
+  const NodeId scale = to.argument(op, args[1], kFloat32),
+               zero_point = to.argument(op, args[2], DType::kInt32);
+  return to.program.step(op, type, dtype, {args[0], scale, zero_point});
 }
 
 }  // namespace
 
-NodeId expand_quantize(const Node& step, Converter& to) {
-  const auto [real, scale, zero_point] = step.args;
+NodeId expand_quantize(const Node& step, const NodeId (&args)[3], Converter& to) {
+  const auto [real, scale, zero_point] = args;
   const ZeroPoint size = to.target.classify(to.program.nodes[zero_point]);
   const DType exact = exact_type(step.dtype, size);
   const NodeId inverse = reciprocal(scale, to);
   if (to.target.keeps_whole(step.op, step.dtype, size)) {
     const NodeId x = to.argument(Op::quantize_by, real, kFloat32);
-    return whole(
-        {step.kind, step.dtype, 0, 0, Op::quantize_by, exact, {x, inverse, zero_point}, step.range},
-        to);
+    const NodeId id = whole(Op::quantize_by, exact, step.dtype, {x, inverse, zero_point}, to);
+    to.program.nodes[id].range = step.range;
+    return id;
   }
   const Op round = step.range.ties_away ? Op::product_away : Op::product_even;
   const auto bound = [&](int64_t value) { return to.program.constant(Number(value), exact); };
@@ -45,11 +45,12 @@ NodeId expand_quantize(const Node& step, Converter& to) {
   return to.step(Op::cast, step.dtype, step.dtype, {level});
 }
 
-NodeId expand_dequantize(const Node& step, Converter& to) {
-  const auto [q, scale, zero_point] = step.args;
+NodeId expand_dequantize(const Node& step, const NodeId (&args)[3], Converter& to) {
+  const auto [q, scale, zero_point] = args;
   const DType stored = to.program.nodes[q].dtype;
   const ZeroPoint size = to.target.classify(to.program.nodes[zero_point]);
-  if (to.target.keeps_whole(step.op, stored, size)) return whole(step, to);
+  if (to.target.keeps_whole(step.op, stored, size))
+    return whole(step.op, step.type, step.dtype, args, to);
   const DType exact = exact_type(stored, size);
   const NodeId level =
       size == ZeroPoint::kZero ? q : to.step(Op::sub, exact, exact, {q, zero_point});

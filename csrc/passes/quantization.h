@@ -5,9 +5,10 @@
 
 namespace elemwise {
 
-// A step that the target keeps whole gets a float32 scale and an int32 zero point. Quantizing then
-// becomes `quantize_by`, which takes the scale's reciprocal.
-NodeId expand_quantize(const Node& step, Converter& to);
-NodeId expand_dequantize(const Node& step, Converter& to);
+// `args` are the step's arguments in the new program. A step that the target keeps whole gets a
+// float32 scale and an int32 zero point. Quantizing then becomes `quantize_by`, which takes the
+// scale's reciprocal.
+NodeId expand_quantize(const Node& step, const NodeId (&args)[3], Converter& to);
+NodeId expand_dequantize(const Node& step, const NodeId (&args)[3], Converter& to);
 
 }  // namespace elemwise

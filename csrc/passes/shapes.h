@@ -8,7 +8,8 @@
 
 namespace elemwise {
 
-// For each value of a script, a bit for each input that it is computed from.
+// For each value of a script, a bit for each input that it is computed from. Throws
+// std::invalid_argument for an update whose result would lack some of those.
 std::vector<uint32_t> sources_of(const Script& script);
 
 // For each node, a bit for each dimension of the loop along which it is not constant.

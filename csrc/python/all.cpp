@@ -5,3 +5,4 @@
 #include "python/recorder.cpp"
 #include "python/scripts.cpp"
 #include "python/short_cut.cpp"
+#include "python/watches.cpp"

@@ -14,6 +14,19 @@ void bind_short_cuts(py::module_& module);
 void bind_recorder(py::module_& module);
 void bind_planner(py::module_& module);
 void bind_scripts(py::module_& module);
+void bind_watches(py::module_& module);
+
+// Binds a function of the C API, which spares a small call pybind11's handling of arguments.
+template <auto kFunction>
+void bind(py::module_& module, const char* name, int flags, py::handle self = py::none()) {
+  static PyMethodDef definition{
+      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kFunction)), flags, nullptr};
+  module.attr(name) = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
+}
+
+inline c10::ArrayRef<PyObject*> items_of(PyObject* tuple) {
+  return {PySequence_Fast_ITEMS(tuple), size_t(PyTuple_GET_SIZE(tuple))};
+}
 
 // Calls the Python function that gives a result its history, and returns what that does.
 py::object record(py::handle name, py::handle arguments, int64_t weak, py::handle result,

@@ -31,6 +31,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::list table;
   for (const Signature& signature : signatures()) table.append(describe(signature));
   module.attr("table") = table;
+  py::list statements;
+  for (const Signature& signature : statement_signatures()) statements.append(describe(signature));
+  module.attr("statement_table") = statements;
   py::dict compute_types;
   for (int i = 0; i < kDTypeCount; ++i)
     compute_types[to_python(to_torch(DType(i)))] = to_python(to_torch(compute_type(DType(i))));
@@ -40,6 +43,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_recorder(module);
   bind_planner(module);
   bind_scripts(module);
+  bind_watches(module);
   module.def("instruction_set", cpu_instruction_set);
   // Runners travel as addresses, since they come from other libraries.
   module.attr("cpu_runner") = reinterpret_cast<uintptr_t>(&cpu_runner());

@@ -51,8 +51,7 @@ std::vector<at::Tensor> run_fused(at::TensorList inputs, std::string_view progra
 // `shapes` are those of the tensors whose gradients are at `sources`. Gives nothing unless the
 // outputs are plain values that nobody watches or differentiates.
 variable_list run_fused_and_sum(at::TensorList inputs, std::string_view program, int64_t weak,
-                                c10::ArrayRef<c10::IValue> sources,
-                                c10::ArrayRef<c10::IValue> shapes) {
+                                c10::IntArrayRef sources, c10::IntArrayRef shapes) {
   if (!is_unobserved()) return {};
   GradientNeeds needs;
   for (const at::Tensor& input : inputs) {
@@ -61,13 +60,13 @@ variable_list run_fused_and_sum(at::TensorList inputs, std::string_view program,
   }
   FusedCall fused(program, inputs.size());
   fused.add_inputs(inputs, weak);
-  std::vector<at::DimVector> wanted(sources.size());
-  for (size_t i = 0; i < sources.size(); ++i) {
-    if (sources[i].toInt() < 0) continue;
-    wanted[i] = shapes[i].toDimVector();
-    std::optional<c10::IntArrayRef>& shape = fused.destinations[sources[i].toInt()].summed_to;
-    if (shape && !shape->equals(wanted[i])) return {};  // one output serves both
-    shape = wanted[i];
+  for (const int64_t source : sources) {
+    const c10::IntArrayRef wanted = shapes.slice(1, shapes[0]);
+    shapes = shapes.slice(1 + wanted.size());
+    if (source < 0) continue;
+    std::optional<c10::IntArrayRef>& shape = fused.destinations[source].summed_to;
+    if (shape && !shape->equals(wanted)) return {};  // one output serves both
+    shape = wanted;
   }
   fused.run();
   return fused.take_results();
@@ -75,60 +74,74 @@ variable_list run_fused_and_sum(at::TensorList inputs, std::string_view program,
 
 }  // namespace
 
+// Compiled autograd takes only strings, lists of integers and single tensors as saved data.
 struct Elementwise : torch::autograd::Function<Elementwise> {
+  static constexpr bool is_traceable = true;
+
   static at::Tensor forward(AutogradContext* ctx, at::TensorList tensors, const Forward* call) {
+    const auto& plan = call->plan.toTupleRef().elements();
     variable_list saved;
-    std::vector<c10::IValue> numbers;  // None where a tensor is saved
-    for (const c10::IValue& place : call->plan.toTupleRef().elements()[1].toListRef()) {
+    size_t position = 0;
+    for (const c10::IValue& place : plan[1].toListRef()) {
       const size_t i = place.toInt();
       const auto number =
           i < call->inputs.size() ? number_operand("", call->inputs[i]) : std::nullopt;
-      numbers.push_back(number ? c10::IValue(boxed(*number)) : c10::IValue());
-      if (number) continue;
-      saved.push_back(i < call->inputs.size() ? THPVariable_Unpack(call->inputs[i]) : call->result);
+      if (number) {
+        ctx->saved_data[std::to_string(position)] = boxed(*number);
+      } else {
+        saved.push_back(i < call->inputs.size() ? THPVariable_Unpack(call->inputs[i])
+                                                : call->result);
+      }
+      ++position;
     }
     ctx->set_materialize_grads(false);
     ctx->save_for_backward(std::move(saved));
-    ctx->saved_data["plan"] = call->plan;
-    ctx->saved_data["numbers"] = c10::ivalue::Tuple::create(std::move(numbers));
+    ctx->saved_data["program"] = plan[0];
+    ctx->saved_data["reads"] = plan[2];
+    ctx->saved_data["sources"] = plan[3];
     const auto is_broadcast = [&](const at::Tensor& x) {
       return x.requires_grad() && x.numel() != call->result.numel();
     };
-    std::vector<c10::IValue> shapes;
     if (std::any_of(tensors.begin(), tensors.end(), is_broadcast)) {
-      for (const at::Tensor& x : tensors) shapes.emplace_back(x.sizes());
+      std::vector<int64_t> shapes;  // each rank, followed by its sizes
+      for (const at::Tensor& x : tensors) {
+        shapes.push_back(x.dim());
+        shapes.insert(shapes.end(), x.sizes().begin(), x.sizes().end());
+      }
+      ctx->saved_data["shapes"] = shapes;
     }
-    ctx->saved_data["shapes"] = c10::ivalue::Tuple::create(std::move(shapes));
     return call->result;
   }
 
   // The engine sums each gradient that still needs it, and then rounds it.
   static variable_list backward(AutogradContext* ctx, const variable_list& gradients) {
     const at::Tensor& gradient = gradients[0];
-    const auto& plan = ctx->saved_data["plan"].toTupleRef().elements();
-    const auto& numbers = ctx->saved_data["numbers"].toTupleRef().elements();
-    const c10::ArrayRef<c10::IValue> reads = plan[2].toListRef(), sources = plan[3].toListRef();
+    auto& data = ctx->saved_data;
+    const at::DimVector reads = data["reads"].toDimVector(),
+                        sources = data["sources"].toDimVector();
     variable_list found(sources.size() + 1);
     if (!gradient.defined()) return found;
 
     variable_list known = ctx->get_saved_variables(), inputs;
-    for (size_t i = 0; i < numbers.size(); ++i) {
-      if (!numbers[i].isNone()) known.insert(known.begin() + i, numbers[i].toTensor());
+    uint64_t numbers = 0;
+    for (size_t i = 0; i <= known.size(); ++i) {
+      const auto number = data.find(std::to_string(i));
+      if (number == data.end()) continue;
+      known.insert(known.begin() + i, number->second.toTensor());
+      numbers |= uint64_t{1} << i;
     }
     int64_t weak = 0;
-    for (const c10::IValue& read : reads) {
-      const int64_t i = read.toInt();
-      weak |= int64_t{i != kGradient && !numbers[i].isNone()} << inputs.size();
+    for (const int64_t i : reads) {
+      weak |= int64_t{i != kGradient && (numbers >> i & 1)} << inputs.size();
       inputs.push_back(i == kGradient ? gradient : known[i]);
     }
-    const std::string& program = plan[0].toStringRef();
-    const auto& shapes = ctx->saved_data["shapes"].toTupleRef().elements();
+    const std::string program = data["program"].toStringRef();
     variable_list outputs;
-    if (!reads.empty() && !shapes.empty())
-      outputs = run_fused_and_sum(inputs, program, weak, sources, shapes);
+    if (!reads.empty() && data.count("shapes"))
+      outputs = run_fused_and_sum(inputs, program, weak, sources, data["shapes"].toIntVector());
     if (!reads.empty() && outputs.empty()) outputs = run_fused(inputs, program, weak);
     for (size_t i = 0; i < sources.size(); ++i) {
-      const int64_t source = sources[i].toInt();
+      const int64_t source = sources[i];
       if (source == kNothing) continue;
       found[i] = source == kGradient ? gradient
                  : source == kZeros  ? at::zeros_like(gradient)

@@ -42,7 +42,7 @@ py::tuple describe(const Script& script, const Script::Statement& statement) {
   return py::make_tuple(statement.signature->name, py::tuple(operands), options);
 }
 
-// (input count, [(op, operands, options)], outputs, a mask of inputs for each value)
+// (input count, [(op, operands, options)], outputs, a mask of inputs for each value, version)
 py::tuple parse(std::string_view text) {
   const std::shared_ptr<const ParsedText> found = parsed(text);
   const Script* const script = &found->script;
@@ -50,7 +50,7 @@ py::tuple parse(std::string_view text) {
   for (const Script::Statement& statement : script->statements)
     statements.append(describe(*script, statement));
   for (int output : script->outputs) outputs.append(name_of_value(*script, output));
-  return py::make_tuple(script->input_count, statements, outputs, found->sources);
+  return py::make_tuple(script->input_count, statements, outputs, found->sources, script->version);
 }
 
 // Each input is a number, or (dtype, has dimensions, is a number). Gives (compute type, dtype) for
@@ -81,10 +81,9 @@ py::list infer_types(std::string_view text, const py::sequence& inputs) {
 void bind_scripts(py::module_& module) {
   module.def("parse", torch::wrap_pybind_function(parse));
   module.def("infer_types", torch::wrap_pybind_function(infer_types));
-  module.attr("version") = Script::kVersion;
   module.attr("max_inputs") = Script::kMaxInputs;
   module.attr("max_outputs") = Script::kMaxOutputs;
-  module.attr("max_ops") = Script::kMaxStatements;
+  module.attr("max_ops") = Script::kMaxStatements[0];
 }
 
 }  // namespace elemwise

@@ -1,6 +1,5 @@
-// The way past the dispatcher for plain calls. It is on the C API to spare small calls pybind11's
-// argument handling. Anything unusual gives NotImplemented, and the general path then handles or
-// reports it.
+// The way past the dispatcher for plain calls. Anything unusual gives NotImplemented, and the
+// general path then handles or reports it.
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -90,10 +89,6 @@ py::object wrap(at::TensorBase&& tensor) {
   return py::reinterpret_steal<py::object>(object);
 }
 
-c10::ArrayRef<PyObject*> items_of(PyObject* tuple) {
-  return {PySequence_Fast_ITEMS(tuple), size_t(PyTuple_GET_SIZE(tuple))};
-}
-
 // call(name, out, arguments). `indices` maps names to signatures.
 PyObject* call_directly(PyObject* indices, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
@@ -162,14 +157,6 @@ PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count
   END_HANDLE_TH_ERRORS
 }
 
-template <auto kFunction>
-void bind(py::module_& module, const char* name, py::handle self) {
-  static PyMethodDef definition{
-      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kFunction)), METH_FASTCALL,
-      nullptr};
-  module.attr(name) = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
-}
-
 }  // namespace
 
 std::optional<Operand> number_operand(const char* name, PyObject* object) {
@@ -185,8 +172,8 @@ std::optional<Operand> number_operand(const char* name, PyObject* object) {
 void bind_short_cuts(py::module_& module) {
   py::dict indices;
   for (const Signature& signature : signatures()) indices[py::str(signature.name)] = indices.size();
-  bind<call_directly>(module, "call", indices);
-  bind<call_fused_directly>(module, "call_fused", py::none());
+  bind<call_directly>(module, "call", METH_FASTCALL, indices);
+  bind<call_fused_directly>(module, "call_fused", METH_FASTCALL);
 }
 
 }  // namespace elemwise

@@ -9,6 +9,7 @@ struct Builder {
   Program program;
   Inputs inputs;  // input nodes hold positions among these
   StrideRule rule = StrideRule::kTensorsOnly;
+  bool is_script = false;  // and so may have steps that an output does not need
 
   NodeId node(const Operand& operand, DType constant_dtype) {
     if (operand.is_by_value()) return program.constant(operand.value, constant_dtype);

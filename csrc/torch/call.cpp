@@ -24,6 +24,11 @@ DType Call::checked_dtype(c10::ScalarType type, const char* what) const {
                     c10::getDtypeNames(type).first, ", which is not supported");
 }
 
+void Call::check_storage(const char* name, const at::TensorBase& tensor) const {
+  ELEMWISE_CHECK(tensor.is_meta() || tensor.numel() == 0 || tensor.storage().data() != nullptr,
+                 *this, name, " has elements, but its storage was freed");
+}
+
 DType Call::check_tensor(const char* name, const at::TensorBase& tensor) const {
   ELEMWISE_CHECK_AS(TypeError, tensor.defined(), *this, name,
                     " must be a tensor or a number, not None");
@@ -33,8 +38,7 @@ DType Call::check_tensor(const char* name, const at::TensorBase& tensor) const {
                     tensor.is_mkldnn() ? "an mkldnn" : "a sparse", " tensor (", tensor.layout(),
                     "), which is not supported; call to_dense() first");
   const DType dtype = checked_dtype(tensor.scalar_type(), name);
-  ELEMWISE_CHECK(tensor.is_meta() || tensor.numel() == 0 || tensor.storage().data() != nullptr,
-                 *this, name, " has elements, but its storage was freed");
+  check_storage(name, tensor);
   return dtype;
 }
 
@@ -53,6 +57,7 @@ Operand Call::operand_of(const char* name, const at::TensorBase& tensor, bool is
       tensor.defined() && tensor.is_cpu() && !tensor.is_nested() && tensor.dim() == 0;
   if (by_value && is_number && tensor.scalar_type() == c10::kUInt64) {
     // How an integer number past int64 is boxed.
+    check_storage(name, tensor);
     return Operand::number(name, Number(*static_cast<const uint64_t*>(tensor.const_data_ptr())),
                            DType::kInt64);
   }

@@ -42,12 +42,15 @@ struct Call : Options {
   const Operand* end() const { return operands + operand_count; }
 
   const Signature& signature;
-  Operand operands[Signature::kMaxOperands];
+  union {  // so that a small call need not initialise them all
+    Operand operands[Signature::kMaxOperands];
+  };
   int operand_count = 0;
   const at::TensorBase* out = nullptr;
   c10::Device device = c10::kCPU;
 
  private:
+  void check_storage(const char* name, const at::TensorBase& tensor) const;
   DType check_tensor(const char* name, const at::TensorBase& tensor) const;
   void join_device(const char* name, const at::TensorBase& tensor);
 

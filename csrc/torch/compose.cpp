@@ -5,8 +5,33 @@
 #include "torch/run.h"
 
 namespace elemwise {
+namespace {
+
+// Makes a statement's call that of the public op which computes it. For one that computes nothing,
+// it gives the operand whose values are the result.
+const Operand* reduce_to_public_op(Call& call) {
+  using Kind = Signature::Kind;
+  const Kind kind = call.signature.kind;
+  Operand* const operands = call.operands;
+  if (kind < Kind::kAddMul) return nullptr;
+  if (kind == Kind::kAddMul) {
+    std::rotate(operands, operands + 1, operands + 3);
+    return nullptr;
+  }
+  for (const Operand& operand : call)
+    ELEMWISE_CHECK_AS(TypeError, !operand.is_number, call, operand.name, " must not be a number");
+  if (kind >= Kind::kDetach || (kind == Kind::kRounded && !is_half(operands[0].dtype)))
+    return operands;
+  call.dtype = operands[0].dtype;
+  operands[0] = operands[call.operand_count - 1];
+  call.operand_count = 1;
+  return nullptr;
+}
+
+}  // namespace
 
 Composition::Composition(const Script& script, c10::ArrayRef<Operand> inputs) {
+  builder.is_script = true;
   for (Operand input : inputs) {
     if (input.tensor != nullptr) {
       input.node = builder.node(input, input.dtype);
@@ -25,7 +50,7 @@ Composition::Value Composition::apply(const Script::Statement& statement) {
   Value value{{"result", nullptr, {}}, {}};
   Operand& result = value.operand;
   for (const Script::Argument& argument : statement.operands) {
-    Operand& operand = call.operands[call.operand_count];
+    Operand& operand = call.operands[call.operand_count] = {};
     const char* const name = call.signature.parameters[call.operand_count++].name;
     if (argument.kind == Kind::kNumber) {
       operand = Operand::number(name, argument.number, argument.dtype);
@@ -35,6 +60,7 @@ Composition::Value Composition::apply(const Script::Statement& statement) {
       result.has_dims |= operand.has_dims;
     }
   }
+  if (const Operand* same = reduce_to_public_op(call)) return {*same, compute_type(same->dtype)};
   const NodeId id = build(call, builder);
   Node& step = builder.program.nodes[id];
   result.dtype = step.dtype;
@@ -65,7 +91,7 @@ Number Composition::evaluate(const Call& call, NodeId step) const {
     loop.simplify();
     SmallVector<NodeId> outputs;
     outputs.push_back(step);
-    run_checked(call, c10::kCPU, extract(builder.program, outputs, nullptr), loop);
+    run_checked(call, c10::kCPU, extract(builder.program, outputs), loop);
   }
   return Number::load(&element, node.dtype);
 }

@@ -23,6 +23,7 @@ const cpu::KernelSet& cpu_kernels() {
 template <class Job>
 bool run_on_pool(const Job& job, std::ostream* plan) {
   if (plan != nullptr) job.print(*plan);
+  if (job.task_count() <= job.grain()) return job.run(0, job.task_count());
   std::atomic<bool> ok{true};
   at::parallel_for(0, job.task_count(), job.grain(), [&](int64_t begin, int64_t end) {
     if (!job.run(begin, end)) ok.store(false, std::memory_order_relaxed);
@@ -32,7 +33,9 @@ bool run_on_pool(const Job& job, std::ostream* plan) {
 
 class CpuRunner final : public Runner {
   bool run(const Program& program, const Loop& loop, std::ostream* plan) const override {
-    return run_on_pool(cpu::ProgramJob(program, loop, cpu_kernels(), at::get_num_threads()), plan);
+    // Asking costs a small call more than it can gain.
+    const int threads = loop.element_count() <= cpu::kFewestForAThread ? 1 : at::get_num_threads();
+    return run_on_pool(cpu::ProgramJob(program, loop, cpu_kernels(), threads), plan);
   }
 
   void run(const Triangle& triangle, std::ostream* plan) const override {

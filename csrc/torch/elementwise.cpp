@@ -107,8 +107,7 @@ NodeId build_elementwise(const Call& call, Builder& builder) {
   if (step.op == Op::clamp) drop_absent_bounds(call, step);
   choose_types(call, step);
 
-  Node node{Node::Kind::kStep, step.dtype, 0, 0, step.op, step.type};
-  NodeId* arg = node.args;
+  NodeId args[3] = {}, *arg = args;
   if (step.op == Op::cast) builder.rule = StrideRule::kCopy;
   for (const Operand& operand : step.operands) {
     check_operand(call, step, operand);
@@ -116,7 +115,7 @@ NodeId build_elementwise(const Call& call, Builder& builder) {
     if (operand.is_by_value() && counts_as_scalar_operand(call, operand))
       builder.rule = StrideRule::kBesideScalar;
   }
-  return builder.program.append(node);
+  return builder.program.step(step.op, step.type, step.dtype, {args[0], args[1], args[2]});
 }
 
 }  // namespace elemwise

@@ -16,7 +16,7 @@ c10::Device device_of(const Destination& destination) {
 }
 
 // Runs the outputs that have the shape of output `first`, and gives a bit for each.
-uint32_t run_pass(const Call& call, const Builder& work, Destination* destinations, size_t first) {
+uint32_t run_pass(const Call& call, Builder& work, Destination* destinations, size_t first) {
   const Destination& leader = destinations[first];
   const c10::IntArrayRef shape = leader.shape;
   const c10::Device device = device_of(leader);
@@ -24,22 +24,23 @@ uint32_t run_pass(const Call& call, const Builder& work, Destination* destinatio
   start_loop(loop, shape);
   SmallVector<NodeId> outputs;
   Summation summation;
-  uint32_t done = 0, sources = 0;
+  uint32_t done = 0;
   for (size_t i = first; i < work.program.outputs.size(); ++i) {
     Destination& next = destinations[i];
     if (i != first && (next.shape != leader.shape || device_of(next) != device)) continue;
     done |= 1 << i;
-    sources |= next.sources;
     outputs.push_back(work.program.outputs[i]);
     next.summed_to ? summation.add(next, leader.strides, loop)
                    : add_operand(loop, shape, {"out", next.tensor});
   }
-  int operands[kMaxOperands];
-  for (size_t i = 0; i < work.inputs.size(); ++i) {
-    operands[i] = loop.operand_count;
-    if (sources >> i & 1) add_operand(loop, shape, work.inputs[i]);
+  // A single op's program is one pass as it stands, and a small call cannot afford a copy.
+  Program part = work.is_script ? extract(work.program, outputs) : Program();
+  Program& program = work.is_script ? part : work.program;
+  for (Node& node : program.nodes) {
+    if (node.kind != Node::Kind::kInput) continue;
+    add_operand(loop, shape, work.inputs[node.operand]);
+    node.operand = loop.operand_count - 1;
   }
-  Program program = extract(work.program, outputs, operands);
   if (summation.is_empty()) {
     loop.simplify();
     run_checked(call, device, program, loop);
@@ -58,7 +59,9 @@ void execute(const Call& call, Builder& work, Destination* destinations) {
   uint32_t given = 0;
   for (size_t i = 0; i < count; ++i) {
     Destination& next = destinations[i];
-    const Inputs sources = selected(work.inputs, next.sources);
+    const bool reads_all = next.sources + 1 == 1u << work.inputs.size();
+    const Inputs some = reads_all ? Inputs() : selected(work.inputs, next.sources);
+    const Inputs& sources = reads_all ? work.inputs : some;
     next.shape = broadcast_shape(call, sources);
     given |= uint32_t{next.tensor.defined()} << i;
     if (next.strides.empty() && !next.tensor.defined())

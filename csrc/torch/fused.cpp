@@ -5,6 +5,7 @@
 #include "passes/shapes.h"
 #include "torch/compose.h"
 #include "torch/execute.h"
+#include "torch/follow_strides.h"
 
 namespace elemwise {
 namespace {
@@ -82,12 +83,30 @@ std::vector<at::Tensor> FusedCall::take_results() {
   return results;
 }
 
+// An update may not broadcast the value that it replaces, as an in-place op may not.
+void FusedCall::check_updates(const Inputs& tensors) const {
+  int value = script().input_count;
+  for (const Script::Statement& statement : script().statements) {
+    const int result = value++, old = statement.operands[0].value;
+    if (statement.signature->kind != Signature::Kind::kUpdate) continue;
+    if (parsed_->sources[old] == parsed_->sources[result]) continue;
+    const at::DimVector before = broadcast_shape(call, selected(tensors, tensors_behind(old))),
+                        after = broadcast_shape(call, selected(tensors, tensors_behind(result)));
+    ELEMWISE_CHECK(before == after, call, "an update would broadcast a value of shape ", before,
+                   " to ", after);
+  }
+}
+
 void FusedCall::run() {
   Composition values(script(), inputs);
   values.builder.rule = StrideRule::kTensorsOnly;
   for (size_t i = 0; i < destinations.size(); ++i) {
     values.add_output(script().outputs[i]);
     destinations[i].sources = tensors_behind(script().outputs[i]);
+  }
+  if (script().version >= 2) {
+    check_updates(values.builder.inputs);
+    follow_strides(call, script(), inputs, destinations.data());
   }
   execute(call, values.builder, destinations.data());
 }

@@ -37,6 +37,7 @@ class FusedCall {
 
  private:
   uint32_t tensors_behind(int value) const;
+  void check_updates(const Inputs& tensors) const;
 
   std::shared_ptr<const ParsedText> parsed_;
 };

@@ -68,6 +68,10 @@ at::DimVector contiguous_strides(c10::IntArrayRef shape) {
   return dense_strides(shape, natural_order(shape.size()));
 }
 
+at::DimVector channels_last_strides(c10::IntArrayRef shape) {
+  return dense_strides(shape, {2, 0, 1, 3});
+}
+
 at::DimVector result_strides(c10::IntArrayRef shape, c10::ArrayRef<Input> inputs, StrideRule rule) {
   const auto all = [&](auto test) { return std::all_of(inputs.begin(), inputs.end(), test); };
   if (rule == StrideRule::kCopy && inputs[0].tensor->is_non_overlapping_and_dense()) {
@@ -79,7 +83,7 @@ at::DimVector result_strides(c10::IntArrayRef shape, c10::ArrayRef<Input> inputs
     if (all([](const Input& in) {
           return in.tensor->is_contiguous(c10::MemoryFormat::ChannelsLast);
         })) {
-      return dense_strides(shape, {2, 0, 1, 3});
+      return channels_last_strides(shape);
     }
     if (inputs[0].tensor->is_non_overlapping_and_dense() &&
         all([&](const Input& in) { return in.strides == inputs[0].strides; })) {

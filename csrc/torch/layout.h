@@ -43,6 +43,7 @@ enum class StrideRule { kTensorsOnly, kBesideScalar, kCopy };
 
 at::DimVector result_strides(c10::IntArrayRef shape, c10::ArrayRef<Input> inputs, StrideRule rule);
 at::DimVector contiguous_strides(c10::IntArrayRef shape);
+at::DimVector channels_last_strides(c10::IntArrayRef shape);
 
 // Begins a loop over a shape that is not empty.
 void start_loop(Loop& loop, c10::IntArrayRef shape);

@@ -8,8 +8,8 @@
 namespace elemwise {
 
 NodeId build(const Call& call, Builder& builder) {
-  return call.signature.kind == Signature::Kind::kElementwise ? build_elementwise(call, builder)
-                                                              : build_quantized(call, builder);
+  return call.signature.is_quantized() ? build_quantized(call, builder)
+                                       : build_elementwise(call, builder);
 }
 
 at::TensorBase run(const Call& call) {

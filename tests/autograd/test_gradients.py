@@ -303,3 +303,23 @@ def test_meta_tensors():
     x = torch.empty(2, 3, device="meta", requires_grad=True)
     te.tril(te.mul_add(te.gelu(x), 2, x[0])).sum().backward()
     assert (x.grad.shape, x.grad.device.type) == (x.shape, "meta")
+
+
+def test_an_observer_may_change_a_scale_before_the_backward_pass():
+    x, scale = (
+        torch.tensor([1.0, 20.0], requires_grad=True),
+        torch.tensor([0.1], requires_grad=True),
+    )
+    zero_point = torch.zeros(1, dtype=torch.int32)
+    expected = torch.autograd.grad(te.fake_quantize(x, scale, zero_point).sum(), (x, scale))
+    result = te.fake_quantize(x, scale, zero_point)
+    with torch.no_grad():
+        scale.mul_(10), zero_point.add_(5)
+    assert expected[0].tolist() == [1, 0]
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), (x, scale)), expected)
+
+
+def test_out_refuses_a_tangent():
+    x = torch.ones(2)
+    with pytest.raises(RuntimeError, match="but one of the arguments has a tangent"):
+        torch.func.jvp(lambda a: te.exp(a, out=torch.empty(2)), (x,), (x,))

@@ -1,9 +1,8 @@
-"""Tracing: what a fused function may contain, when it is traced, and what it refuses."""
+"""What a fused function may contain, and how it is called."""
 
 import copy
 import functools
 import gc
-import math
 import pickle
 import weakref
 from collections import namedtuple
@@ -12,13 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import torch_elemwise as te
 from tests.support.checks import assert_same_bits
 from tests.support.spellings import SPELLINGS, Norm, x, y
-from torch_elemwise._fusion.function import MAX_TRACES
 
 
 @pytest.mark.parametrize("function", SPELLINGS)
@@ -40,36 +37,13 @@ def test_our_spellings():
     assert_same_bits(te.fuse(function)(x, y), function(x, y))
 
 
-def counted(function):
-    calls = []
-
-    def counting(*args, **kwargs):
-        calls.append(1)
-        return function(*args, **kwargs)
-
-    return te.fuse(counting), calls
-
-
-def test_one_trace_for_each_signature_of_dtypes():
-    fused, calls = counted(lambda a, s: a * s + 1)
-    for _ in range(2):
-        for a in (x, x[0], x.view(2, 3), x.half()):
-            for s in (1.5, -2.0, np.float32(0.5)):
-                assert_same_bits(fused(a, s), te.mul_add(a, s, 1))
-    assert len(calls) <= 4  # NumPy's numbers take the general way in
-    before = len(calls)
-    assert_same_bits(fused(x.int(), 3), x.int() * 3 + 1)
-    assert len(calls) == before + 1
-
-
 def test_arithmetic_on_numbers_is_pythons():
     def function(a, s, n):
         return a * (1 - s) + s**0.5 * (n // 2) - (-s) + (2**n > 9) * a + n / 3
 
-    fused, calls = counted(function)
-    for s, n in [(0.1, 3), (0.7, 70)]:
+    fused = te.fuse(function)
+    for s, n in [(0.1, 3), (0.7, 70), (np.float32(0.5), np.int64(2))]:
         assert_same_bits(fused(x, s, n), function(x, s, n))
-    assert len(calls) == 1
     assert fused(x.bfloat16(), 0.1, 3).dtype == torch.bfloat16
     assert te.fuse(lambda a, n: a * (n + 1))(x.char(), 2).dtype == torch.int8
 
@@ -126,36 +100,6 @@ def test_a_module_is_read_afresh(change):
     assert_same_bits(other(x), before)
 
 
-GAIN = torch.tensor([2.0])
-
-
-def test_rebound_variables_are_read_afresh_without_a_new_trace(monkeypatch):
-    bias, table = y, {"scales": [y]}
-    fused, calls = counted(lambda a: a * GAIN + bias * table["scales"][0])
-    assert fused(x).equal(x * 2 + y * y)
-    bias = x  # no longer the tensor in the table
-    assert fused(x).equal(x * 2 + x * y)
-    traces = len(calls)
-    monkeypatch.setitem(globals(), "GAIN", torch.tensor([5.0]))
-    bias, table["scales"][0] = y + 1, y + 2
-    assert fused(x).equal(x * 5 + (y + 1) * (y + 2))
-    assert len(calls) == traces
-
-
-def test_a_count_that_the_function_keeps_causes_no_retracing():
-    count = 0
-
-    @te.fuse
-    def function(a):
-        nonlocal count
-        count += 1
-        return a + 1
-
-    for a in (x, x.half()) * 3:
-        function(a)
-    assert count == 2
-
-
 def test_functional_call_partials_and_modules():
     module = Norm()
     module(x)
@@ -209,13 +153,6 @@ def test_printing_shows_the_program_with_common_parts_shared():
     ]
 
 
-def test_the_cache_is_bounded():
-    fused = te.fuse(lambda a, name: a + len(name))
-    for length in range(MAX_TRACES + 20):
-        assert fused(x, "n" * length).equal(x + length)
-    assert str(fused).count("version 1") == MAX_TRACES
-
-
 def test_concurrent_threads():
     fused = te.fuse(lambda a, s, tag: (a * s).relu() + len(tag))
     matrix = torch.randn(200, 200)
@@ -235,75 +172,3 @@ def test_only_the_outputs_are_allocated():
         results = fused(a)
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert allocated == sum(result.nbytes for result in results)
-
-
-def overwrite(a, b):
-    a += b
-    return a
-
-
-REFUSALS = [
-    (lambda a, b: a.sum(), "Tensor.sum"),
-    (lambda a, b: torch.cumsum(a, 0), "cumsum"),
-    (lambda a, b: F.softmax(a, 0), "softmax"),
-    (lambda a, b: a @ b, "matmul"),
-    (lambda a, b: a[0], "getitem"),
-    (lambda a, b: a * a.shape[0], "Tensor.shape"),
-    (lambda a, b: a * y.shape[0], "Tensor.shape"),
-    (lambda a, b: a * y.mean(), "mean"),
-    (lambda a, b: a * y[0].item(), "getitem"),
-    (lambda a, b: a + torch.rand(6), "rand"),
-    (lambda a, b: torch.max(a), "max: it is a reduction"),
-    (lambda a, b: torch.round(a, decimals=1), "round.*decimals"),
-    (lambda a, b: a.int() & b.int(), "only on bool"),
-    (lambda a, b: a.to("meta"), "only the dtype"),
-    (lambda a, b: te.tril(a), "tril"),
-    (lambda a, b: te.add(a, b, out=y), "add with out="),
-    (lambda a, b: te.add(y, 1, out=y), "add with out="),
-    (lambda a, b: y.add_(a), "add_.*in place"),
-    (overwrite, "iadd.*in place"),
-]
-
-
-@pytest.mark.parametrize(("function", "message"), REFUSALS)
-def test_what_cannot_be_fused_is_named(function, message):
-    with pytest.raises(NotImplementedError, match=f"te.fuse cannot fuse .*{message}"):
-        te.fuse(function)(x, y)
-    assert not torch.overrides.has_torch_function((x,))  # the trace has ended
-
-
-@pytest.mark.parametrize(
-    ("function", "error", "message"),
-    [
-        (lambda a, s: a if a > 0 else -a, RuntimeError, "cannot branch"),
-        (lambda a, s: a if s > 0 else -a, RuntimeError, "cannot branch"),
-        (lambda a, s: a * max(s, 1), RuntimeError, "cannot branch"),
-        (lambda a, s: a * math.sqrt(s), RuntimeError, "into a Python number"),
-        (lambda a, s: s, TypeError, "must return a tensor.*not Number"),
-        (lambda a, s: (), TypeError, "must return a tensor"),
-        (lambda a, s: te.add(a, "1"), TypeError, "y must be a tensor or a number"),
-        (lambda a, s: te.cast(a, "half"), TypeError, "dtype must be dtype"),
-        (lambda a, s: te.quantize(a, s, rounding="up"), ValueError, "rounding"),
-        (lambda a, s: te.quantize(a, -s), RuntimeError, "scale is -2"),
-        (lambda a, s: (a > 0) - a, NotImplementedError, "elemwise.sub: x is bool"),
-        (lambda a, s: a + GAIN_OF_TWO, RuntimeError, r"\[6\] and x1 of shape \[2\]"),
-        (lambda a, s: [a + i for i in range(9)], ValueError, "9 outputs, and the limit is 8"),
-        (lambda a, s: sum(a * (s + i) for i in range(16)), ValueError, "17 inputs"),
-        (lambda a, s: sum([a] * 513), ValueError, "513 ops"),
-    ],
-)
-def test_errors(function, error, message):
-    with pytest.raises(error, match=message):
-        te.fuse(function)(x, 2.0)
-
-
-GAIN_OF_TWO = torch.ones(2)
-
-
-def test_a_traced_value_that_escapes():
-    kept = []
-    te.fuse(lambda a: kept.append(a) or a)(x)
-    with pytest.raises(RuntimeError, match="after its function had returned"):
-        torch.exp(kept[0])
-    with pytest.raises(RuntimeError, match="another function's trace"):
-        te.fuse(lambda a: a + kept[0])(x)

@@ -8,6 +8,7 @@ import torch
 
 import torch_elemwise as te
 from tests.support import native_build
+from tests.support.as_a_user import python
 from tests.support.checks import assert_same_bits
 from tests.support.fuse_graphs import random_expression
 from torch_elemwise._ir.program import Graph, parse
@@ -43,16 +44,59 @@ def test_numbers_survive_the_text(number):
         assert_same_bits(te.fuse(lambda a: a * number)(tensor), te.mul(tensor, number))
 
 
+VERSION_2 = """version 2 inputs x0, x1
+t0 = clamp_open(x0, -2, None) t1 = clamp_split(x1, t0, 1) t2 = add_mul(t1, x0, 3) t3 = rounded(t2)
+t4 = update(t0, t3) t5 = detach(t4) t6 = contiguous(t5) t7 = channels_last(t4) return t6, t7"""
+
+
+def test_the_statements_of_version_2():
+    a = torch.linspace(-3, 3, 24).view(1, 4, 3, 2).transpose(1, 3).requires_grad_()
+    b = torch.ones(4, dtype=torch.float64)
+    detached, linked = fused([a, b], VERSION_2)
+    expected = (b.clamp(a.clamp(min=-2), b) + a.double() * 3).float()
+    assert_same_bits(linked.detach(), expected.detach())
+    assert (detached.requires_grad, linked.requires_grad) == (False, True)
+    assert detached.is_contiguous()
+    assert linked.is_contiguous(memory_format=torch.channels_last)
+    with pytest.raises(RuntimeError, match=r"update would broadcast .*\[4\] to \[2, 4\]"):
+        fused([b, torch.ones(2, 4)], VERSION_2)
+    with pytest.raises(TypeError, match="x must not be a number"):
+        fused([1.5], "version 2 inputs x0 t0 = detach(x0) return t0")
+
+
+def test_version_1_keeps_its_strides():
+    text = "inputs x0, x1, x2 t0 = add(x0, x1) t1 = mul(t0, x2) return t1"
+    inputs = [torch.ones(3, 1), torch.ones(4), torch.ones(4, 3).t()]
+    assert [fused(inputs, f"version {i} {text}")[0].stride() for i in (1, 2)] == [(1, 3), (4, 1)]
+
+
+def test_a_long_program_runs_on_a_small_stack():
+    text = "version 2 inputs x0 t0 = sin(x0) "
+    text += " ".join(f"t{i + 1} = sin(t{i})" for i in range(2000)) + " return t2000"
+    code = f"""
+import sys, threading, torch, torch_elemwise
+threading.stack_size(128 << 10)
+call = lambda: print(*torch.ops.elemwise.fused([torch.zeros(2)], {text!r}))
+threading.Thread(target=call).start()
+"""
+    assert python("-c", code).stdout == "tensor([0., 0.])\n"
+
+
 def test_reading_and_writing_agree():
     for text in map(text_of, range(100)):
-        read, graph = parse(text), Graph()
+        read = parse(text)
+        graph = Graph(read.follows_strides)
         outputs = graph.inline(read, [graph.input() for _ in read.inputs])
         assert graph.write(outputs)[0] == text
 
 
 MALFORMED = [
     ("", "line 1 .*expected 'version', but found the end"),
-    ("version 2\ninputs x0\nreturn x0", "version 2 is unknown; this release reads version 1"),
+    ("version 3\ninputs x0\nreturn x0", "version 3 is unknown; this release reads versions 1 to 2"),
+    (program("t0 = detach(x0)", "return t0"), "an op that can be fused"),
+    ("version 2 inputs x0, x1 t0 = update(x0, x1) return t0", "must be computed from the old"),
+    ("version 2 inputs x0 t0 = update(x0, 1) return t0", "must be computed from the old"),
+    ("version 2 inputs x0 " + " ".join(f"t{i} = neg(x0)" for i in range(4097)), "than 4096 ops"),
     ("version one", "expected a version number"),
     (program("t0 = system(x0)", "return t0"), "line 3 .*an op that can be fused.*'system'"),
     (program("t0 = triu(x0, 0, 0)", "return t0"), "an op that can be fused"),
@@ -101,7 +145,7 @@ def test_fuzzing_under_sanitizers():
     flags = ["-Og", *native_build.SANITIZERS]
     fuzzer = native_build.build("fuzz-script", sources, flags=flags)
     count = os.environ.get("ELEMWISE_FUZZ_COUNT", "100000")
-    corpus = "\0".join(map(text_of, range(200))).encode()
+    corpus = "\0".join([*map(text_of, range(200)), *[VERSION_2] * 40]).encode()
     result = subprocess.run([fuzzer, "1", count], input=corpus, capture_output=True)
     assert result.returncode == 0, (result.stdout + result.stderr).decode(errors="replace")
     accepted, refused = map(int, result.stdout.split())

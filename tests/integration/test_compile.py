@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 import torch_elemwise as te
 from tests.support.checks import INF, NAN, assert_same_bits
+from tests.support.custom_gradients import Reversed, Rounded
 from tests.support.fuse_graphs import random_expression
 from tests.support.spellings import SPELLINGS, Norm, inverting, x, y
 
@@ -158,3 +160,102 @@ def test_special_values_hold_in_inductors_code():
     ):
         torch.testing.assert_close(result, expected, equal_nan=True)
         assert result[expected == 0].signbit().equal(expected[expected == 0].signbit())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "elemwise"])
+def test_a_fused_function_inside_checkpoint_and_cond(backend):
+    fused = te.fuse(lambda a: F.sigmoid(a) * y)
+
+    def function(a):
+        hidden = checkpoint(fused, a, use_reentrant=False)
+        return torch.cond(a.sum() > 0, fused, lambda b: b.cos(), (hidden,))
+
+    run, counter = compiled(function, backend)
+    for sign in (1, -1):
+        a = (x * sign).requires_grad_()
+        hidden = a.sigmoid() * y
+        results = run(a), hidden.sigmoid() * y if sign == 1 else hidden.cos()
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*[torch.autograd.grad(r.sum(), a) for r in results])
+    assert counter.graphs[0].print_readable(print_output=False).count("elemwise.fused") == 2
+
+
+def test_a_compiled_fused_function_keeps_its_meaning():
+    class Model(torch.nn.Module):
+        calls = 0
+
+        @te.fuse
+        def forward(self, a, b):
+            self.calls += 1
+            self.last = hidden = a * 2
+            alias = hidden.to(a.dtype)
+            alias += b if isinstance(b, torch.Tensor) else 0
+            return hidden * self.calls + (a.round() - a).detach()
+
+    module, plain = Model(), Model()
+    run, a = compiled(module)[0], x.clone().requires_grad_()
+    for _ in range(3):
+        results = run(a, y), Model.forward.__wrapped__(plain, a, y)
+        torch.testing.assert_close((results[0], module.last), (results[1], plain.last))
+        torch.testing.assert_close(*[torch.autograd.grad(r.sum(), a) for r in results])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda a: a.cumsum(0) * 2, "cumsum"),
+        (lambda a: Rounded.apply(a) * 2, "Rounded"),
+        (lambda a: Rounded.apply(a * 2), "Rounded"),
+        (lambda a: Reversed.apply(a * 2) * 3, "autograd.Function"),
+        (lambda a: F.elu_(a * 2) * 3, "elu_"),
+        (lambda a: a.detach().mul_(2), "an argument"),
+    ],
+)
+def test_a_refusal_under_the_compiler_names_its_cause(function, message):
+    fused, a = te.fuse(function), x.clone().requires_grad_()
+    with pytest.raises(NotImplementedError, match=message):
+        torch.compile(lambda b: fused(b) + 1, backend="aot_eager")(a)
+    assert a.equal(x)
+
+
+def test_a_graph_break_leaves_the_whole_function_to_eager_fusion():
+    def function(a):
+        hidden = a.exp()
+        torch._dynamo.graph_break()
+        return hidden * a
+
+    fused = te.fuse(function)
+    assert_same_bits(torch.compile(lambda a: fused(a) + 1, backend="eager")(x), te.exp(x) * x + 1)
+    assert "t1 = mul(t0, x0)" in str(fused)
+
+
+def test_export_keeps_none_of_the_unfused_ops():
+    module = te.fuse(torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Hardsigmoid(), torch.nn.Tanh()))
+    for strict in (False, True):
+        nodes = torch.export.export(module, (x,), strict=strict).graph.nodes
+        assert [str(n.target) for n in nodes if "." in str(n.target)] == ["elemwise.fused.default"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, w, s: te.mul(a, s),
+        lambda a, w, s: te.mul(a, w),
+        lambda a, w, s: te.tril(te.mul_add(a, w, s)),
+        lambda a, w, s: torch.ops.elemwise.mul.default(a, w) * s,
+        te.fuse(lambda a, w, s: (a * s).tanh() * w),
+        torch.compile(lambda a, w, s: F.gelu(a * s) * w, backend="elemwise"),
+    ],
+)
+def test_compiled_autograd(function):
+    def gradients(s):
+        a, w = x.view(2, 3).clone().requires_grad_(), y[:3].clone().requires_grad_()
+        return a, w, function(a, w, s).sum()
+
+    for s in (0.5, 1.5, 2.5):
+        *leaves, loss = gradients(s)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            loss.backward()
+        *expected, loss = gradients(s)
+        loss.backward()
+        torch.testing.assert_close([a.grad for a in leaves], [a.grad for a in expected])

@@ -66,7 +66,7 @@ bool is_sound(const Script& script) {
   int defined = script.input_count;
   bool sound = defined <= Script::kMaxInputs && !script.outputs.empty() &&
                script.outputs.size() <= Script::kMaxOutputs &&
-               script.statements.size() <= Script::kMaxStatements;
+               int(script.statements.size()) <= Script::kMaxStatements[script.version - 1];
   for (const Script::Statement& statement : script.statements) {
     sound &= !statement.signature->is_triangle() && !statement.options.axis;
     size_t position = 0;

@@ -98,3 +98,16 @@ def test_a_result_too_large_to_exist():
     huge = torch.ones(1).expand(2**40)
     with pytest.raises(RuntimeError, match="overflow"):
         te.add(huge, huge[:, None])
+
+
+def test_a_boxed_number_whose_storage_was_freed():
+    number = torch.tensor(2**63, dtype=torch.uint64)
+    number.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="y has elements, but its storage was freed"):
+        torch.ops.elemwise.lt.default(torch.ones(2), number, weak=2)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, te.fuse], ids=["plain", "fused"])
+def test_an_axis_outside_the_rank_beside_a_number_as_scale(wrap):
+    with pytest.raises(IndexError, match="axis is 2"):
+        wrap(lambda x: te.quantize(x, 0.5, axis=2))(torch.ones(2, 2))

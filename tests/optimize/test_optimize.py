@@ -66,7 +66,7 @@ def test_residuals_around_matrix_products_make_no_cycle():
         return x, x.sigmoid()
 
     module, _ = check(function, torch.randn(4, 4), torch.randn(4, 4))
-    assert (len(ours(module)), left(module)) == (4, [])
+    assert (len(ours(module)), left(module)) == (5, [])  # a returned value ends its group
 
 
 def test_a_group_past_the_limits_is_split():
@@ -74,7 +74,7 @@ def test_a_group_past_the_limits_is_split():
         total, kept = inputs[0], []
         for step in range(300):
             total = total * 0.5 + inputs[step % 20 if step < 40 else 0]
-            kept += [total] if step < 12 else []
+            kept += [-total] if step < 12 else []
         return total, *kept
 
     module, _ = check(function, *[torch.randn(5) for _ in range(20)])

@@ -56,6 +56,8 @@ def test_onnx_runtime_keeps_both_scales_of_values_that_are_quantized_twice(tmp_p
         return (
             te.fake_quantize(te.fake_quantize(x, 2.0), 0.25),
             te.fake_quantize(te.fake_quantize(x, 4.0).clone(), 0.25),
+            te.fake_quantize(te.fake_quantize(x, 8.0).view(5, 8).view(40), 0.25),
+            te.fake_quantize(te.fake_quantize(x.view(5, 8), 16.0).t().t()[None][0], 0.25),
             te.dequantize(te.requantize(te.quantize(x, 1.0), 1.0, 0, 0.125, 0), 0.125),
         )
 

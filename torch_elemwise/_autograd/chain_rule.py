@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from torch_elemwise._ir import quantization, stages
-from torch_elemwise._ir.program import Step
-from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._ir.program import Kind, Step
+from torch_elemwise._ir.table import STEPS, compute_type
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ir.typed import TypedGraph
 
@@ -21,7 +21,7 @@ ZERO = "zero"
 class Typing(NamedTuple):
     """All that a program's dtypes follow from."""
 
-    kinds: tuple[tuple[torch.dtype, bool, bool], ...]
+    kinds: tuple[Kind, ...]
     default_dtype: torch.dtype
 
 
@@ -37,13 +37,14 @@ class Plan(NamedTuple):
 class _Chain(TypedGraph):
     def __init__(self, text: str, typing: Typing) -> None:
         super().__init__(text, typing.kinds)
+        self.follows_strides = False  # autograd gives each gradient the strides that it needs
         self._places = {name: i for i, name in enumerate(self.program.inputs)}
         self._seeds: dict[str, Term] = {}
         steps = self.program.steps
         if len(steps) == 1 and self.program.outputs == ("t0",):
             dtype = self.types["t0"].result
             # A half result is too coarse to take a derivative from, except for its sign.
-            if dtype == compute_type(dtype) or OPS[steps["t0"].op].rule.reads_only_sign:
+            if dtype == compute_type(dtype) or STEPS[steps["t0"].op].rule.reads_only_sign:
                 self.terms[RESULT] = Term(self, self.input(), dtype)
                 self._places[self.terms[RESULT].value] = len(typing.kinds)
 
@@ -63,11 +64,11 @@ class _Chain(TypedGraph):
         if g is None:
             return None
         dtype = compute_type(self.types[name].result)
-        op = OPS[step.op]
+        op = STEPS[step.op]
         if op.is_quantized:
             return self._quantization_partial(g.to(dtype), step, position)
         partial = op.rule.partials[position]
-        if partial is None or step.op == "cast":
+        if partial is None or op.family == "conversion":
             return partial and g
         operands = [
             None

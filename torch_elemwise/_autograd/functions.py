@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._autograd import chain_rule
-from torch_elemwise._ir.program import Boxed, kinds_of, unboxed
-from torch_elemwise._ir.typed import TypedGraph
+from torch_elemwise._autograd.history import parts_of
+from torch_elemwise._ir.program import Boxed, kinds_of, parse, unboxed
 from torch_elemwise._ops.calls import TriangleCall, read_call
 from torch_elemwise._ops.dispatch import call, run_stages
 from torch_elemwise._runtime import torch_private
@@ -44,7 +44,13 @@ def _groups_by_shape(grads: Sequence[Any]) -> list[tuple[int, ...]]:
     return [tuple(group) for group in groups.values()]
 
 
-class Elementwise(torch_private.SingleLevelFunction):
+class _Function(torch_private.SingleLevelFunction):
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        return (ctx._autograd_function_id,)
+
+
+class Elementwise(_Function):
     """Any program. Its arguments are (text, results, has_tangents), and then the inputs."""
 
     @staticmethod
@@ -52,18 +58,14 @@ class Elementwise(torch_private.SingleLevelFunction):
         ctx.text, results, has_tangents = call
         ctx.typing = chain_rule.Typing(kinds_of(inputs), torch.get_default_dtype())
         wanted = ctx.needs_input_grad[1:]
-        fixed, places = _analysis(ctx.text, ctx.typing, wanted)
+        places = _places_to_save(ctx.text, ctx.typing, wanted)
         ctx.set_materialize_grads(False)
-        if fixed:
-            ctx.mark_non_differentiable(*[results[i] for i in fixed])
         # Of tensors that are not saved, only the shapes and devices are kept.
         ctx.targets = {i: (x.shape, x.device) for i, x in enumerate(inputs) if wanted[i]}
         known = (*inputs, results[0])
         if has_tangents:
             places = range(len(known))
-            ctx.results = [
-                None if i in fixed else (x.shape, x.dtype, x.device) for i, x in enumerate(results)
-            ]
+            ctx.results = [(x.shape, x.dtype, x.device) for x in results]
         ctx.numbers, ctx.places, saved = {}, [], []
         for place in places:
             # Boxed or not, a number is not saved: checkpointing may recompute by the other route.
@@ -79,6 +81,8 @@ class Elementwise(torch_private.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot follow this
+            return torch.compiler.disable(Elementwise.backward)(ctx, *grads)
         saved, targets = ctx.saved_tensors, ctx.targets
         is_single = len(grads) == 1 and grads[0] is not None
         groups = ((0,),) if is_single else _groups_by_shape(grads)
@@ -106,14 +110,10 @@ class Elementwise(torch_private.SingleLevelFunction):
         dtypes = tuple([None if x is None else x.dtype for x in tangents])
         plan = chain_rule.tangents(ctx.text, ctx.typing, dtypes)
         seeds = [x for x in tangents if x is not None]
-        outputs: list[Tensor | None] = []
+        outputs: list[Tensor] = []
         with torch_private.outer_tangents_enabled():
             found = _run(plan, ctx, list(map(torch_private.primal, ctx.saved_tensors)), seeds)
-            for tangent, result in zip(found, ctx.results, strict=True):
-                if result is None:
-                    outputs.append(None)
-                    continue
-                shape, dtype, device = result
+            for tangent, (shape, dtype, device) in zip(found, ctx.results, strict=True):
                 if tangent is chain_rule.ZERO:
                     tangent = torch.zeros(shape, dtype=dtype, device=device)
                 elif any(tangent is x for x in (*seeds, *outputs)) or not _same_shape(
@@ -126,21 +126,16 @@ class Elementwise(torch_private.SingleLevelFunction):
 
 
 @functools.lru_cache(maxsize=1024)
-def _analysis(
+def _places_to_save(
     text: str, typing: chain_rule.Typing, wanted: tuple[bool, ...]
-) -> tuple[Sequence[int], Sequence[int]]:
-    """The outputs that have no derivative, and the places that a backward pass may read."""
-    graph = TypedGraph(text, typing.kinds)
-    outputs = range(len(graph.program.outputs))
-    fixed = [i for i in outputs if graph.terms[graph.program.outputs[i]].fixed]
-    varying = tuple(i for i in outputs if i not in fixed)
+) -> Sequence[int]:
+    """Those that a backward pass may read."""
+    outputs = tuple(range(len(parse(text).outputs)))
     targets = tuple(i for i, wants in enumerate(wanted) if wants)
-    return fixed, [
-        place for _, place in chain_rule.gradients(text, typing, varying, targets, ()).saved
-    ]
+    return [place for _, place in chain_rule.gradients(text, typing, outputs, targets, ()).saved]
 
 
-class Triangle(torch_private.SingleLevelFunction):
+class Triangle(_Function):
     """It is linear in x, so both modes mask what they are given."""
 
     @staticmethod
@@ -169,7 +164,7 @@ class Triangle(torch_private.SingleLevelFunction):
 
 def _record_triangle(triangle: TriangleCall, result: Tensor) -> Any:
     name, x, diagonal, fill, upper = triangle.map(unboxed)
-    if isinstance(fill, Tensor) and (fill.requires_grad or torch_private.primal(fill) is not fill):
+    if isinstance(fill, Tensor) and (fill.requires_grad or torch_private.has_tangent(fill)):
         raise NotImplementedError(f"elemwise.{name}: fill is a number, and has no gradient")
     is_number = not isinstance(triangle.diagonal, Tensor)
     return torch_private.apply(Triangle, (result, upper, is_number), x, diagonal)
@@ -183,7 +178,14 @@ def record(name: str, args: Sequence[Any], weak: int, result: Any, has_tangents:
     inputs = given.laid_out()
     if any(isinstance(x, Boxed) and x.tensor.requires_grad for x in inputs):
         raise NotImplementedError(f"elemwise.{name}: weak= marks a number, which has no gradient")
-    results = given.unpacked(result)
-    return given.packed(
-        torch_private.apply(Elementwise, (given.text, results, has_tangents), *inputs)
-    )
+    if name == "fake_quantize":  # an observer changes these in place before the backward pass
+        inputs = (inputs[0], *[x.clone() if isinstance(x, Tensor) else x for x in inputs[1:]])
+    wanted = tuple([isinstance(x, Tensor) and (has_tangents or x.requires_grad) for x in inputs])
+    typing = chain_rule.Typing(kinds_of(inputs), torch.get_default_dtype())
+    results = list(given.unpacked(result))
+    for text, outputs, reads, linked in parts_of(given.text, typing, wanted):
+        own = [inputs[i].detach() if wanted[i] and i not in linked else inputs[i] for i in reads]
+        call = (text, tuple([results[i] for i in outputs]), has_tangents)
+        for i, recorded in zip(outputs, torch_private.apply(Elementwise, call, *own), strict=True):
+            results[i] = recorded
+    return given.packed(results)

@@ -25,7 +25,7 @@ def plan_backward(
     summed = tuple(i for i in wanted if tensors[i].shape != result.shape)
     typing = chain_rule.Typing(kinds_of(inputs), torch.get_default_dtype())
     plan = chain_rule.gradients(text, typing, (0,), wanted, summed)
-    if len(plan.stages) > 1 or not any(plan.results):
+    if len(plan.stages) > 1 or not all(plan.results[i] for i in wanted):
         return None
     program, reads, outputs = plan.stages[0] if plan.stages else ("", (), ())
     positions: dict[str | None, int] = {

@@ -24,6 +24,9 @@ class _ATen(Lowering):
         # scalar_tensor refuses a number that overflows.
         return torch.scalar_tensor(term.value, dtype=torch.float64, device="cpu").to(term.dtype)
 
+    def detached(self, x: Term) -> Term:
+        return x if x.is_constant else Term(self, x.value.detach(), x.dtype, fixed=True)
+
     def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
         tensors = list(map(self.tensor, operands))
         devices = [x.device for x in tensors if x.device.type != "cpu"]

@@ -19,9 +19,9 @@ from typing import Any
 import torch
 
 from torch_elemwise._ir import definitions, quantization
-from torch_elemwise._ir.program import Atom, Step, Types, infer_types, kind_of, parse
+from torch_elemwise._ir.program import Atom, Kind, Step, Types, infer_types, kind_of, parse
 from torch_elemwise._ir.rules import define
-from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._ir.table import STEPS, compute_type
 from torch_elemwise._ir.terms import Term, where
 
 
@@ -32,9 +32,7 @@ class Lowering:
         """A primitive. Any operand may be a constant, whose value is yet to be rounded."""
         raise NotImplementedError
 
-    def run(
-        self, text: str, inputs: Sequence[Any], kinds: Sequence[tuple[torch.dtype, bool, bool]]
-    ) -> list[Term]:
+    def run(self, text: str, inputs: Sequence[Any], kinds: Sequence[Kind]) -> list[Term]:
         """Inputs are the back end's values, or Python numbers for 0-dim ones that are known.
 
         An output may be an input or a constant.
@@ -63,6 +61,9 @@ class Lowering:
         """One of our ops, on operands of its compute type. A bound of clamp may be None."""
         return define(op, *operands)
 
+    def detached(self, x: Term) -> Term:
+        return x
+
     def dequantize(self, q: Term, scale: Term, zero_point: Term | None) -> Term:
         """In float32."""
         return quantization.dequantize(q, scale, zero_point)
@@ -84,11 +85,15 @@ class Lowering:
         return where(offsets >= diagonal if upper else offsets <= diagonal, x, fill.to(x.dtype))
 
     def _step(self, step: Step, types: Types, operands: list[Any]) -> Term:
-        op = OPS[step.op]
+        op = STEPS[step.op]
         if op.is_quantized:
             return self._quantized_step(step, types.result, operands)
+        if step.op == "detach":
+            return self.detached(operands[0])
+        if step.op in ("contiguous", "channels_last"):
+            return operands[0]
         if op.family == "conversion":
-            return definitions.cast(operands[0], types.result)
+            return definitions.cast(operands[-1], types.result)
         converted = []
         for i, operand in enumerate(operands):
             if op.reads(i) == "truth":

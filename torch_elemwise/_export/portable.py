@@ -18,7 +18,7 @@ from torch_elemwise._export.network import (
     shape_of,
 )
 from torch_elemwise._ir.program import Boxed, unboxed
-from torch_elemwise._ir.table import OPS
+from torch_elemwise._ir.table import STEPS
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall
 
@@ -133,12 +133,18 @@ class Portable(Network):
         return Term(self, Wire(handle, torch.int64, 0, ()), torch.int64)
 
     def elementwise(self, op: str, operands: Sequence[Term]) -> Term:
+        if op == "add_mul":
+            return self.elementwise("mul_add", [*operands[1:], operands[0]])
         if op.startswith("add_"):
             return self.elementwise(op.removeprefix("add_"), [self.elementwise("add", operands)])
         x = operands[0]
         if op in self.activations and x.dtype == torch.float32 and not is_known(x):
             return self.layer(op, operands, x.dtype)
-        if not (OPS[op].rule.may_wrap or op == "remainder") or x.is_float or x.dtype == torch.bool:
+        if (
+            not (STEPS[op].rule.may_wrap or op == "remainder")
+            or x.is_float
+            or x.dtype == torch.bool
+        ):
             return super().elementwise(op, operands)
         result = self._integer(op, [operand.to(held_as(x.dtype)) for operand in operands], x.dtype)
         if op == "remainder" and x.dtype in NARROW and not is_known(result):

@@ -1,71 +1,71 @@
-"""te.fuse, and the cache of traces behind it."""
+"""A fused function, and the three ways in which a call of it runs.
 
+A function that is proved pure is traced once, and later calls replay that trace. Any other runs its
+Python at each call, and the program is looked up by what it recorded. Under torch.compile, Dynamo
+runs the Python and makes the guards.
+"""
+
+import copy
 import functools
+import operator
 import sys
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
-from torch_elemwise._fusion.captures import fingerprint, read_places, survey
-from torch_elemwise._fusion.recording import Recording, Replay
-from torch_elemwise._fusion.trace import Trace, UnknownDType
-from torch_elemwise._fusion.traced import Traced
-from torch_elemwise._ir.program import kind_of
-from torch_elemwise._ops.dispatch import as_number, is_number
+from torch_elemwise._fusion.compiled import call_under_dynamo
+from torch_elemwise._fusion.known import Known
+from torch_elemwise._fusion.purity import prove
+from torch_elemwise._fusion.refusals import check_limit, refusal
+from torch_elemwise._fusion.replay import NotRepeatable, Replay
+from torch_elemwise._fusion.symbols import Symbol, Values
+from torch_elemwise._fusion.trace import Trace
+from torch_elemwise._ir.speller import UnknownDType
+from torch_elemwise._ops.dispatch import call_fused, recording
+from torch_elemwise._runtime import torch_tracing
+from torch_elemwise._runtime.extension import _C
 
-# A method has a trace for each instance, so this leaves room for every layer of a deep model.
-MAX_TRACES = 256
-_lock = threading.Lock()
+MAX_KEYS = 256
+_REPLAYS_FOR_A_KEY = 4
+# Where replays keep missing, as they do if a captured number changes, few calls try for another.
+_CALLS_BETWEEN_PROOFS = 64
+_key_of, _read_watched = _C.key_of, _C.read_watched
+_FIRST = operator.itemgetter(0)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, (tuple, list)):
-        items = [_map_leaves(item, function) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, dict):
-        return {key: _map_leaves(item, function) for key, item in value.items()}
-    return function(value)
+class _Calls:
+    """Those whose arguments have one key: the same dtypes, ranks, devices, flags and types."""
+
+    def __init__(self) -> None:
+        self.replays: tuple[Replay, ...] = ()
+        self.misses = 0
 
 
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, (Tensor, torch.fx.Proxy)) or is_number(value)
+def _packed(structure: Any, others: Mapping[int, Any], results: Sequence[Tensor]) -> Any:
+    leaves = list(results)
+    for position, value in others.items():
+        leaves.insert(position, value)
+    return torch_tracing.unflatten(leaves, structure)
 
 
-def _plain(value: Any) -> Any:
-    return as_number("fuse", "an argument", value) if is_number(value) else value
-
-
-def _flat_signature(args: Sequence[Any]) -> tuple[object, ...]:
-    return tuple([x.dtype if isinstance(x, Tensor) else type(x) for x in args])
-
-
-def _signature(value: Any, traced: list[Any], roots: list[Any]) -> object:
-    """What a trace depends on in an argument. Its leaves are appended to `traced` or `roots`."""
-    if isinstance(value, Tensor):
-        traced.append(value)
-        return value.dtype
-    if isinstance(value, (tuple, list)):
-        return (type(value), *[_signature(item, traced, roots) for item in value])
-    if isinstance(value, dict):
-        return (dict, *[(key, _signature(item, traced, roots)) for key, item in value.items()])
-    if _is_traced(value):
-        traced.append(_plain(value))
-        return type(value) if isinstance(value, torch.fx.Proxy) else kind_of(traced[-1])
-    roots.append(value)
-    if isinstance(value, (str, torch.dtype, type(None))):
-        return (value,)
-    if isinstance(value, Traced):
-        return None
-    if not isinstance(value, Hashable) or not hasattr(value, "__weakref__"):
-        return (type(value), id(value))  # the survey watches what the function reads of it
-    return weakref.ref(value)
+def _outputs_of(trace: Trace, result: Any) -> tuple[tuple[int, ...], Callable[[Any], Any]]:
+    """The slots of the tensors in a result, and what makes that result of the real ones."""
+    if isinstance(result, Tensor):
+        return (trace.slot_of(result),), _FIRST
+    pack: Callable[[Any], Any] = type(result)
+    if pack not in (tuple, list) or not all(isinstance(x, Tensor) for x in result):
+        leaves, structure = torch_tracing.flatten(result)
+        result = [x for x in leaves if isinstance(x, Tensor)]
+        others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Tensor)}
+        pack = functools.partial(_packed, structure, others)
+        trace.is_repeatable &= not others
+    check_limit(len(result), _C.max_outputs, "outputs")
+    return tuple(map(trace.slot_of, result)), pack
 
 
 class FusedFunction:
@@ -76,7 +76,8 @@ class FusedFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__name__ = getattr(function, "__name__", type(function).__name__)
-        self._replays: dict[object, Replay] = {}
+        self._calls: dict[Any, _Calls] = {}
+        self._known: Any = None if is_dynamo_compiling() else Known()
 
         # torch.export and torch.compile expect a method to be made of a real function.
         def method(*args: Any, **kwargs: Any) -> Any:
@@ -86,28 +87,37 @@ class FusedFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._call_under_dynamo(args, kwargs)
-        if not kwargs:
-            # Only calls on nothing but tensors and Python numbers are stored under such a key.
-            replay = self._replays.get(_flat_signature(args))
-            if replay is not None and (sources := replay.sources(args, ())) is not None:
-                return replay.recording.run(sources)
-        return self._call_on_anything(args, kwargs)
+            return call_under_dynamo(self.__wrapped__, args, kwargs)
+        if recording.trace is not None:
+            return self.__wrapped__(*args, **kwargs)  # it joins the caller's program
+        if kwargs:
+            given = (*args, *kwargs.values(), self.__wrapped__)
+            key = (_key_of(given), *kwargs)
+        else:
+            key = _key_of(given := args + (self.__wrapped__,))  # noqa: RUF005  (faster)
+        calls = self._calls.get(key)
+        for replay in calls.replays if calls else ():
+            if (inputs := replay.inputs(given)) is not None:
+                try:
+                    return replay.pack(call_fused(inputs, replay.text))
+                except RuntimeError:
+                    break  # the function's own run says where the fault lies
+        else:
+            if self._learns(key, given, list(kwargs)):
+                return self(*args, **kwargs)
+        return self._run(args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
             return self
         # Dynamo in torch 2.11 cannot bind a method.
-        return (
-            functools.partial(self, instance)
-            if is_dynamo_compiling()
-            else self._method.__get__(instance)
-        )
+        if is_dynamo_compiling():
+            return functools.partial(self, instance)
+        return self._method.__get__(instance)
 
     def __repr__(self) -> str:
-        texts = dict.fromkeys(replay.recording.text for replay in list(self._replays.values()))
-        programs = "\n\n".join(texts) or "(the first call will trace it)"
-        return f"te.fuse({self.__name__}):\n{programs}"
+        programs = "\n\n".join(self._known.texts() if self._known else ())
+        return f"te.fuse({self.__name__}):\n{programs or '(the first call will trace it)'}"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # As a decorator, it has taken the function's place under that name.
@@ -117,64 +127,120 @@ class FusedFunction:
             found = getattr(found, part, None)
         return name if found is self else (fuse, (self.__wrapped__,))
 
-    def _trace(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Trace, Recording, list[Any]]:
-        trace = Trace()
-        args, kwargs = _map_leaves(
-            (args, kwargs), lambda x: trace.argument(_plain(x)) if _is_traced(x) else x
-        )
-        arguments = list(trace.values.values())
-        with trace:
-            result = self.__wrapped__(*args, **kwargs)
-        recording = Recording(trace, len(arguments), result)
-        captured = [trace.values[name] for name in trace.captured]
-        return trace, recording, recording.sources([*arguments, *captured])
+    def _learns(self, key: Any, given: tuple[Any, ...], keywords: Sequence[str]) -> bool:
+        """Whether there now is a replay for this call."""
+        self._known = self._known or Known()
+        calls = self._calls.get(key)
+        if calls is None:
+            if len(self._calls) >= MAX_KEYS:
+                self._calls = {}
+            calls = self._calls[key] = _Calls()
+        calls.misses += 1
+        if calls.misses > _REPLAYS_FOR_A_KEY and calls.misses % _CALLS_BETWEEN_PROOFS != 0:
+            return False
+        if replay := self._replay_for(given, keywords):
+            calls.replays = (replay, *calls.replays[: _REPLAYS_FOR_A_KEY - 1])
+        return replay is not None
 
-    def _call_under_dynamo(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        # Dynamo follows the trace itself, and so guards on all that the function reads.
-        leaves: list[Any] = []
-        _map_leaves((args, kwargs), leaves.append)
-        if any(isinstance(leaf, Traced) for leaf in leaves):
-            return self.__wrapped__(*args, **kwargs)
-        _, recording, sources = self._trace(args, kwargs)
-        return recording.run(sources)
-
-    def _call_on_anything(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        traced: list[Any] = []
-        roots: list[Any] = []
-        key = _signature((args, kwargs), traced, roots)
-        if any(isinstance(root, Traced) for root in roots):
-            return self.__wrapped__(*args, **kwargs)  # it joins the caller's program
-        if not kwargs and all(isinstance(x, Tensor) or type(x) in (bool, int, float) for x in args):
-            key = _flat_signature(args)
-        replay = self._replays.get(key)
-        if replay is not None and (sources := replay.sources(traced, roots)) is not None:
-            return replay.recording.run(sources)
-
-        places = survey(self.__wrapped__, roots)
-        before = list(map(fingerprint, read_places(places, roots)))
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if torch_tracing.is_under_fx():
+            leaves, structure = torch_tracing.flatten((args, kwargs))
+            if any(isinstance(leaf, torch.fx.Proxy) for leaf in leaves):
+                return self._run_on_proxies(leaves, structure)
+        trace = Trace(self._known)
         try:
-            trace, recording, sources = self._trace(args, kwargs)
+            outputs, pack = _outputs_of(trace, trace.record(self.__wrapped__, args, kwargs))
+            trace.check()
+            results = trace.compute(outputs, trace.kept())
+        except BaseException as error:
+            trace.abandon()
+            if trace.refused and trace.refused is not error and isinstance(error, Exception):
+                raise trace.refused from None  # the function has caught it
+            raise
+        return pack(results)
+
+    def _replay_for(self, given: tuple[Any, ...], keywords: Sequence[str]) -> Replay | None:
+        """A proved function has no effects, so it may be run once more, and fail unseen."""
+        watches = prove(given, keywords)
+        found = None if watches is None else _read_watched(watches, None, given)
+        if watches is None or found is None:
+            return None
+        numbers = [i for i, x in enumerate(given) if type(x) in (int, float)]
+        count = len(given) - 1 - len(keywords)
+        # PyTorch does not take a symbol for every number. Then the numbers choose the replay.
+        for is_symbolic in (True, False) if numbers else (False,):
+            values, trace, arguments = Values(found), Trace(self._known), list(given[:-1])
+            for i in numbers:
+                arguments[i] = Symbol(values, i) if is_symbolic else values.pin(i)
+            try:
+                named = dict(zip(keywords, arguments[count:], strict=True))
+                result = trace.record(self.__wrapped__, arguments[:count], named)
+                outputs, pack = _outputs_of(trace, result)
+                if not (outputs and trace.is_repeatable) or trace.plan(outputs).skips_broadcasts:
+                    return None
+                return Replay(watches, values, trace, trace.plan(outputs), pack)
+            except NotRepeatable:
+                return None
+            except Exception:
+                continue
+        return None
+
+    def _run_on_proxies(self, leaves: Sequence[Any], structure: Any) -> Any:
+        """torch.fx records the program, or else a call of this function."""
+        trace, proxies = Trace(self._known), [x for x in leaves if isinstance(x, torch.fx.Proxy)]
+        given = [trace.stand_in_for(x) if isinstance(x, torch.fx.Proxy) else x for x in leaves]
+        try:
+            args, kwargs = torch_tracing.unflatten(given, structure)
+            outputs, pack = _outputs_of(trace, trace.record(self.__wrapped__, args, kwargs))
+            trace.check()
+            del given, args, kwargs
+            if not outputs or trace.kept():
+                raise refusal("this function", "torch.fx cannot follow a tensor that it keeps")
+            results = trace.run(trace.plan(outputs))
         except UnknownDType:
-            return handle_torch_function(self, traced, *args, **kwargs)
-        replay = Replay(recording, trace, sources, places, before, roots)
-        if replay.is_reusable:
-            with _lock:
-                if key not in self._replays and len(self._replays) == MAX_TRACES:
-                    del self._replays[next(iter(self._replays))]
-                self._replays[key] = replay
-        return recording.run(sources)
+            args, kwargs = torch_tracing.unflatten(leaves, structure)
+            return handle_torch_function(self, proxies, *args, **kwargs)
+        return pack([results[i] for i in range(len(outputs))])  # a proxy has no length
+
+
+# After a graph break, Dynamo would go on to compile the pieces of a trace.
+torch_tracing.never_compile_alone(FusedFunction.__call__)
+
+
+def _fused_module(module: nn.Module) -> nn.Module:
+    """The same module under a subclass whose forward is fused. The two share all of their state."""
+    kind: Any = type(module)
+    state = vars(module)
+    forward = FusedFunction(state.get("forward", kind.forward))
+
+    def original(self: nn.Module) -> nn.Module:
+        plain = object.__new__(kind)
+        plain.__dict__ = vars(self) if state is vars(fused) else state
+        return plain
+
+    members = {
+        "forward": forward,
+        "__module__": kind.__module__,
+        "__reduce_ex__": lambda self, _: (fuse, (original(self),)),
+        "__deepcopy__": lambda self, memo: fuse(copy.deepcopy(original(self), memo)),
+        "__repr__": lambda self: f"{kind.__repr__(self)}\n{forward!r}",
+    }
+    fused = object.__new__(type(kind)(kind.__name__, (kind,), members))
+    # A forward that was set on the instance would hide ours.
+    fused.__dict__ = state | {"forward": forward} if "forward" in state else state
+    return fused
 
 
 def fuse(function: _Function) -> _Function:
     """Make a chain of elementwise ops run in one pass, with no intermediate tensors.
 
-    ``function`` takes tensors and numbers, and returns a tensor or a tuple of them. It may use
-    operators, our ops, and PyTorch's matching functions and methods. It is traced once for each
-    signature of dtypes; tensors that it captures are read afresh at each call. Printing the result
-    shows the program. ``fuse`` also serves as a decorator, on methods too.
+    The result does what ``function`` does, or raises an error that names the op which cannot be
+    fused. ``function`` may use operators, our ops, and PyTorch's matching functions and methods.
+    Printing the result shows the program. ``fuse`` also serves as a decorator, on methods too. A
+    module gives a module with the same parameters and hooks.
     """
     if not callable(function):
         raise TypeError(f"te.fuse takes a function, not {type(function).__name__}")
+    if isinstance(function, nn.Module):
+        return cast(_Function, _fused_module(function))
     return cast(_Function, FusedFunction(function))

@@ -1,244 +1,356 @@
-"""Records one run of a function. Dynamo traces this code too, so it keeps to plain Python."""
+"""Runs a function on its real arguments, and records its ops instead of running them."""
 
+import contextlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_elemwise._fusion.traced import Traced, TracedNumber, TracedTensor, refuse
-from torch_elemwise._ir.program import Atom, Graph, Kind, kind_of, parse
-from torch_elemwise._ir.spellings import Unfusable, look_up
-from torch_elemwise._ir.table import DTYPES, OPS
-from torch_elemwise._ops.calls import rank_of, trailing_dimensions, with_trailing
-from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, as_number, check_option
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._fusion import tape
+from torch_elemwise._fusion.checks import Rejected, by_pytorch, check_input, checked
+from torch_elemwise._fusion.known import Known, Node
+from torch_elemwise._fusion.plan import Plan
+from torch_elemwise._fusion.refusals import (
+    USE_WHERE,
+    check_limit,
+    place_in_users_code,
+    refusal,
+)
+from torch_elemwise._fusion.stand_ins import (
+    StandIn,
+    give_back,
+    make_real,
+    still_referenced,
+    take_stand_in,
+)
+from torch_elemwise._fusion.symbols import Symbol
+from torch_elemwise._fusion.tape import Entry, cached_name_of
+from torch_elemwise._ir.program import parse
+from torch_elemwise._ir.speller import UnknownDType
+from torch_elemwise._ops.calls import PROGRAM_SCHEMA
+from torch_elemwise._ops.dispatch import (
+    SYMBOLIC_NUMBERS,
+    as_number,
+    call_fused,
+    is_number,
+    recording,
+)
+from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
 
-# Known only at run time, and so inputs of the program when a function captures them.
-RUN_TIME_VALUES = (Tensor, torch.fx.Proxy, *SYMBOLIC_NUMBERS)
+# Far past the limits, so that a function which can never fit is refused at once.
+_MOST_INPUTS, _MOST_ENTRIES = 256, 4096
+_FORMS = (str, bool, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout)
+_READ_VALUES = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "is_nonzero")
+_PROGRAM = tape.OURS + PROGRAM_SCHEMA
+_ambient, _describe, _versions, _has_history = _C.ambient, _C.describe, _C.versions, _C.has_history
+_OWN_BACKWARD = "an autograd.Function has a backward of its own"
+_NO_KEYWORDS: Mapping[str, Any] = {}
 
 
-# Dynamo passes on the arguments of torch.nn.functional's activations as they were written.
-_INPLACE_POSITIONS = dict.fromkeys(("relu", "relu6", "silu", "hardswish", "hardsigmoid"), 1)
-_INPLACE_POSITIONS |= {"leaky_relu": 2, "hardtanh": 3}
+class _Unreadable(Exception):
+    """An argument is neither a tensor, a number nor a plain option."""
 
 
-class UnknownDType(NotImplementedError):
-    """torch.fx.symbolic_trace does not know dtypes."""
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace = recording.trace
+        if trace is None:  # an interrupt inside PyTorch's own bookkeeping can leave a mode behind
+            return func(*args, **(kwargs or _NO_KEYWORDS))
+        try:
+            return trace.call(func, args, kwargs or _NO_KEYWORDS)
+        except Rejected as rejected:
+            error = rejected.error
+        except (
+            Exception
+        ) as ours:  # the plain function would not have met this, so it must not catch it
+            trace.refused = trace.refused or ours
+            raise
+        raise error
 
 
-class Derived(NamedTuple):
-    """An input that Python makes from other inputs before each call."""
-
-    name: str
-    function: Callable[..., Any]
-    operands: tuple[Atom, ...]
+_MODE = _Mode()
+torch_tracing.never_compile_alone(_Mode.__torch_function__)
 
 
-@torch_private.constant_under_dynamo
-def _result_dtype(text: str, kinds: tuple[Kind, ...]) -> torch.dtype:
-    return _C.infer_types(text, kinds)[-1][1]
+class Trace:
+    def __init__(self, known: Known) -> None:
+        self.known = known
+        self.ambient = ambient = _ambient()
+        self.node = known.root.next.get(ambient) or known.add(known.root, ambient, Entry())
+        self.tape: list[Entry] = []
+        self.slots: dict[int, int] = {}  # by the id of an input or a stand-in
+        self.inputs: dict[int, Any] = {}  # by slot
+        self.numbers: list[Any] = []
+        self.symbolic: dict[int, list[int]] = {}  # by the id of a number, its positions
+        self.symbols: dict[int, Symbol] = {}  # by position
+        self.refused: Exception | None = None
+        # Whether the same arguments and watched values would give this tape again.
+        self.is_repeatable = True
+        self.follows_strides = False
+        self._versions = 0
+        self._stand_ins: list[StandIn] = []
 
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            recording.trace = self
+            torch_tracing.push_function_mode(_MODE)
+            return function(*args, **kwargs)
+        finally:
+            recording.trace = None
+            torch_tracing.remove_function_mode(_MODE)
 
-@torch_private.constant_under_dynamo
-def _name_of(function: Any) -> str:
-    """Bare, except for our ops, for properties, and for a method with an order of its own."""
-    if (ours := torch_private.name_if_ours(function)) is not None:
-        return f"elemwise.{ours}"
-    if function.__name__ == "__get__":
-        return f"Tensor.{function.__self__.__name__}"
-    return "Tensor.where" if function is Tensor.where else str(function.__name__)
+    def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = cached_name_of(func)
+        if name in tape.METADATA:
+            return self._metadata(name, func, args, kwargs)
+        if not name or ("tensor" in name and tape.is_made_by_pytorch(name, args, kwargs)):
+            return self._leave_to_pytorch(func, args, kwargs)
+        if name == _PROGRAM:
+            count = len(parse(args[1] if args[1:] else kwargs["program"]).outputs)
+            return [self._step(name, func, args, kwargs, output) for output in range(count)]
+        return self._step(name, func, args, kwargs, 0)
 
-
-def _along_axis(value: Any, axis: int, own_count: int, *sources: Any) -> Any:
-    """Lays out one source of a scale or zero point. `sources` are its own, then the op's."""
-    ranks = [rank_of(source) for source in sources]
-    count = trailing_dimensions("fused", axis, max(ranks))
-    return with_trailing(value, count if max(ranks[:own_count]) == 1 else 0)
-
-
-class Trace(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.graph = Graph()
-        self.values: dict[str, Any] = {}  # of the inputs, in this run
-        self.captured: list[str] = []
-        self.derived: list[Derived] = []
-        # Whether the function has seen a dtype that promotion gave.
-        self.saw_promotion = False
-        self._looking = False
-
-    def argument(self, value: Any) -> Traced:
-        name = self.graph.input()
-        self.values[name] = value
-        is_tensor = isinstance(value, (Tensor, torch.fx.Proxy))
-        return TracedTensor(self, name) if is_tensor else TracedNumber(self, name)
-
-    def atom(self, value: Any, op: str = "fuse", parameter: str = "a result") -> Atom:
-        if isinstance(value, Traced):
-            if value._trace is not self:
-                raise RuntimeError("te.fuse: a traced value came from another function's trace")
-            return value._name
-        if not isinstance(value, RUN_TIME_VALUES) and not torch_private.varies_under_dynamo(value):
-            number: Atom = as_number(op, parameter, value)
-            return number
-        for name in self.captured if isinstance(value, Tensor) else ():
-            if self.values[name] is value:
-                return name
-        self.captured.append(self.argument(value)._name)
-        return self.captured[-1]
-
-    def derive_number(self, function: Callable[..., Any], operands: Sequence[Any]) -> Traced:
-        atoms = tuple(map(self.atom, operands))
-        result = self.argument(
-            function(*[self.values[x] if isinstance(x, str) else x for x in atoms])
-        )
-        self.derived.append(Derived(result._name, function, atoms))
+    def _step(self, name: str, func: Any, args: Any, kwargs: Any, output: int) -> Any:
+        slots, count = self.slots, len(self.numbers)
+        try:
+            references = tuple([slots.get(id(x)) or self._reference(x) for x in args])
+            named = tuple([self._keyword(*item) for item in kwargs.items()]) if kwargs else ()
+            key = (func, references, named, output, _ambient())
+            node = self.node.next.get(key) or self._new_step(key, name)
+        except BaseException as error:
+            self._drop_numbers(count)
+            if isinstance(error, _Unreadable):
+                raise refusal(func, f"it is given a {error}") from None
+            raise
+        if node.hides_gradients:
+            self._check_gradients(node.entry)
+        self.node, entry = node, node.entry
+        if entry.returns == "new" or entry.returns == "shared":
+            self._stand_ins.append(result := take_stand_in())
+        else:
+            result = args[0] if args else next(x for x in kwargs.values() if id(x) in slots)
+        if type(result) is StandIn:
+            slots[id(result)] = len(self.tape)
+        self.tape.append(entry)
         return result
 
-    def dtype_of(self, name: str) -> torch.dtype:
-        step = self.graph.steps.get(name)
-        if step is not None and (step.op == "cast" or OPS[step.op].gives_bool):
-            dtype: torch.dtype = step.options.get("dtype", torch.bool)
-            return dtype
-        text, inputs = self.graph.write([name])
-        values = [self.values[x] for x in inputs]
-        if any(isinstance(value, torch.fx.Proxy) for value in values):
-            raise UnknownDType("te.fuse: dtypes are not known under torch.fx.symbolic_trace")
-        self.saw_promotion = self.saw_promotion or step is not None
-        self._looking = True
-        kinds = tuple([kind_of(value) for value in values])
-        self._looking = False
-        return kinds[0][0] if step is None else _result_dtype(text, kinds)
+    def _drop_numbers(self, count: int) -> None:
+        """Those of a call that has failed. A function that goes on has caught the error."""
+        del self.numbers[count:]
+        for positions in self.symbolic.values():
+            positions[:] = [position for position in positions if position < count]
+        self.symbolic = {key: positions for key, positions in self.symbolic.items() if positions}
 
-    def make(self, op: str, *operands: Any, **options: Any) -> TracedTensor:
-        """Records one of our ops."""
-        parameters = OPS[op].parameters
-        atoms = [
-            None if x is None and p.type.endswith("?") else self.atom(x, op, p.name)
-            for p, x in zip(parameters, operands, strict=False)
+    def stand_in_for(self, proxy: Any) -> StandIn:
+        """The operators of a proxy of torch.fx would not reach the mode."""
+        self._stand_ins.append(stand_in := take_stand_in())
+        self.slots[id(stand_in)] = self.slot_of(proxy)
+        return stand_in
+
+    def _keyword(self, key: str, value: Any) -> tuple[str, Any]:
+        if key in tape.OPTIONS and is_number(value):
+            return key, ("is", value.__index__() if isinstance(value, Symbol) else value)
+        return key, self._reference(value)
+
+    def _reference(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is float or kind is int:
+            self.numbers.append(value)
+            # As a key of its own, since -0.0 compares equal to 0.0.
+            name = kind.__name__ if value or kind is int else repr(value)
+            if kind is int and not -(2**63) <= value < 2**63:
+                name = f"int{as_number('fuse', 'an operand', value).bit_length()}"
+            return name, len(self.numbers) - 1
+        if (slot := self.slots.get(id(value))) is not None:
+            return slot
+        if isinstance(value, _FORMS):
+            return "is", value
+        if isinstance(value, Tensor):
+            return self.input(value)
+        if kind is Symbol or isinstance(value, SYMBOLIC_NUMBERS):
+            position = len(self.numbers)
+            self.symbolic.setdefault(id(value), []).append(position)
+            if kind is Symbol:
+                self.symbols[position], value = value, value.value
+            self.numbers.append(value)
+            return f"varying {type(value).__name__}", position
+        if is_number(value):
+            return self._reference(as_number("fuse", "an operand", value))
+        if kind is list or kind is tuple:
+            return "list", tuple(map(self._reference, value))
+        if isinstance(value, torch.fx.Proxy):
+            return self.input(value)
+        raise _Unreadable(kind.__name__)
+
+    def input(self, tensor: Any) -> int:
+        """Also takes a proxy of torch.fx, of which nothing is known."""
+        if type(tensor) is StandIn:
+            raise refusal("this op", "an operand has no values, since another call made it")
+        code = _describe(tensor)
+        key: Any = code
+        if type(code) is not int:
+            is_tensor = isinstance(tensor, Tensor)
+            key = (code, tensor.dtype, tensor.dim(), tensor.device) if is_tensor else code
+        self.follows_strides |= type(code) is not int or not code & _C.contiguous_bit
+        node = self.node.next.get(("input", key))
+        if node is None:
+            check_limit(len(self.inputs) + 1, _C.max_inputs, "tensor inputs", _MOST_INPUTS)
+            entry = Entry()
+            if isinstance(tensor, Tensor):
+                check_input(tensor)
+                entry = Entry(dtype=tensor.dtype, rank=tensor.dim(), device=tensor.device)
+            node = self.known.add(self.node, ("input", key), entry)
+        self.node, slot = node, len(self.tape)
+        self.slots[id(tensor)], self.inputs[slot] = slot, tensor
+        self._versions += _versions((tensor,))
+        self.tape.append(node.entry)
+        return slot
+
+    def _new_step(self, key: Any, name: str) -> Node:
+        check_limit(len(self.tape) - len(self.inputs), _C.max_ops, "ops", _MOST_ENTRIES)
+        func, args, kwargs, output, ambient = key
+        entry = Entry(name, args, kwargs, output=output, function=func, place=place_in_users_code())
+        examples = [torch_tracing.example_number(x) for x in self.numbers]
+        entry = checked(self.tape, entry, examples, ambient)
+        is_in_function = not ambient & _C.tangents_bit and not torch.is_inference_mode_enabled()
+        is_in_function &= bool(self.ambient & _C.tangents_bit)
+        if (ambient ^ self.ambient) & _C.gradients_bit and not is_in_function:
+            entry = self._in_other_grad_mode(entry)
+        node = self.known.add(self.node, key, entry)
+        node.hides_gradients = is_in_function or entry.is_detached
+        return node
+
+    def _in_other_grad_mode(self, entry: Entry) -> Entry:
+        if torch.is_grad_enabled():
+            raise refusal(entry.function, "gradients are enabled for it, but not for the function")
+        if entry.returns == "written":
+            raise refusal(entry.function, "it writes in place while gradients are disabled")
+        return entry._replace(is_detached=entry.returns != "same")
+
+    def _check_gradients(self, entry: Entry) -> None:
+        if not entry.is_detached:
+            self._check_autograd_function()
+        elif torch_tracing.is_in_forward_mode():
+            raise refusal(entry.function, "it is under no_grad, which lets tangents pass")
+
+    def _check_autograd_function(self) -> None:
+        """A Function's forward is all that we see of it, so its backward would be lost."""
+        has_tangents = torch_tracing.is_in_forward_mode()
+        if not has_tangents and not self.ambient & _C.gradients_bit:
+            return
+        name, values = torch_tracing.running_autograd_functions(sys._getframe(), _OUTERMOST)
+        slots = [self.slots[id(x)] for x in values if id(x) in self.slots]
+        behind = tape.reach(self.tape, slots) if name else self.inputs
+        tensors = [x for x in (*values, *map(self.inputs.get, behind)) if type(x) is not StandIn]
+        if has_tangents or any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
+            raise refusal(name or "this op", _OWN_BACKWARD)
+
+    def refuse_hidden(self, func: Any) -> NoReturn:
+        """For a call on a stand-in that has got past the mode."""
+        self.refused = self.refused or refusal(func, "compiled code calls it")
+        raise self.refused
+
+    def _leave_to_pytorch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """What a call with no tensor makes, as torch.rand does, is an input like any other."""
+        if tape.has_tensors((*args, *kwargs.values())):
+            if getattr(func, "__name__", "") in _READ_VALUES:
+                raise refusal(func, "its values are not known until the function ends", USE_WHERE)
+            if not _ambient() & _C.tangents_bit and self.ambient & _C.tangents_bit:
+                self._check_autograd_function()
+            raise refusal(func, "it is not among the ops that can be fused")
+        self.is_repeatable &= func is torch.promote_types
+        return by_pytorch(func, args, kwargs)
+
+    def _metadata(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        self.is_repeatable &= name in tape.KEYED_METADATA
+        if StandIn not in map(type, (*args, *kwargs.values())):
+            return by_pytorch(func, args, kwargs)
+        entry = self.tape[self.slots[id(args[0])]] if id(args[0]) in self.slots else Entry()
+        if entry.dtype is None:
+            raise UnknownDType
+        if name in ("dtype", "device"):
+            return entry.dtype if name == "dtype" else entry.device
+        if name in tape.INPUT_METADATA or kwargs.keys() - {"dim"}:
+            raise refusal(func, "it is not known for a tensor that the function has computed")
+        with torch_tracing.no_torch_functions():
+            return by_pytorch(func, [self._likeness(x, name) for x in args], kwargs)
+
+    def _likeness(self, value: Any, name: str) -> Any:
+        """A tensor of one element's memory that has the metadata of a stand-in."""
+        if type(value) is not StandIn:
+            return value
+        entry = self.tape[self.slots[id(value)]]
+        if name in tape.SHAPE_METADATA:
+            shape = tape.shapes_of(self.tape, self.inputs)[self.slots[id(value)]]
+            return torch.empty((), dtype=entry.dtype, device="cpu").expand(shape)
+        return torch.empty([0] * (entry.rank or 0), dtype=entry.dtype, device=entry.device)
+
+    def slot_of(self, result: Any) -> int:
+        slot = self.slots.get(id(result))
+        return self.input(result) if slot is None else slot
+
+    def plan(self, outputs: tuple[int, ...]) -> Plan:
+        key = (self.node, outputs, tuple(map(tuple, self.symbolic.values())))
+        program = self.known.program(key, self.numbers)
+        return program.plan(self.tape, outputs, self.numbers, self.symbolic, self.follows_strides)
+
+    def run(self, plan: Plan) -> Sequence[Tensor]:
+        inputs, numbers = self.inputs, self.numbers
+        values = [
+            source.passed(inputs[source.index]) if source.is_tensor else numbers[source.index]
+            for source in plan.sources
         ]
-        for parameter in parameters[len(atoms) :]:
-            if options.get(parameter.name) is not None or not parameter.type.endswith("?"):
-                check_option(
-                    op, parameter.name, parameter.type.rstrip("?"), options[parameter.name]
-                )
-            if parameter.type.startswith("Scalar") and options.get(parameter.name) not in (
-                None,
-                *DTYPES,
-            ):
-                refuse(op, f"{options[parameter.name]} is not supported")
-        axis = options.pop("axis", None)
-        if axis is not None:
-            everything = self.graph.reach([x for x in atoms if isinstance(x, str)])[0]
-            atoms = [
-                self._laid_along(x, axis, everything)
-                if p.follows_axis and isinstance(x, str)
-                else x
-                for p, x in zip(parameters, atoms, strict=False)
-            ]
-        return TracedTensor(self, self.graph.add(op, atoms, options))
-
-    def _laid_along(self, name: str, axis: int, everything: Sequence[str]) -> str:
-        """Program text has no axis, so this computes a parameter from views of its sources."""
-        sources, steps = self.graph.reach([name])
-        moved = {}
-        for source in sources:
-            moved[source] = self.argument(self.values[source])._name
-            operands: tuple[Atom, ...] = (source, axis, len(sources), *sources, *everything)
-            self.derived.append(Derived(moved[source], _along_axis, operands))
-        for step in steps:
-            op, operands_, options = self.graph.steps[step]
-            renamed = [moved[x] if isinstance(x, str) else x for x in operands_]
-            moved[step] = self.graph.add(op, renamed, options)
-        return moved[name]
-
-    def call_torch(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Records a function or a method of PyTorch's."""
-        spelling, in_place = look_up(name)
-        if spelling is None:
-            refuse(name)
-        if len(args) - 1 == _INPLACE_POSITIONS.get(name):
-            args, kwargs = args[:-1], {"inplace": args[-1]}
-        options = {key: value for key, value in kwargs.items() if key != "inplace"}
+        if plan.skips_broadcasts and not torch_tracing.is_under_fx():
+            tape.shapes_of(self.tape, inputs)
         try:
-            result = spelling(self.make, *args, **options)
-        except (TypeError, Unfusable) as error:
-            refuse(f"this call of {name}", str(error))
-        if not in_place and not kwargs.get("inplace"):
-            return result
-        target = args[0]
-        if not isinstance(target, TracedTensor) or target._name not in self.graph.steps:
-            refuse(name, "it would change an argument or a captured tensor in place")
-        if result.dtype != target.dtype:
-            if (
-                target.dtype == torch.bool
-                or result.dtype.is_floating_point > target.dtype.is_floating_point
-            ):
-                raise RuntimeError(f"{name}: {result.dtype} cannot be cast to {target.dtype}")
-            result = self.make("cast", result, dtype=target.dtype)
-        target._name = result._name
-        return target
+            return call_fused(tuple(values), plan.text)
+        except RuntimeError as error:
+            if "broadcast" not in str(error):
+                raise
+            failure = error
+        tape.shapes_of(self.tape, inputs)  # this names the op and the line, and the program cannot
+        raise failure
 
-    def call_ours(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if name.endswith("_out") or kwargs.get("out") is not None:
-            refuse(f"{name.strip('_').removesuffix('_out')} with out=", "use its result instead")
-        if name in OPS and OPS[name].is_triangle:
-            refuse(name, "its result depends on an element's position")
-        weak = kwargs.get("weak", 0)
-        if name not in OPS:
-            inputs, text = *args, *[kwargs[key] for key in ("inputs", "program")[len(args) :]]
-            atoms = [
-                self.atom(self._unboxed(x) if weak >> i & 1 else x) for i, x in enumerate(inputs)
-            ]
-            return [TracedTensor(self, str(x)) for x in self.graph.inline(parse(text), atoms)]
-        op = OPS[name]
-        arguments = [*args, *[kwargs.get(x.name, x.default) for x in op.parameters[len(args) :]]]
-        operands = [
-            self._unboxed(x) if weak >> i & 1 else x for i, x in enumerate(arguments[: op.arity])
-        ]
-        options = zip(op.parameters, arguments, strict=True)
-        return self.make(name, *operands, **{p.name: x for p, x in options if not p.is_operand})
+    def check(self) -> None:
+        """Raises if what was recorded is not what the function did."""
+        if self.refused is not None:
+            raise self.refused
+        if _has_history(self._stand_ins):
+            raise refusal("this function", _OWN_BACKWARD)
+        if _versions(self.inputs.values()) != self._versions:
+            raise refusal("this function", "code that we cannot see has changed a tensor in place")
 
-    def _unboxed(self, value: Any) -> Any:
-        step = self.graph.steps.get(value._name) if isinstance(value, Traced) else None
-        if step is None or step.op != "cast":
-            refuse("a call with weak=", "pass the number itself")
-        number = step.operands[0]
-        return TracedNumber(self, number) if isinstance(number, str) else number
+    def kept(self) -> list[int]:
+        """The slots of the stand-ins that something outside still refers to."""
+        return [self.slots[id(self._stand_ins[i])] for i in still_referenced(self._stand_ins)]
 
-    def _constant(self, data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
-        if isinstance(data, (list, tuple)):
-            refuse("the making of a tensor", "make it outside the function")
-        if dtype is None and isinstance(data, (Tensor, TracedTensor)):
-            return data
-        if dtype is None:
-            return self.make("where", True, data, data)
-        return self.make("cast", data, dtype=torch.int64 if dtype == torch.uint64 else dtype)
+    def compute(self, outputs: tuple[int, ...], kept: Sequence[int]) -> Sequence[Tensor]:
+        """Gives `outputs`, and makes the `kept` stand-ins real."""
+        if not kept:
+            results = self.run(self.plan(outputs)) if outputs else ()
+            give_back(self._stand_ins)
+            return results
+        slots = [*outputs, *[slot for slot in kept if slot not in outputs]]
+        found: list[Tensor] = []
+        for start in range(0, len(slots), _C.max_outputs):
+            found += self.run(self.plan(tuple(slots[start : start + _C.max_outputs])))
+        for stand_in in self._stand_ins:
+            if (slot := self.slots[id(stand_in)]) in kept:
+                position = slots.index(slot)
+                make_real(stand_in, found[position])
+                found[position] = stand_in
+        return found[: len(outputs)]
 
-    def __torch_function__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self._looking:
-            return func(*args, **kwargs)
-        name = _name_of(func)
-        if name.startswith("elemwise."):
-            return self.call_ours(name.removeprefix("elemwise."), args, kwargs)
-        if name in ("Tensor.dtype", "Tensor.is_nested", "promote_types"):
-            return func(*args, **kwargs)
-        if name == "Tensor.where":
-            return self.call_torch("where", (args[1], args[0], *args[2:]), kwargs)
-        if name.startswith("Tensor."):
-            refuse(name, "one program serves every shape and device")
-        if name == "is_floating_point":
-            return args[0].dtype.is_floating_point
-        if name in ("tensor", "as_tensor", "scalar_tensor"):
-            return self._constant(*args, **kwargs)
-        return self.call_torch(name, args, kwargs)
+    def abandon(self) -> None:
+        """After an error, what the function has stored by then still gets its values."""
+        self.known = Known()
+        for slot in self.kept()[-_MOST_INPUTS:]:
+            with contextlib.suppress(Exception):
+                self.compute((), [slot])
+
+
+_OUTERMOST = Trace.record.__code__

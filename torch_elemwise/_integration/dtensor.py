@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torch_elemwise._ir.program import infer_types, kinds_of, parse, unboxed
-from torch_elemwise._ir.table import OPS
+from torch_elemwise._ir.table import STEPS
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
 from torch_elemwise._ops.dispatch import call, call_fused
 from torch_elemwise._ops.fake import Layout, layouts_of, triangle_layout
@@ -61,7 +61,7 @@ def _is_linear(program_call: ProgramCall, mesh_dim: int) -> bool:
         pattern = tuple(int(operand in pending) for operand in step.operands)
         if any(pattern):
             dtypes = {types[x].result for x in (name, *step.names()) if x in pending or x == name}
-            if pattern not in OPS[step.op].rule.linear_in or len(dtypes) > 1:
+            if pattern not in STEPS[step.op].rule.linear_in or len(dtypes) > 1:
                 return False
             pending.add(name)
     return pending.issuperset(program.outputs)

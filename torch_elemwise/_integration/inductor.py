@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from torch_elemwise._export.aten import expand
 from torch_elemwise._ir.program import parse, unboxed
-from torch_elemwise._ir.table import OPS
+from torch_elemwise._ir.table import STEPS
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
 from torch_elemwise._ops.fake import layouts_of
 from torch_elemwise._runtime import torch_private
@@ -24,7 +24,7 @@ def _is_inlined(call: ProgramCall) -> bool:
     if any(unboxed(x).dtype == torch.uint64 for x in call.inputs):
         return False
     # Quantized ops have no such device: they are exact to the bit, and generated code need not be.
-    choices = {OPS[step.op].rule.inlined_on for step in parse(call.text).steps.values()}
+    choices = {STEPS[step.op].rule.inlined_on for step in parse(call.text).steps.values()}
     for layout in layouts_of(call):
         count = math.prod(layout.shape)
         is_small = isinstance(count, int) and count <= _SMALL

@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 from torch_elemwise._autograd.functions import record
 from torch_elemwise._autograd.plain import plan_backward
@@ -17,10 +16,6 @@ from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
 
 _library = torch.library.Library("elemwise", "FRAGMENT")
-
-
-def _meet_dynamo() -> None:
-    torch_private.show_to_modes_under_dynamo(F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh)
 
 
 def _register_sharding() -> None:
@@ -38,6 +33,5 @@ def register() -> None:
             _library.impl(name, partial(unfused_call, name), "Batched")
     _C.set_recorder(record)
     _C.set_planner(plan_backward)
-    after_import("torch._dynamo", _meet_dynamo)
     after_import("torch._inductor.compile_fx", inductor.register)
     after_import("torch.distributed.tensor", _register_sharding)

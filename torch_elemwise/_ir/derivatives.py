@@ -31,6 +31,24 @@ def clamp_max(g: Term, result: Term, x: Term, low: Term | None, high: Term) -> T
     return where(x > high if low is None else (x > high) | (low > high), g, 0)
 
 
+def open_clamp_value(g: Term, result: Term, x: Term, low: Term | None, high: Term | None) -> Term:
+    g = g if low is None else where(x > low, g, 0)
+    return g if high is None else where(x < high, g, 0)
+
+
+def split_clamp_value(g: Term, result: Term, x: Term, low: Term, high: Term) -> Term:
+    is_tie = ((x == low) | (x == high)) & (low < high)
+    return where((x < low) | (x > high), 0, where(is_tie, g * 0.5, g))
+
+
+def split_clamp_min(g: Term, result: Term, x: Term, low: Term, high: Term) -> Term:
+    return where((x == low) & (low < high), g * 0.5, clamp_min(g, result, x, low, high))
+
+
+def split_clamp_max(g: Term, result: Term, x: Term, low: Term, high: Term) -> Term:
+    return where((x == high) & (low < high), g * 0.5, clamp_max(g, result, x, low, high))
+
+
 def pow_base(g: Term, result: Term, x: Term, y: Term) -> Term:
     if y.fixed:
         return g * (y * x.pow(where(y == 0, 0, y - 1)))

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_elemwise._ir.table import OPS
+from torch_elemwise._ir.table import OPS, STEPS
 from torch_elemwise._runtime.extension import _C
 
 # The name of a value, a number, or None for an operand that is left out.
 Atom = str | bool | int | float | None
 # All that promotion asks of an input: its dtype, whether it has dimensions, and whether it stands
-# for a number. A number that is known may be given as it is.
-Kind = tuple[torch.dtype, bool, bool] | bool | int | float
+# for a number.
+Kind = tuple[torch.dtype, bool, bool]
 
 
 class Boxed:
@@ -42,6 +42,7 @@ class Program(NamedTuple):
     outputs: tuple[str, ...]
     # For each value, the positions of the inputs that it is computed from and has the shape of.
     sources: Mapping[str, Sequence[int]]
+    follows_strides: bool  # from statement to statement, as version 2 does
 
 
 class Types(NamedTuple):
@@ -51,22 +52,22 @@ class Types(NamedTuple):
 
 @functools.lru_cache(maxsize=512)
 def parse(text: str) -> Program:
-    count, statements, outputs, masks = _C.parse(text)
+    count, statements, outputs, masks, version = _C.parse(text)
     inputs = tuple(f"x{i}" for i in range(count))
     steps = {f"t{i}": Step(*statement) for i, statement in enumerate(statements)}
     positions = {mask: [i for i in range(count) if mask >> i & 1] for mask in set(masks)}
     sources = dict(zip([*inputs, *steps], map(positions.__getitem__, masks), strict=True))
-    return Program(inputs, steps, tuple(outputs), sources)
+    return Program(inputs, steps, tuple(outputs), sources, version >= 2)
 
 
-def infer_types(text: str, kinds: Sequence[Kind]) -> dict[str, Types]:
-    """The types of each input and step. Raises as a call on such inputs would."""
+def infer_types(text: str, kinds: Sequence[Kind | bool | int | float]) -> dict[str, Types]:
+    """The types of each input and step, or the error of a call. A known number stands as it is."""
     program = parse(text)
     found = _C.infer_types(text, kinds)
     return dict(zip([*program.inputs, *program.steps], map(Types._make, found), strict=True))
 
 
-def kind_of(value: Any) -> tuple[torch.dtype, bool, bool]:
+def kind_of(value: Any) -> Kind:
     if isinstance(value, torch.Tensor):
         return (value.dtype, value.dim() != 0, False)
     if isinstance(value, Boxed):
@@ -77,13 +78,13 @@ def kind_of(value: Any) -> tuple[torch.dtype, bool, bool]:
     return (torch.int64 if isinstance(value, (int, torch.SymInt)) else torch.float64, False, True)
 
 
-def kinds_of(inputs: Iterable[Any]) -> tuple[tuple[torch.dtype, bool, bool], ...]:
+def kinds_of(inputs: Iterable[Any]) -> tuple[Kind, ...]:
     return tuple(map(kind_of, inputs))
 
 
 def _call_text(step: Step, names: Mapping[str, str] | None = None) -> str:
     words = [names[x] if names and isinstance(x, str) else str(x) for x in step.operands]
-    for parameter in OPS[step.op].parameters:
+    for parameter in STEPS[step.op].parameters:
         if step.options.get(parameter.name) is not None:
             value = str(step.options[parameter.name]).removeprefix("torch.")
             words.append(f"{parameter.name}={value}")
@@ -93,8 +94,10 @@ def _call_text(step: Step, names: Mapping[str, str] | None = None) -> str:
 class Graph:
     """Steps of any number, in which equal ones are shared."""
 
-    def __init__(self) -> None:
+    def __init__(self, follows_strides: bool = False) -> None:
+        self.follows_strides = follows_strides
         self.steps: dict[str, Step] = {}
+        self._positions: dict[str, int] = {}
         self._by_text: dict[str, str] = {}
         self._input_count = 0
 
@@ -106,15 +109,24 @@ class Graph:
         step = Step(op, tuple(operands), options)
         text = _call_text(step)  # unlike the step, it tells 1 from 1.0 and 0.0 from -0.0
         if text not in self._by_text:
-            self._by_text[text] = f"t{len(self.steps)}"
-            self.steps[self._by_text[text]] = step
+            self._by_text[text] = self.append(step)
         return self._by_text[text]
 
-    def inline(self, program: Program, inputs: Sequence[Atom]) -> list[Atom]:
+    def append(self, step: Step) -> str:
+        """Even if there is an equal one."""
+        name = f"t{len(self.steps)}"
+        self._positions[name], self.steps[name] = len(self.steps), step
+        return name
+
+    def inline(
+        self, program: Program, inputs: Sequence[Atom], is_apart: bool = False
+    ) -> list[Atom]:
+        """A program that is kept apart shares no step with what is there."""
         values: dict[str, Atom] = dict(zip(program.inputs, inputs, strict=True))
         for name, step in program.steps.items():
             operands = [values[x] if isinstance(x, str) else x for x in step.operands]
-            values[name] = self.add(step.op, operands, step.options)
+            step = Step(step.op, tuple(operands), step.options)
+            values[name] = self.append(step) if is_apart else self.add(*step)
         return [values[name] for name in program.outputs]
 
     def reach(
@@ -133,13 +145,20 @@ class Graph:
                 if seen[name]:
                     pending.extend(self.steps[name].names()[::-1])
         inputs = [name for name in seen if not seen[name]]
-        return inputs, [name for name in self.steps if seen.get(name)]
+        return inputs, sorted(
+            [name for name in seen if seen[name]], key=self._positions.__getitem__
+        )
 
     def write(self, outputs: Sequence[str], given: Collection[str] = ()) -> tuple[str, list[str]]:
         """The text of the program that computes `outputs`, and its inputs."""
         inputs, steps = self.reach(outputs, given)
         names = {name: f"x{i}" for i, name in enumerate(inputs)}
-        lines = [f"version {_C.version}", f"inputs {', '.join(names.values())}".rstrip()]
+        is_plain = len(steps) <= _C.max_ops and all(self.steps[name].op in OPS for name in steps)
+        # The versions give the same strides where there is only one step or one input.
+        version = (
+            1 if is_plain and not (self.follows_strides and min(len(steps), len(inputs)) > 1) else 2
+        )
+        lines = [f"version {version}", f"inputs {', '.join(names.values())}".rstrip()]
         for i, name in enumerate(steps):
             lines.append(f"t{i} = {_call_text(self.steps[name], names)}")
             names[name] = f"t{i}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch_elemwise._ir.table import OPS, Formula, Rule
+from torch_elemwise._ir.table import STEPS, Formula, Rule
 from torch_elemwise._ir.terms import Term
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -31,20 +31,20 @@ def rule(
     """
 
     def record(function: _Function) -> _Function:
-        OPS[function.__name__].rule = Rule(partials, definition, inlined_on, **traits)
+        STEPS[function.__name__].rule = Rule(partials, definition, inlined_on, **traits)
         return function
 
     return record
 
 
 def define(name: str, *operands: Term) -> Term:
-    definition = OPS[name].rule.definition
+    definition = STEPS[name].rule.definition
     return definition(*operands) if definition else getattr(operands[0], name)(*operands[1:])
 
 
 def differentiate(name: str, g: Term, result: Term, x: Term) -> Term:
     """The partial derivative of an op with one operand, times `g`."""
-    (partial,) = OPS[name].rule.partials
+    (partial,) = STEPS[name].rule.partials
     return partial(g, result, x) if partial else g.constant(0)
 
 

@@ -1,19 +1,28 @@
 """What PyTorch's functions, tensor methods and ATen ops come to in our ops.
 
-They share their names and arguments, so one table serves te.fuse and te.optimize. An entry gets
-`op`, which makes one of our ops, and then the call's arguments. Values have a `dtype`.
+They share their names and arguments, so one table serves te.fuse and te.optimize. An entry gets a
+Speller, which makes one of our ops, and then the call's arguments.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torch_elemwise._ir.table import OPS
+from torch_elemwise._ir.speller import Speller, Value, is_tensor
+from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._runtime import torch_private
 
-Make = Callable[..., Any]
 Spelling = Callable[..., Any]
+_WIDENED = {"acos", "arccos", "asin", "arcsin", "exp", "log", "softplus", "rsqrt"}
+_WIDENED |= {"pow", "rpow", "square", "reciprocal", "rdiv", "rtruediv"}
+
+
+def is_widened_by_autocast(name: str) -> bool:
+    """Whether CUDA's autocast runs a spelling in float32. The CPU's changes none of them."""
+    return name.removeprefix("__").removesuffix("__") in _WIDENED
 
 
 class Unfusable(NotImplementedError):
@@ -24,15 +33,22 @@ def _is_one(alpha: Any) -> bool:
     return isinstance(alpha, (int, float)) and alpha == 1
 
 
-def _add(op: Make, input: Any, other: Any, *, alpha: Any = 1) -> Any:
-    return op("add", input, other) if _is_one(alpha) else op("mul_add", other, alpha, input)
+def _add_product(op: Speller, input: Any, x: Any, y: Any) -> Any:
+    """The first operand has most say in the strides, so the order may have to be PyTorch's."""
+    return op("add_mul", input, x, y) if op.graph.follows_strides else op("mul_add", x, y, input)
 
 
-def _sub(op: Make, input: Any, other: Any, *, alpha: Any = 1) -> Any:
-    return op("sub", input, other) if _is_one(alpha) else op("mul_add", other, -alpha, input)
+def _add(op: Speller, input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    return op("add", input, other) if _is_one(alpha) else _add_product(op, input, other, alpha)
 
 
-def _div(op: Make, input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+def _sub(op: Speller, input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    if isinstance(alpha, Value):
+        return _add_product(op, input, op("neg", op.promoted(other)), alpha)
+    return op("sub", input, other) if _is_one(alpha) else _add_product(op, input, other, -alpha)
+
+
+def _div(op: Speller, input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return op("div", input, other)
     if rounding_mode == "floor":
@@ -46,38 +62,101 @@ def _div(op: Make, input: Any, other: Any, *, rounding_mode: str | None = None) 
     return op("add", floored, inexact)
 
 
-def _trunc(op: Make, input: Any) -> Any:
+def _trunc(op: Speller, input: Any) -> Any:
     return op("where", op("lt", input, 0), op("ceil", input), op("floor", input))
 
 
-def _gelu(op: Make, input: Any, approximate: str = "none") -> Any:
+def _gelu(op: Speller, input: Any, approximate: str = "none") -> Any:
     if approximate not in ("none", "tanh"):
         raise Unfusable(f"approximate is {approximate!r}")
     return op("gelu" if approximate == "none" else "gelu_tanh", input)
 
 
-def _to(op: Make, input: Any, dtype: Any = None, *_: bool, **options: Any) -> Any:
-    dtype = getattr(dtype, "dtype", dtype)  # a tensor stands for its dtype
-    if not isinstance(dtype, torch.dtype) or options.get("device") is not None:
-        raise Unfusable("only the dtype can change")
+def _contiguous(op: Speller, input: Any, memory_format: Any = torch.contiguous_format) -> Any:
+    if memory_format == torch.channels_last:
+        return op("channels_last", input)
+    if memory_format == torch.contiguous_format:
+        return op("contiguous", input) if op.graph.follows_strides else input
+    if memory_format not in (None, torch.preserve_format):
+        raise Unfusable(f"{memory_format} is not supported")
+    return input
+
+
+def _to(op: Speller, input: Any, *_: Any, memory_format: Any = None, **__: Any) -> Any:
+    """The other arguments only choose the dtype, or name the device that the input is on."""
+    return _contiguous(op, op("cast", input, dtype=op.dtype), memory_format)
+
+
+def _type(op: Speller, input: Any, dtype: Any, non_blocking: bool = False) -> Any:
+    if not isinstance(dtype, torch.dtype):
+        raise Unfusable("it is not given a dtype")
     return op("cast", input, dtype=dtype)
 
 
-def _masked_fill(op: Make, input: Any, mask: Any, value: Any) -> Any:
-    return op("where", mask, op("cast", value, dtype=input.dtype), input)
+def _tensor(op: Speller, data: Any, *, dtype: Any = None) -> Any:
+    return op("cast", op("detach", data) if is_tensor(data) else data, dtype=op.dtype)
 
 
-def _full_like(op: Make, input: Any, fill_value: Any, *, dtype: torch.dtype | None = None) -> Any:
+@functools.cache
+def _clamp_like_pytorchs(has_tensor_bounds: bool) -> str:
+    """Releases of PyTorch differ in how much of the gradient an operand gets at a bound."""
+    with torch_private.unobserved(), torch.enable_grad():
+        x = torch.zeros(1, requires_grad=True)
+        result = x.clamp(torch.zeros(1), torch.ones(1)) if has_tensor_bounds else x.clamp(0, 1)
+        share = torch_private.first_partial(result)
+    return {1: "clamp", 0.5: "clamp_split", 0: "clamp_open"}[share]
+
+
+def _clamp(op: Speller, input: Any, min: Any = None, max: Any = None) -> Any:
+    if not op.dtype.is_floating_point:
+        return op("clamp", input, min, max)
+    name = _clamp_like_pytorchs(is_tensor(min) or is_tensor(max))
+    if op.dtype != compute_type(op.dtype):  # the gradient is decided against the rounded bounds
+        min, max = (None if x is None else op("cast", x, dtype=op.dtype) for x in (min, max))
+    if name == "clamp_split" and (min is None or max is None):
+        return op("minimum", input, max) if min is None else op("maximum", input, min)
+    return op(name, input, min, max)
+
+
+def _hardtanh(
+    op: Speller, input: Any, min_val: Any = -1, max_val: Any = 1, inplace: bool = False
+) -> Any:
+    if input.dtype.is_floating_point:
+        return op("clamp_open", input, min_val, max_val)
+    return op("clamp", input, *[op("cast", x, dtype=input.dtype) for x in (min_val, max_val)])
+
+
+def _hardsigmoid(op: Speller, input: Any, inplace: bool = False) -> Any:
+    return op("div", op("add", op("clamp_open", input, -3, 3), 3), 6)
+
+
+def _masked_fill(op: Speller, input: Any, mask: Any, value: Any) -> Any:
+    if not (input.dtype.is_floating_point and (input.has_dims or not is_tensor(value))):
+        value = op("cast", value, dtype=input.dtype)
+    return _contiguous(op, op("where", mask, value, input))
+
+
+def _isinf(op: Speller, input: Any) -> Any:
+    return (
+        op("eq", op("abs", input), math.inf)
+        if input.dtype.is_floating_point
+        else op("ne", input, input)
+    )
+
+
+def _full_like(
+    op: Speller, input: Any, fill_value: Any, *, dtype: torch.dtype | None = None
+) -> Any:
     # The input lends only its shape.
     fill = op("cast", fill_value, dtype=dtype or input.dtype)
     return op("where", op("logical_not", input), fill, fill)
 
 
-def _leaky_relu(op: Make, input: Any, negative_slope: Any = 0.01) -> Any:
+def _leaky_relu(op: Speller, input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
     return op("where", op("gt", input, 0), input, op("mul", input, negative_slope))
 
 
-def _softplus(op: Make, input: Any, beta: Any = 1, threshold: Any = 20) -> Any:
+def _softplus(op: Speller, input: Any, beta: Any = 1, threshold: Any = 20) -> Any:
     # Past PyTorch's own threshold, the function is x to within 1e-10.
     if _is_one(beta) and isinstance(threshold, (int, float)) and threshold >= 20:
         return op("softplus", input)
@@ -85,13 +164,14 @@ def _softplus(op: Make, input: Any, beta: Any = 1, threshold: Any = 20) -> Any:
     return op("where", op("gt", scaled, threshold), input, op("div", op("softplus", scaled), beta))
 
 
-def _addcmul(op: Make, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
-    return op("mul_add", tensor1 if _is_one(value) else op("mul", tensor1, value), tensor2, input)
+def _addcmul(op: Speller, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    scaled = tensor1 if _is_one(value) else op("mul", op.promoted(tensor1), value)
+    return _add_product(op, input, scaled, tensor2)
 
 
 def _of_two_tensors(name: str) -> Spelling:
-    def spelling(op: Make, input: Any, other: Any = None) -> Any:
-        if other is None or isinstance(other, int):
+    def spelling(op: Speller, input: Any, other: Any = None) -> Any:
+        if not is_tensor(other):
             raise Unfusable("it is a reduction")
         return op(name, input, other)
 
@@ -99,7 +179,7 @@ def _of_two_tensors(name: str) -> Spelling:
 
 
 def _on_bools(name: str) -> Spelling:
-    def spelling(op: Make, input: Any, other: Any = None) -> Any:
+    def spelling(op: Speller, input: Any, other: Any = None) -> Any:
         operands = (input, other)[: OPS[name].arity]
         if not all(isinstance(x, bool) or getattr(x, "dtype", 0) == torch.bool for x in operands):
             raise Unfusable("bitwise ops fuse only on bool")
@@ -109,6 +189,8 @@ def _on_bools(name: str) -> Spelling:
 
 
 def _same_as(name: str) -> Spelling:
+    if name in ("relu", "silu", "hardswish"):
+        return lambda op, input, inplace=False: op(name, input)
     if OPS[name].arity == 1:
         return lambda op, input: op(name, input)
     return lambda op, input, other: op(name, input, other)
@@ -138,23 +220,30 @@ SPELLINGS |= {
     "trunc": _trunc,
     "min": _of_two_tensors("minimum"),
     "max": _of_two_tensors("maximum"),
-    "clamp": lambda op, input, min=None, max=None: op("clamp", input, min, max),
-    "clamp_min": lambda op, input, min: op("maximum", input, min),
-    "clamp_max": lambda op, input, max: op("minimum", input, max),
+    "clamp": _clamp,
+    "clamp_min": lambda op, input, min: _clamp(op, input, min=min),
+    "clamp_max": lambda op, input, max: _clamp(op, input, max=max),
     "gelu": _gelu,
-    "hardtanh": lambda op, input, min_val=-1, max_val=1: op("clamp", input, min_val, max_val),
-    "relu6": lambda op, input: op("clamp", input, 0, 6),
-    "hardsigmoid": lambda op, input: op("div", op("clamp", op("add", input, 3), 0, 6), 6),
+    "hardtanh": _hardtanh,
+    "relu6": lambda op, input, inplace=False: _hardtanh(op, input, 0, 6),
+    "hardsigmoid": _hardsigmoid,
     "leaky_relu": _leaky_relu,
     "softplus": _softplus,
     "where": lambda op, condition, input, other: op("where", condition, input, other),
+    "where_else": lambda op, input, condition, other: op("where", condition, input, other),
     "masked_fill": _masked_fill,
     "isnan": lambda op, input: op("ne", input, input),
-    "isinf": lambda op, input: op("eq", op("abs", input), math.inf),
+    "isinf": _isinf,
     "full_like": _full_like,
     "zeros_like": lambda op, input, **options: _full_like(op, input, 0, **options),
     "ones_like": lambda op, input, **options: _full_like(op, input, 1, **options),
     "to": _to,
+    "type": _type,
+    "tensor": _tensor,
+    "clone": lambda op, input, *, memory_format=None: _to(op, input, memory_format=memory_format),
+    "contiguous": _contiguous,
+    "detach": lambda op, input: op("detach", input),
+    "positive": lambda op, input: input,
 }
 SPELLINGS |= {f"bitwise_{x}": _on_bools(f"logical_{x}") for x in ("and", "or", "xor", "not")}
 SPELLINGS |= {
@@ -174,7 +263,7 @@ SPELLINGS |= {
 }
 
 # Python's binary operators, by their names without underscores.
-OPERATORS = {
+_OPERATORS = {
     "add": "add",
     "sub": "sub",
     "mul": "mul",
@@ -188,7 +277,6 @@ OPERATORS = {
     "xor": "bitwise_xor",
 }
 _ALIASES = {
-    "invert": "bitwise_not",
     "absolute": "abs",
     "arccos": "acos",
     "arcsin": "asin",
@@ -206,17 +294,23 @@ _ALIASES = {
     "special_expit": "sigmoid",
     "subtract": "sub",
     "true_divide": "div",
-    "type": "to",
+    "as_tensor": "to",
     "type_as": "to",
 }
-SPELLINGS |= {alias: SPELLINGS[name] for alias, name in (OPERATORS | _ALIASES).items()}
-SPELLINGS = {f"r{x}": _reflected(SPELLINGS[name]) for x, name in OPERATORS.items()} | SPELLINGS
+SPELLINGS |= {alias: SPELLINGS[name] for alias, name in _ALIASES.items()}
+# Apart from the others, or torch.rand would pass for the reflected `&`.
+_DUNDERS = {name: SPELLINGS[name] for name in ("gt", "ge", "lt", "le", "eq", "ne", "neg", "abs")}
+_DUNDERS |= {"invert": SPELLINGS["bitwise_not"], "pos": SPELLINGS["positive"]}
+for _operator, _name in _OPERATORS.items():
+    _DUNDERS[_operator] = _DUNDERS[f"i{_operator}"] = SPELLINGS[_name]
+    _DUNDERS[f"r{_operator}"] = _reflected(SPELLINGS[_name])
 
 
 def look_up(name: str) -> tuple[Spelling | None, bool]:
     """The entry for a function, method or ATen op of this name, and whether it works in place."""
+    if name == "detach_":  # it changes a tensor's history, and not its values
+        return None, True
     if not name.startswith("__"):
         return SPELLINGS.get(name.removesuffix("_")), name.endswith("_")
     name = name.strip("_")
-    in_place = name.startswith("i") and name[1:] in OPERATORS
-    return SPELLINGS.get(name[1:] if in_place else name), in_place
+    return _DUNDERS.get(name), name.startswith("i") and name[1:] in _OPERATORS

@@ -1,7 +1,7 @@
 """Cuts a graph of any size into fused programs that are within the limits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from torch_elemwise._ir.program import Graph
@@ -14,8 +14,13 @@ class Stage(NamedTuple):
     outputs: tuple[str, ...]
 
 
-def split(graph: Graph, outputs: Sequence[str]) -> list[Stage]:
-    """Each stage is the longest run of the remaining steps that fits. Inputs need no stage."""
+def split(
+    graph: Graph, outputs: Sequence[str], uncut: Container[str] = (), most_steps: int = _C.max_ops
+) -> list[Stage]:
+    """Each stage is the longest run of the remaining steps that fits, and ends at no `uncut` step.
+
+    Inputs need no stage.
+    """
     _, steps = graph.reach(outputs)
     last_use: dict[str, float] = {
         name: i for i, step in enumerate(steps) for name in graph.steps[step].names()
@@ -24,16 +29,18 @@ def split(graph: Graph, outputs: Sequence[str]) -> list[Stage]:
     stages, start = [], 0
     while start < len(steps):
         inputs: set[str] = set()
-        made: set[str] = set()
         live: dict[str, None] = {}
-        for end in range(start, min(start + _C.max_ops, len(steps))):
-            operands = graph.steps[steps[end]].names()
-            inputs.update(name for name in operands if name not in made)
-            if len(inputs) > _C.max_inputs:
+        stop, lasting = min(start + most_steps, len(steps)), 0
+        for end in range(start, stop):
+            operands = dict.fromkeys(graph.steps[steps[end]].names())
+            inputs.update(name for name in operands if name not in live)
+            lasting += last_use[steps[end]] >= stop  # these are outputs wherever the cut falls
+            if len(inputs) > _C.max_inputs or lasting > _C.max_outputs:
                 break
-            made.add(steps[end])
-            live = {name: None for name in (*live, steps[end]) if last_use[name] > end}
-            if len(live) <= _C.max_outputs:
+            for name in (x for x in operands if last_use[x] == end):
+                live.pop(name, None)
+            live[steps[end]] = None
+            if len(live) <= _C.max_outputs and steps[end] not in uncut:
                 cut, results = end + 1, tuple(live)
         text, names = graph.write(results, given=inputs)
         stages.append(Stage(text, tuple(names), results))

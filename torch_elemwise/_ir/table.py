@@ -67,6 +67,8 @@ def _op(parameters: list[tuple[str, str, bool, str | None]], **columns: Any) -> 
 
 
 OPS = {row["name"]: _op(**row) for row in _C.table}
+# Also the ops that only program text has.
+STEPS = OPS | {row["name"]: _op(**row) for row in _C.statement_table}
 DTYPES = tuple(_C.compute_types)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_elemwise._ir.program import Atom, Graph, Step, Types, infer_types, parse
-from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._ir.program import Atom, Graph, Kind, Step, Types, infer_types, parse
+from torch_elemwise._ir.table import STEPS, compute_type
 from torch_elemwise._ir.terms import Term
 
 
@@ -16,9 +16,9 @@ class TypedGraph(Graph):
     Half intermediates have become float32 ones, so cutting the graph loses no precision.
     """
 
-    def __init__(self, text: str, kinds: Sequence[tuple[torch.dtype, bool, bool]]) -> None:
-        super().__init__()
+    def __init__(self, text: str, kinds: Sequence[Kind]) -> None:
         self.program = parse(text)
+        super().__init__(self.program.follows_strides)
         self.types = infer_types(text, kinds)
         self.terms: dict[str, Term] = {}
         self.numbers = set()
@@ -52,6 +52,15 @@ class TypedGraph(Graph):
 
     def _replay(self, step: Step, types: Types) -> Term:
         options: Mapping[str, Any] = step.options
+        if step.op in ("contiguous", "channels_last"):
+            return self.terms[str(step.operands[0])]
+        if step.op in ("rounded", "update"):
+            step = Step("cast", step.operands[-1:], options := {"dtype": types.result})
+        if step.op == "add_mul":
+            step = Step("mul_add", (*step.operands[1:], step.operands[0]), options)
+        if step.op == "detach":
+            source = self.terms[str(step.operands[0])]
+            return Term(self, self.add("detach", [source.value], {}), source.dtype, fixed=True)
         if step.op == "dequantize":
             options = {"dtype": compute_type(types.result)}
         atoms = []
@@ -59,7 +68,7 @@ class TypedGraph(Graph):
             term = self.terms[atom] if isinstance(atom, str) else None
             if term is None or atom in self.numbers:
                 pass  # beside an operand of the compute type, a number takes that type
-            elif OPS[step.op].reads(i) == "promoted":
+            elif STEPS[step.op].reads(i) == "promoted":
                 term = term.to(types.compute)
             elif (step.op, i) == ("fake_quantize", 0):
                 term = term.to(compute_type(term.dtype))

@@ -1,5 +1,6 @@
 """The public functions, the way to their kernels, and their results for fake tensors."""
 
+from torch_elemwise._ir import statements  # noqa: F401  (it completes the op table)
 from torch_elemwise._ir.table import OPS
 from torch_elemwise._ops import elementwise, quantized, triangle
 

@@ -13,7 +13,8 @@ import torch
 from torch_elemwise._ir.program import Boxed, Graph, unboxed
 from torch_elemwise._ir.table import OPS, Op
 
-OVERLOADS = {name: getattr(torch.ops.elemwise, name).default for name in (*OPS, "fused")}
+PROGRAM_SCHEMA = "fused"
+OVERLOADS = {name: getattr(torch.ops.elemwise, name).default for name in (*OPS, PROGRAM_SCHEMA)}
 
 
 class TriangleCall(NamedTuple):
@@ -38,7 +39,7 @@ class ProgramCall(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.op.name if self.op else "fused"
+        return self.op.name if self.op else PROGRAM_SCHEMA
 
     def map(self, function: Callable[[Any], Any]) -> "ProgramCall":
         """With each input replaced. What was boxed stays so."""
@@ -100,7 +101,7 @@ def read_call(
 ) -> ProgramCall | TriangleCall:
     """Operands may be anything that stands for them. `as_dtype` reads dtypes of another kind."""
     weak = kwargs.get("weak", 0)
-    if name == "fused":
+    if name == PROGRAM_SCHEMA:
         inputs, text = *args, *[kwargs[key] for key in ("inputs", "program")[len(args) :]]
         return ProgramCall(text, tuple(_marked(inputs, weak)))
     op = OPS[name]

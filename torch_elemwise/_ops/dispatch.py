@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+import threading
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.overrides import handle_torch_function
 from torch_elemwise._ir.program import Boxed, Step, unboxed
 from torch_elemwise._ir.stages import Stage
 from torch_elemwise._ir.table import OPS
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
 
 _call_directly = _C.call
@@ -25,6 +26,21 @@ _OPTION_TYPES: dict[str, tuple[type, ...]] = {
     "str": (str,),
 }
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class _Recording(threading.local):
+    trace: Any = None  # of the fused function that this thread is running
+
+
+recording = _Recording()
+
+
+def _is_recorded(values: Sequence[Any]) -> bool:
+    """Whether a tracer wants the call as it was written, with its numbers unboxed."""
+    if recording.trace is not None and torch_tracing.function_mode_is_on():
+        return True
+    # As torch.fx does, it may have put its own object in an argument's place.
+    return any(not isinstance(x, Tensor) and hasattr(type(x), "__torch_function__") for x in values)
 
 
 def call(name: str, out: Tensor | None, *arguments: object) -> Tensor:
@@ -57,7 +73,7 @@ def fused(inputs: Sequence[Any], program: str, *, weak: int = 0) -> list[Tensor]
     results = _call_fused_directly(tuple(inputs), program, weak)
     if results is not NotImplemented:
         return list(results)
-    if any(map(_stands_in, inputs)):
+    if _is_recorded(inputs):
         return handle_torch_function(packet, inputs, list(inputs), program, weak=weak)
     tensors = [_as_tensor("fused", f"x{i}", value) for i, value in enumerate(inputs)]
     weak |= sum(1 << i for i, value in enumerate(inputs) if not isinstance(value, Tensor))
@@ -76,14 +92,16 @@ def run_stages(stages: Sequence[Stage], values: MutableMapping[str, Any]) -> Non
 
 
 def run_step(step: Step, values: Mapping[str, Any]) -> Tensor:
-    """Runs one step as a single op."""
-    op = OPS[step.op]
-    operands = [values[x] if isinstance(x, str) else x for x in step.operands]
+    """Runs a step of a TypedGraph as a single op. Each kind of clamp becomes the public one."""
+    operands: list[Any] = [values[x] if isinstance(x, str) else x for x in step.operands]
+    if step.op == "detach":
+        return operands[0].detach()
+    op = OPS["clamp" if step.op.startswith("clamp") else step.op]
     options = [step.options.get(x.name, x.default) for x in op.parameters[op.arity :]]
-    return call_through_dispatcher(step.op, None, [*operands, *options])
+    return call_through_dispatcher(op.name, None, [*operands, *options])
 
 
-@torch_private.constant_under_dynamo
+@torch_tracing.constant_under_dynamo
 def _keywords_of(name: str) -> str:
     # As one constant, because Dynamo would check each part of the table at every call.
     return " ".join(parameter.name for parameter in OPS[name].parameters if parameter.keyword_only)
@@ -97,7 +115,7 @@ def _arrange(name: str, arguments: Sequence[Any]) -> tuple[Sequence[Any], dict[s
 
 def call_through_dispatcher(name: str, out: Tensor | None, arguments: Sequence[Any]) -> Tensor:
     weak, arguments = _boxed_among(arguments), [unboxed(value) for value in arguments]
-    if any(_stands_in(value) for value in (*arguments, out)):
+    if _is_recorded((*arguments, out)):
         positional, keywords = _arrange(name, arguments)
         keywords |= {} if out is None else {"out": out}
         packet = getattr(torch.ops.elemwise, name)
@@ -109,7 +127,7 @@ def call_through_dispatcher(name: str, out: Tensor | None, arguments: Sequence[A
         if value is None and kind != parameter.type:
             pass
         elif kind != "Tensor":
-            check_option(name, parameter.name, kind, value)
+            _check_option(name, parameter.name, kind, value)
         else:
             weak |= 0 if isinstance(value, Tensor) else 1 << position
             value = _as_tensor(name, parameter.name, value)
@@ -143,16 +161,16 @@ def _copied(name: str, result: Tensor, out: Tensor) -> Tensor:
             f"elemwise.{name}: functions with out=... arguments don't support automatic "
             "differentiation, but one of the arguments requires grad"
         )
+    if not is_dynamo_compiling() and any(map(torch_private.has_tangent, (result, out))):
+        raise RuntimeError(
+            f"elemwise.{name}: functions with out=... arguments don't support automatic "
+            "differentiation, but one of the arguments has a tangent"
+        )
     out.copy_(result)
     return out
 
 
-def _stands_in(value: object) -> bool:
-    """Whether a tracer, such as torch.fx's, has put its own object in an argument's place."""
-    return not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
-
-
-def check_option(op: str, parameter: str, kind: str, value: object) -> None:
+def _check_option(op: str, parameter: str, kind: str, value: object) -> None:
     # The dispatcher would raise RuntimeError, and take any integer for a dtype.
     expected = _OPTION_TYPES[kind]
     if not isinstance(value, expected):

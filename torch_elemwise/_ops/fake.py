@@ -1,16 +1,17 @@
 """Results without values, for fake and meta tensors.
 
-This restates csrc/torch/layout.cpp for symbolic sizes, and a test holds the two together.
+This restates layout.cpp and follow_strides.cpp of csrc/torch for symbolic sizes, and a test holds
+them together.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_elemwise._ir.program import Boxed, infer_types, kinds_of, parse, unboxed
+from torch_elemwise._ir.program import Boxed, Program, infer_types, kinds_of, parse, unboxed
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
 from torch_elemwise._runtime.torch_private import assumed, known_equal, require
 
@@ -32,21 +33,23 @@ class Layout(NamedTuple):
 
 
 class _View(NamedTuple):
-    tensor: Tensor
+    device: torch.device
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
 
 
 def _view(tensor: Tensor, trailing: int = 0) -> _View:
-    return _View(tensor, (*tensor.shape, *[1] * trailing), (*tensor.stride(), *[0] * trailing))
+    return _View(
+        tensor.device, (*tensor.shape, *[1] * trailing), (*tensor.stride(), *[0] * trailing)
+    )
 
 
 def _travels_by_value(tensor: Tensor) -> bool:
     return tensor.dim() == 0 and tensor.device.type == "cpu"
 
 
-def _device(name: str, tensors: Sequence[Tensor]) -> torch.device:
-    devices = list(dict.fromkeys(x.device for x in tensors if not _travels_by_value(x)))
+def _device(name: str, views: Iterable[_View]) -> torch.device:
+    devices = list(dict.fromkeys(view.device for view in views))
     if len(devices) > 1:
         raise RuntimeError(
             f"elemwise.{name}: expected all tensors to be on the same device, but found "
@@ -164,7 +167,7 @@ def triangle_layout(call: TriangleCall) -> Layout:
             raise TypeError(
                 f"{prefix} diagonal must be an integer or an integer tensor, not {diagonal.dtype}"
             )
-        batch = _View(x, tuple(x.shape[:-2]), ())
+        batch = _View(x.device, tuple(x.shape[:-2]), ())
         if not assumed(diagonal.numel() == 1) and (
             diagonal.dim() != x.dim() - 2
             or not _same(_broadcast(name, [batch, _view(diagonal)]), batch.shape)
@@ -174,8 +177,34 @@ def triangle_layout(call: TriangleCall) -> Layout:
                 f"or the rank of x's batch shape {list(batch.shape)} and broadcast to it"
             )
     order = range(x.dim())
-    device = _device(name, [x] if diagonal is None else [x, diagonal])
+    device = _device(
+        name, [_view(t) for t in (x, diagonal) if t is not None and not _travels_by_value(t)]
+    )
     return Layout(x.shape, _dense_strides(x.shape, order), order, x.dtype, device)
+
+
+def _followed(program: Program, inputs: Mapping[int, _View]) -> dict[str, Any]:
+    """The strides and order of each step, as if they ran one by one."""
+    views, found = {program.inputs[i]: view for i, view in inputs.items()}, {}
+    for name, step in program.steps.items():
+        operands = [views[x] for x in step.names() if x in views]
+        shape = _broadcast("fused", operands)
+        if step.op == "update":
+            operands = [views[x] for x in step.names()[:1] if x in views]
+            before = operands[0].shape if operands else ()
+            message = f"elemwise.fused: an update would broadcast a value of shape {list(before)}"
+            require(len(before) == len(shape), message)
+            for old, new in zip(before, shape, strict=True):
+                require(old == new, message)
+        if not operands:
+            continue
+        order = {"contiguous": range(len(shape)), "channels_last": (0, 2, 3, 1)}.get(step.op, ())
+        if order and len(order) == len(shape):
+            found[name] = _dense_strides(shape, order), order
+        else:
+            found[name] = _strides(shape, operands, "tensors only")
+        views[name] = _View(operands[0].device, tuple(shape), tuple(found[name][0]))
+    return found
 
 
 def layouts_of(call: ProgramCall) -> list[Layout]:
@@ -189,7 +218,8 @@ def layouts_of(call: ProgramCall) -> list[Layout]:
         )
         if isinstance(x, Tensor) and not _travels_by_value(x)
     }
-    _device(name, [view.tensor for view in views.values()])
+    _device(name, views.values())
+    followed = _followed(program, views) if program.follows_strides else {}
     layouts = []
     for output in program.outputs:
         positions = program.sources[output]
@@ -197,9 +227,9 @@ def layouts_of(call: ProgramCall) -> list[Layout]:
             positions = sorted(positions, key=call.along_axis.__getitem__)
         sources = [views[i] for i in positions if i in views]
         shape = _broadcast(name, sources)
-        device = _device(name, [view.tensor for view in sources])
-        strides = _strides(shape, sources, _stride_rule(call))
-        layouts.append(Layout(shape, *strides, types[output].result, device))
+        device = _device(name, sources)
+        strides, order = followed.get(output) or _strides(shape, sources, _stride_rule(call))
+        layouts.append(Layout(shape, strides, order, types[output].result, device))
     return layouts
 
 

@@ -1,6 +1,8 @@
 """The two ways in to the pass."""
 
-from collections.abc import Callable, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -27,11 +29,26 @@ def optimize(exported: ExportedProgram) -> tuple[GraphModule, Report]:
     return module, report
 
 
-def backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+@functools.cache
+def _warn_once_of(setting: str) -> None:
+    warnings.warn(f'torch.compile(backend="elemwise") ignores {setting}', stacklevel=2)
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
     """``torch.compile(model, backend="elemwise")``, through the package's entry point."""
+    if mode not in (None, "default"):
+        _warn_once_of(f"mode={mode!r}")
+    for name in options or ():
+        _warn_once_of(f"the option {name!r}")
 
     def compile_graph(graph: GraphModule) -> GraphModule:
-        rewrite(graph, Report())
+        rewrite(graph, Report(), is_final=True)
         return graph
 
     return torch_private.compile_forward_and_backward(module, example_inputs, compile_graph)

@@ -11,9 +11,15 @@ from torch.fx import Node
 
 
 def partition(
-    nodes: Sequence[Node], members: Container[Node], barriers: Container[Node]
+    nodes: Sequence[Node],
+    members: Container[Node],
+    barriers: Container[Node],
+    returned: Container[Node],
 ) -> Iterable[list[Node]]:
-    """Each group is in the graph's order. `barriers` are the other nodes that may mutate."""
+    """Each group is in the graph's order. `barriers` are the other nodes that may mutate.
+
+    What reads a `returned` node is not in that node's group, and so is linked to it in autograd.
+    """
     position = {node: i for i, node in enumerate(nodes)}
     groups: dict[Node, list[Node]] = {}
     closed: set[Node] = set()  # the first nodes of groups
@@ -24,6 +30,7 @@ def partition(
             closed.update(feeding)
             last_barrier = position[node] if node in barriers else last_barrier
             continue
+        closed.update(groups[x][0] for x in node.all_input_nodes if x in groups and x in returned)
         joined = [
             group
             for first, group in feeding.items()

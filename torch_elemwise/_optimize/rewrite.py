@@ -1,110 +1,93 @@
 """The pass: replaces groups of pointwise nodes by our ops."""
 
-import math
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import fx
 from torch.fx import GraphModule, Node
 
-from torch_elemwise._ir.program import Graph, Step, parse
-from torch_elemwise._ir.stages import Stage, split
-from torch_elemwise._ir.table import OPS
-from torch_elemwise._ops.calls import ProgramCall
-from torch_elemwise._ops.fake import Layout, layouts_of
-from torch_elemwise._optimize import prepare
-from torch_elemwise._optimize.folding import fold
+from torch_elemwise._optimize.memory import Writes, mutates, owns_its_operand, subgraphs_of
+from torch_elemwise._optimize.nodes import (
+    is_cheaper_to_repeat,
+    is_idle_cast,
+    named_arguments,
+    op_name,
+    value_of,
+)
 from torch_elemwise._optimize.partition import partition
+from torch_elemwise._optimize.replace import Replacement, is_faster_alone
 from torch_elemwise._optimize.report import Report
 from torch_elemwise._optimize.translate import (
     PER_CHANNEL,
     Skip,
     Translation,
     is_pointwise,
-    op_name,
     per_channel_call,
     translate,
-    value_of,
 )
 from torch_elemwise._runtime import torch_private
 
-# PyTorch's loops are slow over a last dimension up to this size, if an operand is broadcast.
-_NARROW = 8
-# Up to this many elements the call is most of the time, and ours skips the dispatcher.
-_SMALL = 1 << 12
+_WRITTEN_LATER = "a later write would change a tensor that our backward pass reads"
 
 
-def _bytes_of(node: Node) -> int:
-    value = value_of(node)
-    if not isinstance(value, Tensor):
-        return 0
-    # What is expanded is read once.
-    sizes = zip(value.shape, value.stride(), strict=True)
-    count = math.prod(
-        torch_private.example_of(n) for n, step in sizes if torch_private.example_of(step)
-    )
-    return count * value.element_size()
+def _remove_idle_nodes(graph: fx.Graph) -> None:
+    """Dropout that is off, and export's checks of intermediates, which keep them in memory."""
+    for node in graph.nodes:
+        if op_name(node) == "aten::dropout":
+            named = named_arguments(node)
+            if not named["train"] or named["p"] == 0:
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+        elif node.target is torch_private.check_metadata and is_pointwise(node.args[0]):
+            graph.erase_node(node)
 
 
-def _is_faster_alone(node: Node, translation: Translation) -> bool:
-    (step, *others), result = translation.program.steps.values(), value_of(node)
-    if OPS[step.op].is_quantized or op_name(node).startswith("elemwise::"):
-        return True
-    if result.device.type != "cpu" or prepare.mutates(node):
-        return False
-    if torch_private.example_of(result.numel()) <= _SMALL:
-        return True
-    ops = [step.op, *[other.op for other in others]]
-    if any("cpu" not in OPS[op].rule.inlined_on and op != "pow" for op in ops):
-        return True
-    tensors = [x for x in map(value_of, translation.inputs) if isinstance(x, Tensor) and x.dim()]
-    if len(tensors) < 2 or step.op == "where":
-        return False
-    width = torch_private.example_of(result.shape[-1])
-    is_broadcast = any(x.dim() < result.dim() for x in tensors)
-    return len({x.dtype for x in tensors}) > 1 or (is_broadcast and 1 < width <= _NARROW)
-
-
-def _has_layout(value: Tensor, layout: Layout) -> bool:
-    if value.dim() != len(layout.shape) or value.device != layout.device:
-        return False
-    return layout.has_strides_of(value)
+def _returned(graph: fx.Graph) -> set[Node]:
+    """The float values that the caller gets, and so may differentiate by."""
+    found = set()
+    node: Any
+    for node in graph.output_node().all_input_nodes:
+        while getattr(value_of(node), "dtype", torch.bool).is_floating_point and node not in found:
+            found.add(node)
+            node = node.args[0] if is_idle_cast(node) else node
+    return found
 
 
 class _Pass:
-    def __init__(self, module: GraphModule, report: Report) -> None:
-        self.graph, self.report = module.graph, report
+    def __init__(self, module: GraphModule, report: Report, is_final: bool) -> None:
+        self.module, self.graph, self.report, self.is_final = module, module.graph, report, is_final
         self.translations: dict[Node, Translation] = {}
+        # Each may be an alias of its operand, so only copies of it are fused.
+        self.idle_casts: dict[Node, Translation] = {}
         self.barriers: set[Node] = set()
         self.repeats: set[Node] = set()  # copies that this pass has made
-        self.moved: dict[Node, Node] = {}  # what has taken the place of each node that has gone
+        self.moved: dict[Node, Node] = {}  # what takes the place of each result
+        self.replaced: set[Node] = set()
 
     def run(self) -> None:
-        self.report.replaced += prepare.remove_identities(self.graph)
+        _remove_idle_nodes(self.graph)
+        self.returned = set() if self.is_final else _returned(self.graph)
         since_barrier: set[Node] = set()
         for node in list(self.graph.nodes):
             if is_pointwise(node):
                 self._consider(node, since_barrier)
-            if node not in self.translations and prepare.mutates(node):
+            if node not in self.translations and mutates(node):
                 self.barriers.add(node)
                 since_barrier = set()
             since_barrier.add(node)
-        for node in [
-            x for x in self.translations if not x.users and prepare.is_cheaper_to_repeat(x)
-        ]:
-            self.report.replaced += 1
-            self.graph.erase_node(node)
-        for group in partition(list(self.graph.nodes), self.translations, self.barriers):
+        self._drop_what_was_repeated()
+        nodes = list(self.graph.nodes)
+        self.writes = Writes(nodes, self.translations)
+        for node in nodes:
+            self._rewrite_subgraphs(node)
+        for group in partition(nodes, self.translations, self.barriers, self.returned):
             try:
                 self._replace(group)
             except Skip as reason:
                 for node in group:
                     self._skip(node, reason)
-        for node in list(self.graph.nodes):
-            if op_name(node) == "aten::scalar_tensor" and not node.users:
-                self.graph.erase_node(node)
+        self._switch_over()
 
     def _skip(self, node: Node, reason: Skip) -> None:
         if op_name(node).startswith("elemwise::"):
@@ -117,23 +100,62 @@ class _Pass:
             if op_name(node) in PER_CHANNEL:
                 self._replace_per_channel(node)
                 return
-            if prepare.mutates(node) and not prepare.owns_its_operand(node, self.translations):
+            if mutates(node) and not owns_its_operand(node, self.translations):
                 raise Skip("it changes a tensor that others may see")
-            translation = translate(node)
+            translation = translate(node, self.is_final)
         except Skip as reason:
             self._skip(node, reason)
             return
+        if is_idle_cast(node):
+            self.idle_casts[node] = translation
+        else:
+            self.translations[node] = self._with_repeats(node, translation, since_barrier)
+
+    def _with_repeats(self, node: Node, translation: Translation, near: set[Node]) -> Translation:
+        """Gives a node its own copy of each operand that is cheaper to compute again."""
         inputs = translation.inputs
         for source in dict.fromkeys(inputs):
-            is_near = source in since_barrier and source in self.translations
-            if is_near and prepare.is_cheaper_to_repeat(source) and not prepare.mutates(node):
+            known = self.translations.get(source) or self.idle_casts.get(source)
+            is_target = mutates(node) and source is node.args[0]
+            if not known or source not in near or source in self.returned or is_target:
+                continue
+            if is_cheaper_to_repeat(source):
                 with self.graph.inserting_before(node):
                     repeat = self.graph.node_copy(source)
                 node.replace_input_with(source, repeat)
-                self.translations[repeat] = self.translations[source]
                 self.repeats.add(repeat)
+                is_idle = source in self.idle_casts
+                self.translations[repeat] = (
+                    self._with_repeats(repeat, known, near) if is_idle else known
+                )
                 inputs = [repeat if x is source else x for x in inputs]
-        self.translations[node] = Translation(translation.program, inputs)
+        return Translation(translation.program, inputs)
+
+    def _drop_what_was_repeated(self) -> None:
+        for node in reversed(self.graph.nodes):
+            is_known = node in self.idle_casts or node in self.translations
+            if is_known and not node.users and is_cheaper_to_repeat(node):
+                self.report.replaced += node not in self.repeats
+                self.graph.erase_node(node)
+            elif node in self.idle_casts:
+                self._skip(node, Skip("it returns its operand, and does no work"))
+
+    def _rewrite_subgraphs(self, node: Node) -> None:
+        """Another module may share them, so they are replaced by copies."""
+        for name, child in subgraphs_of(node).items():
+            if self._may_meet_a_write(node, [node, *node.all_input_nodes]):
+                for inner in filter(is_pointwise, child.graph.nodes):
+                    self._skip(inner, Skip(_WRITTEN_LATER))
+                continue
+            graph = fx.Graph()
+            graph.output(graph.graph_copy(child.graph, {}))
+            copy = GraphModule(child, graph)
+            rewrite(copy, self.report, self.is_final)
+            setattr(self.module, name, copy)
+
+    def _may_meet_a_write(self, node: Node, operands: Sequence[Node]) -> bool:
+        """Our backward pass computes from the inputs again, where PyTorch's may not read them."""
+        return not self.is_final and any(self.writes.come_after(node, x) for x in operands)
 
     def _replace_per_channel(self, node: Node) -> None:
         name, args, kwargs = per_channel_call(node)
@@ -143,99 +165,45 @@ class _Pass:
         self.report.replaced += 1
 
     def _replace(self, group: Sequence[Node]) -> None:
-        if len(group) == 1 and not _is_faster_alone(group[0], self.translations[group[0]]):
+        work = [node for node in group if not is_idle_cast(node)]
+        if len(work) == 1 and not is_faster_alone(work[0], self.translations[work[0]]):
             raise Skip("alone, it is as fast in PyTorch")
-        graph, names, sources = Graph(), {}, {}
-        traffic = 0
-        for node in group:
-            program, inputs = self.translations[node]
-            inputs = [self.moved.get(x, x) for x in inputs]
-            for source in inputs:
-                if source not in names:
-                    names[source] = graph.input()
-                    sources[names[source]] = source
-            names[node] = str(graph.inline(program, [names[x] for x in inputs])[0])
-            traffic += 0 if node in self.repeats else sum(map(_bytes_of, {node, *inputs}))
         members = set(group)
-        results = [node for node in group if not node.users.keys() <= members]
-        outputs = list(dict.fromkeys(names[node] for node in results))
-        if not outputs:
-            raise Skip("its result is not used")
-        readers = (user for node in results for user in node.users if user not in members)
-        if len(outputs) < len(results) and not all(map(prepare.gives_new_memory, readers)):
-            # Equal results may be changed apart later, so each needs memory of its own.
-            for i, node in enumerate(results):
-                graph.steps[f"copy{i}"] = Step(
-                    "cast", (names[node],), {"dtype": value_of(node).dtype}
-                )
-                names[node] = f"copy{i}"
-            outputs = [names[node] for node in results]
-        values = {name: value_of(node) for node, name in names.items()}
-        fold(graph, outputs, {k: x.dtype for k, x in values.items() if isinstance(x, Tensor)})
-
-        stages = split(graph, outputs)
-        layouts = self._layouts(stages, values)
-        if not all(_has_layout(value_of(node), layouts[names[node]]) for node in results):
-            raise Skip("our result would have other strides")
-        with self.graph.inserting_before(group[-1]):
-            for stage in stages:
-                made = self._call(stage, [sources[name] for name in stage.inputs], values)
-                sources.update(zip(stage.outputs, made, strict=True))
-                traffic -= sum(_bytes_of(sources[name]) for name in (*stage.inputs, *stage.outputs))
-        for node in results:
-            self.moved[node] = sources[names[node]]
-            node.replace_all_uses_with(self.moved[node])
-        for node in reversed(group):
-            self.graph.erase_node(node)
-        self.report.groups += len(group) > 1
+        inputs = [x for node in group for x in self.translations[node].inputs if x not in members]
+        gives_floats = any(value_of(node).is_floating_point() for node in group)
+        if gives_floats and self._may_meet_a_write(group[-1], inputs):
+            raise Skip(_WRITTEN_LATER)
+        replacement = Replacement(group, self.translations, self.is_final)
+        self.moved |= replacement.insert()
+        for node in (x for x in group if op_name(x) == "aten::type_as"):
+            other = named_arguments(node)["other"]
+            if other.op == "placeholder":  # its dtype is in our program now, so it must not change
+                with self.graph.inserting_before(node):
+                    expected = {"dtype": value_of(other).dtype}
+                    self.graph.call_function(torch_private.check_metadata, (other,), expected)
+        self.replaced |= members
+        self.report.groups += len(work) > 1
         self.report.replaced += len(members - self.repeats)
-        self.report.bytes_saved += traffic
+        self.report.bytes_saved += replacement.bytes_saved(self.repeats)
 
-    @staticmethod
-    def _layouts(stages: Sequence[Stage], values: dict[str, Any]) -> dict[str, Layout]:
-        """Also adds to `values` what passes between stages."""
-        layouts: dict[str, Layout] = {}
-        for text, inputs, outputs in stages:
-            found = layouts_of(ProgramCall(text, tuple(values[name] for name in inputs)))
-            model = next(x for x in values.values() if isinstance(x, Tensor))
-            for name, x in zip(outputs, found, strict=True):
-                layouts[name] = x
-                if name not in values:
-                    values[name] = model.new_empty_strided(
-                        x.shape, x.strides, dtype=x.dtype, device=x.device
-                    )
-        return layouts
-
-    def _call(self, stage: Stage, inputs: list[Node], values: Mapping[str, Any]) -> list[Node]:
-        # The packets take numbers as they are, and plain calls of them skip the dispatcher.
-        program = parse(stage.text)
-        if len(program.steps) == 1:
-            op, atoms, options = program.steps["t0"]
-            operands = [inputs[program.inputs.index(x)] if isinstance(x, str) else x for x in atoms]
-            results = [
-                self.graph.call_function(
-                    getattr(torch.ops.elemwise, op), tuple(operands), dict(options)
+    def _switch_over(self) -> None:
+        """Each node's arguments are rewritten once, since one may read thousands of results."""
+        for node in self.graph.nodes:
+            if node not in self.replaced and not self.moved.keys().isdisjoint(node.all_input_nodes):
+                arguments = fx.node.map_arg(
+                    (node.args, node.kwargs), lambda x: self.moved.get(x, x)
                 )
-            ]
-        else:
-            call = self.graph.call_function(torch.ops.elemwise.fused, (inputs, stage.text))
-            call.meta["val"] = [values[name] for name in stage.outputs]
-            results = [
-                self.graph.call_function(operator.getitem, (call, i))
-                for i in range(len(stage.outputs))
-            ]
-        for node, name in zip(results, stage.outputs, strict=True):
-            node.meta["val"] = values[name]
-        return results
+                node.args, node.kwargs = arguments
+        for node in reversed(self.graph.nodes):
+            if node in self.replaced or (op_name(node) == "aten::scalar_tensor" and not node.users):
+                self.graph.erase_node(node)
 
 
-def rewrite(module: GraphModule, report: Report) -> None:
-    """Changes `module`. Its subgraphs, which another module may share, are replaced by copies."""
-    for node in module.graph.find_nodes(op="get_attr"):
-        child = getattr(module, str(node.target), None)
-        if isinstance(child, GraphModule):
-            copy = prepare.private_copy(child)
-            rewrite(copy, report)
-            setattr(module, str(node.target), copy)
-    _Pass(module, report).run()
+def rewrite(module: GraphModule, report: Report, is_final: bool = False) -> None:
+    """Changes `module`.
+
+    A final graph, as torch.compile makes, runs only with the dtypes that it was traced with, and
+    autograd does not record it.
+    """
+    _Pass(module, report, is_final).run()
     module.recompile()

@@ -1,5 +1,9 @@
-"""Turns one node of an ATen graph into a program, or says why it must stay as it is."""
+"""Turns one node of an ATen graph into a program, or says why it must stay as it is.
 
+The graph's author never chose our rules, so a node is translated only where it keeps PyTorch's.
+"""
+
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,18 +12,20 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_elemwise._fusion.trace import Trace
-from torch_elemwise._ir.program import Program, infer_types, kind_of, parse
+from torch_elemwise._ir.program import Boxed, Program, infer_types, kind_of, parse
 from torch_elemwise._ir.rules import differentiate
-from torch_elemwise._ir.spellings import Make, look_up
+from torch_elemwise._ir.speller import Speller, Value, is_tensor
+from torch_elemwise._ir.spellings import is_widened_by_autocast, look_up
 from torch_elemwise._ir.table import OPS, compute_type
 from torch_elemwise._ir.terms import Term
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._ops.calls import ProgramCall, read_call
+from torch_elemwise._optimize.nodes import CASTS, named_arguments, op_name, value_of
 from torch_elemwise._runtime.extension import HAS_CUDA
 
-CASTS = ("aten::to", "aten::_to_copy", "aten::type_as")
 PER_CHANNEL = tuple(f"quantized_decomposed::{x}_per_channel" for x in ("quantize", "dequantize"))
 _PER_TENSOR = tuple(f"quantized_decomposed::{x}_per_tensor" for x in ("quantize", "dequantize"))
+# They have spellings, for te.fuse, but in a graph they save no pass.
+_WITHOUT_ARITHMETIC = ("clone", "contiguous", "detach", "positive")
 
 
 class Skip(Exception):
@@ -31,29 +37,19 @@ class Translation(NamedTuple):
     inputs: list[Node]
 
 
-def value_of(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, Node) else node
-
-
-def op_name(node: Node) -> str:
-    """Such as "aten::add_", or "" for a node that is not an op of the dispatcher."""
-    schema = torch_private.schema_of(node.target)
-    return schema.name if schema else ""
-
-
-def named_arguments(node: Node) -> dict[str, Any]:
-    names = [argument.name for argument in torch_private.schema_of(node.target).arguments]
-    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    return {"input" if name == "self" else name: value for name, value in given.items()}
-
-
 def is_pointwise(node: Node) -> bool:
     name = op_name(node)
     namespace, _, base = name.partition("::")
-    if not isinstance(value_of(node), Tensor) or name == "aten::clone" or base.endswith("_like"):
+    if (
+        not isinstance(value_of(node), Tensor)
+        or base in _WITHOUT_ARITHMETIC
+        or base.endswith("_like")
+    ):
         return False
-    if name in (*CASTS, *PER_CHANNEL, *_PER_TENSOR) or (namespace == "elemwise" and base in OPS):
-        return not (base in OPS and OPS[base].is_triangle)
+    if namespace == "elemwise":
+        return base in OPS and not OPS[base].is_triangle
+    if name in (*CASTS, *PER_CHANNEL, *_PER_TENSOR):
+        return True
     if namespace != "aten" or (base in ("min", "max") and "other" not in named_arguments(node)):
         return False
     is_tagged = torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
@@ -72,27 +68,36 @@ def check_tensors(node: Node) -> None:
 
 
 class _Terms:
-    """Lets the table of derivatives write into a trace."""
+    """Lets the table of derivatives write through a speller."""
 
-    def __init__(self, make: Make) -> None:
-        self._make = make
+    def __init__(self, op: Speller) -> None:
+        self._op = op
 
     def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Any:
-        return self._make(op, *[term.value for term in operands])
+        return self._op(op, *[term.value for term in operands])
 
 
-def _backward(name: str, op: Make, gradient: Any, saved: Any) -> Any:
+def _widened(op: Speller, x: Value) -> Value:
+    return x if x.dtype == compute_type(x.dtype) else op("cast", x, dtype=compute_type(x.dtype))
+
+
+def _backward(name: str, op: Speller, gradient: Value, saved: Value) -> Any:
     """`saved` is the op's operand or its result, whichever ATen and our table both use."""
     target, dtype = _Terms(op), compute_type(gradient.dtype)
     g, x = (Term(target, op("cast", value, dtype=dtype), dtype) for value in (gradient, saved))
     return op("cast", differentiate(name, g, x, x).value, dtype=gradient.dtype)
 
 
+def _hardtanh_backward(op: Speller, g: Value, x: Value, low: Any, high: Any) -> Value:
+    x = _widened(op, x)  # or a comparison would round the bound to a half, as ATen does not
+    return op("where", op("logical_or", op("le", x, low), op("ge", x, high)), 0, g)
+
+
 _BACKWARD: dict[str, Callable[..., Any]] = {
-    "threshold_backward": lambda op, g, x, limit: op("where", op("le", x, limit), 0, g),
-    "hardtanh_backward": lambda op, g, x, low, high: op(
-        "where", op("logical_or", op("le", x, low), op("ge", x, high)), 0, g
+    "threshold_backward": lambda op, g, x, limit: op(
+        "where", op("le", _widened(op, x), limit), 0, g
     ),
+    "hardtanh_backward": _hardtanh_backward,
     "gelu_backward": lambda op, g, x, approximate="none": _backward(
         "gelu" if approximate == "none" else "gelu_tanh", op, g, x
     ),
@@ -107,7 +112,7 @@ def _to_float32(number: float) -> float:
     return struct.unpack("f", struct.pack("f", number))[0]
 
 
-def _per_tensor(trace: Trace, name: str, named: dict[str, Any]) -> Any:
+def _per_tensor(op: Speller, name: str, named: dict[str, Any]) -> Any:
     x, scale, zero_point = named["input"], named["scale"], named["zero_point"]
     is_number = isinstance(scale, (int, float))
     if not is_number and scale.dtype != torch.float32 and name == "quantize":
@@ -115,73 +120,126 @@ def _per_tensor(trace: Trace, name: str, named: dict[str, Any]) -> Any:
     if name == "dequantize":
         if named.get("out_dtype") not in (None, torch.float32):
             raise Skip("it computes in another dtype than float32")
-        return trace.make(name, x, scale, zero_point, dtype=torch.float32)
+        return op(name, x, scale, zero_point, dtype=torch.float32)
     if is_number and _to_float32(1 / scale) != _to_float32(1 / _to_float32(scale)):
         raise Skip("its scale is not a float32 number, so the result might differ")
     limits = {key: named[key] for key in ("quant_min", "quant_max")}
-    return trace.make(
-        name, x, scale, zero_point, dtype=named["dtype"], rounding="half_even", **limits
+    return op(name, x, scale, zero_point, dtype=named["dtype"], rounding="half_even", **limits)
+
+
+def _is_clamped_to(node: Any, dtype: torch.dtype) -> bool:
+    if op_name(node) != "aten::clamp":
+        return False
+    bounds, limits = [named_arguments(node).get(x) for x in ("min", "max")], torch.iinfo(dtype)
+    is_exact = dtype.itemsize == 1 or value_of(node).dtype.itemsize > 2  # a half rounds its bounds
+    return is_exact and all(
+        isinstance(x, (int, float)) and limits.min <= x <= limits.max for x in bounds
     )
 
 
-def _unboxed(node: Node) -> dict[str, Any]:
-    """The arguments of one of our ops, with numbers as numbers."""
-    named = named_arguments(node)
-    weak = named.pop("weak", 0)
-    for i, parameter in enumerate(OPS[op_name(node).partition("::")[2]].parameters):
-        if weak >> i & 1:
-            if op_name(named[parameter.name]) != "aten::scalar_tensor":
-                raise Skip("it is ours already")
-            named[parameter.name] = named[parameter.name].args[0]
-    return named
+def _cast(op: Speller, node: Node, x: Value) -> Value:
+    named, dtype = named_arguments(node), value_of(node).dtype
+    if value_of(node).device != value_of(node.args[0]).device:
+        raise Skip("it moves data between devices")
+    if named.get("memory_format") not in (None, torch.preserve_format):
+        raise Skip("it chooses a memory format")
+    other = named.get("other")
+    if other is not None and other.op == "call_function" and op_name(other) not in CASTS[:2]:
+        raise Skip("it follows a dtype that autocast may change")
+    is_narrow = not dtype.is_floating_point and dtype != torch.bool and dtype.itemsize < 4
+    if x.dtype.is_floating_point and is_narrow and not _is_clamped_to(node.args[0], dtype):
+        x = op("cast", x, dtype=torch.int32)  # from there it wraps, as in PyTorch
+    return op("cast", x, dtype=dtype)
 
 
-def _record(trace: Trace, node: Node, named: dict[str, Any]) -> Any:
+def _check_integers(node: Node) -> None:
+    """PyTorch wraps a number or 0-dim tensor that the operands' dtype cannot hold. We may not."""
+    given = [value_of(x) for name, x in named_arguments(node).items() if name != "condition"]
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    deciding = [x for x in tensors if x.dim()] or tensors
+    if not deciding:
+        return
+    common = functools.reduce(torch.promote_types, [x.dtype for x in deciding])
+    op = OPS.get(op_name(node).partition("::")[2].removesuffix("_"))
+    is_logic, is_test = op is not None and op.family == "logic", value_of(node).dtype == torch.bool
+    is_test |= op is not None and op.gives_bool
+    is_narrow = not common.is_floating_point and common not in (torch.bool, torch.int64)
+    for x in given:
+        if isinstance(x, Tensor):
+            is_wider = torch.promote_types(common, x.dtype) != common
+            same_kind = x.is_floating_point() == common.is_floating_point and common != torch.bool
+            fits = not (is_wider and same_kind and (is_logic or (is_test and is_narrow)))
+        elif isinstance(x, int) and is_test and is_narrow:
+            fits = torch.iinfo(common).min <= x <= torch.iinfo(common).max
+        else:
+            fits = not (isinstance(x, torch.SymInt) and is_narrow)
+        if not fits:
+            raise Skip("an operand may lie outside the dtype that PyTorch converts it to")
+
+
+def _ours(op: Speller, node: Node, operand: Callable[[Any], Any]) -> Value:
+    call = read_call(op_name(node).partition("::")[2], node.args, node.kwargs)
+    assert isinstance(call, ProgramCall)
+    boxes = [x.tensor for x in call.inputs if isinstance(x, Boxed)]
+    if call.axis is not None or any(op_name(x) != "aten::scalar_tensor" for x in boxes):
+        raise Skip("it is ours already")
+    inputs = [operand(x.tensor.args[0] if isinstance(x, Boxed) else x) for x in call.inputs]
+    return op.inline(call.text, inputs)[0]
+
+
+def _spell(op: Speller, node: Node, operand: Callable[[Any], Any], is_final: bool) -> Value:
     name, result = op_name(node), value_of(node)
     namespace, _, base = name.partition("::")
     if namespace == "elemwise":
-        return trace.call_ours(base, (), named)
+        return _ours(op, node, operand)
+    named = {key: operand(value) for key, value in named_arguments(node).items()}
     if name in _PER_TENSOR:
-        return _per_tensor(trace, base.partition("_")[0], named)
+        return _per_tensor(op, base.partition("_")[0], named)
     if name in CASTS:
-        if result.device != value_of(node.args[0]).device:
-            raise Skip("it moves data between devices")
-        return trace.make("cast", named["input"], dtype=result.dtype)
+        return _cast(op, node, named["input"])
     if base in _BACKWARD:
-        return _BACKWARD[base](trace.make, *named.values())
+        return _BACKWARD[base](op, *named.values())
     spelling, in_place = look_up(base)
     if spelling is None or "out" in named:
         raise Skip("we have no such op")
-    value = spelling(trace.make, **named)
-    is_narrowed = in_place and value.dtype != result.dtype
-    return trace.make("cast", value, dtype=result.dtype) if is_narrowed else value
+    _check_integers(node)
+    if result.is_cuda and is_widened_by_autocast(base) and not is_final:
+        if result.dtype != compute_type(result.dtype):
+            raise Skip("autocast would change its dtype")
+        if result.dtype == torch.float32:
+            named = {
+                k: op("cast", x, dtype=result.dtype) if is_tensor(x) else x
+                for k, x in named.items()
+            }
+    value = spelling(op, **named)
+    # Without an update, one op on the target and numbers already has its dtype and strides.
+    keeps_dtype = is_final or not result.is_floating_point() or len(node.all_input_nodes) == 1
+    is_plain = len(op.graph.steps) == 1 and value.dtype == result.dtype and keeps_dtype
+    return op.updated(named["input"], value) if in_place and not is_plain else value
 
 
-def translate(node: Node) -> Translation:
-    """Of the functional form, for an in-place node. Raises Skip."""
+def translate(node: Node, is_final: bool) -> Translation:
+    """Of the functional form, for an in-place node. Raises Skip. `is_final` is as for `rewrite`."""
     check_tensors(node)
-    trace, sources = Trace(), {}
+    speller, sources = Speller(), {}
+    speller.expected = value_of(node).dtype
 
-    def traced(argument: Any) -> Any:
+    def operand(argument: Any) -> Any:
         if not isinstance(argument, Node):
             return argument
-        value = trace.argument(value_of(argument))
-        sources[trace.atom(value)] = argument
+        value = speller.input(kind_of(value_of(argument)))
+        sources[value.name] = argument
         return value
 
-    named = _unboxed(node) if op_name(node).startswith("elemwise::") else named_arguments(node)
     try:
-        result = _record(trace, node, {key: traced(value) for key, value in named.items()})
-        if trace.derived:
-            raise Skip("it needs work besides the elementwise pass")
-        text, inputs = trace.graph.write([str(trace.atom(result))])
-        types = infer_types(text, [kind_of(trace.values[name]) for name in inputs])
+        result = _spell(speller, node, operand, is_final)
+        text, inputs = speller.graph.write([result.name])
+        infer_types(text, [kind_of(value_of(sources[name])) for name in inputs])  # checks numbers
     except (TypeError, ValueError, RuntimeError) as error:
         raise Skip(str(error).partition("\n")[0].rpartition(": ")[2]) from None
-    program = parse(text)
-    if types[program.outputs[0]].result != value_of(node).dtype:
+    if result.dtype != value_of(node).dtype:
         raise Skip("our op would give another dtype")
-    return Translation(program, [sources[name] for name in inputs])
+    return Translation(parse(text), [sources[name] for name in inputs])
 
 
 def per_channel_call(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:

@@ -1,14 +1,14 @@
-"""Every use of a private torch API from Python. Each is under the tests of its feature."""
+"""The private torch APIs that Python uses, but for those of tracing. Each feature tests its own."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def route_packet(name: str, function: Callable[..., object]) -> None:
@@ -20,20 +20,22 @@ def route_packet(name: str, function: Callable[..., object]) -> None:
     getattr(torch.ops.elemwise, name)._op = function
 
 
-def name_if_ours(function: object) -> str | None:
-    """The op's name, for ``torch.ops.elemwise.<name>`` and for its overload."""
+def _name_in(namespace: str, function: object) -> str | None:
     if isinstance(function, torch._ops.OpOverload):
         function = function.overloadpacket
     if not isinstance(function, torch._ops.OpOverloadPacket):
         return None
-    namespace, _, name = function._qualified_op_name.partition("::")
-    return name if namespace == "elemwise" else None
+    found, _, name = function._qualified_op_name.partition("::")
+    return name if found == namespace else None
 
 
-def constant_under_dynamo(function: _Function) -> _Function:
-    """``torch.compiler.assume_constant_result``, without the seconds of importing Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+def name_if_ours(function: object) -> str | None:
+    """The op's name, for ``torch.ops.elemwise.<name>`` and for its overload."""
+    return _name_in("elemwise", function)
+
+
+def name_if_aten(function: object) -> str | None:
+    return _name_in("aten", function)
 
 
 # An autograd function that works at one level of torch.func's transforms, as an ATen op's does.
@@ -61,6 +63,29 @@ def primal(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without its tangent at the current level, or itself if it has none."""
     unpacked = forward_ad.unpack_dual(tensor)
     return tensor if unpacked.tangent is None else unpacked.primal
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def first_partial(result: Any) -> float:
+    """The derivative of an op on one element by its first operand, without autograd's engine."""
+    with torch.no_grad():
+        found = result.grad_fn(torch.ones_like(result))
+    return (found[0] if isinstance(found, tuple) else found).item()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Tensors are plain CPU ones in here, whichever modes and transforms the caller is under."""
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        yield
 
 
 def known_equal(a: Any, b: Any) -> bool:
@@ -116,13 +141,6 @@ def replicates_implicitly() -> bool:
     return bool(DTensor._op_dispatcher._allow_implicit_replication)
 
 
-def show_to_modes_under_dynamo(*functions: Callable[..., Any]) -> None:
-    """Dynamo hides some functions from __torch_function__ that eager mode shows to it."""
-    from torch._dynamo.variables.torch import get_overridable_functions
-
-    get_overridable_functions().update(functions)
-
-
 def require(condition: Any, message: str) -> None:
     """Raises now, or at run time if the condition depends on data."""
     torch._check(condition, lambda: message)
@@ -131,6 +149,9 @@ def require(condition: Any, message: str) -> None:
 def schema_of(target: object) -> Any:
     """None for anything but an overload of an op."""
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+check_metadata = torch.ops.aten._assert_tensor_metadata.default
 
 
 def is_composite(op: Any) -> bool:
@@ -170,10 +191,3 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     from torch.utils._pytree import tree_map
 
     return tree_map(function, tree)
-
-
-def varies_under_dynamo(value: Any) -> bool:
-    """Whether a number is symbolic. Code that Dynamo traces sees it as an int or a float."""
-    if not torch.compiler.is_dynamo_compiling() or not isinstance(value, (int, float)):
-        return False
-    return not torch.fx.experimental.symbolic_shapes.has_static_value(value)

@@ -46,6 +46,10 @@ _NUMBER, _WIDE = "elemwise.number", "elemwise.wide"
 # ONNX Runtime fuses Q/DQ nodes into kernels that overflow int32 before they saturate.
 _MAX_STEPS = 2**30
 
+# The nodes that pass their first input's values on unchanged, or may be found to.
+_ONLY_MOVE = {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand"}
+_ONLY_MOVE |= {"Slice", "Gather", "Split", "Tile", "Cast", "Dropout"}
+
 
 class _Onnx(Portable):
     def __init__(self, opset_version: int) -> None:
@@ -150,9 +154,10 @@ class _Onnx(Portable):
     def takes_quantize_layer(self, x: Term) -> bool:
         if not (self._may_quantize and super().takes_quantize_layer(x)):
             return False
-        # ONNX Runtime would merge two Q/DQ pairs in a row into one, with a third scale.
+        # ONNX Runtime would merge two Q/DQ pairs in a row into one, with a third scale. It
+        # first removes any views between them that cancel.
         source = x.value.handle.producer()
-        while source is not None and source.op_type == "Identity":
+        while source is not None and source.op_type in _ONLY_MOVE:
             source = source.inputs[0].producer()
         return source is None or source.op_type != "DequantizeLinear"
 

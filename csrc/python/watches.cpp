@@ -1,0 +1,171 @@
+// What te.fuse checks before it reuses a trace. In Python this would cost more than a small call.
+#include <ATen/autocast_mode.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/DefaultDtype.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "python/bindings.h"
+
+namespace elemwise {
+namespace {
+
+constexpr int64_t kGradientsBit = 1, kTangentsBit = 2, kContiguousBit = 1;
+
+// The state of this thread that PyTorch's ops read.
+PyObject* ambient(PyObject*, PyObject*) {
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  return PyLong_FromLong(state.get_grad_mode() * kGradientsBit |
+                         state.get_fw_grad_mode() * kTangentsBit | state.get_inference_mode() << 2 |
+                         at::autocast::is_autocast_enabled(c10::kCPU) << 3 |
+                         at::autocast::is_autocast_enabled(c10::kCUDA) << 4 |
+                         int(c10::get_default_dtype_as_scalartype()) << 5);
+}
+
+// The dtype, rank, device and contiguity of a plain tensor, and 0 for anything else.
+int64_t code_of(PyObject* object) {
+  if (!THPVariable_CheckExact(object)) return 0;
+  const at::Tensor& x = THPVariable_Unpack(object);
+  if (x.is_nested() || x.layout() != c10::kStrided ||
+      x.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
+    return 0;
+  }
+  return x.is_contiguous() * kContiguousBit | 2 | int(x.scalar_type()) << 2 |
+         int(x.device().type()) << 9 | (x.device().index() + 1) << 15 | x.dim() << 24;
+}
+
+// That code, or else the object's type.
+PyObject* describe_object(PyObject*, PyObject* object) {
+  HANDLE_TH_ERRORS
+  const int64_t code = code_of(object);
+  return code != 0 ? PyLong_FromLongLong(code) : Py_NewRef(Py_TYPE(object));
+  END_HANDLE_TH_ERRORS
+}
+
+// Takes a call's arguments, and then its function. Flags, strings and dtypes count by value.
+PyObject* key_of_call(PyObject*, PyObject* given) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(PyTuple_Check(given) && PyTuple_GET_SIZE(given) > 0, "expected a tuple");
+  const Py_ssize_t count = PyTuple_GET_SIZE(given) - 1;
+  py::tuple key(count + 1);
+  for (Py_ssize_t i = 0; i <= count; ++i) {
+    PyObject* const x = PyTuple_GET_ITEM(given, i);
+    const bool is_own_key = PyBool_Check(x) || PyUnicode_CheckExact(x) || THPDtype_Check(x);
+    PyObject* const part = i == count   ? ambient(nullptr, nullptr)
+                           : is_own_key ? Py_NewRef(x)
+                                        : describe_object(nullptr, x);
+    if (part == nullptr) return nullptr;
+    PyTuple_SET_ITEM(key.ptr(), i, part);
+  }
+  return key.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+// The sum of the version counters of those items that have one.
+PyObject* versions(PyObject*, PyObject* items) {
+  HANDLE_TH_ERRORS
+  int64_t total = 0;
+  for (const py::handle item : py::handle(items)) {
+    if (!THPVariable_Check(item.ptr())) continue;
+    const c10::VariableVersion& counter =
+        THPVariable_Unpack(item.ptr()).unsafeGetTensorImpl()->version_counter();
+    if (counter.enabled()) total += counter.current_version();
+  }
+  return PyLong_FromLongLong(total);
+  END_HANDLE_TH_ERRORS
+}
+
+// Whether any of these tensors has been written to or has become part of autograd's graph.
+PyObject* has_history(PyObject*, PyObject* tensors) {
+  HANDLE_TH_ERRORS
+  for (const py::handle item : py::handle(tensors)) {
+    const at::Tensor tensor = item.cast<at::Tensor>();
+    if (tensor.requires_grad() || tensor._version() != 0) Py_RETURN_TRUE;
+  }
+  Py_RETURN_FALSE;
+  END_HANDLE_TH_ERRORS
+}
+
+// _fusion/purity.py has the same.
+enum Test { kAnything, kSame, kAlike, kEmpty, kAbsent };
+
+// An item of a dict or a tuple, or else an attribute. A key of None gives the holder itself.
+py::object read_part(PyObject* holder, PyObject* key) {
+  // Most reads are of modules, and looking at their types first takes twice as long.
+  if (PyModule_CheckExact(holder) && PyUnicode_CheckExact(key)) holder = PyModule_GetDict(holder);
+  PyObject* const value = key == Py_None              ? Py_NewRef(holder)
+                          : PyDict_CheckExact(holder) ? Py_XNewRef(PyDict_GetItem(holder, key))
+                          : PyLong_CheckExact(key)    ? PyObject_GetItem(holder, key)
+                                                      : PyObject_GetAttr(holder, key);
+  if (value == nullptr && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+  if (value == nullptr && PyErr_Occurred()) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(value);
+}
+
+bool is_same(PyObject* value, PyObject* expected) {
+  if (value == expected || Py_TYPE(value) != Py_TYPE(expected)) return value == expected;
+  if (PyLong_CheckExact(value)) return PyObject_RichCompareBool(value, expected, Py_EQ) == 1;
+  if (!PyFloat_CheckExact(value)) return false;
+  const double a = PyFloat_AS_DOUBLE(value), b = PyFloat_AS_DOUBLE(expected);
+  return a == b && std::signbit(a) == std::signbit(b);
+}
+
+bool passes(PyObject* value, long test, PyObject* expected) {
+  if (value == nullptr || test == kAbsent) return value == nullptr && test == kAbsent;
+  if (test == kSame) return is_same(value, expected);
+  if (test == kEmpty) return PyDict_Check(value) && PyDict_GET_SIZE(value) == 0;
+  if (test != kAlike) return true;
+  return PyLong_CheckExact(expected) ? code_of(value) == PyLong_AsLongLong(expected)
+                                     : reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
+}
+
+// `given` and then each watched value, or null if a test fails. A watch is (the position of an
+// earlier value, what to read of it, a Test, what that expects).
+py::object watched_values(PyObject* watches, PyObject* given) {
+  py::tuple values(PyTuple_GET_SIZE(watches) + PyTuple_GET_SIZE(given));
+  Py_ssize_t next = 0;
+  for (PyObject* value : items_of(given)) PyTuple_SET_ITEM(values.ptr(), next++, Py_NewRef(value));
+  for (PyObject* watch : items_of(watches)) {
+    PyObject* const* parts = PySequence_Fast_ITEMS(watch);
+    py::object value = read_part(PyTuple_GET_ITEM(values.ptr(), PyLong_AsLong(parts[0])), parts[1]);
+    if (!passes(value.ptr(), PyLong_AsLong(parts[2]), parts[3])) return {};
+    PyTuple_SET_ITEM(values.ptr(), next++, value ? value.release().ptr() : Py_NewRef(Py_None));
+  }
+  return std::move(values);
+}
+
+// read_watched(watches, positions, given) gives the values at those positions, all of them if that
+// is None, or None if a test fails.
+PyObject* read_watched(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 3 && PyTuple_Check(args[0]) && PyTuple_Check(args[2]),
+                   "expected watches, positions and values");
+  py::object values = watched_values(args[0], args[2]);
+  if (!values) Py_RETURN_NONE;
+  if (!PyTuple_Check(args[1])) return values.release().ptr();
+  py::tuple chosen(PyTuple_GET_SIZE(args[1]));
+  Py_ssize_t next = 0;
+  for (PyObject* position : items_of(args[1])) {
+    PyObject* const value = PyTuple_GET_ITEM(values.ptr(), PyLong_AsLong(position));
+    PyTuple_SET_ITEM(chosen.ptr(), next++, Py_NewRef(value));
+  }
+  return chosen.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+}  // namespace
+
+void bind_watches(py::module_& module) {
+  bind<ambient>(module, "ambient", METH_NOARGS);
+  bind<describe_object>(module, "describe", METH_O);
+  bind<key_of_call>(module, "key_of", METH_O);
+  bind<versions>(module, "versions", METH_O);
+  bind<has_history>(module, "has_history", METH_O);
+  bind<read_watched>(module, "read_watched", METH_FASTCALL);
+  module.attr("gradients_bit") = kGradientsBit;
+  module.attr("tangents_bit") = kTangentsBit;
+  module.attr("contiguous_bit") = kContiguousBit;
+}
+
+}  // namespace elemwise

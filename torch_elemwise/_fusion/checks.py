@@ -1,0 +1,135 @@
+"""Turns a call into an entry of a tape, or refuses it.
+
+PyTorch itself says what the call gives, on tensors of one element. So a dtype is never guessed, and
+a call that PyTorch rejects raises PyTorch's error.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._fusion.plan import kind_of_entry, spell
+from torch_elemwise._fusion.refusals import refusal
+from torch_elemwise._fusion.tape import OURS, Entry, effect_of, why_not_writable
+from torch_elemwise._ir.speller import Speller
+from torch_elemwise._ir.spellings import is_widened_by_autocast, look_up
+from torch_elemwise._ir.table import DTYPES, compute_type
+from torch_elemwise._runtime import torch_private, torch_tracing
+
+_CPU = torch.device("cpu")
+
+
+class Rejected(Exception):
+    """Carries an error that the plain function would have met too, and so may catch."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def by_pytorch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        raise Rejected(error) from None
+
+
+def check_subclass(kind: type) -> None:
+    if torch_tracing.has_own_torch_function(kind):
+        raise refusal(f"a {kind.__name__}", "that tensor subclass has its own __torch_function__")
+    if torch_tracing.sees_torch_functions(kind):
+        own = [name for base in kind.__mro__[: kind.__mro__.index(Tensor)] for name in vars(base)]
+        if redefined := [name for name in own if look_up(name)[0]]:
+            raise refusal(f"a {kind.__name__}", f"that tensor subclass has its own {redefined[0]}")
+
+
+def check_input(tensor: Tensor) -> None:
+    check_subclass(type(tensor))
+    if tensor.dtype not in DTYPES:
+        raise refusal("this op", f"an operand has the dtype {tensor.dtype}, which is not supported")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise refusal("this op", "an operand is a sparse or nested tensor")
+
+
+def _device_of(tape: Sequence[Entry], entry: Entry) -> torch.device:
+    return next((x for slot in entry.operands() if (x := tape[slot].device or _CPU) != _CPU), _CPU)
+
+
+def _staying(tape: Sequence[Entry], entry: Entry) -> Entry:
+    """Without the arguments that name a device, which must be the one that the tensor is on."""
+    slots = entry.operands()
+    moves = entry.name in ("to", "type_as")
+    device = tape[slots[0]].device if slots else _CPU
+    named = [value for key, value in entry.kwargs if key == "device"]
+    if entry.name == "to" and entry.args[1:] and not isinstance(entry.args[1], int):
+        named += [] if isinstance(entry.args[1][1], torch.dtype | bool) else [entry.args[1]]
+    devices = [tape[slot].device for slot in slots if moves]
+    for kind, value in named:
+        found = None if kind != "is" else device if value is None else torch.device(value)
+        is_current = found is not None and found.type == "cuda" and found.index is None
+        devices.append(torch.device("cuda", torch.cuda.current_device()) if is_current else found)
+    if any(other != device for other in devices):
+        raise refusal(entry.function, "it may move a tensor to another device")
+    args = [("is", _CPU) if moves and x in named else x for x in entry.args]
+    kwargs = [item for item in entry.kwargs if item[0] != "device"]
+    return entry._replace(args=tuple(args), kwargs=tuple(kwargs))
+
+
+@functools.lru_cache(maxsize=4096)
+def _asked(
+    call: Entry, operands: tuple[tuple[int, Any, Any], ...], numbers: tuple[Any, ...], ambient: int
+) -> tuple[torch.dtype, int, bool] | None:
+    """The result's dtype and rank, and whether it is the first argument; None for no tensor."""
+    with torch_private.unobserved():
+        samples = {slot: torch.ones([1] * rank, dtype=dtype) for slot, dtype, rank in operands}
+        args, kwargs = call.arguments(samples.__getitem__, dict(numbers).__getitem__)
+        result = by_pytorch(call.function, args, kwargs)
+        if call.name.startswith(OURS) and isinstance(result, list):
+            result = result[call.output]
+        if not isinstance(result, Tensor):
+            return None
+        return result.dtype, result.dim(), bool(operands) and result is samples[operands[0][0]]
+
+
+def _with_result(
+    tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any], ambient: int
+) -> Entry:
+    device = _device_of(tape, entry)
+    is_widened = device.type == "cuda" and torch.is_autocast_enabled("cuda")
+    is_widened &= is_widened_by_autocast(entry.name)
+    operands = []
+    for slot in entry.operands():
+        dtype: Any = tape[slot].dtype
+        operands.append((slot, compute_type(dtype) if is_widened else dtype, tape[slot].rank))
+    used: list[tuple[int, Any]] = []
+    entry.arguments(int, lambda i: used.append((i, numbers[i])))
+    found = _asked(entry._replace(place=None), tuple(operands), tuple(used), ambient)
+    if found is None:
+        raise refusal(entry.function, "this form of it is not elementwise")
+    dtype, rank, gives_operand = found
+    if dtype not in DTYPES:
+        raise refusal(entry.function, f"{dtype} is not supported")
+    returns: Any = effect_of(entry.name, dict(entry.kwargs), gives_operand)
+    return entry._replace(
+        dtype=dtype, rank=rank, device=device, returns=returns, is_widened=is_widened
+    )
+
+
+def checked(tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any], ambient: int) -> Entry:
+    """`entry` has only its call so far. `ambient` stands for the state that PyTorch's ops read."""
+    if dict(entry.kwargs).get("out", ("is", None)) != ("is", None):
+        raise refusal(entry.function, "it is given out=", "Use its result instead.")
+    entry = entry._replace(kwargs=tuple(item for item in entry.kwargs if item[0] != "out"))
+    if all(tape[slot].dtype for slot in entry.operands()):
+        entry = _with_result(tape, _staying(tape, entry), numbers, ambient)
+    elif look_up(entry.name)[1] or ("inplace", ("is", True)) in entry.kwargs:
+        entry = entry._replace(returns="written")
+    if entry.returns == "written" and (cause := why_not_writable(tape, entry.operands()[0])):
+        raise refusal(entry.function, cause)
+    # Spelled once now, so that a form that we lack is refused where it stands.
+    speller = Speller()
+    inputs = {slot: speller.input(kind_of_entry(tape[slot])) for slot in entry.operands()}
+    spell(speller, tape, entry, lambda slot, _: inputs[slot], numbers.__getitem__)
+    return entry

@@ -1,0 +1,67 @@
+"""Looks after the nodes that a fused function leaves in the graph that Dynamo is building.
+
+Dynamo calls these functions for real as it traces, since they are marked as constant.
+"""
+
+import itertools
+import operator
+from collections import defaultdict
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from torch_elemwise._runtime import torch_tracing
+
+# In a node's metadata: 0 once it has been looked at, or the call whose unfused op it is.
+_CALL = "elemwise_call"
+# Dynamo reads sizes and float arguments with these, and `+x` is x itself.
+_DO_NO_WORK = ("size", "stride", "numel", "nelement", "item", operator.pos)
+_calls = itertools.count(1)
+
+
+def _new_nodes(call: int) -> list[Node]:
+    nodes = reversed(torch_tracing.dynamo_graph().nodes)
+    new = list(itertools.takewhile(lambda x: x.op != "placeholder" and _CALL not in x.meta, nodes))
+    for node in new:
+        node.meta[_CALL] = call
+    return new
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), Tensor)
+
+
+def _remove_unfused_ops(root: GraphModule) -> None:
+    """Those of a call stay together if the function has kept one, since some may write in place."""
+    for module in (x for x in root.modules() if isinstance(x, GraphModule)):
+        calls: dict[int, list[Node]] = defaultdict(list)
+        for node in reversed(module.graph.nodes):
+            calls[node.meta.pop(_CALL, 0)].append(node)
+        for nodes in (nodes for call, nodes in calls.items() if call):
+            members = set(nodes)
+            if all(node.users.keys() <= members for node in nodes if _is_tensor(node)):
+                for node in (x for x in nodes if not x.users):
+                    module.graph.erase_node(node)
+        module.recompile()
+
+
+@torch_tracing.constant_under_dynamo
+def begin_call() -> int:
+    _new_nodes(0)
+    torch_tracing.finish_dynamo_graph_with(_remove_unfused_ops)
+    return next(_calls)
+
+
+@torch_tracing.constant_under_dynamo
+def claim_new_nodes(call: int) -> None:
+    _new_nodes(call)
+
+
+@torch_tracing.constant_under_dynamo
+def has_hidden_ops() -> bool:
+    """Whether Dynamo has recorded work on tensors that it did not show to our mode.
+
+    It does so for an autograd.Function, for control flow, and for a few functions of PyTorch's.
+    """
+    readers = [node for node in _new_nodes(0) if any(map(_is_tensor, node.all_input_nodes))]
+    return any(node.target not in _DO_NO_WORK for node in readers)

@@ -1,0 +1,77 @@
+"""The errors of te.fuse, which speak of the user's code and not of ours."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from typing import Any
+
+import torch
+
+from torch_elemwise._runtime.extension import PACKAGE
+
+USE_THE_BACKEND = (
+    'Move it out of the fused function, or use torch.compile(backend="elemwise"), which leaves '
+    "such ops to PyTorch."
+)
+USE_WHERE = 'Select with torch.where, or use torch.compile(backend="elemwise"), which can branch.'
+_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, str(PACKAGE) + os.sep)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_OPERATORS = {
+    "torch.Tensor.__getitem__": "indexing",
+    "torch.Tensor.__setitem__": "an assignment to an index",
+    "torch.Tensor.__bool__": "a branch on a tensor",
+    "torch.Tensor.__float__": "float() of a tensor",
+    "torch.Tensor.__int__": "int() of a tensor",
+    "torch.Tensor.__index__": "a tensor as an index",
+    "torch.Tensor.__repr__": "printing a tensor",
+    "torch.Tensor.__format__": "printing a tensor",
+    "torch.Tensor.__iter__": "a loop over a tensor",
+    "torch.Tensor.__array__": "the conversion of a tensor to NumPy",
+}
+Place = tuple[str, int, str]  # a file, a line and a function
+
+
+def check_limit(count: int, limit: int, what: str, allowed: int | None = None) -> None:
+    """A function that is still running may go past the limit, up to `allowed`."""
+    if count > (allowed or limit):
+        found = f"over {allowed}" if allowed else count
+        raise ValueError(
+            f"te.fuse: the function has {found} {what}, and the limit is {limit}. Split it, or use "
+            'torch.compile(backend="elemwise"), which does so.'
+        )
+
+
+def place_in_users_code() -> Place | None:
+    frame: Any = sys._getframe()
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_NOT_THE_USERS) and os.path.dirname(file) != _STANDARD_LIBRARY:
+            return file, frame.f_lineno, frame.f_code.co_name
+        frame = frame.f_back
+    return None
+
+
+def shown(place: Place | None) -> str:
+    if place is None:
+        return ""
+    source = linecache.getline(*place[:2]).strip()
+    return '\n  File "{}", line {}, in {}'.format(*place) + (f"\n    {source}" if source else "")
+
+
+def written_as(function: Any) -> str:
+    if isinstance(function, str):
+        return function
+    name = torch.overrides.resolve_name(function) or getattr(function, "__name__", "this op")
+    if name.startswith("elemwise."):
+        return f"te.{name.split('.')[1]}"
+    return _OPERATORS.get(name, name.removesuffix(".__get__").removesuffix(".__set__"))
+
+
+def refusal(
+    function: Any, cause: str, advice: str = USE_THE_BACKEND, place: Place | None = None
+) -> NotImplementedError:
+    where = shown(place or place_in_users_code())
+    return NotImplementedError(
+        f"te.fuse cannot fuse {written_as(function)}: {cause}.{where}\n{advice}"
+    )

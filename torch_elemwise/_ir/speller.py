@@ -1,0 +1,88 @@
+"""Writes the steps of calls into a graph, keeping track of their dtypes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_elemwise._ir.program import Atom, Graph, Kind, infer_types, kind_of, parse
+from torch_elemwise._ir.table import compute_type
+
+
+class UnknownDType(Exception):
+    """torch.fx.symbolic_trace does not know dtypes."""
+
+
+class Value:
+    """An input or a step. A number that is known is not a Value, and stands as it is."""
+
+    def __init__(self, name: str, kind: Kind | None) -> None:
+        self.name, self.kind = name, kind
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.kind is None:
+            raise UnknownDType
+        return self.kind[0]
+
+    @property
+    def has_dims(self) -> bool:
+        return self.kind is None or self.kind[1]
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Value) and not (value.kind and value.kind[2])
+
+
+@functools.lru_cache(maxsize=1024)
+def _result_kinds(text: str, kinds: tuple[Kind, ...], default_dtype: torch.dtype) -> list[Kind]:
+    program, types = parse(text), infer_types(text, kinds)
+    return [
+        (types[name].result, any(kinds[i][1] for i in program.sources[name]), False)
+        for name in program.outputs
+    ]
+
+
+class Speller:
+    """What a spelling calls to make one of our ops."""
+
+    def __init__(self, follows_strides: bool = True) -> None:
+        """Strides need not be followed where every input is contiguous."""
+        self.graph = Graph(follows_strides)
+        self.expected: torch.dtype | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What PyTorch gives for the call that is being spelled."""
+        if self.expected is None:
+            raise UnknownDType
+        return self.expected
+
+    def input(self, kind: Kind | None) -> Value:
+        return Value(self.graph.input(), kind)
+
+    def __call__(self, op: str, *operands: Any, **options: Any) -> Value:
+        step = Graph()
+        names = [None if x is None else step.input() for x in operands]
+        text, _ = step.write([step.add(op, names, options)])
+        return self.inline(text, [x for x in operands if x is not None])[0]
+
+    def inline(self, text: str, inputs: Sequence[Any]) -> list[Value]:
+        atoms: list[Atom] = [x.name if isinstance(x, Value) else x for x in inputs]
+        kinds = tuple([x.kind if isinstance(x, Value) else kind_of(x) for x in inputs])
+        names = self.graph.inline(parse(text), atoms)
+        if None in kinds:
+            return [Value(str(name), None) for name in names]
+        found = _result_kinds(text, kinds, torch.get_default_dtype())
+        return [Value(str(name), kind) for name, kind in zip(names, found, strict=True)]
+
+    def updated(self, old: Value, new: Value) -> Value:
+        """What an in-place op leaves in its target."""
+        return Value(self.graph.add("update", [old.name, new.name], {}), old.kind)
+
+    def promoted(self, value: Any) -> Any:
+        """In the result's dtype, so that a step before the last does not compute in a narrower."""
+        if is_tensor(value) and compute_type(value.dtype) == compute_type(self.dtype):
+            return value
+        return self("cast", value, dtype=self.dtype)

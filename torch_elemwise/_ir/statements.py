@@ -1,0 +1,25 @@
+"""The rules of the ops that exist only as statements of program text; docs/program-text.md."""
+
+from torch_elemwise._ir import definitions
+from torch_elemwise._ir import derivatives as d
+from torch_elemwise._ir.rules import define
+from torch_elemwise._ir.table import STEPS, Rule
+
+_EVERYWHERE = ("cpu", "cuda")
+_RULES = {
+    "clamp_open": Rule((d.open_clamp_value, d.clamp_min, d.clamp_max), definitions.clamp),
+    "clamp_split": Rule(
+        (d.split_clamp_value, d.split_clamp_min, d.split_clamp_max), definitions.clamp
+    ),
+    "add_mul": Rule(
+        (d.passed, lambda g, r, z, x, y: g * y, lambda g, r, z, x, y: g * x),
+        lambda z, x, y: define("mul_add", x, y, z),
+    ),
+    "detach": Rule((None,)),
+    "update": Rule((None, d.passed), linear_in=[(1, 1)]),
+    **dict.fromkeys(
+        ("rounded", "contiguous", "channels_last"), Rule((d.passed,), linear_in=[(1,)])
+    ),
+}
+for _name, _rule in _RULES.items():
+    STEPS[_name].rule = _rule._replace(inlined_on=_EVERYWHERE)

@@ -1,0 +1,93 @@
+"""What is known of the memory that a graph's nodes share, and of the writes to it."""
+
+from collections.abc import Container, Sequence
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from torch_elemwise._optimize.nodes import named_arguments, op_name, value_of
+from torch_elemwise._runtime import torch_private
+
+_ALWAYS_NEW = ("conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm")
+
+
+def subgraphs_of(node: Node) -> dict[str, GraphModule]:
+    owner = node.graph.owning_module
+    names = [str(x.target) for x in node.all_input_nodes if x.op == "get_attr"]
+    return {x: child for x in names if isinstance(child := getattr(owner, x, None), GraphModule)}
+
+
+def mutates(node: Node) -> bool:
+    schema = torch_private.schema_of(node.target)
+    if schema is not None:
+        return schema.is_mutable or "batch_norm" in schema.name or "instance_norm" in schema.name
+    # Of modules, subgraphs and Python functions nothing is known, unless they deal only in sizes.
+    is_call = node.op.startswith("call") and getattr(node.target, "__name__", "") != "getitem"
+    return is_call and any(isinstance(value_of(x), Tensor) for x in node.all_input_nodes)
+
+
+def gives_new_memory(node: Node) -> bool:
+    """Whether a node only reads its operands, and returns no view of them."""
+    schema = torch_private.schema_of(node.target)
+    if schema is None or schema.is_mutable or any(result.alias_info for result in schema.returns):
+        return False
+    # These and the composite ops may return their input, or a view of it, without saying so.
+    name = schema.name.removeprefix("aten::")
+    if "unsafe" in name or name.startswith("lift"):
+        return False
+    return name.startswith(_ALWAYS_NEW) or not torch_private.is_composite(node.target)
+
+
+def owns_its_operand(node: Node, functional: Container[Node]) -> bool:
+    """Whether nothing else can see what an in-place node overwrites."""
+    target = node.args[0]
+    if not isinstance(target, Node) or len(target.users) != 1:
+        return False
+    return target in functional or gives_new_memory(target)
+
+
+def _annotated(node: Node, are_written: bool) -> list[Node]:
+    """The operands that a node's schema marks as sharing memory with a result, or as written."""
+    given = named_arguments(node)
+    found = [
+        given.get("input" if x.name == "self" else x.name)
+        for x in torch_private.schema_of(node.target).arguments
+        if x.alias_info and (x.alias_info.is_write or not are_written)
+    ]
+    return [x for item in found for x in (item if isinstance(item, list) else [item]) if x]
+
+
+def _written_by(node: Node) -> Sequence[Node]:
+    if not mutates(node):
+        return ()
+    if op_name(node):
+        statistics = [x for name, x in named_arguments(node).items() if x and "running" in name]
+        return [*_annotated(node, are_written=True), *statistics]
+    inner = [x for child in subgraphs_of(node).values() for x in child.graph.nodes]
+    return node.all_input_nodes if not inner or any(map(_written_by, inner)) else ()
+
+
+class Writes:
+    """Where the memory of each node is last written, by any node but the `functional` ones."""
+
+    def __init__(self, nodes: Sequence[Node], functional: Container[Node]) -> None:
+        self._parents: dict[Node, Node] = {}
+        self._positions = {node: i for i, node in enumerate(nodes)}
+        others = [node for node in nodes if node not in functional and node.op != "output"]
+        for node in (x for x in others if not gives_new_memory(x)):
+            shared = _annotated(node, are_written=False) if op_name(node) else []
+            for operand in shared or node.all_input_nodes:
+                if isinstance(value_of(operand), (Tensor, list, tuple)):
+                    self._parents[self._root(node)] = self._root(operand)
+        self._last = {
+            self._root(x): self._positions[node] for node in others for x in _written_by(node)
+        }
+
+    def _root(self, node: Node) -> Node:
+        while (parent := self._parents.get(node, node)) is not node:
+            self._parents[node] = self._parents.get(parent, parent)
+            node = parent
+        return node
+
+    def come_after(self, node: Node, operand: Node) -> bool:
+        return self._last.get(self._root(operand), -1) > self._positions[node]

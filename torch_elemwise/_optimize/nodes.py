@@ -1,0 +1,47 @@
+"""Reads the nodes of an ATen graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torch_elemwise._ir.table import compute_type
+from torch_elemwise._runtime import torch_private
+
+CASTS = ("aten::to", "aten::_to_copy", "aten::type_as")
+
+
+def value_of(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def op_name(node: Node) -> str:
+    """Such as "aten::add_", or "" for a node that is not an op of the dispatcher."""
+    schema = torch_private.schema_of(node.target)
+    return schema.name if schema else ""
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    names = [argument.name for argument in torch_private.schema_of(node.target).arguments]
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    return {"input" if name == "self" else name: value for name, value in given.items()}
+
+
+def is_idle_cast(node: Node) -> bool:
+    """Whether it returned its operand at export. Under autocast it may yet convert."""
+    if op_name(node) not in ("aten::to", "aten::type_as") or named_arguments(node).get("copy"):
+        return False
+    source, result = value_of(node.args[0]), value_of(node)
+    return isinstance(source, Tensor) and result is not None and source.dtype == result.dtype
+
+
+def is_cheaper_to_repeat(node: Node) -> bool:
+    """Whether reading its operand again takes no more memory traffic than reading its result."""
+    if op_name(node) == "quantized_decomposed::dequantize_per_tensor":
+        return True
+    if op_name(node) not in CASTS:
+        return False
+    source = value_of(node.args[0]).dtype
+    is_widening = source != torch.float32 and compute_type(source) == value_of(node).dtype
+    return is_widening or is_idle_cast(node)

@@ -1,0 +1,137 @@
+"""The private torch APIs that tracing a function takes, in eager code and under Dynamo."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Where a module keeps what its __getattr__ finds, and the hooks that a call of it runs.
+MODULE_STORES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
+
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+is_under_fx = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+no_torch_functions = torch._C.DisableTorchFunction
+function_mode_is_on = torch._C._is_torch_function_mode_enabled
+push_function_mode = torch._C._push_on_torch_function_stack
+
+
+def remove_function_mode(mode: Any) -> None:
+    """Wherever on the stack it is, if at all: an interrupt may have left any state behind."""
+    above = []
+    while torch._C._len_torch_function_stack():
+        if (top := torch._C._pop_torch_function_stack()) is mode:
+            break
+        above.append(top)
+    for other in reversed(above):
+        push_function_mode(other)
+
+
+def sees_torch_functions(kind: Any) -> bool:
+    return (
+        kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+    )
+
+
+def has_own_torch_function(kind: Any) -> bool:
+    stock = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+    return (
+        sees_torch_functions(kind) and getattr(kind.__torch_function__, "__func__", 0) is not stock
+    )
+
+
+def tensor_without_memory(kind: Any) -> Any:
+    return Tensor._make_wrapper_subclass(kind, (), device=torch.device("cpu"))
+
+
+def example_number(value: Any) -> Any:
+    """A symbolic number's value for the example inputs, with no guard; 1 if it depends on data."""
+    if isinstance(value, (bool, int, float)):
+        return value
+    return value.node.pytype(1 if value.node.hint is None else value.node.hint)
+
+
+@functools.lru_cache(maxsize=1024)
+def _autograd_function_with(code: types.CodeType) -> str:
+    pending: list[Any] = [torch.autograd.Function]
+    while pending:
+        kind = pending.pop()
+        if getattr(inspect.unwrap(vars(kind).get("forward", int)), "__code__", None) is code:
+            return kind.__name__
+        pending += kind.__subclasses__()
+    return ""
+
+
+def running_autograd_functions(frame: Any, outermost: types.CodeType) -> tuple[str, list[Any]]:
+    """The name of an autograd.Function whose forward is running, and the variables of all such."""
+    name, values = "", []
+    while frame is not None and frame.f_code is not outermost:
+        if found := _autograd_function_with(frame.f_code):
+            name = found
+            for value in frame.f_locals.values():
+                values += value if type(value) is tuple else [value]
+        frame = frame.f_back
+    return name, values
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, without the seconds of importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo may inline the function, but where it is called for real, so is all that it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def show_to_modes_under_dynamo(functions: Iterable[Callable[..., Any]], is_shown: bool) -> None:
+    """Dynamo hides some functions from __torch_function__ that eager mode shows to it."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    shown, stock = get_overridable_functions(), get_overridable_functions.__wrapped__()
+    (shown.update if is_shown else shown.difference_update)(set(functions) - stock)
+
+
+def dynamo_graph() -> torch.fx.Graph:
+    """The one that Dynamo is adding to, which inside checkpoint or torch.cond is a subgraph."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.graph
+
+
+def finish_dynamo_graph_with(function: Callable[[torch.fx.GraphModule], None]) -> None:
+    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    if function not in output.register_finalizer_fns:
+        output.add_graph_finalizer(function)
+
+
+def harmlessly(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function whose side effects Dynamo is to allow inside checkpoint and torch.cond."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+        function, *args
+    )
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def varies_under_dynamo(value: Any) -> bool:
+    """Whether a number is symbolic. Code that Dynamo traces sees it as an int or a float."""
+    if not isinstance(value, (int, float)):
+        return False
+    return not torch.fx.experimental.symbolic_shapes.has_static_value(value)
