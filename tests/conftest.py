@@ -7,6 +7,20 @@ import torch
 from tests.support import on_device
 from tests.support.checks import NO_GPU
 
+# What ./run quick runs: something of each layer, and nothing that compiles.
+QUICK = (
+    "ops/test_api.py",
+    "ops/test_errors.py",
+    "ops/test_known_faults.py",
+    "ops/test_plans.py",
+    "ops/test_quantized_calls.py",
+    "autograd/test_broadcast_gradients.py",
+    "fusion/test_fuse.py",
+    "fusion/test_meaning.py",
+    "optimize/test_meaning.py",
+    "package/test_released.py",
+)
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,6 +37,12 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(QUICK):
+            item.add_marker("quick")
 
 
 def pytest_generate_tests(metafunc):
