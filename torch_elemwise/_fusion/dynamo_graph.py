@@ -14,8 +14,9 @@ from torch_elemwise._runtime import torch_tracing
 
 # In a node's metadata: 0 once it has been looked at, or the call whose unfused op it is.
 _CALL = "elemwise_call"
-# Dynamo reads sizes and float arguments with these, and `+x` is x itself.
-_DO_NO_WORK = ("size", "stride", "numel", "nelement", "item", operator.pos)
+# Dynamo reads sizes and float arguments with these. It also keeps Python's abs() from modes; that
+# stays an op of its own, and the program takes its result as an input.
+_HARMLESS = ("size", "stride", "numel", "nelement", "item", operator.abs)
 _calls = itertools.count(1)
 
 
@@ -64,4 +65,4 @@ def has_hidden_ops() -> bool:
     It does so for an autograd.Function, for control flow, and for a few functions of PyTorch's.
     """
     readers = [node for node in _new_nodes(0) if any(map(_is_tensor, node.all_input_nodes))]
-    return any(node.target not in _DO_NO_WORK for node in readers)
+    return any(node.target not in _HARMLESS for node in readers)
