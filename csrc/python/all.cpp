@@ -5,4 +5,5 @@
 #include "python/recorder.cpp"
 #include "python/scripts.cpp"
 #include "python/short_cut.cpp"
+#include "python/walk.cpp"
 #include "python/watches.cpp"

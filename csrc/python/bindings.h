@@ -14,7 +14,15 @@ void bind_short_cuts(py::module_& module);
 void bind_recorder(py::module_& module);
 void bind_planner(py::module_& module);
 void bind_scripts(py::module_& module);
+void bind_walk(py::module_& module);
 void bind_watches(py::module_& module);
+
+// The state of this thread that PyTorch's ops read.
+inline constexpr int64_t kGradientsBit = 1, kTangentsBit = 2;
+int64_t ambient_state();
+// The dtype, rank, device and contiguity of a plain tensor, and 0 for anything else.
+inline constexpr int64_t kContiguousBit = 1;
+int64_t tensor_code(PyObject* object);
 
 // Binds a function of the C API, which spares a small call pybind11's handling of arguments.
 template <auto kFunction>

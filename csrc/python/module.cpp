@@ -43,6 +43,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_recorder(module);
   bind_planner(module);
   bind_scripts(module);
+  bind_walk(module);
   bind_watches(module);
   module.def("instruction_set", cpu_instruction_set);
   // Runners travel as addresses, since they come from other libraries.

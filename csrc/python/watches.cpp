@@ -9,22 +9,16 @@
 #include "python/bindings.h"
 
 namespace elemwise {
-namespace {
 
-constexpr int64_t kGradientsBit = 1, kTangentsBit = 2, kContiguousBit = 1;
-
-// The state of this thread that PyTorch's ops read.
-PyObject* ambient(PyObject*, PyObject*) {
+int64_t ambient_state() {
   const c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  return PyLong_FromLong(state.get_grad_mode() * kGradientsBit |
-                         state.get_fw_grad_mode() * kTangentsBit | state.get_inference_mode() << 2 |
-                         at::autocast::is_autocast_enabled(c10::kCPU) << 3 |
-                         at::autocast::is_autocast_enabled(c10::kCUDA) << 4 |
-                         int(c10::get_default_dtype_as_scalartype()) << 5);
+  return state.get_grad_mode() * kGradientsBit | state.get_fw_grad_mode() * kTangentsBit |
+         state.get_inference_mode() << 2 | at::autocast::is_autocast_enabled(c10::kCPU) << 3 |
+         at::autocast::is_autocast_enabled(c10::kCUDA) << 4 |
+         int(c10::get_default_dtype_as_scalartype()) << 5;
 }
 
-// The dtype, rank, device and contiguity of a plain tensor, and 0 for anything else.
-int64_t code_of(PyObject* object) {
+int64_t tensor_code(PyObject* object) {
   if (!THPVariable_CheckExact(object)) return 0;
   const at::Tensor& x = THPVariable_Unpack(object);
   if (x.is_nested() || x.layout() != c10::kStrided ||
@@ -35,10 +29,14 @@ int64_t code_of(PyObject* object) {
          int(x.device().type()) << 9 | (x.device().index() + 1) << 15 | x.dim() << 24;
 }
 
-// That code, or else the object's type.
+namespace {
+
+PyObject* ambient(PyObject*, PyObject*) { return PyLong_FromLongLong(ambient_state()); }
+
+// A plain tensor's code, or else the object's type.
 PyObject* describe_object(PyObject*, PyObject* object) {
   HANDLE_TH_ERRORS
-  const int64_t code = code_of(object);
+  const int64_t code = tensor_code(object);
   return code != 0 ? PyLong_FromLongLong(code) : Py_NewRef(Py_TYPE(object));
   END_HANDLE_TH_ERRORS
 }
@@ -59,31 +57,6 @@ PyObject* key_of_call(PyObject*, PyObject* given) {
     PyTuple_SET_ITEM(key.ptr(), i, part);
   }
   return key.release().ptr();
-  END_HANDLE_TH_ERRORS
-}
-
-// The sum of the version counters of those items that have one.
-PyObject* versions(PyObject*, PyObject* items) {
-  HANDLE_TH_ERRORS
-  int64_t total = 0;
-  for (const py::handle item : py::handle(items)) {
-    if (!THPVariable_Check(item.ptr())) continue;
-    const c10::VariableVersion& counter =
-        THPVariable_Unpack(item.ptr()).unsafeGetTensorImpl()->version_counter();
-    if (counter.enabled()) total += counter.current_version();
-  }
-  return PyLong_FromLongLong(total);
-  END_HANDLE_TH_ERRORS
-}
-
-// Whether any of these tensors has been written to or has become part of autograd's graph.
-PyObject* has_history(PyObject*, PyObject* tensors) {
-  HANDLE_TH_ERRORS
-  for (const py::handle item : py::handle(tensors)) {
-    const at::Tensor tensor = item.cast<at::Tensor>();
-    if (tensor.requires_grad() || tensor._version() != 0) Py_RETURN_TRUE;
-  }
-  Py_RETURN_FALSE;
   END_HANDLE_TH_ERRORS
 }
 
@@ -116,7 +89,7 @@ bool passes(PyObject* value, long test, PyObject* expected) {
   if (test == kSame) return is_same(value, expected);
   if (test == kEmpty) return PyDict_Check(value) && PyDict_GET_SIZE(value) == 0;
   if (test != kAlike) return true;
-  return PyLong_CheckExact(expected) ? code_of(value) == PyLong_AsLongLong(expected)
+  return PyLong_CheckExact(expected) ? tensor_code(value) == PyLong_AsLongLong(expected)
                                      : reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
 }
 
@@ -160,12 +133,9 @@ void bind_watches(py::module_& module) {
   bind<ambient>(module, "ambient", METH_NOARGS);
   bind<describe_object>(module, "describe", METH_O);
   bind<key_of_call>(module, "key_of", METH_O);
-  bind<versions>(module, "versions", METH_O);
-  bind<has_history>(module, "has_history", METH_O);
   bind<read_watched>(module, "read_watched", METH_FASTCALL);
   module.attr("gradients_bit") = kGradientsBit;
   module.attr("tangents_bit") = kTangentsBit;
-  module.attr("contiguous_bit") = kContiguousBit;
 }
 
 }  // namespace elemwise

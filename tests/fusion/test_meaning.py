@@ -364,3 +364,13 @@ ROW, COLUMN = torch.randn(2, 1, 1, 5), torch.randn(1, 3, 4, 1)
 def test_results_have_eagers_strides(function):
     found, expected = te.fuse(function)(image, turned), function(image, turned)
     torch.testing.assert_close(found, expected, check_stride=True)
+
+
+def test_python_turns_a_comparison_round_which_changes_only_its_layout():
+    def function(a, b):
+        return a > b * 2
+
+    a, b = torch.arange(9.0).view(3, 3).t(), torch.ones(3, 3)
+    result = te.fuse(function)(a, b)
+    assert result.equal(function(a, b))
+    assert result.stride() == (b * 2 < a).stride()

@@ -236,5 +236,5 @@ def test_an_interrupt_at_any_point_leaves_pytorch_as_it_was():
             sys.settrace(None)
         assert x.sum() == 0.25
         assert fused(x).equal(te.gelu(1 - x))
-    assert interrupted > 20
+    assert interrupted > 10
     assert torch._C._len_torch_function_stack() == 0

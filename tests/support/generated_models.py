@@ -11,7 +11,7 @@ from torch import nn
 
 OPS = [
     *("{a} + {b}", "{a} - {b}", "({a} * {b}).clamp(-4, 4)", "{a} * {n}", "{n} - {a}", "-{a}"),
-    *("torch.maximum({a}, {b})", "torch.where({a} > {b}, {a}, {n})", "{a}.abs()", "F.relu({a})"),
+    *("torch.maximum({a}, {b})", "torch.where({a}.gt({b}), {a}, {n})", "{a}.abs()", "F.relu({a})"),
     *("{a}.clamp(min={b})", "{a}.clamp_max({n})", "F.hardtanh({a})", "F.leaky_relu({a}, 0.5)"),
     *("torch.add({a}, {b}, alpha=2)", "{a}.masked_fill({b} > 0, 1)", "({a} > 0) * {b}"),
     *("{a}.round()", "{a} * self.weight", "{a} + self.average", "{a}.detach()", "{a}.clone()"),

@@ -20,7 +20,7 @@ from torch.overrides import handle_torch_function
 from torch_elemwise._fusion.compiled import call_under_dynamo
 from torch_elemwise._fusion.known import Known
 from torch_elemwise._fusion.purity import prove
-from torch_elemwise._fusion.refusals import check_limit, refusal
+from torch_elemwise._fusion.refusals import check_limit
 from torch_elemwise._fusion.replay import NotRepeatable, Replay
 from torch_elemwise._fusion.symbols import Symbol, Values
 from torch_elemwise._fusion.trace import Trace
@@ -34,6 +34,7 @@ _REPLAYS_FOR_A_KEY = 4
 # Where replays keep missing, as they do if a captured number changes, few calls try for another.
 _CALLS_BETWEEN_PROOFS = 64
 _key_of, _read_watched = _C.key_of, _C.read_watched
+_is_under_fx = torch_tracing.is_under_fx
 _FIRST = operator.itemgetter(0)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,7 +44,12 @@ class _Calls:
 
     def __init__(self) -> None:
         self.replays: tuple[Replay, ...] = ()
-        self.misses = 0
+        self._misses = 1
+
+    def counts_miss(self) -> bool:
+        """Whether to try for another replay."""
+        self._misses += 1
+        return self._misses <= _REPLAYS_FOR_A_KEY or self._misses % _CALLS_BETWEEN_PROOFS == 0
 
 
 def _packed(structure: Any, others: Mapping[int, Any], results: Sequence[Tensor]) -> Any:
@@ -90,6 +96,7 @@ class FusedFunction:
             return call_under_dynamo(self.__wrapped__, args, kwargs)
         if recording.trace is not None:
             return self.__wrapped__(*args, **kwargs)  # it joins the caller's program
+        key: Any
         if kwargs:
             given = (*args, *kwargs.values(), self.__wrapped__)
             key = (_key_of(given), *kwargs)
@@ -103,7 +110,7 @@ class FusedFunction:
                 except RuntimeError:
                     break  # the function's own run says where the fault lies
         else:
-            if self._learns(key, given, list(kwargs)):
+            if (calls is None or calls.counts_miss()) and self._learns(key, given, list(kwargs)):
                 return self(*args, **kwargs)
         return self._run(args, kwargs)
 
@@ -135,23 +142,19 @@ class FusedFunction:
             if len(self._calls) >= MAX_KEYS:
                 self._calls = {}
             calls = self._calls[key] = _Calls()
-        calls.misses += 1
-        if calls.misses > _REPLAYS_FOR_A_KEY and calls.misses % _CALLS_BETWEEN_PROOFS != 0:
-            return False
         if replay := self._replay_for(given, keywords):
             calls.replays = (replay, *calls.replays[: _REPLAYS_FOR_A_KEY - 1])
         return replay is not None
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if torch_tracing.is_under_fx():
+        if _is_under_fx():
             leaves, structure = torch_tracing.flatten((args, kwargs))
             if any(isinstance(leaf, torch.fx.Proxy) for leaf in leaves):
                 return self._run_on_proxies(leaves, structure)
         trace = Trace(self._known)
         try:
             outputs, pack = _outputs_of(trace, trace.record(self.__wrapped__, args, kwargs))
-            trace.check()
-            results = trace.compute(outputs, trace.kept())
+            results = trace.finish(outputs)
         except BaseException as error:
             trace.abandon()
             if trace.refused and trace.refused is not error and isinstance(error, Exception):
@@ -192,11 +195,8 @@ class FusedFunction:
         try:
             args, kwargs = torch_tracing.unflatten(given, structure)
             outputs, pack = _outputs_of(trace, trace.record(self.__wrapped__, args, kwargs))
-            trace.check()
             del given, args, kwargs
-            if not outputs or trace.kept():
-                raise refusal("this function", "torch.fx cannot follow a tensor that it keeps")
-            results = trace.run(trace.plan(outputs))
+            results = trace.finish(outputs)
         except UnknownDType:
             args, kwargs = torch_tracing.unflatten(leaves, structure)
             return handle_torch_function(self, proxies, *args, **kwargs)

@@ -4,7 +4,7 @@ A run walks down the tree, one step for each op, so a known op costs one look-up
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_elemwise._fusion.plan import Plan, make_plan
 from torch_elemwise._fusion.tape import Entry
@@ -34,7 +34,7 @@ class Program:
     ) -> Plan:
         """`symbolic` has the positions of each number that must be an input from the start."""
         plan, positions, values = self.state
-        if plan is not None and [numbers[i] for i in positions] == values:
+        if plan is not None and (not positions or [numbers[i] for i in positions] == values):
             return plan
         varying = list(symbolic.values())
         unknown = {position for group in varying for position in group}
@@ -52,12 +52,15 @@ class Program:
         return plan
 
 
-class Node:
-    def __init__(self, entry: Entry) -> None:
-        self.entry = entry
-        self.next: dict[Any, Node] = {}
-        # It is under no_grad or in an autograd.Function, so each run must look at its operands.
-        self.hides_gradients = False
+class Node(NamedTuple):
+    """csrc/python/walk.cpp reads the first four fields."""
+
+    next: dict[Any, "Node"]
+    entry: Entry
+    is_new: bool  # the step gives a new stand-in
+    # It is under no_grad or in an autograd.Function, so each run must look at its operands.
+    hides_gradients: bool
+    programs: dict[Any, Program]  # of the tape that ends here, by its outputs
 
 
 class Known:
@@ -65,24 +68,27 @@ class Known:
         self.forget()
 
     def forget(self) -> None:
-        self.root, self._count = Node(Entry()), 0
-        self.programs: dict[Any, Program] = {}
+        self.roots: dict[Any, Node] = {}  # by the thread's state when the function was called
+        self._programs: list[Program] = []
+        self._count = 0
 
-    def add(self, parent: Node, key: Any, entry: Entry) -> Node:
+    def add(
+        self, siblings: dict[Any, Node], key: Any, entry: Entry, hides_gradients: bool = False
+    ) -> Node:
         self._count += 1
         if self._count > MAX_ENTRIES:
             self.forget()
-        node = parent.next[key] = Node(entry)
+        is_new = entry.returns in ("new", "shared")
+        node = siblings[key] = Node({}, entry, is_new, hides_gradients, {})
         return node
 
-    def program(self, key: Any, numbers: Sequence[Any]) -> Program:
-        program = self.programs.get(key)
-        if program is None:
-            if len(self.programs) >= MAX_PROGRAMS:
-                self.forget()
-            program = self.programs[key] = Program(numbers)
+    def add_program(self, node: Node, key: Any, numbers: Sequence[Any]) -> Program:
+        if len(self._programs) >= MAX_PROGRAMS:
+            self.forget()
+        self._programs.append(program := Program(numbers))
+        node.programs[key] = program
         return program
 
     def texts(self) -> list[str]:
-        plans = [program.state[0] for program in list(self.programs.values())]
+        plans = [program.state[0] for program in self._programs]
         return list(dict.fromkeys(plan.text for plan in plans if plan))

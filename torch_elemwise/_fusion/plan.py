@@ -24,7 +24,9 @@ class Source(NamedTuple):
     is_boxed: bool = False
 
     def passed(self, value: Any) -> Any:
-        return Boxed(value) if self.is_boxed else with_trailing(value, self.trailing)
+        if self.trailing:
+            return with_trailing(value, self.trailing)
+        return Boxed(value) if self.is_boxed else value
 
 
 class Plan(NamedTuple):
@@ -33,6 +35,14 @@ class Plan(NamedTuple):
     takes_numbers: bool  # if not, any that vary are written into the text
     # An op that no output needs might fail to broadcast, which the program cannot tell.
     skips_broadcasts: bool
+    slots: tuple[int, ...] | None  # those of the sources, if all are tensors that go as they are
+
+    def inputs_from(self, tensors: Any, numbers: Sequence[Any]) -> tuple[Any, ...]:
+        if self.slots is not None:
+            return tuple(map(tensors.__getitem__, self.slots))
+        return tuple(
+            [x.passed(tensors[x.index]) if x.is_tensor else numbers[x.index] for x in self.sources]
+        )
 
 
 _Form = tuple[int, bool]  # Source.trailing and Source.is_boxed
@@ -173,6 +183,7 @@ def make_plan(
         return None
     check_limit(len(inputs), _C.max_inputs, "tensor inputs")
     sources = tuple([writer.sources[name] for name in inputs])
-    return Plan(
-        text, sources, bool(varying), any(len(set(tape[x].operands())) > 1 for x in skipped)
-    )
+    skips_broadcasts = any(len(set(tape[slot].operands())) > 1 for slot in skipped)
+    is_plain = all(source == Source(True, source.index) for source in sources)
+    slots = tuple([source.index for source in sources]) if is_plain else None
+    return Plan(text, sources, bool(varying), skips_broadcasts, slots)

@@ -1,8 +1,5 @@
 """What a fused function is handed in place of each tensor that it computes."""
 
-import sys
-import threading
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +7,7 @@ from torch import Tensor
 
 from torch_elemwise._ops.dispatch import recording
 from torch_elemwise._runtime import torch_private, torch_tracing
+from torch_elemwise._runtime.extension import _C
 
 
 def _reached(function: Any) -> NoReturn:
@@ -33,42 +31,10 @@ class StandIn(Tensor):
         _reached(func)
 
 
-class _Spare(threading.local):
-    """Stand-ins that nothing refers to any more. Making one takes as long as a small op."""
-
-    def __init__(self) -> None:
-        self.stand_ins: list[StandIn] = []
-
-
-_spare = _Spare()
-
-
-def take_stand_in() -> StandIn:
-    if spare := _spare.stand_ins:
-        return spare.pop()
+def add_spare() -> None:
+    """Stand-ins are used again once nothing refers to them: making one takes as long as an op."""
     with torch_private.unobserved():
-        return torch_tracing.tensor_without_memory(StandIn)
-
-
-def give_back(stand_ins: Sequence[StandIn]) -> None:
-    for stand_in in stand_ins:
-        stand_in.__dict__.clear()
-    _spare.stand_ins += stand_ins
-
-
-def _reference_counts(items: Sequence[Any]) -> list[int]:
-    return list(map(sys.getrefcount, items))
-
-
-_UNREFERENCED = _reference_counts([object()])[0]
-
-
-def still_referenced(stand_ins: Sequence[StandIn]) -> list[int]:
-    """The positions of those that something besides this list refers to."""
-    counts = _reference_counts(stand_ins)
-    if max(counts, default=0) <= _UNREFERENCED:
-        return []
-    return [i for i, count in enumerate(counts) if count > _UNREFERENCED]
+        _C.spare_stand_ins.append(torch_tracing.tensor_without_memory(StandIn))
 
 
 def make_real(stand_in: StandIn, tensor: Tensor) -> None:

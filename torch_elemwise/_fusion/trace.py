@@ -19,13 +19,7 @@ from torch_elemwise._fusion.refusals import (
     place_in_users_code,
     refusal,
 )
-from torch_elemwise._fusion.stand_ins import (
-    StandIn,
-    give_back,
-    make_real,
-    still_referenced,
-    take_stand_in,
-)
+from torch_elemwise._fusion.stand_ins import StandIn, add_spare, make_real
 from torch_elemwise._fusion.symbols import Symbol
 from torch_elemwise._fusion.tape import Entry, cached_name_of
 from torch_elemwise._ir.program import parse
@@ -38,191 +32,166 @@ from torch_elemwise._ops.dispatch import (
     is_number,
     recording,
 )
-from torch_elemwise._runtime import torch_tracing
+from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
 
 # Far past the limits, so that a function which can never fit is refused at once.
 _MOST_INPUTS, _MOST_ENTRIES = 256, 4096
-_FORMS = (str, bool, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout)
+_STEP, _KEYED_METADATA = 1, 2  # the roles of csrc/python/walk.cpp
 _READ_VALUES = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "is_nonzero")
 _PROGRAM = tape.OURS + PROGRAM_SCHEMA
-_ambient, _describe, _versions, _has_history = _C.ambient, _C.describe, _C.versions, _C.has_history
 _OWN_BACKWARD = "an autograd.Function has a backward of its own"
-_NO_KEYWORDS: Mapping[str, Any] = {}
+_ambient = _C.ambient
+_push_mode, _pop_mode = torch_tracing.push_function_mode, torch_tracing.pop_function_mode
+_count_modes = torch_tracing.count_function_modes
 
 
 class _Unreadable(Exception):
     """An argument is neither a tensor, a number nor a plain option."""
 
 
-class _Mode(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        trace = recording.trace
-        if trace is None:  # an interrupt inside PyTorch's own bookkeeping can leave a mode behind
-            return func(*args, **(kwargs or _NO_KEYWORDS))
-        try:
-            return trace.call(func, args, kwargs or _NO_KEYWORDS)
-        except Rejected as rejected:
-            error = rejected.error
-        except (
-            Exception
-        ) as ours:  # the plain function would not have met this, so it must not catch it
-            trace.refused = trace.refused or ours
-            raise
-        raise error
+class Trace(_C.Walk, TorchFunctionMode):
+    # These few are rarely set, and defaults spare each run the time.
+    refused: Exception | None = None
+    is_repeatable = True  # the same arguments and watched values would give this tape again
+    symbolic: Mapping[int, list[int]] = {}  # by the id of a number, its positions
+    symbols: Mapping[int, Symbol] = {}  # by position
 
-
-_MODE = _Mode()
-torch_tracing.never_compile_alone(_Mode.__torch_function__)
-
-
-class Trace:
     def __init__(self, known: Known) -> None:
         self.known = known
         self.ambient = ambient = _ambient()
-        self.node = known.root.next.get(ambient) or known.add(known.root, ambient, Entry())
-        self.tape: list[Entry] = []
-        self.slots: dict[int, int] = {}  # by the id of an input or a stand-in
-        self.inputs: dict[int, Any] = {}  # by slot
-        self.numbers: list[Any] = []
-        self.symbolic: dict[int, list[int]] = {}  # by the id of a number, its positions
-        self.symbols: dict[int, Symbol] = {}  # by position
-        self.refused: Exception | None = None
-        # Whether the same arguments and watched values would give this tape again.
-        self.is_repeatable = True
-        self.follows_strides = False
-        self._versions = 0
-        self._stand_ins: list[StandIn] = []
+        self.node = known.roots.get(ambient) or known.add(known.roots, ambient, Entry())
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        depth = _count_modes()
         try:
-            recording.trace = self
-            torch_tracing.push_function_mode(_MODE)
+            recording.trace, self.is_on = self, True
+            _push_mode(self)
             return function(*args, **kwargs)
+        except KeyboardInterrupt as interrupt:
+            torch_tracing.finish_interrupted_mode_switches(interrupt)
+            raise
         finally:
-            recording.trace = None
-            torch_tracing.remove_function_mode(_MODE)
+            # No Python function is entered here, since an interrupt could land on that.
+            recording.trace, self.is_on = None, False
+            if _count_modes() > depth and (top := _pop_mode()) is not self:
+                _push_mode(top)
+                torch_tracing.remove_function_mode(self)
 
-    def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+        """Takes what reaches the mode and is not a known step."""
+        if not self.is_on:  # an interrupt inside PyTorch's own bookkeeping can leave a mode behind
+            return func(*args, **(kwargs or {}))
+        count = len(self.numbers)
+        try:
+            return self._call(func, args, kwargs or {})
+        except Rejected as rejected:
+            error = rejected.error
+        except Exception as ours:  # the plain function would not meet this, so it must not catch it
+            self.refused = self.refused or ours
+            raise
+        del self.numbers[count:]
+        kept = {key: [x for x in found if x < count] for key, found in self.symbolic.items()}
+        self.symbolic = {key: positions for key, positions in kept.items() if positions}
+        raise error
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = cached_name_of(func)
         if name in tape.METADATA:
             return self._metadata(name, func, args, kwargs)
-        if not name or ("tensor" in name and tape.is_made_by_pytorch(name, args, kwargs)):
+        if not name or tape.is_made_by_pytorch(name, args, kwargs):
             return self._leave_to_pytorch(func, args, kwargs)
         if name == _PROGRAM:
             count = len(parse(args[1] if args[1:] else kwargs["program"]).outputs)
             return [self._step(name, func, args, kwargs, output) for output in range(count)]
+        _C.roles[func] = _STEP
         return self._step(name, func, args, kwargs, 0)
 
     def _step(self, name: str, func: Any, args: Any, kwargs: Any, output: int) -> Any:
-        slots, count = self.slots, len(self.numbers)
         try:
-            references = tuple([slots.get(id(x)) or self._reference(x) for x in args])
-            named = tuple([self._keyword(*item) for item in kwargs.items()]) if kwargs else ()
-            key = (func, references, named, output, _ambient())
-            node = self.node.next.get(key) or self._new_step(key, name)
-        except BaseException as error:
-            self._drop_numbers(count)
-            if isinstance(error, _Unreadable):
-                raise refusal(func, f"it is given a {error}") from None
-            raise
+            references = tuple(map(self._reference, args))
+            named = tuple([self._keyword(*item) for item in kwargs.items()])
+        except _Unreadable as error:
+            raise refusal(func, f"it is given a {error}") from None
+        key = (func, references, named, output, _ambient())
+        node = self.node.next.get(key) or self._new_step(key, name)
         if node.hides_gradients:
             self._check_gradients(node.entry)
-        self.node, entry = node, node.entry
-        if entry.returns == "new" or entry.returns == "shared":
-            self._stand_ins.append(result := take_stand_in())
-        else:
-            result = args[0] if args else next(x for x in kwargs.values() if id(x) in slots)
-        if type(result) is StandIn:
-            slots[id(result)] = len(self.tape)
-        self.tape.append(entry)
+        first = next((x for x in (*args, *kwargs.values()) if id(x) in self.slots), None)
+        while (result := self.take_step(node, first)) is None:
+            add_spare()
         return result
-
-    def _drop_numbers(self, count: int) -> None:
-        """Those of a call that has failed. A function that goes on has caught the error."""
-        del self.numbers[count:]
-        for positions in self.symbolic.values():
-            positions[:] = [position for position in positions if position < count]
-        self.symbolic = {key: positions for key, positions in self.symbolic.items() if positions}
 
     def stand_in_for(self, proxy: Any) -> StandIn:
         """The operators of a proxy of torch.fx would not reach the mode."""
-        self._stand_ins.append(stand_in := take_stand_in())
+        with torch_private.unobserved():
+            self.stand_ins.append(stand_in := torch_tracing.tensor_without_memory(StandIn))
         self.slots[id(stand_in)] = self.slot_of(proxy)
         return stand_in
 
     def _keyword(self, key: str, value: Any) -> tuple[str, Any]:
         if key in tape.OPTIONS and is_number(value):
-            return key, ("is", value.__index__() if isinstance(value, Symbol) else value)
+            return key, ("is", value.__index__() if type(value) is Symbol else value)
         return key, self._reference(value)
 
     def _reference(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is float or kind is int:
-            self.numbers.append(value)
-            # As a key of its own, since -0.0 compares equal to 0.0.
-            name = kind.__name__ if value or kind is int else repr(value)
-            if kind is int and not -(2**63) <= value < 2**63:
-                name = f"int{as_number('fuse', 'an operand', value).bit_length()}"
-            return name, len(self.numbers) - 1
-        if (slot := self.slots.get(id(value))) is not None:
-            return slot
-        if isinstance(value, _FORMS):
+        if (plain := self.reference_to(value)) is not None:
+            return plain
+        kind, position = type(value), len(self.numbers)
+        if isinstance(value, (Tensor, torch.fx.Proxy)):
+            return self._input(value)
+        if isinstance(value, (str, torch.device, torch.memory_format, torch.layout)):
             return "is", value
-        if isinstance(value, Tensor):
-            return self.input(value)
         if kind is Symbol or isinstance(value, SYMBOLIC_NUMBERS):
-            position = len(self.numbers)
-            self.symbolic.setdefault(id(value), []).append(position)
+            self.symbolic = {
+                **self.symbolic,
+                id(value): [*self.symbolic.get(id(value), ()), position],
+            }
             if kind is Symbol:
-                self.symbols[position], value = value, value.value
+                self.symbols, value = {**self.symbols, position: value}, value.value
             self.numbers.append(value)
             return f"varying {type(value).__name__}", position
+        if kind is int:  # it is past int64
+            self.numbers.append(as_number("fuse", "an operand", value))
+            return "uint64", position
         if is_number(value):
             return self._reference(as_number("fuse", "an operand", value))
         if kind is list or kind is tuple:
             return "list", tuple(map(self._reference, value))
-        if isinstance(value, torch.fx.Proxy):
-            return self.input(value)
         raise _Unreadable(kind.__name__)
 
-    def input(self, tensor: Any) -> int:
+    def _input(self, tensor: Any) -> int:
         """Also takes a proxy of torch.fx, of which nothing is known."""
         if type(tensor) is StandIn:
             raise refusal("this op", "an operand has no values, since another call made it")
-        code = _describe(tensor)
-        key: Any = code
-        if type(code) is not int:
-            is_tensor = isinstance(tensor, Tensor)
-            key = (code, tensor.dtype, tensor.dim(), tensor.device) if is_tensor else code
-        self.follows_strides |= type(code) is not int or not code & _C.contiguous_bit
-        node = self.node.next.get(("input", key))
+        key: Any = _C.describe(tensor)
+        if type(key) is not int and isinstance(tensor, Tensor):
+            key = (key, tensor.dtype, tensor.dim(), tensor.device)
+        node = self.node.next.get(key)
         if node is None:
             check_limit(len(self.inputs) + 1, _C.max_inputs, "tensor inputs", _MOST_INPUTS)
             entry = Entry()
             if isinstance(tensor, Tensor):
                 check_input(tensor)
                 entry = Entry(dtype=tensor.dtype, rank=tensor.dim(), device=tensor.device)
-            node = self.known.add(self.node, ("input", key), entry)
-        self.node, slot = node, len(self.tape)
-        self.slots[id(tensor)], self.inputs[slot] = slot, tensor
-        self._versions += _versions((tensor,))
-        self.tape.append(node.entry)
-        return slot
+            node = self.known.add(self.node.next, key, entry)
+        return self.add_input(node, tensor)
 
     def _new_step(self, key: Any, name: str) -> Node:
         check_limit(len(self.tape) - len(self.inputs), _C.max_ops, "ops", _MOST_ENTRIES)
         func, args, kwargs, output, ambient = key
         entry = Entry(name, args, kwargs, output=output, function=func, place=place_in_users_code())
-        examples = [torch_tracing.example_number(x) for x in self.numbers]
+        examples = list(map(torch_tracing.example_number, self.numbers))
         entry = checked(self.tape, entry, examples, ambient)
-        is_in_function = not ambient & _C.tangents_bit and not torch.is_inference_mode_enabled()
-        is_in_function &= bool(self.ambient & _C.tangents_bit)
+        is_in_function = self._is_in_autograd_function()
         if (ambient ^ self.ambient) & _C.gradients_bit and not is_in_function:
             entry = self._in_other_grad_mode(entry)
-        node = self.known.add(self.node, key, entry)
-        node.hides_gradients = is_in_function or entry.is_detached
-        return node
+        return self.known.add(self.node.next, key, entry, is_in_function or entry.is_detached)
+
+    def _is_in_autograd_function(self) -> bool:
+        """Besides inference mode, only a Function's forward turns tangents off."""
+        was_on, is_on = self.ambient & _C.tangents_bit, _ambient() & _C.tangents_bit
+        return bool(was_on and not is_on) and not torch.is_inference_mode_enabled()
 
     def _in_other_grad_mode(self, entry: Entry) -> Entry:
         if torch.is_grad_enabled():
@@ -259,14 +228,17 @@ class Trace:
         if tape.has_tensors((*args, *kwargs.values())):
             if getattr(func, "__name__", "") in _READ_VALUES:
                 raise refusal(func, "its values are not known until the function ends", USE_WHERE)
-            if not _ambient() & _C.tangents_bit and self.ambient & _C.tangents_bit:
+            if self._is_in_autograd_function():
                 self._check_autograd_function()
             raise refusal(func, "it is not among the ops that can be fused")
         self.is_repeatable &= func is torch.promote_types
         return by_pytorch(func, args, kwargs)
 
     def _metadata(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        self.is_repeatable &= name in tape.KEYED_METADATA
+        if name in tape.KEYED_METADATA:
+            _C.roles[func] = _KEYED_METADATA
+        else:
+            self.is_repeatable = False
         if StandIn not in map(type, (*args, *kwargs.values())):
             return by_pytorch(func, args, kwargs)
         entry = self.tape[self.slots[id(args[0])]] if id(args[0]) in self.slots else Entry()
@@ -291,23 +263,21 @@ class Trace:
 
     def slot_of(self, result: Any) -> int:
         slot = self.slots.get(id(result))
-        return self.input(result) if slot is None else slot
+        return self._input(result) if slot is None else slot
 
     def plan(self, outputs: tuple[int, ...]) -> Plan:
-        key = (self.node, outputs, tuple(map(tuple, self.symbolic.values())))
-        program = self.known.program(key, self.numbers)
+        key = (outputs, *map(tuple, self.symbolic.values())) if self.symbolic else outputs
+        program = self.node.programs.get(key) or self.known.add_program(
+            self.node, key, self.numbers
+        )
         return program.plan(self.tape, outputs, self.numbers, self.symbolic, self.follows_strides)
 
-    def run(self, plan: Plan) -> Sequence[Tensor]:
-        inputs, numbers = self.inputs, self.numbers
-        values = [
-            source.passed(inputs[source.index]) if source.is_tensor else numbers[source.index]
-            for source in plan.sources
-        ]
+    def run(self, outputs: tuple[int, ...]) -> Sequence[Tensor]:
+        plan, inputs = self.plan(outputs), self.inputs
         if plan.skips_broadcasts and not torch_tracing.is_under_fx():
             tape.shapes_of(self.tape, inputs)
         try:
-            return call_fused(tuple(values), plan.text)
+            return call_fused(plan.inputs_from(inputs, self.numbers), plan.text)
         except RuntimeError as error:
             if "broadcast" not in str(error):
                 raise
@@ -315,42 +285,41 @@ class Trace:
         tape.shapes_of(self.tape, inputs)  # this names the op and the line, and the program cannot
         raise failure
 
-    def check(self) -> None:
-        """Raises if what was recorded is not what the function did."""
+    def finish(self, outputs: tuple[int, ...]) -> Sequence[Tensor]:
+        """Gives these values, and makes real each stand-in that something still refers to."""
         if self.refused is not None:
             raise self.refused
-        if _has_history(self._stand_ins):
-            raise refusal("this function", _OWN_BACKWARD)
-        if _versions(self.inputs.values()) != self._versions:
-            raise refusal("this function", "code that we cannot see has changed a tensor in place")
+        if self.has_hidden_changes():
+            cause = (
+                "code that we cannot see has changed a tensor in place, or given it a backward pass"
+            )
+            raise refusal("this function", cause)
+        if kept := self.release_or_kept():
+            return self._run_and_keep(outputs, kept)
+        return self.run(outputs) if outputs else ()
 
-    def kept(self) -> list[int]:
-        """The slots of the stand-ins that something outside still refers to."""
-        return [self.slots[id(self._stand_ins[i])] for i in still_referenced(self._stand_ins)]
-
-    def compute(self, outputs: tuple[int, ...], kept: Sequence[int]) -> Sequence[Tensor]:
-        """Gives `outputs`, and makes the `kept` stand-ins real."""
-        if not kept:
-            results = self.run(self.plan(outputs)) if outputs else ()
-            give_back(self._stand_ins)
-            return results
-        slots = [*outputs, *[slot for slot in kept if slot not in outputs]]
+    def _run_and_keep(self, outputs: Sequence[int], kept: Sequence[StandIn]) -> Sequence[Tensor]:
+        if torch_tracing.is_under_fx():
+            raise refusal("this function", "torch.fx cannot follow a tensor that it keeps")
+        slots = [*outputs, *[slot for x in kept if (slot := self.slots[id(x)]) not in outputs]]
         found: list[Tensor] = []
         for start in range(0, len(slots), _C.max_outputs):
-            found += self.run(self.plan(tuple(slots[start : start + _C.max_outputs])))
-        for stand_in in self._stand_ins:
-            if (slot := self.slots[id(stand_in)]) in kept:
-                position = slots.index(slot)
-                make_real(stand_in, found[position])
-                found[position] = stand_in
+            found += self.run(tuple(slots[start : start + _C.max_outputs]))
+        for stand_in in kept:
+            position = slots.index(self.slots[id(stand_in)])
+            make_real(stand_in, found[position])
+            found[position] = stand_in
         return found[: len(outputs)]
 
     def abandon(self) -> None:
         """After an error, what the function has stored by then still gets its values."""
-        self.known = Known()
-        for slot in self.kept()[-_MOST_INPUTS:]:
+        if self.has_hidden_changes():
+            return
+        self.known, self.node = Known(), self.node._replace(programs={})
+        for stand_in in self.release_or_kept()[-_MOST_INPUTS:]:
             with contextlib.suppress(Exception):
-                self.compute((), [slot])
+                self._run_and_keep((), [stand_in] * (type(stand_in) is StandIn))
 
 
 _OUTERMOST = Trace.record.__code__
+torch_tracing.never_compile_alone(Trace.call)

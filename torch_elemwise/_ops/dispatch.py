@@ -27,6 +27,12 @@ _OPTION_TYPES: dict[str, tuple[type, ...]] = {
 }
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+# Each op's packet, and the names of its keyword-only parameters.
+_PACKETS = {
+    name: (getattr(torch.ops.elemwise, name), [x.name for x in op.parameters if x.keyword_only])
+    for name, op in OPS.items()
+}
+
 
 class _Recording(threading.local):
     trace: Any = None  # of the fused function that this thread is running
@@ -51,7 +57,17 @@ def call(name: str, out: Tensor | None, *arguments: object) -> Tensor:
         result = getattr(torch.ops.elemwise, name)(*positional, **keywords)
         return result if out is None else _copied(name, result, out)
     result = _call_directly(name, out, arguments)
-    return call_through_dispatcher(name, out, arguments) if result is NotImplemented else result
+    if result is not NotImplemented:
+        return result
+    trace = recording.trace
+    if trace is not None and out is None and torch_tracing.function_mode_is_on():
+        # The general way to the trace's mode takes several times as long as the op would.
+        packet, names = _PACKETS[name]
+        count = len(arguments) - len(names)
+        named = dict(zip(names, arguments[count:], strict=True)) if names else None
+        if (result := trace.known_step(packet, arguments[:count], named)) is not None:
+            return result
+    return call_through_dispatcher(name, out, arguments)
 
 
 def call_fused(inputs: tuple[Any, ...], program: str) -> Sequence[Tensor]:
@@ -104,7 +120,7 @@ def run_step(step: Step, values: Mapping[str, Any]) -> Tensor:
 @torch_tracing.constant_under_dynamo
 def _keywords_of(name: str) -> str:
     # As one constant, because Dynamo would check each part of the table at every call.
-    return " ".join(parameter.name for parameter in OPS[name].parameters if parameter.keyword_only)
+    return " ".join(_PACKETS[name][1])
 
 
 def _arrange(name: str, arguments: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:

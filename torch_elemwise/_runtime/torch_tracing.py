@@ -1,7 +1,9 @@
 """The private torch APIs that tracing a function takes, in eager code and under Dynamo."""
 
+import contextlib
 import functools
 import inspect
+import traceback
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -23,17 +25,24 @@ is_under_fx = torch.fx._symbolic_trace.is_fx_symbolic_tracing
 no_torch_functions = torch._C.DisableTorchFunction
 function_mode_is_on = torch._C._is_torch_function_mode_enabled
 push_function_mode = torch._C._push_on_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+count_function_modes = torch._C._len_torch_function_stack
 
 
 def remove_function_mode(mode: Any) -> None:
     """Wherever on the stack it is, if at all: an interrupt may have left any state behind."""
-    above = []
-    while torch._C._len_torch_function_stack():
-        if (top := torch._C._pop_torch_function_stack()) is mode:
-            break
-        above.append(top)
-    for other in reversed(above):
-        push_function_mode(other)
+    if count_function_modes():
+        top = pop_function_mode()
+        if top is not mode:
+            remove_function_mode(mode)
+            push_function_mode(top)
+
+
+def finish_interrupted_mode_switches(interrupt: BaseException) -> None:
+    """PyTorch sets a mode aside in a generator, which would put it back when it is collected."""
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_code is contextlib._GeneratorContextManager.__exit__.__code__:
+            frame.clear()
 
 
 def sees_torch_functions(kind: Any) -> bool:
@@ -73,7 +82,8 @@ def _autograd_function_with(code: types.CodeType) -> str:
 
 def running_autograd_functions(frame: Any, outermost: types.CodeType) -> tuple[str, list[Any]]:
     """The name of an autograd.Function whose forward is running, and the variables of all such."""
-    name, values = "", []
+    name = ""
+    values: list[Any] = []
     while frame is not None and frame.f_code is not outermost:
         if found := _autograd_function_with(frame.f_code):
             name = found
