@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 
 import torch_elemwise as te
+from benchmarks import chains
 from tests.support import oracle
 from tests.support.checks import ELEMENTWISE, is_defined, random_values, short_name
 from tests.support.fuse_graphs import Value, random_expression
@@ -138,23 +139,19 @@ def every_quantized_dtype(parameters, *kinds):
     return Case(function, [selector, float32, bfloat16, float64, int8, uint8, int16, int32, *kinds])
 
 
-def gelu_chain(x):
-    return 0.5 * x * (1.0 + torch.tanh(0.7978845608028654 * (x + 0.044715 * torch.pow(x, 3.0))))
-
-
 def int8_residual(x, y, s, z):
     return te.quantize(torch.relu(te.dequantize(x, s, z) + te.dequantize(y, 0.03, -128)), s, 19)
 
 
 # The chains of real models, whose kernels must be fast and quick to compile.
 HOT = {
-    "gelu": Case(gelu_chain, [float32]),
-    "swiglu": Case(lambda gate, up: F.silu(gate) * up, [bfloat16, bfloat16]),
+    "gelu": Case(chains.gpt2_gelu, [float32]),
+    "swiglu": Case(chains.swiglu, [bfloat16, bfloat16]),
     "rmsnorm": Case(
         lambda x, variance, weight, eps: weight * (x * torch.rsqrt(variance + eps)).to(bfloat16),
         [float32, float32, bfloat16, scale],
     ),
-    "rope": Case(lambda x, cos, turned, sin: x * cos + turned * sin, [bfloat16] * 4),
+    "rope": Case(chains.rope, [bfloat16] * 4),
     "add-relu": Case(lambda x, y: torch.relu(x + y), [float32, float32]),
     "int8-residual": Case(int8_residual, [int8, int8, scale, zero_point]),
     "mixed-residual": Case(
@@ -162,7 +159,7 @@ HOT = {
         [float32, uint8, scale, zero_point],
     ),
     "masked-scores": Case(lambda x, mask, s: x * s + mask, [float32, float32, scale]),
-    "image": Case(lambda x, mean, std: (x / 255 - mean) / std, [uint8, float32, float32]),
+    "image": Case(chains.normalised, [uint8, float32, float32]),
     "table": Case(
         lambda q, s, z: te.quantize(F.gelu(te.dequantize(q, s, z)) * 2, s, z),
         [int8, scale, zero_point],
