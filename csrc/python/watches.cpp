@@ -105,7 +105,7 @@ py::object watched_values(PyObject* watches, PyObject* given) {
     if (!passes(value.ptr(), PyLong_AsLong(parts[2]), parts[3])) return {};
     PyTuple_SET_ITEM(values.ptr(), next++, value ? value.release().ptr() : Py_NewRef(Py_None));
   }
-  return std::move(values);
+  return values;
 }
 
 // read_watched(watches, positions, given) gives the values at those positions, all of them if that
