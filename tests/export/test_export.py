@@ -28,6 +28,27 @@ def test_our_ops_stay_and_no_size_is_baked_in(strict):
     check(exported.module())
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_pythons_operators_in_a_fused_function(strict):
+    def function(x, y):
+        total, count = -x * y + 2**x - y**2 + 3 / y + x // y + 7 // y + x % y + 5 % y, 1.5
+        total += 1
+        total /= x
+        total **= 2
+        count -= total
+        flags = (x < y) & (1 < y) | ~(2 >= x) ^ (x == 1) | (True & (0 != y))  # noqa: SIM300
+        return 1 - total, count, flags
+
+    class Model(torch.nn.Module):
+        def forward(self, x, y):
+            return fused(x, y)
+
+    fused, inputs = te.fuse(function), (torch.arange(1.0, 9), torch.arange(-3.5, 4))
+    exported = torch.export.export(Model(), inputs, strict=strict)
+    assert targets(exported) == {"elemwise.fused.default", "<built-in function getitem>"}
+    torch.testing.assert_close(exported.module()(*inputs), function(*inputs))
+
+
 def test_a_diagonal_that_depends_on_data():
     class Model(torch.nn.Module):
         def forward(self, x, lengths):

@@ -4,6 +4,7 @@ Each op runs as it would unfused, which gives Dynamo the aliases, the metadata a
 The fused program then takes the place of the results, and the unfused ops are removed.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,8 +29,22 @@ _FORMS = (str, bool, type(None), torch.dtype, torch.device, torch.memory_format)
 _constant = torch_tracing.constant_under_dynamo
 
 
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
 @_constant
-def _name_of(function: Any) -> str:
+def _is_operator(function: Any) -> bool:
+    """Strict export shows `a * b` as operator.mul, and not as the method that Python would call."""
+    return function is getattr(operator, getattr(function, "__name__", ""), None)
+
+
+@_constant
+def _name_of(function: Any, is_reflected: bool) -> str:
+    if _is_operator(function):
+        name = function.__name__.rstrip("_")
+        if is_reflected:
+            name = _MIRRORED.get(name, "r" + name.removeprefix("i"))
+        function = getattr(Tensor, f"__{name}__", None)
     name = tape.name_of(function)
     return "metadata" if name in tape.METADATA else name
 
@@ -119,20 +134,22 @@ class _Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = _name_of(func)
+        is_reflected = _is_operator(func) and not isinstance(args[0], Tensor)
+        name = _name_of(func, is_reflected)
         if name == "metadata":
             return func(*args, **kwargs)
         if not name or tape.is_made_by_pytorch(name, args, kwargs):
             if tape.has_tensors((*args, *kwargs.values())):
                 self.refuse()
             return func(*args, **kwargs)
-        references = tuple([self.reference(x) for x in args])
+        operands = args[::-1] if is_reflected else args
+        references = tuple([self.reference(x) for x in operands])
         named = [
             (key, ("is", x) if key in tape.OPTIONS else self.reference(x))
             for key, x in kwargs.items()
             if key != "device" and (key != "out" or x is not None)
         ]
-        first = args[0] if args else kwargs.get("input")
+        first = operands[0] if args else kwargs.get("input")
         if dynamo_graph.has_hidden_ops():
             self.refuse()
         result = func(*args, **kwargs)
