@@ -83,7 +83,10 @@ def resnet():
 def test_resnet():
     model, image = resnet()
     module, _ = te.optimize(export(model, (image,)))
-    assert [str(node.target) for node in ours(module)].count("elemwise.add_relu") == 3
+    # Each `hidden += residual` and the ReLU after it.
+    assert (
+        module.code.count(r"t0 = add(x0, x1)\nt1 = update(x0, t0)\nt2 = relu(t1)\nreturn t2") == 3
+    )
     assert distance(module(image), model(image)) < 1e-4
 
 

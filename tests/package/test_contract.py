@@ -6,7 +6,7 @@ from torch.export import Dim
 
 import torch_elemwise as te
 import torch_elemwise.onnx
-from tests.support.checks import assert_same_bits
+from tests.support.checks import assert_same_bits, short_name
 from tests.support.export_cases import known_faults
 from tests.support.export_checks import assert_agree
 from tests.support.export_models import Lambda, assert_equal
@@ -85,7 +85,7 @@ def test_an_engine_is_not_built_for_a_range_without_the_example(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.uint16, torch.float8_e5m2], ids=str)
 def test_a_fused_cast_names_a_dtype_that_is_not_supported(dtype):
-    with pytest.raises(NotImplementedError, match=f"{dtype} is not supported"):
+    with pytest.raises(NotImplementedError, match=f"{short_name(dtype)}, which is not supported"):
         te.fuse(lambda x: te.cast(x, dtype))(torch.ones(2))
 
 
