@@ -57,8 +57,10 @@ def call(name: str, out: Tensor | None, *arguments: object) -> Tensor:
         result = getattr(torch.ops.elemwise, name)(*positional, **keywords)
         return result if out is None else _copied(name, result, out)
     result = _call_directly(name, out, arguments)
-    if result is not NotImplemented:
-        return result
+    return _call_observed(name, out, arguments) if result is NotImplemented else result
+
+
+def _call_observed(name: str, out: Tensor | None, arguments: tuple[object, ...]) -> Tensor:
     trace = recording.trace
     if trace is not None and out is None and torch_tracing.function_mode_is_on():
         # The general way to the trace's mode takes several times as long as the op would.
