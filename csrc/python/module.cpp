@@ -46,11 +46,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_walk(module);
   bind_watches(module);
   module.def("instruction_set", cpu_instruction_set);
-  // Runners travel as addresses, since they come from other libraries.
-  module.attr("cpu_runner") = reinterpret_cast<uintptr_t>(&cpu_runner());
-  module.def("set_runner", [](const std::string& device, uintptr_t runner) {
-    set_runner(c10::Device(device).type(), reinterpret_cast<const Runner*>(runner));
-  });
+  // It travels as an address, since it comes from another library.
+  module.def("set_cuda_runner",
+             [](uintptr_t runner) { set_cuda_runner(reinterpret_cast<const Runner*>(runner)); });
 }
 
 }  // namespace elemwise

@@ -10,12 +10,10 @@
 
 #include "ir/print.h"
 #include "torch/cpu_runner.h"
-#include "torch/pages.h"
 
 namespace elemwise {
 namespace {
 
-const Runner* on_cpu = &cpu_runner();
 const Runner* on_cuda = nullptr;
 
 std::atomic<bool> keeps_plans = false;
@@ -35,7 +33,7 @@ void with_plan(const Program* program, const Loop& loop, Run run) {
 
 template <class... Work>
 auto run_with_guard(c10::Device device, const Work&... work) {
-  if (device.is_cpu()) return on_cpu->run(work...);
+  if (device.is_cpu()) return cpu_runner().run(work...);
   const c10::DeviceGuard guard(device);
   return on_cuda->run(work...);
 }
@@ -62,9 +60,7 @@ at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType 
   if (device.is_cuda()) {
     return at::empty_strided(shape, strides, at::TensorOptions(device).dtype(to_torch(dtype)));
   }
-  at::TensorBase tensor = at::detail::empty_strided_cpu(shape, strides, to_torch(dtype));
-  prepare_pages(tensor.mutable_data_ptr(), tensor.nbytes());
-  return tensor;
+  return at::detail::empty_strided_cpu(shape, strides, to_torch(dtype));
 }
 
 void run_checked(const Call& call, c10::Device device, const Program& program, const Loop& loop) {
@@ -90,8 +86,6 @@ std::vector<std::string> keep_plans(bool on) {
   return std::exchange(plans, {});
 }
 
-void set_runner(c10::DeviceType type, const Runner* runner) {
-  (type == c10::kCUDA ? on_cuda : on_cpu) = runner;
-}
+void set_cuda_runner(const Runner* runner) { on_cuda = runner; }
 
 }  // namespace elemwise

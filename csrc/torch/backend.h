@@ -22,7 +22,7 @@ void run_apart_checked(const Call& call, const Program& program, c10::ArrayRef<L
 // call.
 std::vector<std::string> keep_plans(bool on);
 
-// The CUDA library installs its runner so, and tests put an emulator in place of the CPU's.
-void set_runner(c10::DeviceType type, const Runner* runner);
+// The CUDA library installs its runner so.
+void set_cuda_runner(const Runner* runner);
 
 }  // namespace elemwise

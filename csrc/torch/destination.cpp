@@ -33,6 +33,7 @@ at::TensorBase copy_of(const Call& call, const Input& input) {
 void Destination::open(const Call& call, DType dtype, c10::Device device) {
   if (!tensor.defined()) {
     tensor = allocate(shape, strides, dtype, device);
+    huge_pages = prepare_pages(tensor);
     return;
   }
   ELEMWISE_CHECK(tensor.sizes() == c10::IntArrayRef(shape), call, "out has shape ", tensor.sizes(),

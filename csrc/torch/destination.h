@@ -4,6 +4,7 @@
 #include <forward_list>
 
 #include "torch/layout.h"
+#include "torch/pages.h"
 
 namespace elemwise {
 
@@ -14,6 +15,7 @@ struct Destination {
   std::optional<c10::IntArrayRef> summed_to;
   // Of the whole result. Strides are those of a new tensor, and are worked out if left empty.
   at::DimVector shape, strides;
+  HugePageRequest huge_pages{};
 
   // Allocates the tensor, or checks the caller's. Nothing that may fail should come after this.
   void open(const Call& call, DType dtype, c10::Device device);

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <fstream>
+
 namespace elemwise {
 namespace {
 
@@ -32,15 +34,27 @@ bool is_fresh(int64_t last_page, int64_t page_size) {
   return fresh;
 }
 
+// Only in this mode does a request matter, and only in it does withdrawing one restore the default.
+bool asks_for_huge_pages() {
+  const char* const wanted = std::getenv("ELEMWISE_HUGE_PAGES");
+  if (wanted != nullptr && std::string_view(wanted) == "0") return false;
+  std::string modes;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+  return modes.find("[madvise]") != modes.npos;
+}
+
 }  // namespace
 
+void WithdrawHugePages::operator()(void* start) const { madvise(start, bytes, MADV_NOHUGEPAGE); }
+
 // All of it is advice. Where the kernel refuses, the pages are faulted in as usual.
-void prepare_pages(void* data, size_t bytes) {
-  if (bytes < kFewestBytes) return;
+HugePageRequest prepare_pages(const at::TensorBase& tensor) {
+  const size_t bytes = tensor.nbytes();
+  if (bytes < kFewestBytes || !tensor.is_cpu()) return nullptr;
   static const int64_t page = sysconf(_SC_PAGESIZE);
-  const auto start = reinterpret_cast<int64_t>(data);
+  const auto start = reinterpret_cast<int64_t>(tensor.const_data_ptr());
   const int64_t begin = (start + page - 1) & -page, end = (start + bytes) & -page;
-  if (!is_fresh(end - page, page)) return;
+  if (!is_fresh(end - page, page)) return nullptr;
 
   const auto populate = [&](int64_t from, int64_t to) {
     at::parallel_for(from / page, to / page, kPagesForAThread, [&](int64_t first, int64_t last) {
@@ -48,11 +62,18 @@ void prepare_pages(void* data, size_t bytes) {
     });
   };
   const int64_t first_huge = (begin + kHugePage - 1) & -kHugePage, last_huge = end & -kHugePage;
-  if (first_huge >= last_huge) return populate(begin, end);
+  static const bool asks = asks_for_huge_pages();
+  if (first_huge >= last_huge || !asks) {
+    populate(begin, end);
+    return nullptr;
+  }
   // Huge pages are left to the op's own writes, which then find them in the cache.
-  madvise(address(first_huge), last_huge - first_huge, MADV_HUGEPAGE);
+  const size_t huge_bytes = last_huge - first_huge;
+  madvise(address(first_huge), huge_bytes, MADV_HUGEPAGE);
+  HugePageRequest request(address(first_huge), {huge_bytes});
   populate(begin, first_huge);
   populate(last_huge, end);
+  return request;
 }
 
 }  // namespace elemwise

@@ -2,11 +2,22 @@
 // several times as long as an op.
 #pragma once
 
-#include <cstddef>
+#include <ATen/core/TensorBase.h>
+
+#include <memory>
 
 namespace elemwise {
 
-// For new memory that is about to be written in full.
-void prepare_pages(void* data, size_t bytes);
+struct WithdrawHugePages {
+  size_t bytes;
+  void operator()(void* start) const;
+};
+
+// A request for huge pages, which ends with this object. Linux ties one to the addresses, so it
+// would otherwise outlive the tensor and apply to whatever malloc puts there next.
+using HugePageRequest = std::unique_ptr<void, WithdrawHugePages>;
+
+// For a new tensor, which must be written in full while the result lives.
+[[nodiscard]] HugePageRequest prepare_pages(const at::TensorBase& tensor);
 
 }  // namespace elemwise

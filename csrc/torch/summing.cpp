@@ -96,6 +96,7 @@ bool Summation::run(const Call& call, Program& program, c10::IntArrayRef dense, 
   for (const Sums& sums : all_) {
     const int64_t copies = loop.operands[sums.output].strides[dim] == 0 ? parts : 1;
     at::Tensor totals(allocate({copies, sums.count}, {sums.count, 1}, DType::kFloat64, c10::kCPU));
+    const HugePageRequest huge_pages = prepare_pages(totals);
     loop.operands[sums.output].data = static_cast<char*>(totals.zero_().mutable_data_ptr());
     sums.destination->tensor = totals;
     program.summed |= 1 << sums.output;

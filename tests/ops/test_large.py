@@ -1,5 +1,8 @@
 """Tensors past 2^32 elements, and the memory that a call takes."""
 
+from pathlib import Path
+
+import pytest
 import torch
 
 import torch_elemwise as te
@@ -49,3 +52,22 @@ print(calls(8192))
 def test_nothing_is_allocated_that_grows_with_the_input():
     grown_kib = python("-c", PEAK_MEMORY).stdout
     assert int(grown_kib) < 8 * 1024  # the smallest operand has 64 MiB
+
+
+FLAGS_OF_A_RESULT = r"""
+import re, torch, torch_elemwise as te
+result = te.neg(torch.ones(1).expand(2**22))
+middle = result[2**21].data_ptr()
+mappings = re.findall(r"(?sm)^(\w+)-(\w+) .*?VmFlags:(.*?)$", open("/proc/self/smaps").read())
+print(*[flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)])
+"""
+HUGE_PAGE_MODES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+@pytest.mark.skipif(not HUGE_PAGE_MODES.exists(), reason="needs transparent huge pages")
+@pytest.mark.parametrize("setting", ["", "0"])
+def test_a_request_for_huge_pages_ends_with_the_call_and_can_be_turned_off(setting):
+    flags = python("-c", FLAGS_OF_A_RESULT, ELEMWISE_HUGE_PAGES=setting).stdout.split()
+    # Linux shows a standing request as hg, and one that was withdrawn as nh.
+    was_made = setting != "0" and "[madvise]" in HUGE_PAGE_MODES.read_text()
+    assert {"wr", "hg", "nh"} & set(flags) == ({"wr", "nh"} if was_made else {"wr"})

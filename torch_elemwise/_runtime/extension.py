@@ -5,8 +5,6 @@ from pathlib import Path
 
 import torch
 
-from torch_elemwise._runtime import nvrtc
-
 PACKAGE = Path(__file__).parents[1]
 _REBUILD = "pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall ."
 
@@ -40,7 +38,6 @@ from torch_elemwise import _C  # noqa: E402
 HAS_CUDA = bool(torch.version.cuda and importlib.util.find_spec("torch_elemwise._cuda"))
 if HAS_CUDA:
     _cuda = importlib.import_module("torch_elemwise._cuda")
-    _cuda.set_compiler(nvrtc.cached_cubin)
-    _C.set_runner("cuda", _cuda.runner)
+    _C.set_cuda_runner(_cuda.runner)
 
 __all__ = ["BUILT_WITH", "HAS_CUDA", "PACKAGE", "_C"]
