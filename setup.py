@@ -5,7 +5,6 @@ ELEMWISE_CUDA=1 or 0 forces the CUDA library on or off, and ELEMWISE_WERROR=1 ma
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
@@ -84,6 +83,25 @@ def cuda_toolkit() -> str:
     return os.path.normpath(folder[1])
 
 
+def write_nvrtc_headers() -> Path:
+    """Quotes each header that generated kernels include, for compiler.cpp. Gives the folder."""
+    headers, wanted = {}, ["cuda/kernels/fused.h"]
+    for name in wanted:
+        if name not in headers:
+            folder = ROOT / "csrc" if "/" in name else ROOT / "csrc" / "cuda" / "nvrtc"
+            headers[name] = (folder / name).read_text()
+            wanted += re.findall(r'^#include [<"](.+)[>"]', headers[name], re.MULTILINE)
+    text = ""
+    for array, items in (("kHeaderNames", headers), ("kHeaderTexts", headers.values())):
+        quoted = "".join(f'R"header({item})header",\n' for item in items)
+        text += f"constexpr const char* {array}[] = {{\n{quoted}}};\n"
+    path = ROOT / BUILD_FOLDER / "generated" / "nvrtc_headers.inc"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_text() != text:  # ninja goes by its time
+        path.write_text(text)
+    return path.parent
+
+
 def cuda_extensions() -> list[Extension]:
     wanted = os.environ.get("ELEMWISE_CUDA", "")
     if wanted not in ("", "0", "1"):
@@ -109,26 +127,15 @@ def cuda_extensions() -> list[Extension]:
         sources("cuda/*.cu", "cuda/**/*.cpp", *SHARED_WITH_CUDA),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={
-            "cxx": [*host_flags(), f"-isystem{toolkit}/include"],
+            "cxx": [*host_flags(), f"-isystem{toolkit}/include", f"-I{write_nvrtc_headers()}"],
             "nvcc": [*device_flags, *(["-Werror=all-warnings"] if WERROR else [])],
         },
     )
     return [extension]
 
 
-def nvrtc_headers() -> dict[str, str]:
-    """The text of each header that generated kernels include, by the name that they use."""
-    headers, wanted = {}, ["cuda/kernels/fused.h"]
-    for name in wanted:
-        if name not in headers:
-            folder = ROOT / "csrc" if "/" in name else ROOT / "csrc" / "cuda" / "nvrtc"
-            headers[name] = (folder / name).read_text()
-            wanted += re.findall(r'^#include [<"](.+)[>"]', headers[name], re.MULTILINE)
-    return headers
-
-
 class BuildExtension(cpp_extension.BuildExtension):
-    """Also writes the torch version, which importing checks, NVRTC's headers and the stub."""
+    """Also writes the torch version, which importing checks, and the stub."""
 
     def build_extension(self, extension: Extension) -> None:
         # An editable install would use a temporary folder, and compile everything each time.
@@ -151,8 +158,6 @@ class BuildExtension(cpp_extension.BuildExtension):
         cuda_library = Path(self.get_ext_fullpath("torch_elemwise._cuda"))
         if len(self.extensions) == 1:
             cuda_library.unlink(missing_ok=True)  # left by an earlier build, and now out of step
-        else:
-            cuda_library.with_name("_cuda_headers.json").write_text(json.dumps(nvrtc_headers()))
         cuda_library.with_name("_built_with.txt").write_text(torch.__version__)
         if not self.inplace:
             self.run_command("build_py")

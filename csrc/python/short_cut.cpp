@@ -67,7 +67,8 @@ bool read_argument(Call& call, const Parameter& parameter, PyObject* object, Gra
   return operand.has_value();
 }
 
-// Lets other Python threads run, if the result may be large enough for them to gain from that.
+// Lets other Python threads run, if the result may be large enough for them to gain from that. On a
+// GPU a call of any size may wait, for NVRTC or for room in the stream.
 template <class Operands, class Work>
 auto unlocked_if_long(const Operands& operands, Work work) {
   double bound = 1;
@@ -79,7 +80,7 @@ auto unlocked_if_long(const Operands& operands, Work work) {
     bound *= static_cast<double>(previous->numel());
   }
   std::optional<py::gil_scoped_release> unlocked;
-  if (bound > 1 << 14) unlocked.emplace();
+  if (bound > 1 << 14 || (previous && previous->is_cuda())) unlocked.emplace();
   return work();
 }
 

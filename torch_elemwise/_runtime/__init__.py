@@ -1,1 +1,1 @@
-"""Loading the extension, NVRTC, and private torch APIs."""
+"""Loading the extension, and private torch APIs."""

@@ -6,15 +6,13 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "cuda/fused/compiler.h"
 #include "cuda/fused/recent.h"
 
 namespace elemwise::cuda {
 namespace {
 
 constexpr size_t kMostLoadedKernels = 1024;
-
-// Like the loaded kernels, it is never destroyed: Python and the driver may shut down first.
-Compiler& compiler = *new Compiler;
 
 [[noreturn]] void fail(const char* action, const char* cause) {
   throw std::runtime_error(std::string("elemwise.fused: could not ") + action + ": " + cause);
@@ -40,9 +38,9 @@ struct Driver {
   X(cuGetErrorString)
   X(cuCtxGetCurrent)
   X(cuCtxSetCurrent)
-  X(cuModuleLoadData)
-  X(cuModuleGetFunction)
-  X(cuModuleUnload)
+  X(cuLibraryLoadData)
+  X(cuLibraryGetKernel)
+  X(cuLibraryUnload)
   X(cuLaunchKernel)
 #undef X
 };
@@ -83,16 +81,19 @@ bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+// A library, unlike a module, belongs to no context, so it serves in each that the device has.
 class LoadedKernel {
  public:
   // `device` is the current one. A kernel made during a capture stays loaded even if another
   // thread's is used in its place.
   LoadedKernel(const std::string& cubin, int device, bool is_captured)
       : device_(device), stays_loaded_(is_captured) {
-    check(driver().cuModuleLoadData(&module_, cubin.data()), "load the kernel");
-    const CUresult found = driver().cuModuleGetFunction(&function_, module_, "elemwise_fused");
-    if (found != CUDA_SUCCESS) driver().cuModuleUnload(module_);
-    check(found, "find the kernel in its module");
+    check(driver().cuLibraryLoadData(&library_, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr,
+                                     0),
+          "load the kernel");
+    const CUresult found = driver().cuLibraryGetKernel(&kernel_, library_, "elemwise_fused");
+    if (found != CUDA_SUCCESS) driver().cuLibraryUnload(library_);
+    check(found, "find the kernel in its library");
   }
 
   // Launches may still be queued, and a CUDA graph may replay its own at any time.
@@ -100,7 +101,7 @@ class LoadedKernel {
     CUcontext current;
     if (stays_loaded_ || driver().cuCtxGetCurrent(&current) != CUDA_SUCCESS) return;
     if (cudaSetDevice(device_) == cudaSuccess && cudaDeviceSynchronize() == cudaSuccess) {
-      driver().cuModuleUnload(module_);
+      driver().cuLibraryUnload(library_);
     } else {
       cudaGetLastError();  // as in check()
     }
@@ -111,23 +112,22 @@ class LoadedKernel {
               bool is_captured) {
     if (is_captured) stays_loaded_ = true;
     void* arguments[] = {const_cast<void*>(parameters)};
-    check(driver().cuLaunchKernel(function_, blocks, 1, 1, kThreads, 1, 1, shared_bytes, stream,
-                                  arguments, nullptr),
+    check(driver().cuLaunchKernel(reinterpret_cast<CUfunction>(kernel_), blocks, 1, 1, kThreads, 1,
+                                  1, shared_bytes, stream, arguments, nullptr),
           "launch the kernel");
   }
 
  private:
   const int device_;
-  CUmodule module_;
-  CUfunction function_;
+  CUlibrary library_;
+  CUkernel kernel_;
   std::atomic<bool> stays_loaded_;
 };
 
+// It is never destroyed, since the driver may shut down first.
 Recent<LoadedKernel>& loaded = *new Recent<LoadedKernel>(kMostLoadedKernels);
 
 }  // namespace
-
-void set_compiler(Compiler function) { compiler = std::move(function); }
 
 void launch_fused(const Recipe& recipe, bool wide, const void* parameters, uint32_t blocks,
                   int shared_bytes, void* stream) {
@@ -137,7 +137,7 @@ void launch_fused(const Recipe& recipe, bool wide, const void* parameters, uint3
   const bool is_captured = is_capturing(static_cast<cudaStream_t>(stream));
   const auto load = [&] {
     return std::make_shared<LoadedKernel>(
-        compiler(generate_source(recipe, wide), architecture_of(device)), device, is_captured);
+        compile(generate_source(recipe, wide), architecture_of(device)), device, is_captured);
   };
   // Dropping a kernel waits for its device, which would invalidate a capture.
   const auto kernel = loaded.get(recipe.key(wide) + std::to_string(device), load, !is_captured);

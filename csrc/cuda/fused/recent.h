@@ -17,7 +17,7 @@ class Recent {
 
   explicit Recent(size_t capacity) : capacity_(capacity) {}
 
-  // Values are made and destroyed outside the lock, as either may take long, or wait for the GIL.
+  // Values are made and destroyed outside the lock, as either may take long.
   // Threads that miss together each make one, and all get the first that was finished. Without
   // `may_drop` the map grows past its capacity, until a later miss.
   template <class Make>
