@@ -1,5 +1,4 @@
-// Launches a kernel that was compiled ahead of time. Tests put a header of the same name in its
-// place.
+// Launches a kernel that was compiled ahead of time.
 #pragma once
 
 #include <cuda_runtime.h>

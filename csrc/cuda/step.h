@@ -51,7 +51,10 @@ void run_step(const Request& request, Op op, DType type) {
   if constexpr (kIsSame<T, float>) {
     if (try_uniform<T, 2>(request, op, type)) return;
   }
-  if (group_of(op) == Group::kLibrary) return submit(MixedBody<T, true>{op, false, type}, request);
+  if constexpr (!kIsSame<T, bool>) {  // a bool power has only bool operands
+    if (group_of(op) == Group::kLibrary)
+      return submit(MixedBody<T, true>{op, false, type}, request);
+  }
   submit(MixedBody<T, false>{op, gives_bool(op), type}, request);
 }
 

@@ -1,7 +1,6 @@
 // What a kernel is told about its operands, and how threads find their elements.
 //
-// Everything under cuda/kernels is plain C++ for both host and device, and a thread's work is a
-// function of its block and thread numbers, so that tests can run it with no GPU.
+// The host includes these headers too, for the structs that it fills in as kernel parameters.
 #pragma once
 
 #include "ir/dtype.h"

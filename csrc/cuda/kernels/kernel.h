@@ -11,8 +11,8 @@
 
 namespace elemwise::cuda {
 
-// Copies up to 16 bytes of elements, of which `count` exist, into a column of a tile. A kernel for
-// any size has a copy of this for each, and so does not unroll the rare case.
+// Copies 16 bytes of elements into a column of a tile. Those past `count` do not exist, and are
+// zero. A kernel for any size has a copy of this for each, and so does not unroll the rare case.
 template <int kSize, bool kUnrolled>
 ELEMWISE_INLINE void stage_run(const char* from, int count, char* to, int pitch) {
   constexpr int kRun = 16 / kSize;
@@ -27,7 +27,7 @@ ELEMWISE_INLINE void stage_run(const char* from, int count, char* to, int pitch)
     for (int i = 0; i < kRun; ++i) chunk.set(i, i < count ? load_raw<kSize>(from + i * kSize) : 0);
   } else {
     ELEMWISE_ROLLED
-    for (int i = 0; i < lesser(count, kRun); ++i) target(i) = load_raw<kSize>(from + i * kSize);
+    for (int i = 0; i < kRun; ++i) target(i) = i < count ? load_raw<kSize>(from + i * kSize) : 0;
     return;
   }
   ELEMWISE_UNROLLED
@@ -50,12 +50,13 @@ ELEMWISE_INLINE void stage_tile(const Shape<Index>& shape, const GridOperand<Ind
   for (int run = thread; run * length < shape.tile_cols * shape.tile_rows; run += kThreads) {
     const int col = run / 2 & (shape.tile_cols - 1),
               row = ((run / 2 >> shape.tile_cols_log2) * 2 + run % 2) * length;
-    if (col >= tile.cols || row >= tile.rows) continue;
+    if (row >= tile.rows) continue;
+    // A row's last chunk is read whole, so columns that do not exist are written too.
+    const int count = col < tile.cols ? tile.rows - row : 0;
     const char* const from = corner + col * operand.strides[0] + row * bytes;
     char* const to = shared + row * shape.tile_pitch + col * bytes;
     with_size<kSize>(operand.dtype, [&](auto size) {
-      stage_run<decltype(size)::value, kSize != kAnySize>(from, tile.rows - row, to,
-                                                          shape.tile_pitch);
+      stage_run<decltype(size)::value, kSize != kAnySize>(from, count, to, shape.tile_pitch);
     });
   }
 }
@@ -65,16 +66,14 @@ struct Kernel {
   Grid<Index, Body::kOperands> grid;
   Body body;
 
-  ELEMWISE_INLINE bool has_barrier() const { return Body::kTableBytes != 0 || grid.shape.tiled; }
-
-  ELEMWISE_INLINE void before_barrier(Index block, int thread, char* shared) const {
+  ELEMWISE_INLINE void fill_shared(Index block, int thread, char* shared) const {
     if constexpr (Body::kTableBytes != 0) body.prepare(grid.operands, thread, shared);
     if (!grid.shape.tiled) return;
     stage_tile<Body::kStagedSize>(grid.shape, grid.operands[grid.staged], block, thread,
                                   shared + Body::kTableBytes);
   }
 
-  ELEMWISE_INLINE void after_barrier(Index block, int thread, const char* shared) const {
+  ELEMWISE_INLINE void compute(Index block, int thread, const char* shared) const {
     constexpr int kUnroll = Body::kUnroll;
     const auto site = [&](int turn) {
       return locate<Body::kElements, kUnroll * kThreads>(
@@ -97,11 +96,11 @@ struct Kernel {
 #ifdef __CUDACC__
   __device__ __forceinline__ void run_thread() const {
     extern __shared__ __align__(16) char shared[];
-    if (has_barrier()) {
-      before_barrier(blockIdx.x, threadIdx.x, shared);
+    if (Body::kTableBytes != 0 || grid.shape.tiled) {
+      fill_shared(blockIdx.x, threadIdx.x, shared);
       __syncthreads();
     }
-    after_barrier(blockIdx.x, threadIdx.x, shared);
+    compute(blockIdx.x, threadIdx.x, shared);
   }
 #endif
 };

@@ -8,7 +8,7 @@ namespace elemwise::cuda {
 template <Group kGroup, int kArity>
 struct OpsOf {
   static constexpr bool has(Op op) {
-    return group_of(op) == kGroup &&
+    return op != Op::cast && group_of(op) == kGroup &&
            (info(op).arity == kArity || (op == Op::logical_not && kArity == 2));
   }
 };
