@@ -159,8 +159,11 @@ def fused_cases(side: int) -> Iterator[Case]:
     )
 
 
-def cases(side: int = 8192) -> Iterator[Case]:
-    """At the default size an operand has 128 MiB or more; an H100's L2 cache has 50."""
+def cases() -> Iterator[Case]:
+    """An operand has at least twice the bytes of the L2 cache: 128 MiB beside an H100's 50."""
+    cache_bytes, side = torch.cuda.get_device_properties().L2_cache_size, 128
+    while side**2 < cache_bytes:
+        side *= 2
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         yield from float_cases(side, dtype)
     yield from int8_cases(side)

@@ -39,10 +39,18 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--share", nargs=2, type=int, default=(0, 1), help="run part I of N")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(QUICK):
             item.add_marker("quick")
+    yield  # in which -m and -k choose
+    part, parts = config.getoption("share")
+    items[:] = items[part::parts]
 
 
 def pytest_generate_tests(metafunc):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import settings
 
 import torch_elemwise as te
 from tests.support.checks import assert_same_bits, random_values, short_name
@@ -23,8 +24,10 @@ def check(function, *inputs):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 1500, 100))
-def test_random_graphs(first_seed):
-    for seed in range(first_seed, first_seed + 100):
+def test_random_graphs(first_seed, device):
+    # On CUDA each takes a compile.
+    count = 100 if device == "cpu" else min(settings().max_examples // 10, 100)
+    for seed in range(first_seed, first_seed + count):
         expression = random_expression(seed)
         check(expression, *expression.inputs)
 

@@ -1,5 +1,7 @@
 """What nvcc made of the hot kernels for sm_90, and what NVRTC makes of generated ones."""
 
+import functools
+import json
 import os
 import re
 import shutil
@@ -11,13 +13,14 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.native.emulator_build import generated_sources
+from tests.native import interpreted
+from tests.native.interpreted import cuobjdump, needs_cuda_build
 from tests.support import fused_cases
-from torch_elemwise._runtime import extension, nvrtc
+from tests.support.as_a_user import python
+from torch_elemwise._runtime import extension
 from torch_elemwise._runtime.extension import HAS_CUDA
 
 pytestmark = pytest.mark.native
-needs_cuda_build = pytest.mark.skipif(not HAS_CUDA, reason="needs a build with CUDA")
 # Not hot: the kernels for any mix of dtypes, and Group::kLibrary, whose sin and cos need a stack.
 COLD = re.compile(r"MixedBody|UniformBody<[^>]*Group\)2|QuantizedBody<2, 0, 0, 0")
 HOT = re.compile(r"UniformBody<(float|signed char)|QuantizedBody|TableBody|TriangleBody")
@@ -33,11 +36,11 @@ class Compiled(NamedTuple):
     cpu_seconds: float = 0
 
 
-def cuobjdump(*arguments):
-    # Triton comes with torch's CUDA build, and has the tool where a small toolkit lacks it.
-    from triton import knobs
-
-    return subprocess.check_output([knobs.nvidia.cuobjdump.path, *arguments], text=True)
+@functools.cache
+def generated_sources():
+    wide = [f"{name}-wide" for name in [*fused_cases.HOT, "most-operands"]]
+    arguments = ["-m", "tests.native.print_sources", *COMPILED, *wide]
+    return json.loads(python(*arguments, **interpreted.environment()).stdout)
 
 
 def local_bytes(path):
@@ -48,19 +51,18 @@ def local_bytes(path):
 
 def compile_generated(source, path):
     start = time.thread_time()
-    cubin, ptx = nvrtc.compile_source(source, 90, "CUBIN", "PTX")
+    path.write_bytes(extension._cuda.compile(source, 90))
     seconds = time.thread_time() - start
-    path.write_bytes(cubin)
+    ptx = extension._cuda.compile(source, 91)  # which the stand-in has asked for already
     return Compiled(ptx.decode(), local_bytes(path)["elemwise_fused"], seconds)
 
 
 @pytest.fixture(scope="module")
 def built_kernels():
-    library = extension._cuda.__file__
-    local = local_bytes(library)
+    local = local_bytes(extension._cuda.__file__)
     if not local:
         pytest.skip("needs a build for sm_90")
-    entries = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", cuobjdump("-ptx", library), re.DOTALL))
+    entries = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", interpreted.library_ptx(), re.DOTALL))
     assert entries.keys() <= local.keys()
     names = subprocess.check_output(["c++filt", "-p", *entries], text=True).splitlines()
     hot = {
@@ -74,10 +76,9 @@ def built_kernels():
 
 @pytest.fixture(scope="module")
 def generated_kernels(tmp_path_factory):
-    folder, sources = tmp_path_factory.mktemp("cubins"), generated_sources()
-    wanted = {name: sources[name][1] for name in COMPILED}
-    wanted |= {f"{name}-wide": sources[name][0] for name in [*fused_cases.HOT, "most-operands"]}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    folder, wanted = tmp_path_factory.mktemp("cubins"), generated_sources()
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        patch.setenv("ELEMWISE_CACHE", interpreted.environment()["ELEMWISE_CACHE"])
         compiled = pool.map(lambda name: compile_generated(wanted[name], folder / name), wanted)
         return dict(zip(wanted, compiled, strict=True))
 
@@ -123,7 +124,7 @@ def test_16_byte_loads_and_stores(built_kernels):
 @needs_cuda_build
 @pytest.mark.parametrize("name", fused_cases.HOT)
 def test_16_byte_loads_and_stores_in_hot_chains(generated_kernels, name):
-    source = generated_sources()[name][0]
+    source = generated_sources()[name]
     elements = int(re.search(r"kElements = (\d+)", source)[1])
     for operation, operands in [("ld", "Inputs"), ("st", "Outputs")]:
         sizes = re.search(rf"{operands} = Chunks<kElements, (.*)>", source)[1].split(",")

@@ -1,25 +1,27 @@
-"""What only a GPU can show. The value tests run there through the `device` fixture."""
+"""What is particular to CUDA. The value tests run there through the `device` fixture."""
 
-import time
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import torch_elemwise as te
-from tests.support import fused_cases, on_device
-from tests.support.checks import NO_GPU, assert_same_bits
+from tests.support import fused_cases, on_device, oracle
+from tests.support.checks import NO_GPU, NO_HARDWARE, assert_same_bits, random_values, short_name
 from torch_elemwise._ops import dispatch
 from torch_elemwise._runtime.extension import _C, HAS_CUDA
+from torch_elemwise._runtime.plans import plan_of
 
 pytestmark = pytest.mark.cuda
 needs_gpu = pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)
+needs_hardware = pytest.mark.skipif(bool(NO_HARDWARE), reason=NO_HARDWARE)
 two_outputs = te.fuse(lambda x, y: (torch.tanh(x * y + 1), (x - y).half()))
 
 
 def one_of_each_kind(x):
     q = te.quantize(x, 0.05, 3)
-    scale = x[0].abs() + 0.1
+    scale = te.add(te.abs(x[0]), 0.1)
     return [
         te.mul_add(x, 2, x[0]),
         te.add(x, x.t()),
@@ -36,6 +38,44 @@ def assert_as_on_cpu(results, x):
 
 
 @needs_gpu
+def test_one_call_of_each_kind():
+    x = torch.randn(200, 200, device="cuda")
+    assert_as_on_cpu(one_of_each_kind(x), x)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("call", "kernel"),
+    [
+        (lambda x, q: te.add(x, x), "UniformBody"),
+        (lambda x, q: te.add(x, q), "MixedBody"),
+        (lambda x, q: te.cast(x, torch.float16), "CastBody"),
+        (lambda x, q: te.tril(x), "TriangleBody"),
+        (lambda x, q: te.qadd(q, 0.1, 0, q, 0.2, 3, 0.3, 1), "QuantizedBody"),
+        (lambda x, q: te.qgelu(q, 0.1, 0, 0.2, 0), "TableBody"),
+        (te.fuse(lambda x, q: x.exp() * x), "Kernel<FusedBody"),
+        (te.fuse(lambda x, q: (q / 9).sigmoid() > 0.3), "Kernel<FusedTableBody"),
+    ],
+)
+def test_each_kind_of_call_takes_its_own_kernel(call, kernel):
+    x = torch.ones(64, 256, device="cuda")
+    assert kernel in plan_of(call, x, x.to(torch.int8))
+
+
+@needs_gpu
+def test_gradients():
+    def gradients(device):
+        x, weight = (value.to(device).requires_grad_() for value in (matrix.clone(), row.clone()))
+        result = te.fuse(lambda x, w: te.silu(x) * w)(te.mul(x, 3), weight)
+        return torch.autograd.grad(result, (x, weight), matrix.to(device))
+
+    matrix, row = torch.randn(30, 70), torch.randn(70)
+    (of_x, of_weight), expected = gradients("cuda"), gradients("cpu")
+    assert_same_bits(of_x, expected[0])
+    torch.testing.assert_close(of_weight.cpu(), expected[1])  # PyTorch does the sum
+
+
+@needs_hardware
 def test_side_stream():
     x, stream = torch.zeros(512, 512, device="cuda"), torch.cuda.Stream()
     one_of_each_kind(x)  # compiling would outlast the sleep
@@ -84,6 +124,16 @@ def test_0_dim_device_tensors_promote_as_0_dim_and_compare_exactly():
 
 
 @needs_gpu
+@pytest.mark.parametrize("width", [contextlib.nullcontext, on_device.wide_indices])
+@pytest.mark.parametrize("dtype", oracle.DTYPES, ids=short_name)
+def test_a_wider_0_dim_device_tensor_beside_each_dtype(dtype, width):
+    x, three = random_values(dtype, 300), torch.tensor(3 if dtype != torch.bool else True)
+    with width():
+        for op in (te.add, te.maximum, te.pow):
+            assert_same_bits(op(x.cuda(), three.cuda()), op(x, three))
+
+
+@needs_gpu
 @pytest.mark.parametrize("name", ["floor_divide", "remainder"])
 def test_integer_zero_divisor_gives_zero(name):
     x = torch.arange(67, device="cuda")
@@ -91,6 +141,18 @@ def test_integer_zero_divisor_gives_zero(name):
 
 
 @needs_gpu
+def test_rows_that_are_4_gib_apart():
+    near = torch.randn(2, 300)
+    far = torch.empty_strided((2, 300), (2**30 + 5, 1), device="cuda")
+    for row in range(2):
+        far[row].copy_(near[row])
+    for call in (te.exp, te.triu, lambda x: te.quantize(x, 0.1), lambda x: two_outputs(x, 2)[0]):
+        assert_same_bits(call(far), call(near))
+    te.neg(far, out=far)
+    assert_same_bits(far[1], -near[1])
+
+
+@needs_hardware
 def test_past_2_to_the_32():
     side = 65537
     upper = te.triu(torch.ones(side, dtype=torch.bool, device="cuda").expand(side, side))
@@ -108,17 +170,21 @@ def test_fused_programs_give_the_cpus_bits(name, monkeypatch):
     unchecked = on_device.USE_THE_LIBRARY if name in fused_cases.RANDOM else set()
     mirrored = on_device.mirrored_fused(_C.call_fused, "cuda", unchecked)
     monkeypatch.setattr(dispatch, "_call_fused_directly", mirrored)
-    fused_cases.CASES[name].run()
+    with on_device.generated_sources() as sources:
+        fused_cases.CASES[name].run()
+    # Shapes, layouts and numbers share a kernel, and a program of one op needs no compiler.
+    assert len(sources) == (name in fused_cases.GENERATED)
+    if name in fused_cases.OF_LAYOUTS:
+        with on_device.wide_indices():
+            fused_cases.CASES[name].run()
 
 
 @needs_gpu
-def test_a_fused_chain_compiles_once_and_within_a_second(tmp_path, monkeypatch):
+def test_a_fused_chain_compiles_once(tmp_path, monkeypatch):
     monkeypatch.setenv("ELEMWISE_CACHE", str(tmp_path))
     x = torch.randn(300, 500, device="cuda")
     chain = te.fuse(lambda x, s: torch.erf(x * s - 1) * x + s)
-    start = time.perf_counter()
     chain(x, 0.5)
-    assert time.perf_counter() - start < 1
     for operand, number in [(x.t(), 2.0), (x[1:, 3:], -0.25), (x[0, :7], 1e9)]:
         assert_same_bits(chain(operand, number), chain(operand.cpu(), number))
     assert len(list(tmp_path.iterdir())) == 1

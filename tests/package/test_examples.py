@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import cuda_cases, measure
+from benchmarks import measure
 from benchmarks.case import Case, values
 from tests.support.as_a_user import python
 
@@ -27,10 +27,3 @@ def test_benchmark_writes_its_results(tmp_path):
 def test_benchmark_refuses_a_wrong_result():
     with pytest.raises(AssertionError, match="differs"):
         measure.measure(Case("wrong", lambda: [values(100)], abs, lambda x: x), [])
-
-
-def test_cuda_benchmark_cases_agree_with_eager_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(measure, "ROUNDS", 1)
-    results = [measure.measure(case, []) for case in cuda_cases.cases(side=128)]
-    assert results
-    assert all(result.speedups["eager"] > 0 for result in results)

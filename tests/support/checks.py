@@ -19,6 +19,9 @@ if not torch.cuda.is_available():
     NO_GPU = "needs a GPU"
 else:
     NO_GPU = "" if HAS_CUDA else "needs a build with CUDA"
+# The stand-in has no time, no machine code, and a thousandth of the speed.
+IS_INTERPRETED = not NO_GPU and torch.cuda.get_device_name() == "PTX interpreter"
+NO_HARDWARE = "needs a real GPU" if IS_INTERPRETED else NO_GPU
 
 
 def short_name(value):
@@ -91,8 +94,9 @@ def assert_within(result, low, high, operands=()):
 
 def assert_same_bits(result, expected):
     """Equal dtype, shape and values, signs of zero included; all NaNs are alike."""
-    assert result.dtype == expected.dtype
-    assert_within(result, *[oracle.to_numpy(expected)] * 2)
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+    # NumPy has at most 64 dimensions.
+    assert_within(result.squeeze(), *[oracle.to_numpy(expected.squeeze())] * 2)
 
 
 def check(name, *operands):

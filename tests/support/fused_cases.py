@@ -262,3 +262,5 @@ SINGLE_OPS = {
     "fake-quantize": Case(lambda x, s, z: te.fake_quantize(x, s, z), [float16, float32, int8]),
 }
 CASES = GENERATED | SINGLE_OPS
+# These differ in how they move data, and not only in arithmetic, so the width of an index matters.
+OF_LAYOUTS = {*HOT, *RANDOM, *SINGLE_OPS, "most-operands", "two-layouts", "many-dimensions"}

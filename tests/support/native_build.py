@@ -1,5 +1,7 @@
 """Builds the programs in tests/native, keeping objects between runs."""
 
+import contextlib
+import fcntl
 import os
 import subprocess
 import sys
@@ -47,10 +49,18 @@ def write_if_changed(path, text):
         path.write_text(text)
 
 
+@contextlib.contextmanager
+def locked(folder):
+    """Tests in several processes may want the same build."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def build(name, patterns, compiler="g++", flags=(), libraries=(), built=()):
     """`libraries` are passed to the linker, and `built` objects are linked after the new ones."""
     folder = ROOT / "build" / "native" / name
-    folder.mkdir(parents=True, exist_ok=True)
     sources = [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
     objects = {path: "_".join(path.relative_to(ROOT).parts) + ".o" for path in sources}
     options = " ".join(["-std=c++17", "-Werror", *KERNEL_FLAGS, *flags, "-I../../../csrc"])
@@ -67,9 +77,9 @@ def build(name, patterns, compiler="g++", flags=(), libraries=(), built=()):
         ),
         f"build program: link {' '.join([*objects.values(), *relative])}",
     ]
-    (folder / "build.ninja").write_text("\n".join(lines) + "\n")
-    result = subprocess.run(
-        ["ninja", "-C", folder, f"-j{len(os.sched_getaffinity(0))}"], capture_output=True, text=True
-    )
+    with locked(folder):
+        (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+        command = ["ninja", "-C", folder, f"-j{len(os.sched_getaffinity(0))}"]
+        result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]
     return folder / "program"

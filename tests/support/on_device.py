@@ -1,11 +1,13 @@
 """Runs calls that tests write with CPU tensors on another device, in the very same layouts."""
 
+import contextlib
 import re
 
 import torch
 
 from tests.support.checks import assert_same_bits
 from torch_elemwise._ops import dispatch
+from torch_elemwise._runtime import extension
 from torch_elemwise._runtime.extension import _C
 
 # These may reach the C library, whose last bit differs from CUDA's.
@@ -36,17 +38,48 @@ class Mirror:
             raw.copy_(copy)
 
 
+@contextlib.contextmanager
+def wide_indices():
+    """CUDA calls take the kernels with 64-bit indices, which otherwise need gigabytes."""
+    _C.set_cuda_runner(extension._cuda.wide_runner)
+    try:
+        yield
+    finally:
+        _C.set_cuda_runner(extension._cuda.runner)
+
+
+@contextlib.contextmanager
+def generated_sources():
+    """Gives a set, which gets the source of each NVRTC kernel that is launched meanwhile."""
+    sources = set()
+    _C.keep_plans(True)
+    try:
+        yield sources
+    finally:
+        plans = [plan.partition("kernel from NVRTC\n") for plan in _C.keep_plans(False)]
+        sources.update(source for _, _, source in plans if source)
+
+
 def mirrored(call, device):
-    """Wrap the extension's `call`. Results must also have the bits that the CPU gives."""
+    """Wrap the extension's `call`. Both widths of index must give the bits that the CPU gives."""
+
+    def run(name, out, arguments, expected):
+        mirror = Mirror(device)
+        with generated_sources() as sources:
+            result = call(name, mirror(out, by_value_if_0_dim=False), tuple(map(mirror, arguments)))
+        assert not sources, f"{name} needs NVRTC"
+        if name not in USE_THE_LIBRARY:
+            assert_same_bits(result, expected)
+        return mirror, result
 
     def call_on_device(name, out, arguments):
         expected = call(name, None, arguments)
         if expected is NotImplemented:
             return expected
-        mirror = Mirror(device)
-        result = call(name, mirror(out, by_value_if_0_dim=False), tuple(map(mirror, arguments)))
-        if name not in USE_THE_LIBRARY:
-            assert_same_bits(result, expected)
+        if device == "cuda":
+            with wide_indices():
+                run(name, out, arguments, expected)
+        mirror, result = run(name, out, arguments, expected)
         if out is None:
             return result.cpu()
         mirror.copy_back()

@@ -1,0 +1,183 @@
+"""The interpreter catches each kind of fault, and passes kernels that have none.
+
+test_cuda_interpreted.py runs this over the stand-in.
+"""
+
+import ctypes
+import re
+
+import pytest
+import torch
+
+import torch_elemwise as te
+from tests.support import on_device
+from tests.support.as_a_user import ROOT
+from torch_elemwise._runtime import extension
+
+stand_in = ctypes.CDLL(None)
+fused = te.fuse(lambda x, y: x * y + 1)
+
+
+def ptx_of(source):
+    return extension._cuda.compile(source, 91)
+
+
+def with_headers(source, seen):
+    """The source, with the text of our headers in place of their names."""
+
+    def text_of(match):
+        if match[1] in seen:
+            return ""
+        seen.add(match[1])
+        text = (ROOT / "csrc" / match[1]).read_text()
+        return with_headers(text.replace("#pragma once", ""), seen)
+
+    return re.sub(r'#include "(.+)"', text_of, source)
+
+
+def run_in_three_layouts():
+    x, y = torch.randn(2, 10_000).cuda()
+    x, y = x.clone(), y[:-3].clone()
+    for a, b in [(-y, y), (x[1:-2], y), (x[:9900].view(100, 99), x[:9900].view(99, 100).t())]:
+        assert torch.equal(fused(a, b).cpu(), a.cpu() * b.cpu() + 1)
+
+
+@pytest.mark.parametrize(
+    ("original", "planted", "symptom"),
+    [
+        ("lesser(end, shape.count)", "end", "out of bounds"),
+        ("aligned = at - skipped", "aligned = at", "misaligned"),
+        ("if (row >= tile.rows)", "if (row >= tile.rows || col >= tile.cols)", "unwritten.*shared"),
+        ("if (here.count != 0)", "if (here.count != 0 && thread != 77)", "unwritten.*global"),
+        ("int col = run / 2 &", "int col = run / 4 &", "race: another thread has written"),
+        ("__syncthreads();", "", "race|unwritten.*shared"),
+        ("__syncthreads();", "__syncthreads(); __nanosleep(5);", "unknown instruction `nanosleep"),
+    ],
+    ids=["bounds", "alignment", "unwritten", "missed-store", "race", "no-barrier", "unknown"],
+)
+def test_a_fault_planted_in_our_kernel_is_caught(original, planted, symptom):
+    with on_device.generated_sources() as sources:
+        run_in_three_layouts()
+    source = with_headers(*sources, seen=set())
+    assert source.count(original) == 1
+    try:
+        stand_in.stand_in_substitute(ptx_of(source))
+        run_in_three_layouts()
+        stand_in.stand_in_substitute(ptx_of(source.replace(original, planted)))
+        with pytest.raises(RuntimeError, match=symptom):
+            run_in_three_layouts()
+    finally:
+        stand_in.stand_in_substitute(None)
+
+
+def launch(body, threads=128):
+    """Runs a kernel on two blocks. Each thread `i` starts with `v = i * i`, and gives its `v`."""
+    source = f"""extern "C" __global__ void kernel(int* out) {{
+      __shared__ int shared[128];
+      const int i = threadIdx.x, lane = i % 32;
+      const unsigned all = 0xffffffff;
+      int v = i * i;
+      {body}
+      out[blockIdx.x * blockDim.x + i] = v;
+    }}"""
+
+    def check(status):
+        message = ctypes.c_char_p()
+        stand_in.cuGetErrorString(status, ctypes.byref(message))
+        if status != 0:
+            raise RuntimeError(message.value.decode())
+
+    out = torch.full((2, threads), -1, dtype=torch.int32, device="cuda")
+    library, kernel, address = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p(out.data_ptr())
+    check(stand_in.cuLibraryLoadData(ctypes.byref(library), ptx_of(source), *[None] * 6))
+    check(stand_in.cuLibraryGetKernel(ctypes.byref(kernel), library, b"kernel"))
+    arguments = ctypes.pointer(ctypes.pointer(address))
+    check(stand_in.cuLaunchKernel(kernel, 2, 1, 1, threads, 1, 1, 0, None, arguments, None))
+    first, second = out.tolist()
+    assert first == second
+    return first
+
+
+WARP_SUM = "for (int by = 16; by != 0; by /= 2) v += __shfl_xor_sync(all, v, by);"
+# Each with the threads whose squares thread i gives the sum of.
+SOUND = {
+    "up": ("v = __shfl_up_sync(all, v, 3);", lambda i: [i - 3 if i % 32 >= 3 else i]),
+    "down": ("v = __shfl_down_sync(all, v, 5);", lambda i: [i + 5 if i % 32 < 27 else i]),
+    "index": ("v = __shfl_sync(all, v, 31 - lane);", lambda i: [i ^ 31]),
+    "up-in-groups": ("v = __shfl_up_sync(all, v, 2, 8);", lambda i: [i - 2 if i % 8 >= 2 else i]),
+    "down-in-groups": ("v = __shfl_down_sync(all, v, 2, 8);", lambda i: [i + 2 * (i % 8 < 6)]),
+    "index-in-groups": ("v = __shfl_sync(all, v, 9, 8);", lambda i: [i // 8 * 8 + 1]),
+    "warp-sum": (WARP_SUM, lambda i: range(i & ~31, (i | 31) + 1)),
+    "half-a-warp": (
+        "if (lane < 16) v = __shfl_xor_sync(0xffff, v, 1);",
+        lambda i: [i ^ 1 if i % 32 < 16 else i],
+    ),
+    "after-uneven-loops": (
+        """shared[i] = v;
+           for (int n = 0; n < lane % 5; ++n) {
+             v += shared[i];
+             asm volatile("" ::: "memory");
+           }
+           v = __shfl_xor_sync(all, v, 1);""",
+        lambda i: [i ^ 1] * (1 + (i ^ 1) % 32 % 5),
+    ),
+    "block-sum": (
+        WARP_SUM
+        + """if (lane == 0) shared[i / 32] = v;
+             __syncthreads();
+             v = shared[0] + shared[1] + shared[2] + shared[3];""",
+        lambda i: range(128),
+    ),
+    "barriers-in-a-loop": (
+        """shared[i] = v;
+           _Pragma("unroll 1") for (int by = 64; by != 0; by /= 2) {
+             __syncthreads();
+             if (i < by) shared[i] += shared[i + by];
+           }
+           __syncthreads();
+           v = shared[0];""",
+        lambda i: range(128),
+    ),
+    "warp-barrier": ("shared[i] = v; __syncwarp(); v = shared[i ^ 1];", lambda i: [i ^ 1]),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_shuffles_and_barriers(name):
+    body, sources_of = SOUND[name]
+    assert launch(body) == [sum(j * j for j in sources_of(i)) for i in range(128)]
+
+
+def test_threads_that_have_ended_are_not_waited_for():
+    body = "if (i >= 40) return; shared[i] = v; __syncthreads(); v = shared[39 - i];"
+    assert launch(body, threads=70) == [(39 - i) ** 2 for i in range(40)] + [-1] * 30
+
+
+FILLED = "shared[i] = v; __syncthreads();"
+FAULTY = {
+    "lanes-in-step": ("shared[i] = v; v = shared[i ^ 1];", "race"),
+    "write-after-read": (FILLED + "v = shared[(i + 96) % 128]; shared[i] = v;", "race"),
+    "write-after-many-reads": (FILLED + "v = shared[0]; if (i == 127) shared[0] = 1;", "has read"),
+    "warp-barrier-between-warps": ("shared[i] = v; __syncwarp(); v = shared[lane];", "race"),
+    "past-shared-memory": (FILLED + "v = shared[i + 1];", "out of bounds.*shared"),
+    "before-a-tensor": ("v = out[i - 1];", "out of bounds"),
+    "unwritten-local": ("int own[64]; own[i % 63] = v; v = own[v % 64];", "unwritten.*local"),
+    "absent-lane": ("if (lane < 16) v = __shfl_xor_sync(0xffff, v, 16);", "takes no part"),
+    "two-barriers": (
+        "if (i < 64) { shared[i] = v; __syncthreads(); v = shared[63 - i]; }"
+        "else { out[i] = v; __syncthreads(); }",
+        "deadlock",
+    ),
+    "shuffle-beside-a-barrier": (
+        "if (lane < 16) v = __shfl_xor_sync(all, v, 1); __syncthreads();",
+        "deadlock",
+    ),
+    "approximation": ("v = __sinf(v) * 100;", "unknown instruction `sin.approx"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_misuse(name):
+    body, symptom = FAULTY[name]
+    with pytest.raises(RuntimeError, match=symptom):
+        launch(body)
