@@ -13,7 +13,7 @@ from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call, with
 from torch_elemwise._ops.fake import Layout, layouts_of
 
 
-class _ATen(Lowering):
+class ATen(Lowering):
     def tensor(self, term: Term) -> Tensor:
         if not term.is_constant:
             tensor: Tensor = term.value
@@ -44,7 +44,7 @@ class _ATen(Lowering):
         return result
 
 
-def _laid_out(value: Tensor, layout: Layout, taken: Sequence[Tensor]) -> Tensor:
+def with_layout(value: Tensor, layout: Layout, taken: Sequence[Tensor] = ()) -> Tensor:
     """`value` in memory of its own, with the strides of our kernel's: later views rely on them."""
     if layout.has_strides_of(value) and not any(value is other for other in taken):
         return value
@@ -58,7 +58,7 @@ def _triangle(call: TriangleCall) -> Tensor:
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
     if diagonal is not None and diagonal.dim() != 0:
         diagonal = diagonal.reshape(()) if diagonal.numel() == 1 else with_trailing(diagonal, 2)
-    aten = _ATen()
+    aten = ATen()
 
     def term(value: Tensor | None) -> Term:
         return Term(aten, 0, torch.int64) if value is None else Term(aten, value, value.dtype)
@@ -68,17 +68,17 @@ def _triangle(call: TriangleCall) -> Tensor:
     return aten.tensor(masked).contiguous()
 
 
-def expand(call: ProgramCall | TriangleCall) -> Any:
+def expand(call: ProgramCall | TriangleCall, back_end: type[ATen] = ATen) -> Any:
     """What the call's schema returns, made by ATen's ops."""
     if isinstance(call, TriangleCall):
         return _triangle(call)
     signed = call.map(lambda x: x.to(torch.int64) if x.dtype == torch.uint64 else x).laid_out()
-    aten, inputs = _ATen(), list(map(unboxed, signed))
+    aten, inputs = back_end(), list(map(unboxed, signed))
     taken = [*map(unboxed, call.inputs), *inputs]
     results: list[Tensor] = []
     terms = aten.run(call.text, inputs, kinds_of(signed))
     for term, layout in zip(terms, layouts_of(call), strict=True):
-        results.append(_laid_out(aten.tensor(term), layout, [*taken, *results]))
+        results.append(with_layout(aten.tensor(term), layout, [*taken, *results]))
     return call.packed(results)
 
 

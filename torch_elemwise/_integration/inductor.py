@@ -9,10 +9,11 @@ import torch
 from torch.fx import GraphModule
 
 from torch_elemwise._export.aten import expand
+from torch_elemwise._integration.cuda_graphs import capturable_triangle, run_capturably
 from torch_elemwise._ir.program import parse, unboxed
-from torch_elemwise._ir.table import STEPS
+from torch_elemwise._ir.table import OPS, STEPS
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
-from torch_elemwise._ops.fake import layouts_of
+from torch_elemwise._ops.fake import layouts_of, travels_by_value
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import PACKAGE
 
@@ -21,10 +22,14 @@ _SMALL = 1 << 12
 
 
 def _is_inlined(call: ProgramCall) -> bool:
-    if any(unboxed(x).dtype == torch.uint64 for x in call.inputs):
+    steps = parse(call.text).steps.values()
+    # An expansion would wrap the integers past int64.
+    if any(unboxed(x).dtype == torch.uint64 for x in call.inputs) or any(
+        isinstance(x, int) and x >= 2**63 for step in steps for x in step.operands
+    ):
         return False
     # Quantized ops have no such device: they are exact to the bit, and generated code need not be.
-    choices = {STEPS[step.op].rule.inlined_on for step in parse(call.text).steps.values()}
+    choices = {STEPS[step.op].rule.inlined_on for step in steps}
     for layout in layouts_of(call):
         count = math.prod(layout.shape)
         is_small = isinstance(count, int) and count <= _SMALL
@@ -35,7 +40,13 @@ def _is_inlined(call: ProgramCall) -> bool:
 
 def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
     call = read_call(name, args, kwargs)
-    return expand(call) if isinstance(call, TriangleCall) or _is_inlined(call) else NotImplemented
+    is_captured = torch_private.inductor_uses_cuda_graphs()
+    if isinstance(call, TriangleCall):
+        return expand(capturable_triangle(call) if is_captured else call)
+    # The changed call comes back here.
+    if is_captured and (result := run_capturably(call)) is not None:
+        return result
+    return expand(call) if _is_inlined(call) else NotImplemented
 
 
 @functools.cache
@@ -52,6 +63,9 @@ def _key_suffix(module: GraphModule) -> str:
 
 
 def register() -> None:
+    with_out = [getattr(torch.ops.elemwise, f"_{name}_out").default for name in OPS]
+    for overload in (*OVERLOADS.values(), *with_out):
+        torch_private.call_in_inductor(overload, travels_by_value)
     for name, overload in OVERLOADS.items():
         torch_private.decompose_in_inductor(overload, functools.partial(_expand, name))
     torch_private.extend_cache_keys(_key_suffix)

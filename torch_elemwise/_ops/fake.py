@@ -44,7 +44,7 @@ def _view(tensor: Tensor, trailing: int = 0) -> _View:
     )
 
 
-def _travels_by_value(tensor: Tensor) -> bool:
+def travels_by_value(tensor: Tensor) -> bool:
     return tensor.dim() == 0 and tensor.device.type == "cpu"
 
 
@@ -148,7 +148,7 @@ def _stride_rule(call: ProgramCall) -> str:
     for value in call.inputs:
         # PyTorch keeps the numbers of these two ops out of its iterator.
         is_apart = isinstance(value, Boxed) and call.name in ("pow", "clamp")
-        if _travels_by_value(unboxed(value)) and not is_apart:
+        if travels_by_value(unboxed(value)) and not is_apart:
             return "beside a scalar"
     return "copy" if call.name == "cast" else "tensors only"
 
@@ -178,7 +178,7 @@ def triangle_layout(call: TriangleCall) -> Layout:
             )
     order = range(x.dim())
     device = _device(
-        name, [_view(t) for t in (x, diagonal) if t is not None and not _travels_by_value(t)]
+        name, [_view(t) for t in (x, diagonal) if t is not None and not travels_by_value(t)]
     )
     return Layout(x.shape, _dense_strides(x.shape, order), order, x.dtype, device)
 
@@ -216,7 +216,7 @@ def layouts_of(call: ProgramCall) -> list[Layout]:
         for i, (x, trailing) in enumerate(
             zip(map(unboxed, call.inputs), call.trailing(), strict=True)
         )
-        if isinstance(x, Tensor) and not _travels_by_value(x)
+        if isinstance(x, Tensor) and not travels_by_value(x)
     }
     _device(name, views.values())
     followed = _followed(program, views) if program.follows_strides else {}

@@ -1,6 +1,7 @@
 """The private torch APIs that Python uses, but for those of tracing. Each feature tests its own."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -106,11 +107,63 @@ def assumed(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
-def decompose_in_inductor(op: Any, function: Callable[..., Any]) -> None:
-    """`function` may return NotImplemented, and Inductor then calls the op itself."""
-    from torch._inductor import decomposition, lowering
+def _traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode = get_proxy_mode()
+    slot = None if mode is None else get_proxy_slot(tensor, mode.tracer, None)
+    return None if slot is None else slot.proxy.node
+
+
+def traced_literal(tensor: torch.Tensor) -> bool | int | float | None:
+    """The number from which the graph that is being traced made `tensor`, if it is a constant."""
+    node: Any = _traced_node(tensor)
+    while node and node.target is torch.ops.aten.alias.default:  # checkpointing adds these
+        node = node.args[0]
+    if node is None or node.target is not torch.ops.aten.scalar_tensor.default:
+        return None
+    return node.args[0] if isinstance(node.args[0], (bool, int, float)) else None
+
+
+def forbid_recomputing(tensor: torch.Tensor) -> None:
+    """The backward graph of what is being traced is not to compute `tensor` again."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    if node := _traced_node(tensor):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def inductor_uses_cuda_graphs() -> bool:
+    from torch._inductor import config
+
+    return config.triton.cudagraphs
+
+
+def call_in_inductor(op: Any, is_read_at_launch: Callable[[torch.Tensor], bool]) -> None:
+    """Inductor is to call the op itself, and to capture no graph where it reads such a tensor."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
 
     lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False, override_decomp=True)
+    fallback = lowering.lowerings[op]
+
+    @functools.wraps(fallback)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        values = [node.meta.get("val") for node in V.graph.current_node.all_input_nodes]
+        if any(isinstance(x, torch.Tensor) and is_read_at_launch(x) for x in values):
+            graph = V.graph
+            while hasattr(graph, "parent"):
+                graph = graph.parent
+            graph.disable_cudagraphs_reason = f"{op}, which reads a 0-dim CPU tensor at launch"
+        return fallback(*args, **kwargs)
+
+    lowering.lowerings[op] = lower
+
+
+def decompose_in_inductor(op: Any, function: Callable[..., Any]) -> None:
+    """`function` may return NotImplemented, and the op then stays in the graph."""
+    from torch._inductor import decomposition
+
     decomposition.decompositions[op] = function
     decomposition.fast_random_decomps()[op] = function  # a cached copy
 
