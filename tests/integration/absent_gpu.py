@@ -122,10 +122,15 @@ def compile_for_gpu(function, *arguments, **options):
         reals[id(fake)] = value.detach()
         return fake.requires_grad_(value.requires_grad)
 
+    # Only round the back end, because Dynamo keeps tables of the functions that are replaced.
+    def back_end(*args, real=torch._TorchCompileInductorWrapper.__call__, **kwargs):
+        with _absent_gpu(folder, found):
+            return real(*args, **kwargs)
+
     fakes = list(map(stand_in, arguments))
     with (
         tempfile.TemporaryDirectory() as folder,
-        _absent_gpu(folder, found),
+        mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", back_end),
         pytest.raises(_Launched) as launched,
     ):
         torch.compile(function, fullgraph=True, **options)(*fakes)
@@ -145,6 +150,8 @@ def compile_for_gpu(function, *arguments, **options):
 class _OnCpu(torch.fx.Interpreter):
     def call_function(self, target, args, kwargs):
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
+        if target is torch.ops.aten.sqrt.default:  # unlike Triton's, it can be 1 ULP off
+            return torch.ops.elemwise.sqrt.default(*args)
         if target is torch.ops.elemwise.fused.default:
             # With a dimension, a number is read from memory as it is on a GPU.
             weak = kwargs.get("weak", 0)

@@ -8,8 +8,9 @@ from torch._inductor import ir
 
 import torch_elemwise as te
 from tests.integration import graph_cases
-from tests.integration.absent_gpu import OnHost, compile_for_gpu, needs_triton, run_on_cpu
-from tests.support.checks import INF, NAN, assert_same_bits
+from tests.integration.absent_gpu import OnHost, compile_for_gpu, needs_triton, ptx_of, run_on_cpu
+from tests.support.checks import ELEMENTWISE, INF, NAN, assert_same_bits, edge_values
+from torch_elemwise._ir.table import OPS
 
 pytestmark = needs_triton
 x, q, scales = graph_cases.inputs()
@@ -98,3 +99,68 @@ def test_nothing_is_captured_where_a_cpu_tensor_has_to_stay(function):
 def test_numbers_travel_by_value_where_there_is_no_cuda_graph():
     (graph,), _ = compile_for_gpu(te.quantize, x, OnHost(torch.tensor(0.7)))
     assert re.search(r"elemwise\.quantize\.default\(arg\w+, arg\w+", graph.code)
+
+
+def instructions(function, *arguments, **options):
+    """Those on floats in the Triton kernels, and the graph with its arguments."""
+    (graph,), given = compile_for_gpu(function, *arguments, options=options)
+    return set(re.findall(r"\b[a-z][\w.]*\.f(?:32|64)\b", ptx_of(graph))), graph, given
+
+
+# The ops whose results docs/numerics.md bounds, and the one that an expansion may round twice.
+_BOUNDED = {
+    "pow",
+    "rsqrt",
+    "exp",
+    "log",
+    "sin",
+    "cos",
+    "asin",
+    "acos",
+    "erf",
+    "softplus",
+    "mul_add",
+}
+_BOUNDED_KIN = ("sigmoid", "tanh", "silu", "gelu", "hardswish")
+EXACT = [name for name in ELEMENTWISE if name not in _BOUNDED and not name.endswith(_BOUNDED_KIN)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_exact_ops_get_only_exact_instructions(dtype):
+    def function(a, b, c):
+        results = [getattr(te, x)(*(a, b, c)[: OPS[x].arity]) for x in EXACT if x != "where"]
+        results += [te.where(a > 0, b, c), te.add(te.mul(a, c), b), te.sub(c, te.mul(a, 0.3))]
+        return results + [te.cast(a, to) for to in (torch.float16, torch.float32, torch.int32)]
+
+    edges = edge_values(dtype)
+    inputs = [tensor.flatten() for tensor in torch.meshgrid(edges, edges, indexing="ij")]
+    inputs.append(inputs[0].roll(7))
+    found, graph, given = instructions(function, *inputs)
+    assert {"add", "mul", "sqrt", "setp"} <= {name.split(".")[0] for name in found}
+    assert not [name for name in found if re.search("ftz|approx|full|fma", name)]
+    # Triton 3.6 would lose the sign of a zero in this.
+    assert not graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten.neg.default)
+    assert_same(run_on_cpu(graph, given), function(*inputs))
+
+
+def test_a_quotient_does_not_become_a_product_with_the_reciprocal():
+    found, graph, _ = instructions(lambda a: te.div(a, 3), x.double())
+    assert not found
+    assert "elemwise.div.default" in graph.code
+
+
+def test_the_differences_that_the_manual_lists_and_their_switches():
+    def function(a, b):
+        return te.tanh(a), te.rsqrt(a), te.add(a * b, b)
+
+    found = instructions(function, x, x + 1)[0]
+    assert {"fma.rn.ftz.f32", "div.full.f32", "fma.rn.f32"} <= found
+    switches = {"eager_numerics.disable_ftz": True, "eager_numerics.division_rounding": True}
+    found = instructions(function, x, x + 1, **switches)[0]
+    # tanh keeps two flushing instructions, for operands that are far from subnormal.
+    assert {name for name in found if re.search("ftz|full", name)} == {
+        "ex2.approx.ftz.f32",
+        "rcp.approx.ftz.f32",
+    }
+    found = instructions(lambda a, b: te.add(a * b, b), x, x + 1, emulate_precision_casts=True)[0]
+    assert found == {"mul.rn.f32", "add.rn.f32"}

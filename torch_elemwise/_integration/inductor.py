@@ -3,22 +3,39 @@
 import functools
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
-from torch_elemwise._export.aten import expand
+from torch_elemwise._export.aten import ATen, expand
 from torch_elemwise._integration.cuda_graphs import capturable_triangle, run_capturably
 from torch_elemwise._ir.program import parse, unboxed
 from torch_elemwise._ir.table import OPS, STEPS
+from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
 from torch_elemwise._ops.fake import layouts_of, travels_by_value
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import PACKAGE
 
-# Up to this many elements, the cost of one more call outweighs a faster formula.
+# Up to this many elements on the CPU, the cost of one more call outweighs a faster formula.
 _SMALL = 1 << 12
+
+
+class _ForTriton(ATen):
+    def elementwise(self, op: str, operands: Sequence[Term]) -> Term:
+        result = super().elementwise(op, operands)
+        if op == "mul" and result.is_float:
+            # This changes no value, but keeps the product from being contracted into a later sum.
+            return where(result == result, result, math.nan)
+        return result
+
+    def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
+        if op == "neg" and dtype.is_floating_point:  # Triton 3.6 computes 0 - x, so never -0
+            return super().emit("mul", [*operands, operands[0].constant(-1)], dtype)
+        return super().emit(op, operands, dtype)
 
 
 def _is_inlined(call: ProgramCall) -> bool:
@@ -32,7 +49,7 @@ def _is_inlined(call: ProgramCall) -> bool:
     choices = {STEPS[step.op].rule.inlined_on for step in steps}
     for layout in layouts_of(call):
         count = math.prod(layout.shape)
-        is_small = isinstance(count, int) and count <= _SMALL
+        is_small = layout.device.type == "cpu" and isinstance(count, int) and count <= _SMALL
         if not all(layout.device.type in devices or (devices and is_small) for devices in choices):
             return False
     return True
@@ -46,7 +63,9 @@ def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
     # The changed call comes back here.
     if is_captured and (result := run_capturably(call)) is not None:
         return result
-    return expand(call) if _is_inlined(call) else NotImplemented
+    if not _is_inlined(call):
+        return NotImplemented
+    return expand(call, _ForTriton if any(unboxed(x).is_cuda for x in call.inputs) else ATen)
 
 
 @functools.cache

@@ -20,6 +20,8 @@ from torch_elemwise._ops.dispatch import call
 Number = SupportsFloat | torch.SymInt | torch.SymFloat | torch.SymBool
 Operand = Tensor | Number
 _CUDA = ("cuda",)
+# Triton's division is approximate, and its floor and ceiling take a subnormal for 0.
+_CPU = ("cpu",)
 
 
 @rule(d.passed, d.passed, definition=definitions.add, linear_in=[(1, 1)], may_wrap=True)
@@ -46,7 +48,12 @@ def mul(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
     return call("mul", out, x, y)
 
 
-@rule(lambda g, r, x, y: g / y, lambda g, r, x, y: -(g * (x / y / y)), linear_in=[(1, 0)])
+@rule(
+    lambda g, r, x, y: g / y,
+    lambda g, r, x, y: -(g * (x / y / y)),
+    inlined_on=_CPU,
+    linear_in=[(1, 0)],
+)
 def div(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
     """True division. Integers give the default float dtype."""
     return call("div", out, x, y)
@@ -191,7 +198,7 @@ def abs(x: Operand, *, out: Tensor | None = None) -> Tensor:
     return call("abs", out, x)
 
 
-@rule(lambda g, r, x: -(g * (r * r)), definition=lambda x: 1 / x)
+@rule(lambda g, r, x: -(g * (r * r)), definition=lambda x: 1 / x, inlined_on=_CPU)
 def reciprocal(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """``1 / x``."""
     return call("reciprocal", out, x)
@@ -251,13 +258,13 @@ def erf(x: Operand, *, out: Tensor | None = None) -> Tensor:
     return call("erf", out, x)
 
 
-@rule(None, definition=lambda x: x.ceil() if x.is_float else x)
+@rule(None, definition=lambda x: x.ceil() if x.is_float else x, inlined_on=_CPU)
 def ceil(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The least integer that is not below ``x``, in its dtype."""
     return call("ceil", out, x)
 
 
-@rule(None, definition=lambda x: x.floor() if x.is_float else x)
+@rule(None, definition=lambda x: x.floor() if x.is_float else x, inlined_on=_CPU)
 def floor(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The greatest integer that is not above ``x``, in its dtype."""
     return call("floor", out, x)
