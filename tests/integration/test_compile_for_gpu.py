@@ -28,10 +28,6 @@ def captured(function, *arguments, **options):
     return graphs, given
 
 
-def devices(nodes):
-    return {x.meta["val"].device.type for x in nodes if torch.is_tensor(x.meta["val"])}
-
-
 def assert_same(results, expected):
     for result, wanted in zip(results, expected, strict=True):
         assert_same_bits(result, wanted)
@@ -41,7 +37,7 @@ def assert_same(results, expected):
 def test_literal_numbers_stay_inside_the_cuda_graph():
     def function(x, q, scales):
         edges = [te.remainder(x.double(), y) for y in (5e-324, -INF, NAN, 2**63 + 2**11)]
-        edges += [te.floor_divide(-0.0, x), te.lt(q, 2**63)]
+        edges += [te.floor_divide(-0.0, x), te.lt(q.long() | (2**63 - 1), 2**63)]
         return graph_cases.mixed(x, q, scales, 0.05, 3) + edges
 
     (graph,), given = captured(function, x, q, scales)
@@ -73,14 +69,21 @@ def test_the_backward_pass_is_captured_too(dynamic):
     leaf = x.clone().requires_grad_()
     (forward, backward), given = captured(graph_cases.trained, leaf, 0.05, 3, dynamic=dynamic)
     assert "elemwise.fused" in backward.code
-    # Inductor moves what the forward graph saves, and does not tell the backward graph.
-    assert devices(backward.module.graph.find_nodes(op="placeholder")) == {"cuda"}
     result, *saved = run_on_cpu(forward, given)
     saved.sort(key=torch.is_tensor)
     *_, grad = filter(torch.is_tensor, run_on_cpu(backward, [*saved, x]))
     expected = graph_cases.trained(leaf, 0.05, 3)
     assert_same_bits(result, expected.detach())
     assert_same_bits(grad, *torch.autograd.grad(expected, leaf, x))
+
+
+@pytest.mark.parametrize("op", [te.mul, te.tril])
+def test_an_expanded_op_saves_nothing_on_the_cpu(op):
+    # Inductor would move it in the forward graph, and not tell the backward graph.
+    arguments = x.clone().requires_grad_(), OnHost(torch.tensor(1)), OnHost(torch.tensor(2))
+    (_, backward), _ = captured(lambda x, m, n: op(x, m + n), *arguments)
+    saved = backward.module.graph.find_nodes(op="placeholder")
+    assert {node.meta["val"].device.type for node in saved} == {"cuda"}
 
 
 def _into_out(x, s):

@@ -2,6 +2,9 @@
 
 Our kernels read those at launch, so a replay would repeat the values of the capture. Inductor moves
 them to the GPU only for ATen's ops, and for none of them if one of ours reads the same tensor.
+
+Calls that are to be expanded need this too. Where a value that is computed on the CPU is saved for
+the backward pass, Inductor moves it, and the backward graph still reads it as CPU memory.
 """
 
 from typing import Any
@@ -38,13 +41,7 @@ def _with_literals(call: ProgramCall) -> ProgramCall:
 
 
 def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    if not travels_by_value(tensor):
-        return tensor
-    copy = tensor.to(device)
-    # If the CPU value were saved in its place, Inductor would move that in the forward graph and
-    # still read it as CPU memory in the backward graph.
-    torch_private.forbid_recomputing(copy)
-    return copy
+    return tensor.to(device) if travels_by_value(tensor) else tensor
 
 
 def capturable_triangle(call: TriangleCall) -> TriangleCall:

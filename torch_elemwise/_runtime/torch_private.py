@@ -107,30 +107,19 @@ def assumed(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
-def _traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
+def traced_literal(tensor: torch.Tensor) -> bool | int | float | None:
+    """The number from which the graph that is being traced made `tensor`, if it is a constant."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
     mode = get_proxy_mode()
     slot = None if mode is None else get_proxy_slot(tensor, mode.tracer, None)
-    return None if slot is None else slot.proxy.node
-
-
-def traced_literal(tensor: torch.Tensor) -> bool | int | float | None:
-    """The number from which the graph that is being traced made `tensor`, if it is a constant."""
-    node: Any = _traced_node(tensor)
-    while node and node.target is torch.ops.aten.alias.default:  # checkpointing adds these
-        node = node.args[0]
-    if node is None or node.target is not torch.ops.aten.scalar_tensor.default:
+    if slot is None:
         return None
-    return node.args[0] if isinstance(node.args[0], (bool, int, float)) else None
-
-
-def forbid_recomputing(tensor: torch.Tensor) -> None:
-    """The backward graph of what is being traced is not to compute `tensor` again."""
-    from torch.utils.checkpoint import CheckpointPolicy
-
-    if node := _traced_node(tensor):
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    node: Any = slot.proxy.node
+    while node.target is torch.ops.aten.alias.default:  # checkpointing adds these
+        node = node.args[0]
+    is_box = node.target is torch.ops.aten.scalar_tensor.default
+    return node.args[0] if is_box and isinstance(node.args[0], (bool, int, float)) else None
 
 
 def inductor_uses_cuda_graphs() -> bool:
