@@ -86,6 +86,19 @@ def test_symmetric_int8_becomes_qdq_nodes(written, optimized):
     assert_equal(run(path, inputs, optimized), model(*inputs))
 
 
+@pytest.mark.parametrize("of_weights", [True, False], ids=["weights", "activations"])
+def test_only_weights_become_qdq_nodes_by_channel(of_weights, written):
+    def function(x, *, weight, scales):
+        return [x + te.fake_quantize(weight.t() if of_weights else weight * x, scales, axis=0)]
+
+    inputs = models.block_input()
+    model = Lambda(function, weight=inputs[0] / 3, scales=2.0 ** -(torch.arange(96) % 3))
+    path = written(f"by channel {of_weights}", model, inputs)
+    types = node_types(path)
+    assert types.count("QuantizeLinear") == types.count("DequantizeLinear") == of_weights
+    assert_equal(run(path, inputs), model(*inputs))
+
+
 @needs_rtx
 def test_tensorrt_builds_quantized_weights(written):
     model, inputs = models.QuantizedBlock(), models.block_input()

@@ -165,6 +165,17 @@ def symmetric_int8():
     yield call("qrelu", q, 0.25, 0, 0.125, 0)
 
 
+def per_channel_activations():
+    """Symmetric int8 with constant scales, which would be Q/DQ layers if they were weights."""
+    scales = torch.tensor([0.25, 0.1, 3.0, 0.007])
+    real, q = torch.linspace(-9, 9, 64).view(-1, 4), torch.arange(-128, 128).to(torch.int8)
+    for op, x in (("quantize", real), ("fake_quantize", real), ("dequantize", q.view(-1, 4))):
+        function = getattr(te, op)
+        yield Call(
+            f"{op} by channel", lambda a, f=function: f(a, scales.to(a.device), axis=1), (x,)
+        )
+
+
 def fused():
     x, y = torch.linspace(-4, 4, 33), torch.linspace(-3, 5, 7)[:, None]
     counts, q = torch.arange(33, dtype=torch.int32), torch.arange(-16, 17).to(torch.int8)
@@ -225,7 +236,7 @@ _GROUPS = {
     "integers": [partial(of_one_dtype, dtype) for dtype in (torch.bool, *INTEGERS)],
     "floats": [partial(of_one_dtype, dtype) for dtype in FLOATS],
     "numbers and mixed dtypes": [with_numbers, of_mixed_dtypes, known_faults],
-    "quantized": [quantized, symmetric_int8],
+    "quantized": [quantized, symmetric_int8, per_channel_activations],
     "triangles and fused": [triangles, fused],
 }
 WITHOUT_TENSORRT = "int16 and float64"

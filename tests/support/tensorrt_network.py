@@ -81,6 +81,8 @@ def _constant(layer):
 
 def _cast(layer, x):
     dtype = DTYPES[layer.to_type.name]
+    if torch.uint8 in (x.dtype, dtype):
+        assert {x.dtype, dtype} <= {torch.uint8, torch.float16, torch.float32}, "a cast of uint8"
     if not dtype.is_floating_point and dtype != torch.bool and x.numel():
         assert torch.iinfo(dtype).min <= x.min().item() <= x.max().item() <= torch.iinfo(dtype).max
     return x.to(dtype)
@@ -107,6 +109,7 @@ def _along_axis(layer, x, scale):
     assert (scale > 0).all()
     if scale.numel() == 1:
         return scale.reshape(())
+    assert x.is_weights, "only weights may have a scale for each channel"
     assert scale.shape == (x.shape[layer.axis],)
     return scale.reshape(-1, *[1] * (x.dim() - 1 - layer.axis))
 
@@ -180,7 +183,7 @@ class Network:
     def __call__(self, *inputs):
         values = {}
         for tensor, value in zip(self.inputs, inputs, strict=True):
-            values[tensor.name] = _checked(tensor, value)
+            values[tensor.name] = _checked(tensor, value, is_weights=False)
         pending = list(zip(self._layers, self.kinds, strict=True))
         while pending:  # a layer may be added before the constants that it reads
             later = [pair for pair in pending if not self._evaluate(*pair, values)]
@@ -196,12 +199,19 @@ class Network:
         class_name, function = _LAYERS[kind]
         layer.__class__ = getattr(self._trt, class_name)
         output = layer.get_output(0)
-        values[output.name] = _checked(output, function(layer, *map(values.get, sources)))
+        is_weights = all(values[name].is_weights for name in filter(None, sources))
+        result = function(layer, *map(values.get, sources))
+        values[output.name] = _checked(output, result, is_weights)
         return True
 
 
-def _checked(tensor, value):
-    """TensorRT's own inference of types and shapes must agree with ours."""
+def _checked(tensor, value, is_weights):
+    """TensorRT's own inference of types and shapes must agree with ours.
+
+    The result's `is_weights` says whether it comes of constants alone.
+    """
     assert value.dtype == DTYPES[tensor.dtype.name], tensor.name
     assert all(its in (-1, ours) for its, ours in zip(tensor.shape, value.shape, strict=True))
+    value = value.detach()  # an object of its own, to bear the mark
+    value.is_weights = is_weights
     return value

@@ -20,6 +20,8 @@ from torch_elemwise._ir.terms import Term, where
 
 Shape = tuple[int | None, ...]  # None for a size that is known only at run time
 NARROW = (torch.uint8, torch.int8, torch.int16)
+# TensorRT's API promises no cast between uint8 and other integers.
+UINT8_CARRIER = torch.float32
 
 
 @dataclasses.dataclass(eq=False)
@@ -125,11 +127,20 @@ class Network(Lowering):
             return self._constant(x, dtype, rank)
         wire = x.value
         if (dtype, rank) not in wire.forms:
-            handle = wire.handle if wire.dtype == dtype else self.add_cast(wire, dtype)
+            handle = self._converted(wire, dtype)
             end = rank - wire.trailing
             axes = [*range(end - wire.rank), *range(end, rank)]
             wire.forms[dtype, rank] = self.add_unsqueeze(handle, axes) if axes else handle
         return wire.forms[dtype, rank]
+
+    def _converted(self, wire: Wire, dtype: torch.dtype) -> Any:
+        ends = {wire.dtype, dtype}
+        if len(ends) == 1:
+            return wire.handle
+        if torch.uint8 in ends and UINT8_CARRIER not in ends:
+            handle = self.add_cast(wire, UINT8_CARRIER)
+            wire = Wire(handle, UINT8_CARRIER, wire.rank, wire.shape)
+        return self.add_cast(wire, dtype)
 
     def _constant(self, x: Term, dtype: torch.dtype, rank: int) -> Any:
         tensor = known_tensor(x).to(dtype)

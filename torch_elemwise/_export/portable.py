@@ -65,6 +65,10 @@ class Portable(Network):
         values = known_tensor(scale).float()
         return bool((values.isfinite() & (1 / values).isfinite() & (values > 0)).all())
 
+    def is_weights(self, x: Term) -> bool:
+        """Whether no input of the model has a part in it."""
+        return is_known(x)
+
     def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which a call's result is handed on."""
         return dtype
@@ -176,7 +180,10 @@ class Portable(Network):
         fits = shape and 0 not in shape and broadcast(shape, *parameters) == shape
         if not fits or len(varying) > 1 or None in shape_of(scale) or not self.suits_layer(scale):
             return None
-        return Scale(scale, varying[0] if varying else None)
+        if not varying:
+            return Scale(scale, None)
+        # TensorRT allows activations only one scale.
+        return Scale(scale, varying[0]) if self.is_weights(x) else None
 
     def dequantize(self, q: Term, scale: Term, zero_point: Term | None) -> Term:
         found = self._layer_scale(q, scale, zero_point) if q.dtype == torch.int8 else None

@@ -9,7 +9,7 @@ from onnxscript import ir, opset18, opset20
 from torch import Tensor
 
 from torch_elemwise._export import emulations
-from torch_elemwise._export.network import Wire, is_known, known_tensor, static_shape
+from torch_elemwise._export.network import UINT8_CARRIER, Wire, is_known, known_tensor, static_shape
 from torch_elemwise._export.onnx import doubles
 from torch_elemwise._export.portable import Portable, Scale
 from torch_elemwise._ir.program import Step
@@ -41,7 +41,7 @@ _RENAMED = {
     "eq": "Equal",
     "isnan": "IsNaN",
 }
-# Keys of ir.Value.meta: the tensor that a boxed number is, and the int32 source of a uint8 result.
+# Keys of ir.Value.meta: the tensor that a boxed number is, and what a uint8 result is cast from.
 _NUMBER, _WIDE = "elemwise.number", "elemwise.wide"
 # ONNX Runtime fuses Q/DQ nodes into kernels that overflow int32 before they saturate.
 _MAX_STEPS = 2**30
@@ -49,6 +49,8 @@ _MAX_STEPS = 2**30
 # The nodes that pass their first input's values on unchanged, or may be found to.
 _ONLY_MOVE = {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand"}
 _ONLY_MOVE |= {"Slice", "Gather", "Split", "Tile", "Cast", "Dropout"}
+# How torch.export names parameters, buffers and constants, which the exporter shows as inputs.
+_WEIGHT_PREFIXES = ("p_", "b_", "c_")
 
 
 class _Onnx(Portable):
@@ -62,7 +64,7 @@ class _Onnx(Portable):
             return self.known(value.meta[_NUMBER])
         dtype, shape = _DTYPES[value.dtype], static_shape(value.shape)
         # TensorRT's parser allows uint8 only at the model's inputs and outputs.
-        handle, held = (value.meta[_WIDE], torch.int32) if _WIDE in value.meta else (value, dtype)
+        handle, held = (value.meta[_WIDE], UINT8_CARRIER) if _WIDE in value.meta else (value, dtype)
         return Term(self, Wire(handle, held, len(shape), shape), dtype)
 
     def add_layer(self, op: str, handles: Sequence[Any], dtype: torch.dtype) -> Any:
@@ -82,7 +84,7 @@ class _Onnx(Portable):
             # The only node that TensorRT lets read int8 weights.
             handle = self.add_dequantize(handle, Scale(Term(self, 1.0, torch.float32), None))
         result = _op.Cast(handle, to=_TYPES[dtype])
-        if (wire.dtype, dtype) == (torch.int32, torch.uint8):
+        if (wire.dtype, dtype) == (UINT8_CARRIER, torch.uint8):
             result.meta[_WIDE] = handle
         return result
 
@@ -118,6 +120,18 @@ class _Onnx(Portable):
             return super().suits_layer(scale)
         # The exporter shows a module's buffers as inputs, without their values.
         return scale.is_float and scale.value.handle.producer() is None
+
+    def is_weights(self, x: Term) -> bool:
+        pending, seen = [] if is_known(x) else [x.value.handle], set()
+        while pending:
+            value = pending.pop()
+            source = value.producer()
+            if source is None and not value.name.startswith(_WEIGHT_PREFIXES):
+                return False
+            if source is not None and source not in seen:
+                seen.add(source)
+                pending += [operand for operand in source.inputs if operand is not None]
+        return True
 
     def fmod(self, x: Term, y: Term) -> Term:
         # Mod is exact in ONNX Runtime, but TensorRT's parser turns it into x - trunc(x / y) * y.

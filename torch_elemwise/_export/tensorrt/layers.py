@@ -14,7 +14,7 @@ from torch_tensorrt.dynamo.conversion.converter_utils import create_constant
 # isort: split
 import tensorrt as trt  # importing torch_tensorrt has pointed this name at its own flavour
 
-from torch_elemwise._export.network import Wire, known_tensor
+from torch_elemwise._export.network import UINT8_CARRIER, Wire, known_tensor
 from torch_elemwise._export.portable import Portable, Scale
 
 _BINARY = {
@@ -56,7 +56,7 @@ class Layers(Portable):
 
     def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
         # Only an engine's inputs and outputs may be uint8, and torch-tensorrt casts the outputs.
-        return torch.int32 if dtype == torch.uint8 else dtype
+        return UINT8_CARRIER if dtype == torch.uint8 else dtype
 
     def add_layer(self, op: str, handles: Sequence[Any], dtype: torch.dtype) -> Any:
         if op in _STRICT:

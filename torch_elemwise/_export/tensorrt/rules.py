@@ -102,7 +102,7 @@ class _DryRun(Portable):
 
 
 def _foreign_reader_of_uint8(node: fx.Node) -> fx.Node | None:
-    """Our converters pass uint8 values to each other in int32, which others would misread."""
+    """Our converters pass uint8 values to each other in float32, which others would misread."""
     results = node.users if isinstance(node.meta["val"], Sequence) else [node]
     for result in results:
         for user in result.users if result.meta["val"].dtype == torch.uint8 else ():
