@@ -128,7 +128,7 @@ def test_keywords_reach_the_exporter(tmp_path):
         custom_translation_table={torch.ops.elemwise.neg.default: lambda x: opset18.Abs(x)},
     )
     assert [value.name for value in program.model.graph.inputs] == ["pixels"]
-    assert node_types(path) == ["Abs", "Gelu"]
+    assert node_types(path) == ["Abs", "Gelu", "Constant", "Greater", "Where"]
     assert {file.name for file in tmp_path.iterdir()} <= {"model.onnx", "model.onnx.data"}
 
 

@@ -42,6 +42,22 @@ def test_what_the_report_accepts_builds_and_agrees_with_eager(group, network_of)
     assert_agree(calls, network(*inputs), tensorrt=True, signed_zeros=True)
 
 
+def test_the_engines_own_source_divides(network_of, tmp_path):
+    """The network cannot show whether TensorRT's optimizer sees through a disguised divisor."""
+    network_of(Lambda(lambda x: te.add(te.div(x, 0.3), x)), (x,))
+    assert b"= __myln_div___myln_float" in (tmp_path / "model.engine").read_bytes()
+
+
+def test_only_a_divisor_that_could_be_inverted_inexactly_costs_layers(network_of):
+    model = Lambda(lambda x, y: (te.div(x, 8), te.div(x, y), te.div(3, x), te.div(x, 0.3)))
+    assert network_of(model, (x, x + 1)).kinds.count("SELECT") == 1
+
+
+def test_gelu_of_float16_stays_one_layer_that_can_be_fused(network_of):
+    kinds = network_of(Lambda(te.gelu), (x.half(),)).kinds
+    assert kinds == ["CAST", "ACTIVATION", "CAST"]
+
+
 def test_dynamic_shapes_and_diagonals(network_of):
     example = models.dynamic_inputs(2, 4, 5)
     network = network_of(models.dynamic_model, example, dynamic_shapes=models.DYNAMIC_SHAPES)

@@ -99,6 +99,18 @@ def with_numbers():
     yield from (call("add", f64, 1e-60), call("mul", f64, 1 + 1e-12), call("div", f64, 1 + 1e-12))
 
 
+def quotients():
+    """Divisors that TensorRT would invert: numbers, weights, and inputs that broadcast."""
+    x, weights = samples(torch.float32), samples(torch.float32, 1)
+    for divisor in (0.3, 3e38, 1e-40, 2.0**127, 2.0**-128, 0.0, INF, torch.tensor(0.3)):
+        yield call("div", x, divisor)
+    small = torch.tensor([0, 2e-38, -3e-37])
+    yield from (call(op, small, 1e-40) for op in ("remainder", "floor_divide"))
+    yield Call("by weights", lambda a: te.div(a, weights.to(a.device)), (x[:, None].clone(),))
+    yield Call("of weights", lambda a: te.div(weights.to(a.device), a), (torch.tensor([0.3]),))
+    yield Call("fused quotient", te.fuse(lambda a: a / 0.3 - a), (x,))
+
+
 def of_mixed_dtypes():
     dtypes = [dtype for dtype in DTYPES if dtype not in (torch.int16, torch.float64)]
     values = {dtype: samples(dtype) for dtype in dtypes}
@@ -204,6 +216,8 @@ def known_faults():
     i32, i64, i8 = torch.int32, torch.int64, torch.int8
     yield row("floor_divide", [1.0], [0.1], expected=[9])
     yield row("floor_divide", [1.0, 0.05], 0.1, expected=[9, 0])
+    yield row("floor_divide", [8388609.0, 1.0], 0.3, expected=[27962028, 3])
+    yield from (row(op, [3.4e38], expected=[3.4e38]) for op in ("gelu", "gelu_tanh"))
     yield row("remainder", [2.0**127], [0.25], expected=[0])
     yield row("minimum", [NAN, 2], [2, NAN], expected=[NAN, NAN])
     yield row("minimum", [NAN], 2, expected=[NAN])
@@ -235,7 +249,7 @@ def known_faults():
 _GROUPS = {
     "integers": [partial(of_one_dtype, dtype) for dtype in (torch.bool, *INTEGERS)],
     "floats": [partial(of_one_dtype, dtype) for dtype in FLOATS],
-    "numbers and mixed dtypes": [with_numbers, of_mixed_dtypes, known_faults],
+    "numbers and mixed dtypes": [with_numbers, quotients, of_mixed_dtypes, known_faults],
     "quantized": [quantized, symmetric_int8, per_channel_activations],
     "triangles and fused": [triangles, fused],
 }

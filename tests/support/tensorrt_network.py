@@ -1,6 +1,8 @@
 """Evaluates a TensorRT network definition on the CPU, layer by layer.
 
-Where TensorRT leaves a result unspecified this fails, or gives the least helpful one.
+Where TensorRT leaves a result unspecified this fails, or gives the least helpful one. It also
+refuses what either flavour's documents rule out, and has the faults that show in the CUDA source
+of TensorRT-RTX's engines.
 """
 
 import functools
@@ -24,7 +26,9 @@ DTYPES = {
 
 def _divide(x, y):
     if x.is_floating_point():
-        return x / y
+        # TensorRT-RTX inverts a divisor that broadcasts, a constant or not, if a sum or product
+        # reads the quotient. A model's next op may be one.
+        return x / y if y.shape == torch.broadcast_shapes(x.shape, y.shape) else x * (1 / y)
     assert not ((y == 0) | ((y == -1) & (x == torch.iinfo(x.dtype).min))).any()
     return torch.div(x, y, rounding_mode="trunc")
 
@@ -35,6 +39,11 @@ def _rounded_once(function):
         return function(*[x.double() for x in operands]).to(operands[0].dtype)
 
     return apply
+
+
+def _halved_last(gelu):
+    """As x * (1 + erf) * 0.5, whose first product may overflow."""
+    return lambda x: _rounded_once(lambda x: 2 * gelu(x))(x) * 0.5
 
 
 _OPERATIONS = {
@@ -54,8 +63,8 @@ _OPERATIONS = {
     "XOR": operator.xor,
     "NOT": operator.invert,
     "RELU": lambda x: torch.where(x > 0, x, 0),
-    "GELU_ERF": _rounded_once(lambda x: x * torch.special.ndtr(x)),
-    "GELU_TANH": _rounded_once(functools.partial(F.gelu, approximate="tanh")),
+    "GELU_ERF": _halved_last(lambda x: x * torch.special.ndtr(x)),
+    "GELU_TANH": _halved_last(functools.partial(F.gelu, approximate="tanh")),
     **{
         name.upper(): getattr(torch, name)
         for name in ("neg", "abs", "ceil", "floor", "round", "isnan", "sign")

@@ -33,6 +33,7 @@ class Wire:
     rank: int
     shape: Shape  # the term's
     trailing: int = 0  # how many 1s at the end of `shape` the handle lacks
+    cast_from: torch.dtype | None = None  # which bounds the values
     forms: dict[tuple[torch.dtype, int], Any] = dataclasses.field(default_factory=dict)
 
 
@@ -82,6 +83,19 @@ def _folded(op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
 
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return torch.promote_types(wide, narrow) == wide
+
+
+def _broadcasts(x: Term, other: Term) -> bool:
+    shape = shape_of(x)
+    return broadcast(shape, shape_of(other)) != (1,) * (len(shape_of(other)) - len(shape)) + shape
+
+
+def _has_exact_reciprocal(x: Term) -> bool:
+    """Whether it is known to be a power of 2 that, like its reciprocal, is a normal float32."""
+    if not x.is_constant:
+        return False
+    fraction, exponent = math.frexp(x.value)
+    return abs(fraction) == 0.5 and abs(exponent - 1) <= 126
 
 
 class Network(Lowering):
@@ -168,6 +182,8 @@ class Network(Lowering):
             return self._cast(x, dtype)
         if op == "fmod":
             return self.fmod(x, y)
+        if op == "div" and dtype == torch.float32:
+            return self._divided(x, y)
         if op == "neg" and not x.is_float:  # TensorRT's API promises that layer only for floats
             return 0 - x
         if op == "where":
@@ -175,6 +191,13 @@ class Network(Lowering):
         if op in OPS and OPS[op].family == "comparison":
             return self._compared(op, x, y)
         return self.layer(op, operands, dtype)
+
+    def _divided(self, x: Term, y: Term) -> Term:
+        """TensorRT-RTX would multiply by the reciprocal of a divisor that broadcasts."""
+        if _broadcasts(y, x) and not _has_exact_reciprocal(y):
+            total = x + y  # of the full shape, and NaN only where the quotient is
+            y = where(total != total, total, y)
+        return self.layer("div", [x, y], x.dtype)
 
     def _selected(self, condition: Term, x: Term, y: Term) -> Term:
         if x.dtype == torch.bool:  # which ONNX Runtime does not select
@@ -208,4 +231,5 @@ class Network(Lowering):
         wire = Wire(self.handle(x, held_as(dtype), rank), held_as(dtype), rank, shape_of(x))
         if compute_type(dtype) != dtype:
             wire = Wire(self.add_cast(wire, dtype), dtype, rank, wire.shape)
+        wire.cast_from = x.dtype
         return Term(self, wire, dtype)

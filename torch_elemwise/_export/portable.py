@@ -22,6 +22,8 @@ from torch_elemwise._ir.table import STEPS
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall
 
+_GELU_IS_IDENTITY = 16  # above this, both kinds round to their operand
+
 
 class Scale(NamedTuple):
     """That of a quantize or dequantize layer."""
@@ -143,7 +145,11 @@ class Portable(Network):
             return self.elementwise(op.removeprefix("add_"), [self.elementwise("add", operands)])
         x = operands[0]
         if op in self.activations and x.dtype == torch.float32 and not is_known(x):
-            return self.layer(op, operands, x.dtype)
+            result = self.layer(op, operands, x.dtype)
+            if op == "relu" or x.value.cast_from == torch.float16:
+                return result
+            # TensorRT-RTX's GELU halves last, so it overflows in the upper half of the range.
+            return where(x > _GELU_IS_IDENTITY, x, result)
         if (
             not (STEPS[op].rule.may_wrap or op == "remainder")
             or x.is_float
