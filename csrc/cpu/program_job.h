@@ -16,7 +16,8 @@ inline constexpr int64_t kFewestForAThread = 1 << 13;
 class ProgramJob {
  public:
   // `loop` is simplified, is not empty, and outlives the job. The tasks are made to divide
-  // evenly among up to `threads`.
+  // evenly among up to `threads`. An output may be the same view as any inputs, and all outputs are
+  // then computed from the old values. It shares no byte with an operand in any other way.
   ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels, int threads = 1);
 
   ProgramJob(const ProgramJob&) = delete;

@@ -35,8 +35,13 @@ class Scheduler {
   bool run(int64_t buffer_elements, int64_t max_tile) {
     int64_t capacity = max_tile, max_cols = max_tile, max_rows = max_tile;
     bool computes_rows = false;
+    for (size_t i = 0; i < instructions_.size(); ++i) classify(i);
     for (size_t i = 0; i < instructions_.size(); ++i) {
-      const Placement& place = classify(i);
+      Placement& place = places_[i];
+      if (instructions_[i].is_output()) {
+        place.buffered |= overwrites_needed_input(i);
+        place.last_use = instructions_.size();  // its buffer is emptied when the tile ends
+      }
       if (!place.buffered) continue;
       if (place.varies_by_col && (place.varies_by_row || tiling_.row_dim < 0)) {
         capacity = buffer_elements * (tiling_.transposed ? kTransposedScale : 1);
@@ -51,7 +56,7 @@ class Scheduler {
   }
 
  private:
-  const Placement& classify(size_t index) {
+  void classify(size_t index) {
     const Instruction& instruction = instructions_[index];
     Placement& place = places_[index] = {};
     const int size = size_of(instruction.dtype);
@@ -79,7 +84,18 @@ class Scheduler {
     }
     for (int i = 0; i < instruction.arity; ++i) places_[instruction.args[i]].last_use = index;
     place.kept = instruction.varying_dims != loop_.all_dims();
-    return place;
+  }
+
+  // An output that starts where an input does is the same view.
+  bool overwrites_needed_input(int output) const {
+    const char* const data = loop_.operands[instructions_[output].operand].data;
+    for (size_t i = 0; i < instructions_.size(); ++i) {
+      const Instruction& input = instructions_[i];
+      if (input.kind == Node::Kind::kInput && places_[i].last_use > output &&
+          loop_.operands[input.operand].data == data)
+        return true;
+    }
+    return false;
   }
 
   struct Buffer {

@@ -63,7 +63,13 @@ class TileWalker {
       }
       if (!value.changed) continue;
       if (instruction.is_step()) ok &= compute(instruction, place, value);
-      if (instruction.operand >= 0 && place.buffered) transfer(instruction, place, value);
+      if (instruction.kind == Node::Kind::kInput && place.buffered)
+        transfer(instruction, place, value);
+    }
+    // Last, since an output may replace an input.
+    for (size_t i = 0; i < values_.size(); ++i) {
+      if (places_[i].buffered && instructions_[i].is_output())
+        transfer(instructions_[i], places_[i], values_[i]);
     }
     return ok;
   }

@@ -1,5 +1,7 @@
 #include "torch/execute.h"
 
+#include <c10/util/accumulate.h>
+
 #include "passes/extract.h"
 #include "torch/backend.h"
 #include "torch/summing.h"
@@ -15,6 +17,10 @@ c10::Device device_of(const Destination& destination) {
   return destination.summed_to ? c10::kCPU : destination.tensor.device();
 }
 
+bool shares_pass(const Destination& a, const Destination& b) {
+  return a.shape == b.shape && device_of(a) == device_of(b);
+}
+
 // Runs the outputs that have the shape of output `first`, and gives a bit for each.
 uint32_t run_pass(const Call& call, Builder& work, Destination* destinations, size_t first) {
   const Destination& leader = destinations[first];
@@ -27,7 +33,7 @@ uint32_t run_pass(const Call& call, Builder& work, Destination* destinations, si
   uint32_t done = 0;
   for (size_t i = first; i < work.program.outputs.size(); ++i) {
     Destination& next = destinations[i];
-    if (i != first && (next.shape != leader.shape || device_of(next) != device)) continue;
+    if (i != first && !shares_pass(next, leader)) continue;
     done |= 1 << i;
     outputs.push_back(work.program.outputs[i]);
     next.summed_to ? summation.add(next, leader.strides, loop)
@@ -51,12 +57,27 @@ uint32_t run_pass(const Call& call, Builder& work, Destination* destinations, si
   return done;
 }
 
+// Whether output `written` may replace an input that is the same view. Passes run from the largest
+// down, so the input's other readers must be in the same pass or in a larger one.
+bool is_last_to_read(const Builder& work, const Destination* destinations, size_t written,
+                     size_t input) {
+  const Destination& writer = destinations[written];
+  const int64_t count = writer.tensor.numel();
+  if (work.inputs[input].tensor->numel() != count) return false;
+  for (size_t i = 0; i < work.program.outputs.size(); ++i) {
+    const Destination& reader = destinations[i];
+    if (i == written || !(reader.sources >> input & 1) || shares_pass(reader, writer)) continue;
+    if (c10::multiply_integers(reader.shape) == count) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void execute(const Call& call, Builder& work, Destination* destinations) {
   check_device(call);
   const size_t count = work.program.outputs.size();
-  uint32_t given = 0;
+  uint32_t given = 0, waiting = 0;
   for (size_t i = 0; i < count; ++i) {
     Destination& next = destinations[i];
     const bool reads_all = next.sources + 1 == 1u << work.inputs.size();
@@ -69,16 +90,26 @@ void execute(const Call& call, Builder& work, Destination* destinations) {
     if (next.summed_to && !Summation::pays(next, dtype_of(work, i))) next.summed_to.reset();
     if (!next.summed_to)
       next.open(call, dtype_of(work, i), sources.empty() ? c10::kCPU : call.device);
+    waiting |= uint32_t{next.has_elements()} << i;
   }
   ReadFirst read_first(call);
   for (size_t i = 0; i < count; ++i) {
-    if (!(given >> i & 1) || !destinations[i].has_elements()) continue;
-    for (Input& input : work.inputs) input = read_first(input, destinations[i].tensor);
+    if (!((given & waiting) >> i & 1)) continue;
+    for (size_t j = 0; j < work.inputs.size(); ++j) {
+      work.inputs[j] = read_first(work.inputs[j], destinations[i].tensor,
+                                  is_last_to_read(work, destinations, i, j));
+    }
   }
-  uint32_t done = 0;
-  for (size_t i = 0; i < count; ++i) {
-    if (!(done >> i & 1) && destinations[i].has_elements())
-      done |= run_pass(call, work, destinations, i);
+  const auto is_larger = [&](size_t a, size_t b) {
+    return c10::multiply_integers(destinations[a].shape) >
+           c10::multiply_integers(destinations[b].shape);
+  };
+  while (waiting != 0) {
+    size_t first = __builtin_ctz(waiting);
+    for (size_t i = first + 1; given != 0 && i < count; ++i) {
+      if (waiting >> i & 1 && is_larger(i, first)) first = i;
+    }
+    waiting &= ~run_pass(call, work, destinations, first);
   }
 }
 

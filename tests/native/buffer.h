@@ -39,6 +39,8 @@ struct Buffer {
     bytes.resize((rows - 1) * row_stride + (cols - 1) * col_stride + size_of(dtype));
   }
 
+  char* at(int64_t row, int64_t col) { return &bytes[row * row_stride + col * col_stride]; }
+
   // Ordinary values, and unless `bounded` also special ones and arbitrary bits.
   void randomize(uint64_t seed, bool bounded) {
     constexpr double kSpecial[] = {0, -0.0,     1,         -1,  2,     0.5,

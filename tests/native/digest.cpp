@@ -1,5 +1,6 @@
 // Runs every CPU kernel on fixed inputs and prints a digest of each result. It needs no torch, so
-// it runs under an emulator; instruction sets agree if they print the same lines.
+// it runs under an emulator; instruction sets agree if they print the same lines. It fails if a
+// program of several outputs differs from its steps run one by one.
 //
 // usage: digest [ATEN_CPU_CAPABILITY value]
 #include <cinttypes>
@@ -8,6 +9,7 @@
 #include "buffer.h"
 #include "cpu/program_job.h"
 #include "cpu/triangle_job.h"
+#include "several_outputs.h"
 
 namespace {
 
@@ -135,5 +137,12 @@ int main(int count, char** arguments) {
     digest_layouts(DType(dtype));
     digest_quantized(DType(dtype));
     digest_triangles(DType(dtype));
+  }
+  for (int seed = 0; seed < 1500; ++seed) {
+    testing::SeveralOutputs trial(seed, *kernels);
+    if (!trial.agrees_with_lone_steps()) {
+      std::fprintf(stderr, "the program of seed %d has a wrong output\n", seed);
+      return 1;
+    }
   }
 }
