@@ -2,34 +2,38 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "ir/small_vector.h"
 
 namespace elemwise::cpu {
 
 struct Chain {
-  static constexpr int kMaxLinks = 32;
+  static constexpr int kMaxInputs = 24, kMaxResults = 12, kMaxLinks = 48;
   // Values are numbered: the kernel's inputs from 0, and then the links.
-  static constexpr int kFirstLink = kMaxKernelInputs, kConstant = -1;
+  static constexpr int kFirstLink = kMaxInputs, kConstant = -1;
 
   struct Link {
     Op op;
     DType dtype;  // float32, a half to round to, or bool
     int8_t args[3];
     float constants[3];  // where an argument is kConstant
+    int8_t result = -1;  // which of the chain's it is, if any
     // A gate compares args[1] with constants[0] by `op`, and gives args[0] or constants[1].
     Gate gate = kNoGate;
+    // Unless this is kProductAlone, `op` adds or subtracts args[0] and args[1] * args[2].
+    ProductUse product = kProductAlone;
+
+    int arity() const { return product == kProductAlone ? info(op).arity : 3; }
   };
 
   const StageSet* stages;
-  int input_count, link_count;
-  bool prefetches[kMaxKernelInputs];
-  Link links[kMaxLinks];  // the last gives the result
+  int input_count = 0, result_count = 0;
+  uint32_t prefetched = 0;      // a bit for each input
+  SmallVector<Link, 16> links;  // the last is a result
+
+  explicit Chain(const StageSet& stages) : stages(&stages) {}
 };
 
-// Makes one link of each choice between a value and a constant that compares an input with a
-// constant, as most piecewise derivatives do.
-void merge_gates(Chain& chain);
-
-// The kernel for `args.immediate.chain`. Its inputs have dtypes that load as float32.
-bool run_chain(const KernelArgs& args);
+// Makes one link of two, where a stage does both.
+void merge_links(Chain& chain);
 
 }  // namespace elemwise::cpu

@@ -1,8 +1,11 @@
 // Calls kernels on shapes that they do not take by themselves.
 #pragma once
 
-#include "cpu/kernels.h"
+#include <algorithm>
+
+#include "cpu/lower.h"
 #include "cpu/scratch.h"
+#include "ir/loop.h"
 
 namespace elemwise::cpu {
 
@@ -10,11 +13,43 @@ inline CopyKernel copy_kernel(const KernelSet& kernels, DType dtype) {
   return kernels.copy[__builtin_ctz(size_of(dtype))];
 }
 
-// Copies a box of any rank, of elements of `dtype`. Strides are in bytes.
-void copy_box(CopyKernel copy, DType dtype, int rank, const int64_t* sizes, char* to,
-              const int64_t* to_strides, char* from, const int64_t* from_strides);
+inline ZipKernel zip_kernel(const KernelSet& kernels, DType dtype) {
+  return kernels.zip[__builtin_ctz(size_of(dtype))];
+}
 
-// Runs a kernel on rows of any length, in place too.
-bool invoke(Kernel kernel, int arity, KernelArgs& args, Scratch& scratch);
+// Copies a box of any rank, of elements of `dtype`. Strides are in bytes. `copy` is called as a
+// CopyKernel.
+template <class Copy>
+void copy_box(const Copy& copy, DType dtype, int rank, const int64_t* sizes, char* to,
+              const int64_t* to_strides, char* from, const int64_t* from_strides) {
+  if (rank == 1) return copy({to, 0, to_strides[0]}, {from, 0, from_strides[0]}, 1, sizes[0]);
+
+  // The kernel's rows: the dimension that makes it a transposition, or else the longest.
+  const int64_t size = size_of(dtype);
+  const int64_t* unit = std::find(from_strides + 1, from_strides + rank, size);
+  const bool transposes = from_strides[0] > size && unit != from_strides + rank &&
+                          sizes[unit - from_strides] * size >= 16;
+  const int64_t rows =
+      transposes ? unit - from_strides : std::max_element(sizes + 1, sizes + rank) - sizes;
+
+  int64_t index[kMaxRank];
+  std::fill_n(index, rank, 0);
+  for (int dim = 0; dim < rank;) {
+    copy({to, to_strides[rows], to_strides[0]}, {from, from_strides[rows], from_strides[0]},
+         sizes[rows], sizes[0]);
+    for (dim = 1; dim < rank; ++dim) {
+      if (dim == rows) continue;
+      const int64_t step = ++index[dim] < sizes[dim] ? 1 : 1 - sizes[dim];
+      to += step * to_strides[dim];
+      from += step * from_strides[dim];
+      if (step == 1) break;
+      index[dim] = 0;
+    }
+  }
+}
+
+// Runs a step's kernel on rows of any length, in place too. The result's view follows the inputs'.
+bool invoke(const Instruction& step, const View* views, int64_t rows, int64_t cols,
+            Scratch& scratch);
 
 }  // namespace elemwise::cpu

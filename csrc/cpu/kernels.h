@@ -21,10 +21,7 @@ struct View {
   bool repeated;  // each row is a single element, standing for all of its columns
 };
 
-struct Chain;
-
 union Immediate {
-  const Chain* chain;
   QuantRange range;
   const uint8_t* table;
 };
@@ -54,6 +51,9 @@ struct Matrix {
   int64_t row_stride, col_stride;
 };
 using CopyKernel = void (*)(Matrix to, Matrix from, int64_t rows, int64_t cols);
+// Copies two matrices, the second `second` bytes after `from`, to the even and odd elements of
+// rows. `to` describes the even ones.
+using ZipKernel = void (*)(Matrix to, Matrix from, int64_t second, int64_t rows, int64_t cols);
 
 // Row r is cut at byte first_cut + r * element_size, which may lie outside it. One side is copied
 // and the other is filled. `out` may be `in`.
@@ -77,6 +77,7 @@ struct KernelSet {
   Kernel dequantize;  // of one such operand
   Kernel lookup;
   CopyKernel copy[4];  // by log2 of the element size
+  ZipKernel zip[4];    // likewise
   CopyKernel sum;      // adds rows of float32 to rows of float64, or each to one float64
   void (*triangle)(const TriangleArgs&);
   const StageSet& (*stages)();

@@ -42,7 +42,12 @@ int Lowering::emit(NodeId root) {
   while (stack.size() != 0) {
     Pending& top = stack.end()[-1];
     if (top.ready == top.instruction.arity) {
-      append(top.id, top.instruction);
+      const Group* const group = group_of(top.id);
+      append(group ? group->results[0] : top.id, top.instruction);
+      for (int i = 1; group && i < group->result_count; ++i) {
+        append(group->results[i], Node::Kind::kStep, program_.nodes[group->results[i]].dtype);
+        lowered_.instructions.end()[-1].nth_result = i;
+      }
       stack.pop_back();
       continue;
     }
@@ -69,7 +74,7 @@ NodeId Lowering::constant(int64_t value, DType dtype) {
 void Lowering::select(NodeId id, Instruction& call) {
   const Node& node = program_.nodes[id];
   call.dtype = node.dtype;
-  if (ends_chain(id)) return select_chain(id, call);
+  if (const Group* group = group_of(id)) return select_chain(*group, call);
   if (node.op == Op::quantize_by) return select_quantized(id, call);
 
   const auto map = [&](const char* name, Op op, DType type) {
@@ -99,7 +104,7 @@ void Lowering::select_quantized(NodeId quantize, Instruction& call) {
   const auto [real, inverse_scale, zero_point] = step.args;
   const Node source = program_.nodes[real];
   const auto is_float32 = [&](NodeId id) { return program_.nodes[id].dtype == DType::kFloat32; };
-  const bool absorbs = source.is_step() && source.op != Op::cast && !ends_chain(real) &&
+  const bool absorbs = source.is_step() && source.op != Op::cast && !group_of(real) &&
                        kernels_.quantized[int(source.op)].run != nullptr &&
                        std::all_of(source.args, source.args + source.arity(), is_float32);
   const Op op = absorbs ? source.op : Op::cast;

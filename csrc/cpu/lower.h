@@ -22,7 +22,11 @@ struct Instruction {
   int cost = 0;  // of its arithmetic; conversions and quantized kernels count as none
   const char* kernel_name = nullptr;
   Immediate immediate{};
-  int args[kMaxKernelInputs];  // earlier instructions
+  // A chain runs in place of `kernel`. The instruction stands for its first result, and is followed
+  // by one with no kernel or arguments for each of the others.
+  const Chain* chain = nullptr;
+  int nth_result = 0;
+  int args[Chain::kMaxInputs];  // earlier instructions
 
   // Not an aggregate: clearing all of one takes a noticeable part of a small call.
   Instruction(Node::Kind kind = Node::Kind::kStep, DType dtype = {}, int operand = -1,
@@ -35,6 +39,7 @@ struct Instruction {
     op = of;
   }
   void add(int argument) { args[arity++] = argument; }
+  int result_count() const { return chain == nullptr ? 1 : chain->result_count; }
   bool is_step() const { return kind == Node::Kind::kStep; }
   bool is_output() const { return is_step() && operand >= 0; }
 };

@@ -5,24 +5,28 @@ namespace elemwise::cpu {
 namespace {
 
 void print_links(std::ostream& out, const Chain& chain) {
-  for (int i = 0; i < chain.link_count; ++i) {
-    const Chain::Link& link = chain.links[i];
-    out << (i == 0 ? "(" : ", ") << (link.gate == kNoGate ? "" : "gate ") << info(link.op).name;
+  for (const Chain::Link& link : chain.links) {
+    out << (&link == chain.links.begin() ? "(" : ", ") << (link.gate == kNoGate ? "" : "gate ")
+        << info(link.op).name << (link.product == kProductAlone ? "" : " product");
   }
   out << ")";
 }
 
-void print_instruction(std::ostream& out, const Instruction& value) {
+void print_instruction(std::ostream& out, const Instruction& value, int index) {
   out << name_of(value.dtype) << " = ";
   if (value.kind == Node::Kind::kConstant)
     out << Number::load(&value.element, value.dtype).to_string();
   if (value.kind == Node::Kind::kInput) out << "operand " << value.operand;
   if (!value.is_step()) return;
-  out << value.kernel_name;
-  if (value.kernel.run == run_chain) print_links(out, *value.immediate.chain);
-  if (value.op != Op::cast) out << "(" << info(value.op).name << ")";
-  out << " of";
-  for (int i = 0; i < value.arity; ++i) out << " v" << value.args[i];
+  if (value.nth_result != 0) {
+    out << "another result of v" << index - value.nth_result;
+  } else {
+    out << value.kernel_name;
+    if (value.chain != nullptr) print_links(out, *value.chain);
+    if (value.op != Op::cast) out << "(" << info(value.op).name << ")";
+    out << " of";
+    for (int i = 0; i < value.arity; ++i) out << " v" << value.args[i];
+  }
   if (value.is_output())
     out << (value.is_summed ? ", summed" : ",") << " into operand " << value.operand;
 }
@@ -33,9 +37,10 @@ void ProgramJob::print(std::ostream& out) const {
   out << "kernels for " << kernels_.name << "\n";
   for (size_t i = 0; i < lowered_.instructions.size(); ++i) {
     const Instruction& value = lowered_.instructions[i];
-    print_instruction(out << "  v" << i << ": ", value);
+    print_instruction(out << "  v" << i << ": ", value, i);
     const Placement place = schedule_ ? schedule_->placements[i] : Placement();
-    if (place.buffered && value.operand >= 0 && !value.is_summed) out << ", through a buffer";
+    if (place.buffered && value.operand >= 0) out << ", through a buffer";
+    if (place.partner >= 0) out << ", interleaved with v" << place.partner;
     out << (place.buffered && place.kept ? ", kept for later tiles\n" : "\n");
   }
   if (!schedule_) return void(out << "no tiles\n");

@@ -61,11 +61,12 @@ constexpr int64_t kDenseTask = 1024;
 // Whether one call of one kernel does a thread's share. Tiles would add up to a tenth.
 bool needs_no_tiles(const Lowered& lowered, const Loop& loop) {
   if (loop.rank != 1) return false;
+  const Instruction& last = lowered.instructions.end()[-1];
   const auto is_in_place = [&](const Instruction& instruction) {
     if (instruction.operand < 0) return !instruction.is_step();
     const int64_t stride = loop.operands[instruction.operand].strides[0];
     if (instruction.is_step()) {
-      return &instruction + 1 == lowered.instructions.end() && !instruction.is_summed &&
+      return &instruction >= &last - last.nth_result && !instruction.is_summed &&
              stride == size_of(instruction.dtype);
     }
     return stride == 0 || stride == size_of(instruction.dtype);
@@ -82,14 +83,16 @@ bool run_dense(const Lowered& lowered, const Loop& loop, int64_t begin, int64_t 
     const Strided& operand = loop.operands[value.operand];
     return {operand.data + begin * operand.strides[0], 0, value.dtype, operand.strides[0] == 0};
   };
-  const Instruction& step = lowered.instructions.end()[-1];
-  KernelArgs args;
-  args.rows = 1;
-  args.cols = std::min(end, loop.sizes[0]) - begin;
-  args.immediate = step.immediate;
-  args.out = view_of(step);
-  for (int i = 0; i < step.arity; ++i) args.in[i] = view_of(lowered.instructions[step.args[i]]);
-  return invoke(step.kernel, step.arity, args, Scratch::of_this_thread());
+  const Instruction& last = lowered.instructions.end()[-1];
+  const Instruction* const step = &last - last.nth_result;
+  View views[kMaxChainViews], *next = views;
+  for (int i = 0; i < step->arity; ++i) *next++ = view_of(lowered.instructions[step->args[i]]);
+  for (const Instruction* result = step; result <= &last; ++result) *next++ = view_of(*result);
+  const int64_t cols = std::min(end, loop.sizes[0]) - begin;
+  Scratch& scratch = Scratch::of_this_thread();
+  if (step->chain == nullptr) return invoke(*step, views, 1, cols, scratch);
+  LinkedChain(*step->chain, views, scratch).run(views, 1, cols);
+  return true;
 }
 
 }  // namespace

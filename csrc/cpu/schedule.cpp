@@ -38,10 +38,7 @@ class Scheduler {
     for (size_t i = 0; i < instructions_.size(); ++i) classify(i);
     for (size_t i = 0; i < instructions_.size(); ++i) {
       Placement& place = places_[i];
-      if (instructions_[i].is_output()) {
-        place.buffered |= overwrites_needed_input(i);
-        place.last_use = instructions_.size();  // its buffer is emptied when the tile ends
-      }
+      if (instructions_[i].is_output()) place.buffered |= overwrites_needed_input(i);
       if (!place.buffered) continue;
       if (place.varies_by_col && (place.varies_by_row || tiling_.row_dim < 0)) {
         capacity = buffer_elements * (tiling_.transposed ? kTransposedScale : 1);
@@ -52,10 +49,17 @@ class Scheduler {
     }
     if (computes_rows) max_cols *= kComputedRowScale;
     tiling_.fit(loop_, capacity, max_cols, max_rows);
+    for (size_t i = 0; i < instructions_.size(); ++i) {
+      if (!instructions_[i].is_output() || !places_[i].buffered) continue;
+      instructions_[i].is_summed ? try_summing_in_chain(i) : find_partner(i);
+      places_[i].last_use = instructions_.size();  // its buffer is emptied when the tile ends
+    }
     return assign_buffers();
   }
 
  private:
+  int writer_of(int index) const { return index - instructions_[index].nth_result; }
+
   void classify(size_t index) {
     const Instruction& instruction = instructions_[index];
     Placement& place = places_[index] = {};
@@ -69,6 +73,11 @@ class Scheduler {
       place.varies_by_row = place.row_stride != 0;
       place.varies_by_col = !tiling_.has_column_step(loop_, operand, 0);
       place.buffered = place.varies_by_col && !tiling_.has_column_step(loop_, operand, size);
+    } else if (instruction.nth_result != 0) {
+      const Placement& first = places_[writer_of(index)];
+      place.buffered = true;
+      place.varies_by_col = first.varies_by_col;
+      place.varies_by_row = first.varies_by_row;
     } else if (instruction.is_step()) {
       place.buffered = true;
       bool spread_out = false;
@@ -91,11 +100,42 @@ class Scheduler {
     const char* const data = loop_.operands[instructions_[output].operand].data;
     for (size_t i = 0; i < instructions_.size(); ++i) {
       const Instruction& input = instructions_[i];
-      if (input.kind == Node::Kind::kInput && places_[i].last_use > output &&
+      if (input.kind == Node::Kind::kInput && places_[i].last_use > writer_of(output) &&
           loop_.operands[input.operand].data == data)
         return true;
     }
     return false;
+  }
+
+  // A chain adds to a row of sums by itself, if no tile has a ragged row and nothing reads the
+  // terms.
+  void try_summing_in_chain(int output) {
+    const Chain* const chain = instructions_[writer_of(output)].chain;
+    const Strided& sums = loop_.operands[instructions_[output].operand];
+    Placement& place = places_[output];
+    if (chain == nullptr || place.last_use != 0 ||
+        !tiling_.has_column_step(loop_, sums, sizeof(double)))
+      return;
+    for (int64_t extent : {tiling_.col_extent, loop_.sizes[tiling_.col_dims - 1]}) {
+      if (tiling_.whole_cols(loop_) * extent % chain->stages->half != 0) return;
+    }
+    place.buffered = false;
+    place.row_stride = tiling_.row_dim < 0 ? 0 : sums.strides[tiling_.row_dim];
+  }
+
+  void find_partner(int output) {
+    const Strided& even = loop_.operands[instructions_[output].operand];
+    const int size = size_of(instructions_[output].dtype);
+    for (size_t i = 0; even.strides[0] == 2 * size && i < instructions_.size(); ++i) {
+      const Instruction& other = instructions_[i];
+      if (!other.is_output() || other.is_summed || size_of(other.dtype) != size) continue;
+      const Strided& odd = loop_.operands[other.operand];
+      if (odd.data != even.data + size ||
+          !std::equal(even.strides, even.strides + loop_.rank, odd.strides))
+        continue;
+      places_[output].partner = i;
+      places_[i].partner = Placement::kZipped;
+    }
   }
 
   struct Buffer {
@@ -118,7 +158,9 @@ class Scheduler {
           round_up(row_bytes * (place.varies_by_row ? tiling_.row_extent : 1), 64);
       place.row_stride = place.varies_by_row ? row_bytes : 0;
 
-      const auto is_free = [&](const Buffer& b) { return b.free_after < i && b.bytes >= bytes; };
+      const auto is_free = [&](const Buffer& b) {
+        return b.free_after < writer_of(i) && b.bytes >= bytes;
+      };
       const auto reused =
           place.kept ? shared.end() : std::find_if(shared.begin(), shared.end(), is_free);
       if (reused != shared.end()) {

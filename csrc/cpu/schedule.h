@@ -16,6 +16,10 @@ struct Placement {
   int64_t buffer = 0;      // offset into the scratch memory
   int64_t row_stride = 0;  // in bytes
   int last_use = 0;
+  // Two outputs whose elements alternate are stored together. The first has the other's instruction
+  // here, and the second has kZipped.
+  static constexpr int kAlone = -1, kZipped = -2;
+  int partner = kAlone;
 };
 
 struct Schedule {

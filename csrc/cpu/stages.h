@@ -12,6 +12,7 @@ using StageFunction = void (*)();
 struct StageOperand {
   char* data;
   int64_t row_stride, col_stride;  // in bytes
+  int64_t second;  // from the first half of a block to the second, which need not follow it
 
   char* at(int64_t row, int64_t col) const { return data + row * row_stride + col * col_stride; }
 };
@@ -19,6 +20,9 @@ struct StageOperand {
 struct Stage {
   StageFunction function;
   StageOperand operands[2];
+
+  // Leaves the operands alone: clearing them takes a noticeable part of a small call.
+  Stage(StageFunction function = nullptr) : function(function) {}
 };
 
 // Only these have stages. The others are slow enough for a pass of their own not to matter.
@@ -36,10 +40,13 @@ constexpr int form_count(Op op) { return reads_halves(op) ? 4 : 1 << (info(op).a
 // The outcome of its comparison on which a gate keeps the accumulator; see Chain::Link.
 enum Gate : int8_t { kNoGate = -1, kKeepsIfFalse, kKeepsIfTrue };
 
+// What a stage does with a product of two operands in memory, which it rounds first.
+enum ProductUse : int8_t { kProductAlone, kPlusProduct, kMinusProduct, kProductMinus };
+
 struct StageSet {
-  int block;
-  // Runs stages that end with `finish` on each block. `cols` is at least `block`. `streams` are the
-  // operands to prefetch, up to one with no data.
+  int half;  // the elements in half a block
+  // Runs stages on each block. `cols` is at least a block. `streams` are the operands to prefetch,
+  // up to one with no data.
   void (*run)(const Stage* stages, const StageOperand* streams, int64_t rows, int64_t cols);
 
   // [op][which argument is the accumulator][form]. A predicate gives 0 or 1.
@@ -48,7 +55,9 @@ struct StageSet {
   StageFunction load[kDTypeCount][2];  // [dtype][whether it is a single value]
   StageFunction round[kDTypeCount];    // to a half's precision
   StageFunction spill;                 // stores a copy as float32
-  StageFunction finish[kDTypeCount];   // stores as float32, a half or bool
+  StageFunction product[4][4][4];      // [ProductUse][form][form, no less than the first]
+  // [dtype][whether it is the last stage]. It stores float32, a half or bool, and adds to float64.
+  StageFunction store[kDTypeCount][2];
 };
 
 }  // namespace elemwise::cpu

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <forward_list>
+#include <utility>
 
 #include "cpu/invoke.h"
+#include "cpu/linked_chain.h"
 #include "cpu/schedule.h"
 
 namespace elemwise::cpu {
@@ -34,7 +37,9 @@ class TileWalker {
       const Placement& place = places_[i];
       char* const data = place.buffered ? scratch_.tiles + place.buffer
                                         : reinterpret_cast<char*>(&values_[i].element);
-      values_[i].view = {data, place.row_stride, instructions_[i].dtype, !place.varies_by_col};
+      const bool is_sums = instructions_[i].is_summed && !place.buffered;
+      values_[i].view = {data, place.row_stride, is_sums ? DType::kFloat64 : instructions_[i].dtype,
+                         !place.varies_by_col};
       values_[i].element = instructions_[i].element;
     }
   }
@@ -46,30 +51,34 @@ class TileWalker {
     cols_ = cols;
     rows_ = rows;
 
+    for (size_t i = 0; i < values_.size(); ++i) {
+      Value& value = values_[i];
+      value.changed = grown || !places_[i].kept;
+      if (instructions_[i].operand < 0) continue;
+      char* const in_tensor = locate(loop_.operands[instructions_[i].operand]);
+      value.changed |= in_tensor != value.in_tensor;
+      value.in_tensor = in_tensor;
+      if (!places_[i].buffered) value.view.data = in_tensor;
+    }
     bool ok = true;
     for (size_t i = 0; i < values_.size(); ++i) {
       const Instruction& instruction = instructions_[i];
-      const Placement& place = places_[i];
       Value& value = values_[i];
-      value.changed = grown || !place.kept;
-      if (instruction.operand >= 0) {
-        char* const in_tensor = locate(loop_.operands[instruction.operand]);
-        value.changed |= in_tensor != value.in_tensor;
-        value.in_tensor = in_tensor;
-        if (!place.buffered) value.view.data = in_tensor;
+      value.changed |= values_[i - instruction.nth_result].changed;
+      for (int arg = 0; arg < instruction.arity && !value.changed; ++arg)
+        value.changed = values_[instruction.args[arg]].changed;
+      if (!value.changed || instruction.nth_result != 0) continue;
+      if (instruction.is_step()) {
+        ok &= compute(i);
+      } else if (places_[i].buffered) {
+        transfer(i);
       }
-      for (int arg = 0; arg < instruction.arity; ++arg) {
-        value.changed |= values_[instruction.args[arg]].changed;
-      }
-      if (!value.changed) continue;
-      if (instruction.is_step()) ok &= compute(instruction, place, value);
-      if (instruction.kind == Node::Kind::kInput && place.buffered)
-        transfer(instruction, place, value);
     }
     // Last, since an output may replace an input.
     for (size_t i = 0; i < values_.size(); ++i) {
-      if (places_[i].buffered && instructions_[i].is_output())
-        transfer(instructions_[i], places_[i], values_[i]);
+      const Placement& place = places_[i];
+      if (place.buffered && instructions_[i].is_output() && place.partner != Placement::kZipped)
+        transfer(i);
     }
     return ok;
   }
@@ -86,9 +95,10 @@ class TileWalker {
  private:
   struct Value {
     View view;
-    uint64_t element;  // of a constant
-    char* in_tensor;   // the operand's first element in this tile
-    bool changed;      // since the previous tile
+    uint64_t element;     // of a constant
+    char* in_tensor;      // the operand's first element in this tile
+    LinkedChain* linked;  // once its chain has run
+    bool changed;         // since the previous tile
   };
 
   int64_t remaining(int dim) const {
@@ -103,25 +113,32 @@ class TileWalker {
     return data;
   }
 
-  bool compute(const Instruction& step, const Placement& place, const Value& value) {
-    KernelArgs args;
-    args.rows = place.varies_by_row ? rows_ : 1;
-    args.cols = cols_;
-    args.immediate = step.immediate;
-    args.out = value.view;
-    for (int i = 0; i < step.arity; ++i) args.in[i] = values_[step.args[i]].view;
+  bool compute(size_t index) {
+    const Instruction& step = instructions_[index];
+    const Placement& place = places_[index];
+    View views[kMaxChainViews];
+    const int count = step.arity + step.result_count();
+    for (int i = 0; i < count; ++i)
+      views[i] = values_[i < step.arity ? step.args[i] : index + i - step.arity].view;
+    int64_t rows = place.varies_by_row ? rows_ : 1, cols = cols_;
     if (!place.varies_by_col) {
       // One value per row: the kernel runs down the rows instead.
-      args.cols = args.rows;
-      args.rows = 1;
-      args.out.repeated = false;
-      for (int i = 0; i < step.arity; ++i) args.in[i].repeated = args.in[i].row_stride == 0;
+      cols = std::exchange(rows, 1);
+      for (int i = 0; i < count; ++i)
+        views[i].repeated = i < step.arity && views[i].row_stride == 0;
     }
-    return invoke(step.kernel, step.arity, args, scratch_);
+    if (step.chain == nullptr) return invoke(step, views, rows, cols, scratch_);
+    LinkedChain*& linked = values_[index].linked;
+    if (linked == nullptr) linked = &linked_.emplace_front(*step.chain, views, scratch_);
+    linked->run(views, rows, cols);
+    return true;
   }
 
   // Gathers an input into its buffer, or scatters an output from it.
-  void transfer(const Instruction& instruction, const Placement& place, const Value& value) {
+  void transfer(size_t index) {
+    const Instruction& instruction = instructions_[index];
+    const Placement& place = places_[index];
+    const Value& value = values_[index];
     const Strided& operand = loop_.operands[instruction.operand];
     int64_t sizes[kMaxRank], in_tensor[kMaxRank], in_buffer[kMaxRank];
     int rank = 0;
@@ -139,7 +156,13 @@ class TileWalker {
     char* const buffer = value.view.data;
     const CopyKernel copy =
         instruction.is_summed ? kernels_.sum : copy_kernel(kernels_, instruction.dtype);
-    if (instruction.is_output()) {
+    if (place.partner >= 0) {
+      const int64_t second = values_[place.partner].view.data - buffer;
+      const auto zip = [&](Matrix to, Matrix from, int64_t rows, int64_t cols) {
+        zip_kernel(kernels_, instruction.dtype)(to, from, second, rows, cols);
+      };
+      copy_box(zip, instruction.dtype, rank, sizes, value.in_tensor, in_tensor, buffer, in_buffer);
+    } else if (instruction.is_output()) {
       copy_box(copy, instruction.dtype, rank, sizes, value.in_tensor, in_tensor, buffer, in_buffer);
     } else {
       copy_box(copy, instruction.dtype, rank, sizes, buffer, in_buffer, value.in_tensor, in_tensor);
@@ -155,6 +178,7 @@ class TileWalker {
   Scratch& scratch_;
   const int64_t whole_cols_;
   SmallVector<Value> values_;
+  std::forward_list<LinkedChain> linked_;
   int64_t extents_[kMaxRank], origin_[kMaxRank];
   int64_t rows_ = 0, cols_ = 0;
 };

@@ -1,8 +1,8 @@
-// Strided copies, which bring operands into tile buffers and results out of them. They touch no
-// byte outside the elements.
+// Strided copies, which bring operands into tile buffers and results out of them. They write no
+// byte outside the elements, and read none outside their rows.
 #pragma once
 
-#include "cpu/kernels/block.h"
+#include "cpu/kernels/write.h"
 
 namespace elemwise::ELEMWISE_TARGET {
 
@@ -168,6 +168,50 @@ void gather_rows(Matrix to, Matrix from, int64_t rows, int64_t cols,
   }
 }
 
+// Within each 16-byte segment, the even lanes of one vector and then the odd lanes of another.
+template <class T>
+struct EvenThenOdd {
+  static constexpr int kSegment = 16 / sizeof(T);
+  static constexpr T source(size_t lane) {
+    const size_t twice = lane % kSegment * 2, start = lane - lane % kSegment;
+    return start + (twice < kSegment ? twice : kLanes<Vec<T>> + twice - kSegment + 1);
+  }
+};
+
+// The first half of every segment, and then the second.
+struct HalvesApart {
+  static constexpr uint64_t source(size_t lane) {
+    return 2 * lane % kLanes<F64> + 2 * lane / kLanes<F64>;
+  }
+};
+
+// The second load starts an element early, so that it ends with the last one that is wanted.
+template <class T>
+ELEMWISE_INLINE Vec<T> load_every_second(const char* from) {
+  const char* const later = from + kVectorBytes - kSize<T>;
+  if constexpr (sizeof(T) <= 2) {
+    using Pairs = std::conditional_t<sizeof(T) == 1, I16, I32>;
+    constexpr int kBits = 8 * sizeof(T);
+    const Pairs raised = Pairs(load<Unsigned<Pairs>>(from) << kBits);
+    return Vec<T>(narrow<std::make_signed_t<T>>(raised >> kBits, load<Pairs>(later) >> kBits));
+  } else {
+    const auto mixed =
+        Vec<uint64_t>(shuffle<EvenThenOdd<T>>(load<Vec<T>>(from), load<Vec<T>>(later)));
+    return Vec<T>(shuffle<HalvesApart>(mixed, mixed));
+  }
+}
+
+template <class T>
+void gather_every_second(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  for (int64_t row = 0; row < rows; ++row) {
+    char* const out = to.data + row * to.row_stride;
+    const char* const in = from.data + row * from.row_stride;
+    for_each_block(cols, kLanes<Vec<T>>, [&](int64_t col) ELEMWISE_LAMBDA {
+      store(out + col * kSize<T>, load_every_second<T>(in + 2 * col * kSize<T>));
+    });
+  }
+}
+
 // T is an unsigned integer of the element's size.
 template <class T>
 void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
@@ -186,7 +230,8 @@ void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
   if (to.col_stride != kSize<T>) return copy_elements<T, 0, 0>(to, from, rows, cols);
   switch (from.col_stride / kSize<T>) {
     case 2:
-      return copy_elements<T, 1, 2>(to, from, rows, cols);
+      if (cols < kLanes<Vec<T>>) return copy_elements<T, 0, 0>(to, from, rows, cols);
+      return gather_every_second<T>(to, from, rows, cols);
     case 3:
       return copy_elements<T, 1, 3>(to, from, rows, cols);
     case 4:
@@ -194,6 +239,35 @@ void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
     default:
       if (cols * kSize<T> < 16) return copy_elements<T, 0, 0>(to, from, rows, cols);
       return gather_rows<T>(to, from, rows, cols, std::make_index_sequence<16 / sizeof(T)>());
+  }
+}
+
+template <class T, int kHalf>
+struct Alternate {
+  static constexpr T source(size_t lane) {
+    return (kHalf * kLanes<Vec<T>> + lane) / 2 + lane % 2 * kLanes<Vec<T>>;
+  }
+};
+
+template <class T>
+void zip_kernel(Matrix to, Matrix from, int64_t second, int64_t rows, int64_t cols) {
+  using V = Vec<T>;
+  if (cols < kLanes<V>) {
+    copy_kernel<T>(to, from, rows, cols);
+    to.data += kSize<T>;
+    from.data += second;
+    return copy_kernel<T>(to, from, rows, cols);
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    char* const out = to.data + row * to.row_stride;
+    const char* const in = from.data + row * from.row_stride;
+    for_each_block(cols, kLanes<V>, [&](int64_t col) ELEMWISE_LAMBDA {
+      const V even = load<V>(in + col * kSize<T>), odd = load<V>(in + second + col * kSize<T>);
+      char* const at = out + 2 * col * kSize<T>;
+      prefetch_output<2 * kVectorBytes>(at);
+      store_in_order(at, U8(shuffle<Alternate<T, 0>>(even, odd)));
+      store_in_order(at + kVectorBytes, U8(shuffle<Alternate<T, 1>>(even, odd)));
+    });
   }
 }
 

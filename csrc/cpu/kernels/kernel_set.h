@@ -68,6 +68,10 @@ constexpr cpu::KernelSet make_kernel_set(const char* name,
   set.copy[1] = copy_kernel<uint16_t>;
   set.copy[2] = copy_kernel<uint32_t>;
   set.copy[3] = copy_kernel<uint64_t>;
+  set.zip[0] = zip_kernel<uint8_t>;
+  set.zip[1] = zip_kernel<uint16_t>;
+  set.zip[2] = zip_kernel<uint32_t>;
+  set.zip[3] = zip_kernel<uint64_t>;
   set.sum = sum_kernel;
   set.triangle = triangle_kernel;
   set.stages = stage_set;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/map.h"
+#include "cpu/kernels/sum.h"
 
 namespace elemwise::ELEMWISE_TARGET {
 
@@ -17,7 +18,31 @@ struct Stages;
 template <size_t... kPart>
 struct Stages<std::index_sequence<kPart...>> {
   static constexpr int kCount = sizeof...(kPart), kBlock = kCount * kLanes<F32>;
-  static constexpr int kPerBlock = Block<F32>::kRegisters;
+  static constexpr int kPerHalf = kCount / 2, kHalf = kBlock / 2;
+
+  // Where the two halves of a block lie in an operand.
+  struct Halves {
+    char* at[2];
+
+    ELEMWISE_INLINE Halves(const cpu::StageOperand& operand, int64_t row, int64_t col)
+        : at{operand.at(row, col), at[0] + operand.second} {}
+
+    template <DType kDType>
+    ELEMWISE_INLINE F32 load(int part) const {
+      return load_as_float32<kDType>(at[part / kPerHalf], part % kPerHalf);
+    }
+
+    template <int kForm>
+    ELEMWISE_INLINE F32 read(int part) const {
+      if constexpr (kForm == cpu::kSingle) {
+        return splat<F32>(ELEMWISE_TARGET::load<float>(at[part / kPerHalf]));
+      } else {
+        return load<kForm == cpu::kFloat16s    ? DType::kFloat16
+                    : kForm == cpu::kBFloat16s ? DType::kBFloat16
+                                               : DType::kFloat32>(part);
+      }
+    }
+  };
 
 #define ELEMWISE_STAGE const Stage *stage, int64_t row, int64_t col, Accumulated<kPart>... value
   using Function = void (*)(ELEMWISE_STAGE);
@@ -31,8 +56,10 @@ struct Stages<std::index_sequence<kPart...>> {
     constexpr uintptr_t kDistance = 1024;
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(stream.at(row, col)) + kDistance;
     ELEMWISE_UNROLL
-    for (int line = 0; line < kBlock / 16; ++line) {
-      __builtin_prefetch(reinterpret_cast<char*>(ahead + line * 16 * stream.col_stride));
+    for (int line = 0; line < kHalf / 16; ++line) {
+      const uintptr_t at = ahead + line * 16 * stream.col_stride;
+      __builtin_prefetch(reinterpret_cast<char*>(at));
+      __builtin_prefetch(reinterpret_cast<char*>(at + stream.second));
     }
   }
 
@@ -50,46 +77,52 @@ struct Stages<std::index_sequence<kPart...>> {
 
   // An argument of a stage: the accumulator, or what `kForm` says of an operand in memory.
   template <int kArity, int kHeld, int kForm, int kArg>
-  struct Argument {
-    static constexpr int kOther = kArg - (kArg > kHeld);
-    static constexpr int kOwnForm = kArity == 3 ? kForm >> kOther & 1 : kForm;
-    static constexpr DType kDType = kOwnForm == cpu::kFloat16s    ? DType::kFloat16
-                                    : kOwnForm == cpu::kBFloat16s ? DType::kBFloat16
-                                                                  : DType::kFloat32;
-    static ELEMWISE_INLINE F32 of(const char* const* others, F32 held, int part) {
-      if constexpr (kArg == kHeld) {
-        return held;
-      } else if constexpr (kOwnForm == cpu::kSingle) {
-        return splat<F32>(ELEMWISE_TARGET::load<float>(others[kOther]));
-      } else {
-        return load_as_float32<kDType>(others[kOther], part);
-      }
+  static ELEMWISE_INLINE F32 argument(const Halves* others, F32 held, int part) {
+    if constexpr (kArg == kHeld) {
+      return held;
+    } else {
+      constexpr int kOther = kArg - (kArg > kHeld);
+      return others[kOther].template read<(kArity == 3 ? kForm >> kOther & 1 : kForm)>(part);
     }
-  };
+  }
 
   template <class Formula, int kHeld, int kForm, int... kArg>
-  static ELEMWISE_INLINE F32 result(const char* const* others, F32 held, int part,
+  static ELEMWISE_INLINE F32 result(const Halves* others, F32 held, int part,
                                     std::integer_sequence<int, kArg...>) {
     return as_float(
-        Formula::apply(Argument<sizeof...(kArg), kHeld, kForm, kArg>::of(others, held, part)...));
+        Formula::apply(argument<sizeof...(kArg), kHeld, kForm, kArg>(others, held, part)...));
   }
 
   template <Op kOp, class Formula, int kHeld, int kForm>
   static void apply(ELEMWISE_STAGE) {
     constexpr int kArity = info(kOp).arity;
     constexpr std::make_integer_sequence<int, kArity> kArgs;
-    const char* const others[] = {kArity > 1 ? stage->operands[0].at(row, col) : nullptr,
-                                  kArity > 2 ? stage->operands[1].at(row, col) : nullptr};
+    constexpr cpu::StageOperand kAbsent{};
+    const Halves others[] = {{kArity > 1 ? stage->operands[0] : kAbsent, row, col},
+                             {kArity > 2 ? stage->operands[1] : kAbsent, row, col}};
     next(stage, row, col, result<Formula, kHeld, kForm>(others, value, kPart, kArgs)...);
+  }
+
+  template <int kUse, int kFirstForm, int kSecondForm>
+  static void product(ELEMWISE_STAGE) {
+    const Halves a(stage->operands[0], row, col), b(stage->operands[1], row, col);
+    const auto used = [&](F32 held, int part) ELEMWISE_LAMBDA {
+      const F32 term = a.template read<kFirstForm>(part) * b.template read<kSecondForm>(part);
+      return kUse == cpu::kPlusProduct    ? held + term
+             : kUse == cpu::kMinusProduct ? held - term
+             : kUse == cpu::kProductMinus ? term - held
+                                          : term;
+    };
+    next(stage, row, col, used(value, kPart)...);
   }
 
   template <class Comparison, cpu::Gate kGate>
   static void gate(ELEMWISE_STAGE) {
-    const char* const compared = stage->operands[0].at(row, col);
+    const Halves compared(stage->operands[0], row, col);
     const auto* const constants = reinterpret_cast<const float*>(stage->operands[1].data);
     const F32 bound = splat<F32>(constants[0]), other = splat<F32>(constants[1]);
     const auto gated = [&](F32 held, int part) ELEMWISE_LAMBDA {
-      const auto holds = Comparison::apply(load_as_float32<DType::kFloat32>(compared, part), bound);
+      const auto holds = Comparison::apply(compared.template load<DType::kFloat32>(part), bound);
       return kGate == cpu::kKeepsIfTrue ? (holds ? held : other) : (holds ? other : held);
     };
     next(stage, row, col, gated(value, kPart)...);
@@ -97,13 +130,14 @@ struct Stages<std::index_sequence<kPart...>> {
 
   template <DType kDType, bool kSingle>
   static void load(const Stage* stage, int64_t row, int64_t col, Accumulated<kPart>...) {
-    const char* const from = stage->operands[0].at(row, col);
-    if constexpr (kSingle) {
-      const F32 single = splat<F32>(kDType == DType::kFloat32 ? ELEMWISE_TARGET::load<float>(from)
-                                                              : load_one(from, kDType));
-      next(stage, row, col, Accumulated<kPart>(single)...);
+    const Halves from(stage->operands[0], row, col);
+    if constexpr (!kSingle) {
+      next(stage, row, col, from.template load<kDType>(kPart)...);
+    } else if constexpr (kDType == DType::kFloat32) {
+      next(stage, row, col, from.template read<cpu::kSingle>(kPart)...);
     } else {
-      next(stage, row, col, load_as_float32<kDType>(from, kPart)...);
+      const float singles[] = {load_one(from.at[0], kDType), load_one(from.at[1], kDType)};
+      next(stage, row, col, splat<F32>(singles[kPart / kPerHalf])...);
     }
   }
 
@@ -120,25 +154,43 @@ struct Stages<std::index_sequence<kPart...>> {
 
   static void spill(ELEMWISE_STAGE) {
     char* const to = stage->operands[0].data;
-    (store(to + kPart * sizeof(F32), value), ...);
+    (ELEMWISE_TARGET::store(to + kPart * sizeof(F32), value), ...);
     next(stage, row, col, value...);
   }
 
   template <DType kDType>
-  static void finish(ELEMWISE_STAGE) {
-    const F32 parts[] = {value...};
-    char* const to = stage->operands[0].at(row, col);
-    ELEMWISE_UNROLL
-    for (int first = 0; first < kCount; first += kPerBlock) {
-      const int64_t start = first * kLanes<F32>;
-      if constexpr (kDType == DType::kBool) {
-        const auto mask = [&](int i) ELEMWISE_LAMBDA { return parts[first + i] != 0; };
-        store_masks(to + start, Block<decltype(mask(0))>::of(mask));
-      } else {
-        const auto part = [&](int i) ELEMWISE_LAMBDA { return parts[first + i]; };
-        store_values<float, Form<Repeats::kNone, kDType>>(to, kDType, start, Block<F32>::of(part));
+  static ELEMWISE_INLINE void store_half(char* to, const F32* parts) {
+    if constexpr (kDType != DType::kFloat64) prefetch_output<kHalf * size_of(kDType)>(to);
+    if constexpr (kDType == DType::kBool) {
+      const auto pair = [&](int i) ELEMWISE_LAMBDA {
+        return narrow<int16_t>(I32(parts[i] != 0), I32(parts[i + 1] != 0));
+      };
+      const I8 bools = narrow<int8_t>(pair(0), pair(kPerHalf - 2)) & 1;
+      memcpy(to, &bools, kHalf);
+    } else {
+      ELEMWISE_UNROLL
+      for (int i = 0; i < kPerHalf; ++i) {
+        char* const at = to + i * kLanes<F32> * size_of(kDType);
+        if constexpr (kDType == DType::kFloat64) {
+          add_to_sums(at, parts[i]);
+        } else if constexpr (kDType == DType::kFloat32) {
+          store_in_order(at, U8(parts[i]));
+        } else if constexpr (kDType == DType::kFloat16) {
+          store_float16(at, parts[i]);
+        } else if (i % 2 == 0) {
+          store_in_order(at, U8(to_bfloat16(parts[i], parts[i + 1])));
+        }
       }
     }
+  }
+
+  template <DType kDType, bool kIsLast>
+  static void store(ELEMWISE_STAGE) {
+    const F32 parts[] = {value...};
+    const Halves to(stage->operands[0], row, col);
+    store_half<kDType>(to.at[0], parts);
+    store_half<kDType>(to.at[1], parts + kPerHalf);
+    if constexpr (!kIsLast) next(stage, row, col, value...);
   }
 #undef ELEMWISE_STAGE
 
@@ -172,19 +224,37 @@ void add_apply_stages(cpu::StageSet& set, std::index_sequence<kForm...>) {
   }
 }
 
+template <size_t kIndex>
+void add_product_stage(cpu::StageSet& set) {
+  constexpr int kUse = kIndex / 16, kFirst = kIndex / 4 % 4, kSecond = kIndex % 4;
+  if constexpr (kFirst <= kSecond)
+    set.product[kUse][kFirst][kSecond] = erased(ChainStages::product<kUse, kFirst, kSecond>);
+}
+
+template <size_t... kIndex>
+void add_product_stages(cpu::StageSet& set, std::index_sequence<kIndex...>) {
+  (add_product_stage<kIndex>(set), ...);
+}
+
+template <DType kDType>
+void add_store_stages(cpu::StageSet& set) {
+  set.store[int(kDType)][0] = erased(ChainStages::store<kDType, false>);
+  set.store[int(kDType)][1] = erased(ChainStages::store<kDType, true>);
+}
+
 template <DType kDType>
 void add_dtype_stages(cpu::StageSet& set) {
   set.load[int(kDType)][0] = erased(ChainStages::load<kDType, false>);
   set.load[int(kDType)][1] = erased(ChainStages::load<kDType, true>);
   if constexpr (is_half(kDType)) set.round[int(kDType)] = erased(ChainStages::round<kDType>);
-  if constexpr (!is_integer(kDType)) set.finish[int(kDType)] = erased(ChainStages::finish<kDType>);
+  if constexpr (!is_integer(kDType)) add_store_stages<kDType>(set);
 }
 
 // Casts of functions are not constant expressions, so this is filled when it is first needed.
 inline const cpu::StageSet& stage_set() {
   static const cpu::StageSet stages = [] {
     cpu::StageSet set{};
-    set.block = ChainStages::kBlock;
+    set.half = ChainStages::kHalf;
     set.run = ChainStages::run;
     set.spill = erased(ChainStages::spill);
 #define X(op, arity, ...)                     \
@@ -199,6 +269,8 @@ inline const cpu::StageSet& stage_set() {
     add_dtype_stages<DType::kFloat16>(set);
     add_dtype_stages<DType::kBFloat16>(set);
     add_dtype_stages<DType::kFloat32>(set);
+    add_store_stages<DType::kFloat64>(set);
+    add_product_stages(set, std::make_index_sequence<4 * 4 * 4>());
     return set;
   }();
   return stages;

@@ -6,6 +6,14 @@
 
 namespace elemwise::ELEMWISE_TARGET {
 
+ELEMWISE_INLINE void add_to_sums(char* sums, F32 terms) {
+  using Wide = Vec<double, 2 * kVectorBytes>;
+  const Wide wide = __builtin_convertvector(terms, Wide);
+  ELEMWISE_UNROLL
+  for (int at = 0; at < 2 * kVectorBytes; at += kVectorBytes)
+    store(sums + at, load<F64>(sums + at) + load<F64>(reinterpret_cast<const char*>(&wide) + at));
+}
+
 template <int kRows>
 ELEMWISE_INLINE void add_rows(double* __restrict sums, const char* rows, int64_t row_stride,
                               int64_t cols) {

@@ -17,16 +17,17 @@ ELEMWISE_INLINE void store_in_order(char* to, U8 bytes) {
   *reinterpret_cast<volatile Unaligned*>(to) = bytes;
 }
 
+ELEMWISE_INLINE I16 to_bfloat16(F32 a, F32 b) {
+  return narrow<int16_t>(I32(round_to_bfloat16(a)) >> 16, I32(round_to_bfloat16(b)) >> 16);
+}
+
 template <DType kDType>
 ELEMWISE_INLINE void store_halves(char* row, int64_t start, const Block<F32>& block) {
   uint16_t* const to = reinterpret_cast<uint16_t*>(row) + start;
   prefetch_output<sizeof block / 2>(reinterpret_cast<char*>(to));
   if constexpr (kDType == DType::kBFloat16) {
-    const auto rounded = [&](int i) ELEMWISE_LAMBDA {
-      return I32(round_to_bfloat16(block.part[i])) >> 16;
-    };
-    store(to, narrow<int16_t>(rounded(0), rounded(1)));
-    store(to + kLanes<I16>, narrow<int16_t>(rounded(2), rounded(3)));
+    store(to, to_bfloat16(block.part[0], block.part[1]));
+    store(to + kLanes<I16>, to_bfloat16(block.part[2], block.part[3]));
   } else {
     ELEMWISE_UNROLL
     for (int i = 0; i < Block<F32>::kRegisters; ++i)
