@@ -8,13 +8,14 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 from tests.support import export_models as models
+from tests.support.checks import IS_INTERPRETED
 from tests.support.export_cases import TENSORRT_GROUPS, exported_group
 from tests.support.export_checks import assert_agree
 from tests.support.tensorrt_setup import HAS_RTX
 
 
 def _obstacle():
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() or IS_INTERPRETED:
         return "executing an engine needs a GPU"
     if not importlib.util.find_spec("torch_tensorrt"):
         return "needs torch-tensorrt or torch-tensorrt-rtx"

@@ -6,9 +6,9 @@ from torch._dynamo.utils import counters
 from torch._inductor.cudagraph_trees import get_manager
 
 from tests.integration import graph_cases
-from tests.support.checks import NO_GPU, assert_same_bits
+from tests.support.checks import NO_HARDWARE, assert_same_bits
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(bool(NO_HARDWARE), reason=NO_HARDWARE)]
 # Inductor warms up, records and then replays, and does so anew for each integer.
 CHANGING = [(s, n) for n in (3, 5, 3) for s in (0.05, 0.07, 0.11, 0.13)]
 

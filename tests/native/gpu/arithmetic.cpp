@@ -165,6 +165,25 @@ void define_byte_moves() {
                         [](u64 a, u64 b, u32 by) { return u32((a | b << 32) >> (by & 31)); });
 }
 
+// Sums of products of the parts of two registers, where the second has bytes.
+template <class Part, class Byte>
+void define_dot_product(Name name, int first_byte) {
+  const auto type = [](auto part) { return std::is_signed_v<decltype(part)> ? ".s32" : ".u32"; };
+  define<u32, u32, u32>(name + type(Part()) + type(Byte()), [=](u32 a, u32 b, u32 sum) {
+    for (u32 i = 0; i < 4 / sizeof(Part); ++i)
+      sum += Part(a >> i * kBits<Part>) * Byte(b >> 8 * (first_byte + i));
+    return sum;
+  });
+}
+
+template <class Half, class Byte>
+void define_dot_products() {
+  using Quarter = std::conditional_t<std::is_signed_v<Half>, int8_t, u8>;
+  define_dot_product<Half, Byte>("dp2a.lo", 0);
+  define_dot_product<Half, Byte>("dp2a.hi", 2);
+  define_dot_product<Quarter, Byte>("dp4a", 0);
+}
+
 // Long sums. A `c` after the name takes the carry flag in, and `.cc` sets it.
 void define_carrying(Name name, Name half, size_t operands, u64 (*sum)(u64, u64, u64)) {
   const int sign = name == "sub" ? -1 : 1;
@@ -306,6 +325,8 @@ void define_all() {
   define_packing<u16>();
   define_packing<u32>();
   define_byte_moves();
+  define_dot_products<u16, u8>();
+  define_dot_products<int16_t, int8_t>();
   define_carrying("add", "", 3, [](u64 a, u64 b, u64) { return a + b; });
   define_carrying("sub", "", 3, [](u64 a, u64 b, u64) { return a - b; });
   define_carrying("mad", ".lo", 4, [](u64 a, u64 b, u64 c) { return u32(a * b) + c; });
