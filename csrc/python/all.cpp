@@ -1,6 +1,7 @@
 // One compilation for this folder: torch's Python headers take far longer than the files
 // themselves.
 #include "python/module.cpp"
+#include "python/passes.cpp"
 #include "python/plain_backward.cpp"
 #include "python/recorder.cpp"
 #include "python/scripts.cpp"

@@ -13,6 +13,7 @@ namespace py = pybind11;
 void bind_short_cuts(py::module_& module);
 void bind_recorder(py::module_& module);
 void bind_planner(py::module_& module);
+void bind_passes(py::module_& module);
 void bind_scripts(py::module_& module);
 void bind_walk(py::module_& module);
 void bind_watches(py::module_& module);
@@ -51,5 +52,9 @@ std::optional<at::Tensor> record_plainly(py::handle name, py::handle arguments,
 std::optional<Operand> number_operand(const char* name, PyObject* object);
 
 py::handle to_python(c10::ScalarType dtype);
+py::object wrap(at::TensorBase&& tensor);
+
+// Up to so many, other Python threads gain nothing from the GIL while a call runs on the CPU.
+inline constexpr int64_t kFewElements = 1 << 14;
 
 }  // namespace elemwise

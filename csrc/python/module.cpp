@@ -42,6 +42,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_short_cuts(module);
   bind_recorder(module);
   bind_planner(module);
+  bind_passes(module);
   bind_scripts(module);
   bind_walk(module);
   bind_watches(module);

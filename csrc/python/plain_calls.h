@@ -16,11 +16,15 @@ inline bool is_plain(c10::DispatchKeySet keys) {
   return (keys.raw_repr() & ~kPlain.raw_repr()) == 0;
 }
 
-// No mode, transform, tracer or profiler wants to see the call.
-inline bool is_unobserved() {
+// No mode, transform or tracer wants to see the call.
+inline bool has_no_mode() {
   return is_plain(c10::impl::tls_local_dispatch_key_set().included_) &&
-         !at::impl::torch_function_mode_enabled() &&
-         !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
+         !at::impl::torch_function_mode_enabled();
+}
+
+// Nor does a profiler.
+inline bool is_unobserved() {
+  return has_no_mode() && !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
 }
 
 }  // namespace elemwise

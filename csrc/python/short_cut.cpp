@@ -80,14 +80,8 @@ auto unlocked_if_long(const Operands& operands, Work work) {
     bound *= static_cast<double>(previous->numel());
   }
   std::optional<py::gil_scoped_release> unlocked;
-  if (bound > 1 << 14 || (previous && previous->is_cuda())) unlocked.emplace();
+  if (bound > kFewElements || (previous && previous->is_cuda())) unlocked.emplace();
   return work();
-}
-
-py::object wrap(at::TensorBase&& tensor) {
-  PyObject* const object = THPVariable_Wrap(std::move(tensor));
-  if (object == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(object);
 }
 
 // call(name, out, arguments). `indices` maps names to signatures.
@@ -159,6 +153,12 @@ PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count
 }
 
 }  // namespace
+
+py::object wrap(at::TensorBase&& tensor) {
+  PyObject* const object = THPVariable_Wrap(std::move(tensor));
+  if (object == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
 
 std::optional<Operand> number_operand(const char* name, PyObject* object) {
   if (PyFloat_CheckExact(object))

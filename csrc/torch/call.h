@@ -37,6 +37,7 @@ struct Call : Options {
   void set_out(const at::TensorBase& tensor);
 
   DType checked_dtype(c10::ScalarType type, const char* what) const;
+  void check_storage(const char* name, const at::TensorBase& tensor) const;
 
   const Operand* begin() const { return operands; }
   const Operand* end() const { return operands + operand_count; }
@@ -50,7 +51,6 @@ struct Call : Options {
   c10::Device device = c10::kCPU;
 
  private:
-  void check_storage(const char* name, const at::TensorBase& tensor) const;
   DType check_tensor(const char* name, const at::TensorBase& tensor) const;
   void join_device(const char* name, const at::TensorBase& tensor);
 

@@ -12,11 +12,6 @@ namespace {
 
 static_assert(Script::kMaxInputs + Script::kMaxOutputs <= kMaxOperands);
 
-const Signature& fused_signature() {
-  static const Signature signature{"fused", "fused", Op::cast, {}, {}};
-  return signature;
-}
-
 // Each thread has its own, so that there is no lock to wait for or to be held across a fork.
 class ScriptCache {
  public:
@@ -39,6 +34,11 @@ class ScriptCache {
 };
 
 }  // namespace
+
+const Signature& fused_signature() {
+  static const Signature signature{"fused", "fused", Op::cast, {}, {}};
+  return signature;
+}
 
 std::shared_ptr<const ParsedText> parsed(std::string_view text) {
   static thread_local ScriptCache cache;

@@ -16,6 +16,9 @@ struct ParsedText {
   std::vector<uint32_t> sources;  // see passes/shapes.h
 };
 
+// For the name in errors.
+const Signature& fused_signature();
+
 // Parses a program, or finds it among those parsed lately.
 std::shared_ptr<const ParsedText> parsed(std::string_view text);
 

@@ -13,10 +13,10 @@ struct Dim {
 using Dims = c10::SmallVector<Dim, 8>;
 
 // The dimensions that have more than one element, innermost first.
-Dims sorted_dims(const at::TensorBase& tensor, int64_t unit) {
+Dims sorted_dims(const Extent& view) {
   Dims dims;
-  for (int64_t i = 0; i < tensor.dim(); ++i) {
-    if (tensor.size(i) > 1) dims.push_back({tensor.stride(i) * unit, tensor.size(i)});
+  for (size_t i = 0; i < view.sizes.size(); ++i) {
+    if (view.sizes[i] > 1) dims.push_back({view.strides[i] * view.element_size, view.sizes[i]});
   }
   std::sort(dims.begin(), dims.end(), [](Dim a, Dim b) { return a.stride < b.stride; });
   return dims;
@@ -46,7 +46,7 @@ int64_t span(const Dims& dims, int64_t element_size, int64_t period) {
 
 bool overlaps_itself(const at::TensorBase& tensor) {
   if (tensor.is_non_overlapping_and_dense()) return false;
-  const Dims dims = sorted_dims(tensor, 1);
+  const Dims dims = sorted_dims({0, tensor.sizes(), tensor.strides(), 1});
   // Only dimensions up to the last one that steps inside the span of the lower ones can collide.
   int64_t reach = 0, tangled_reach = 0;
   size_t tangled = 0;
@@ -66,14 +66,19 @@ bool overlaps_itself(const at::TensorBase& tensor) {
 
 bool may_overlap(const at::TensorBase& a, const at::TensorBase& b) {
   // Addresses, since distinct storages can share memory (torch.from_numpy, DLPack).
-  const int64_t gap = reinterpret_cast<intptr_t>(b.const_data_ptr()) -
-                      reinterpret_cast<intptr_t>(a.const_data_ptr());
-  if (gap >= static_cast<int64_t>(a.storage().nbytes()) ||
-      -gap >= static_cast<int64_t>(b.storage().nbytes()))
-    return false;
+  const auto extent_of = [](const at::TensorBase& x) {
+    return Extent{reinterpret_cast<intptr_t>(x.const_data_ptr()), x.sizes(), x.strides(),
+                  x.element_size()};
+  };
+  const Extent first = extent_of(a), second = extent_of(b);
+  const int64_t gap = second.address - first.address;
+  return gap < static_cast<int64_t>(a.storage().nbytes()) &&
+         -gap < static_cast<int64_t>(b.storage().nbytes()) && may_overlap(first, second);
+}
 
-  const int64_t size_a = a.element_size(), size_b = b.element_size();
-  const Dims dims_a = sorted_dims(a, size_a), dims_b = sorted_dims(b, size_b);
+bool may_overlap(const Extent& a, const Extent& b) {
+  const int64_t gap = b.address - a.address, size_a = a.element_size, size_b = b.element_size;
+  const Dims dims_a = sorted_dims(a), dims_b = sorted_dims(b);
   if (gap >= span(dims_a, size_a, INT64_MAX) || -gap >= span(dims_b, size_b, INT64_MAX))
     return false;
   // Interleaved views, such as the two halves of every row, occupy different parts of a period.
