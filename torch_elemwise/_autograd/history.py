@@ -5,11 +5,12 @@ they share costly work, whose saved tensors PyTorch too would free at the first 
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_elemwise._autograd.chain_rule import Typing
 from torch_elemwise._ir.program import Graph
-from torch_elemwise._ir.table import STEPS
+from torch_elemwise._ir.table import STEPS, Op
 from torch_elemwise._ir.typed import TypedGraph
 
 
@@ -18,6 +19,21 @@ class Part(NamedTuple):
     outputs: tuple[int, ...]
     inputs: tuple[int, ...]
     linked: frozenset[int]  # the inputs by which they have a derivative
+
+
+def is_costly(op: Op) -> bool:
+    return not op.is_cheap and any(op.rule.partials)
+
+
+def grouped(outputs: Sequence[tuple[frozenset[int], int]]) -> list[list[int]]:
+    """Each output has the inputs that it is linked to, and a bit for each costly step behind it."""
+    groups: list[list[int]] = []
+    for i, (linked, costly) in enumerate(outputs):
+        if linked:
+            shared = (x for x in groups if outputs[x[0]][0] == linked and outputs[x[0]][1] & costly)
+            group = next(shared, None)
+            groups.append([i]) if group is None else group.append(i)
+    return groups
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,20 +46,12 @@ def parts_of(text: str, typing: Typing, wanted: tuple[bool, ...]) -> list[Part]:
     for position, (name, step) in enumerate(program.steps.items()):
         varying = [x for x in step.names() if not (typed.terms[x].fixed or typed.terms[name].fixed)]
         linked[name] = frozenset().union(*[linked[x] for x in varying])
-        op = STEPS[step.op]
-        own = (not op.is_cheap and any(op.rule.partials) and bool(linked[name])) << position
+        own = (is_costly(STEPS[step.op]) and bool(linked[name])) << position
         costly[name] = functools.reduce(int.__or__, [costly[x] for x in varying], own)
 
-    groups: list[list[int]] = []
-    for i, name in enumerate(program.outputs):
-        if linked[name] and not typed.terms[name].fixed:
-            leaders = ((group, program.outputs[group[0]]) for group in groups)
-            shared = (
-                x for x, y in leaders if linked[y] == linked[name] and costly[y] & costly[name]
-            )
-            group = next(shared, None)
-            groups.append([i]) if group is None else group.append(i)
-
+    groups = grouped(
+        [(frozenset() if typed.terms[x].fixed else linked[x], costly[x]) for x in program.outputs]
+    )
     graph = Graph()
     inputs = [graph.input() for _ in program.inputs]
     outputs = graph.inline(program, inputs)

@@ -10,7 +10,7 @@ from torch_elemwise._export.lower import Lowering
 from torch_elemwise._ir.program import kinds_of, unboxed
 from torch_elemwise._ir.terms import Term
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call, with_trailing
-from torch_elemwise._ops.fake import Layout, layouts_of
+from torch_elemwise._ops.fake import layouts_of
 
 
 class ATen(Lowering):
@@ -44,15 +44,6 @@ class ATen(Lowering):
         return result
 
 
-def with_layout(value: Tensor, layout: Layout, taken: Sequence[Tensor] = ()) -> Tensor:
-    """`value` in memory of its own, with the strides of our kernel's: later views rely on them."""
-    if layout.has_strides_of(value) and not any(value is other for other in taken):
-        return value
-    order = list(layout.order)
-    copy = value.permute(order).clone(memory_format=torch.contiguous_format)
-    return copy.permute(sorted(range(len(order)), key=order.__getitem__))
-
-
 def _triangle(call: TriangleCall) -> Tensor:
     _, x, diagonal, fill, upper = call.map(unboxed)
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
@@ -78,7 +69,8 @@ def expand(call: ProgramCall | TriangleCall, back_end: type[ATen] = ATen) -> Any
     results: list[Tensor] = []
     terms = aten.run(call.text, inputs, kinds_of(signed))
     for term, layout in zip(terms, layouts_of(call), strict=True):
-        results.append(with_layout(aten.tensor(term), layout, [*taken, *results]))
+        value = aten.tensor(term)
+        results.append(layout.given_to(value, any(value is x for x in (*taken, *results))))
     return call.packed(results)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_elemwise._export.aten import with_layout
 from torch_elemwise._ir.program import Atom, Boxed, Graph, kind_of, parse, unboxed
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall
 from torch_elemwise._ops.dispatch import call_fused
@@ -63,4 +62,4 @@ def run_capturably(call: ProgramCall) -> Any:
         return None
     moved = _with_literals(call).map(lambda x: _on_device(x, layouts[0].device))
     results = call_fused(moved.inputs, moved.text)
-    return call.packed([with_layout(*pair) for pair in zip(results, layouts, strict=True)])
+    return call.packed([layout.given_to(x) for x, layout in zip(results, layouts, strict=True)])

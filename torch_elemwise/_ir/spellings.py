@@ -169,6 +169,29 @@ def _addcmul(op: Speller, input: Any, tensor1: Any, tensor2: Any, *, value: Any 
     return _add_product(op, input, scaled, tensor2)
 
 
+def _addcdiv(op: Speller, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    scaled = op.promoted(tensor1) if _is_one(value) else op("mul", op.promoted(tensor1), value)
+    return op("add", input, op("div", scaled, tensor2))
+
+
+def _lerp(op: Speller, input: Any, end: Any, weight: Any) -> Any:
+    """From whichever end is nearer, so that the weights 0 and 1 give the ends exactly."""
+    difference = op("sub", end, input)
+    if not isinstance(weight, Value) and abs(weight) < 0.5:
+        return _add_product(op, input, difference, weight)
+    if not is_tensor(weight):
+        weight = op("cast", weight, dtype=compute_type(op.dtype))
+    is_near = op("lt", op("abs", weight), 0.5)
+    factor = op("where", is_near, weight, op("sub", weight, 1))
+    value = _add_product(op, op("where", is_near, input, end), difference, factor)
+    return value if value.dtype == op.dtype else op("cast", value, dtype=op.dtype)
+
+
+def _copy(op: Speller, input: Any, src: Any, non_blocking: bool = False) -> Any:
+    # The input lends its shape, and gets a gradient of 0.
+    return op("where", True, op("cast", src, dtype=input.dtype), input)
+
+
 def _of_two_tensors(name: str) -> Spelling:
     def spelling(op: Speller, input: Any, other: Any = None) -> Any:
         if not is_tensor(other):
@@ -217,6 +240,11 @@ SPELLINGS |= {
     "pow": lambda op, input, exponent: op("pow", input, exponent),
     "square": lambda op, input: op("pow", input, 2),
     "addcmul": _addcmul,
+    "addcdiv": _addcdiv,
+    "lerp": _lerp,
+    "copy": _copy,
+    "fill": lambda op, input, value: _copy(op, input, value),
+    "zero": lambda op, input: _copy(op, input, 0),
     "trunc": _trunc,
     "min": _of_two_tensors("minimum"),
     "max": _of_two_tensors("maximum"),

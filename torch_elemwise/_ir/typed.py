@@ -16,13 +16,15 @@ class TypedGraph(Graph):
     Half intermediates have become float32 ones, so cutting the graph loses no precision.
     """
 
-    def __init__(self, text: str, kinds: Sequence[Kind]) -> None:
+    def __init__(self, text: str, kinds: Sequence[Kind], held: Sequence[torch.dtype] = ()) -> None:
+        """`held` has the inputs' true dtypes, where some halves are float32 already."""
         self.program = parse(text)
         super().__init__(self.program.follows_strides)
         self.types = infer_types(text, kinds)
         self.terms: dict[str, Term] = {}
         self.numbers = set()
-        for name, (dtype, _, is_number) in zip(self.program.inputs, kinds, strict=True):
+        held = held or [kind[0] for kind in kinds]
+        for name, dtype, (*_, is_number) in zip(self.program.inputs, held, kinds, strict=True):
             self.terms[name] = Term(
                 self, self.input(), dtype, is_number or not dtype.is_floating_point
             )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_elemwise._ir.program import Boxed, Program, infer_types, kinds_of, parse, unboxed
+from torch_elemwise._ir.program import Boxed, Kind, Program, infer_types, kinds_of, parse, unboxed
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
 from torch_elemwise._runtime.torch_private import assumed, known_equal, require
 
@@ -31,15 +31,23 @@ class Layout(NamedTuple):
         strides = zip(self.shape, self.strides, tensor.stride(), strict=True)
         return all(known_equal(size, 1) or known_equal(ours, its) for size, ours, its in strides)
 
+    def given_to(self, value: Tensor, is_shared: bool = False) -> Tensor:
+        """`value` in memory of its own, with these strides: later views rely on them."""
+        if self.has_strides_of(value) and not is_shared:
+            return value
+        order = list(self.order)
+        copy = value.permute(order).clone(memory_format=torch.contiguous_format)
+        return copy.permute(sorted(range(len(order)), key=order.__getitem__))
 
-class _View(NamedTuple):
+
+class View(NamedTuple):
     device: torch.device
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
 
 
-def _view(tensor: Tensor, trailing: int = 0) -> _View:
-    return _View(
+def _view(tensor: Tensor, trailing: int = 0) -> View:
+    return View(
         tensor.device, (*tensor.shape, *[1] * trailing), (*tensor.stride(), *[0] * trailing)
     )
 
@@ -48,7 +56,7 @@ def travels_by_value(tensor: Tensor) -> bool:
     return tensor.dim() == 0 and tensor.device.type == "cpu"
 
 
-def _device(name: str, views: Iterable[_View]) -> torch.device:
+def _device(name: str, views: Iterable[View]) -> torch.device:
     devices = list(dict.fromkeys(view.device for view in views))
     if len(devices) > 1:
         raise RuntimeError(
@@ -58,38 +66,41 @@ def _device(name: str, views: Iterable[_View]) -> torch.device:
     return devices[0] if devices else torch.device("cpu")
 
 
-def _broadcast(name: str, views: Sequence[_View]) -> list[Any]:
-    shape: list[Any] = [1] * max([len(view.shape) for view in views], default=0)
-    for view in views:
-        for dim, size in enumerate(view.shape, len(shape) - len(view.shape)):
+def broadcast(name: str, shapes: Sequence[Sequence[Any]]) -> list[Any]:
+    shape: list[Any] = [1] * max(map(len, shapes), default=0)
+    for own in shapes:
+        for dim, size in enumerate(own, len(shape) - len(own)):
             if assumed(shape[dim] == 1):
                 shape[dim] = size
-            elif not assumed(size == 1):
-                shapes = " and ".join(str(list(view.shape)) for view in views)
-                message = f"elemwise.{name}: the shapes {shapes} do not broadcast"
-                require(size == shape[dim], message)
+            elif not (assumed(size == 1) or known_equal(size, shape[dim])):
+                listed = " and ".join(str(list(x)) for x in shapes)
+                require(
+                    size == shape[dim], f"elemwise.{name}: the shapes {listed} do not broadcast"
+                )
     return shape
 
 
-def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(assumed(x == y) for x, y in zip(a, b, strict=True))
 
 
-def _dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+def dense_strides(shape: Sequence[Any], order: Sequence[int] | None = None) -> list[Any]:
+    """`order` lists the dimensions from the outermost in. Without one they are contiguous."""
     strides, stride = [0] * len(shape), 1
-    for dim in reversed(order):
-        strides[dim] = stride
-        stride = stride * torch.sym_max(shape[dim], 1)
+    for dim in reversed(order or range(len(shape))):
+        strides[dim], size = stride, shape[dim]
+        stride = stride * (size or 1 if isinstance(size, int) else torch.sym_max(size, 1))
     return strides
 
 
-def _is_dense(view: _View, order: Sequence[int]) -> bool:
-    pairs = zip(view.shape, view.strides, _dense_strides(view.shape, order), strict=True)
-    return all(assumed(size == 1) or assumed(its == dense) for size, its, dense in pairs)
+def is_dense(view: View, order: Sequence[int] | None) -> bool:
+    # From the innermost, where a difference most often shows without a guard.
+    dense, dims = dense_strides(view.shape, order), reversed(order or range(len(view.shape)))
+    return all(assumed(view.shape[i] == 1) or assumed(view.strides[i] == dense[i]) for i in dims)
 
 
-def _stride_order(shape: Sequence[Any], views: Sequence[_View]) -> list[int]:
-    def stride(view: _View, dim: int) -> Any:
+def _stride_order(shape: Sequence[Any], views: Sequence[View]) -> list[int]:
+    def stride(view: View, dim: int) -> Any:
         own = dim - len(shape) + len(view.shape)
         is_broadcast = own < 0 or (assumed(view.shape[own] == 1) and not assumed(shape[dim] == 1))
         return 0 if is_broadcast else view.strides[own]
@@ -117,16 +128,16 @@ def _stride_order(shape: Sequence[Any], views: Sequence[_View]) -> list[int]:
     return order[::-1]
 
 
-def _strides(shape: Sequence[Any], views: Sequence[_View], rule: str) -> tuple[Any, Sequence[int]]:
+def _strides(shape: Sequence[Any], views: Sequence[View], rule: str) -> tuple[Any, Sequence[int]]:
     """`rule` is a StrideRule of layout.h."""
     rank = len(shape)
-    alike = all(_same(view.shape, shape) for view in views)
+    alike = all(same_shape(view.shape, shape) for view in views)
     if rule == "tensors only" and alike:
         is_empty = any(assumed(size == 0) for size in shape)
-        if is_empty or all(_is_dense(view, range(rank)) for view in views):
-            return _dense_strides(shape, range(rank)), range(rank)
-        if rank == 4 and all(_is_dense(view, (0, 2, 3, 1)) for view in views):
-            return _dense_strides(shape, (0, 2, 3, 1)), (0, 2, 3, 1)
+        if is_empty or all(is_dense(view, range(rank)) for view in views):
+            return dense_strides(shape, range(rank)), range(rank)
+        if rank == 4 and all(is_dense(view, (0, 2, 3, 1)) for view in views):
+            return dense_strides(shape, (0, 2, 3, 1)), (0, 2, 3, 1)
     order = _stride_order(shape, views)
     if rule != "beside a scalar" and alike and views:
         first = views[0]
@@ -135,11 +146,16 @@ def _strides(shape: Sequence[Any], views: Sequence[_View], rule: str) -> tuple[A
             return -1 if assumed(first.strides[a] > first.strides[b]) else 1
 
         own_order = sorted(range(rank), key=functools.cmp_to_key(compare))
-        if all(_same(view.strides, first.strides) for view in views) and _is_dense(
+        if all(same_shape(view.strides, first.strides) for view in views) and is_dense(
             first, own_order
         ):
             return first.strides, own_order
-    return _dense_strides(shape, order), order
+    return dense_strides(shape, order), order
+
+
+def dense_layout(view: View, dtype: torch.dtype) -> Layout:
+    """That of a copy."""
+    return Layout(view.shape, *_strides(view.shape, [view], "copy"), dtype, view.device)
 
 
 def _stride_rule(call: ProgramCall) -> str:
@@ -167,28 +183,28 @@ def triangle_layout(call: TriangleCall) -> Layout:
             raise TypeError(
                 f"{prefix} diagonal must be an integer or an integer tensor, not {diagonal.dtype}"
             )
-        batch = _View(x.device, tuple(x.shape[:-2]), ())
+        batch = x.shape[:-2]
         if not assumed(diagonal.numel() == 1) and (
             diagonal.dim() != x.dim() - 2
-            or not _same(_broadcast(name, [batch, _view(diagonal)]), batch.shape)
+            or not same_shape(broadcast(name, [batch, diagonal.shape]), batch)
         ):
             raise RuntimeError(
                 f"{prefix} diagonal has shape {list(diagonal.shape)}, but must have one element, "
-                f"or the rank of x's batch shape {list(batch.shape)} and broadcast to it"
+                f"or the rank of x's batch shape {list(batch)} and broadcast to it"
             )
     order = range(x.dim())
     device = _device(
         name, [_view(t) for t in (x, diagonal) if t is not None and not travels_by_value(t)]
     )
-    return Layout(x.shape, _dense_strides(x.shape, order), order, x.dtype, device)
+    return Layout(x.shape, dense_strides(x.shape, order), order, x.dtype, device)
 
 
-def _followed(program: Program, inputs: Mapping[int, _View]) -> dict[str, Any]:
+def _followed(program: Program, inputs: Mapping[int, View]) -> dict[str, Any]:
     """The strides and order of each step, as if they ran one by one."""
     views, found = {program.inputs[i]: view for i, view in inputs.items()}, {}
     for name, step in program.steps.items():
         operands = [views[x] for x in step.names() if x in views]
-        shape = _broadcast("fused", operands)
+        shape = broadcast("fused", [x.shape for x in operands])
         if step.op == "update":
             operands = [views[x] for x in step.names()[:1] if x in views]
             before = operands[0].shape if operands else ()
@@ -200,36 +216,43 @@ def _followed(program: Program, inputs: Mapping[int, _View]) -> dict[str, Any]:
             continue
         order = {"contiguous": range(len(shape)), "channels_last": (0, 2, 3, 1)}.get(step.op, ())
         if order and len(order) == len(shape):
-            found[name] = _dense_strides(shape, order), order
+            found[name] = dense_strides(shape, order), order
         else:
             found[name] = _strides(shape, operands, "tensors only")
-        views[name] = _View(operands[0].device, tuple(shape), tuple(found[name][0]))
+        views[name] = View(operands[0].device, tuple(shape), tuple(found[name][0]))
     return found
 
 
 def layouts_of(call: ProgramCall) -> list[Layout]:
     """Inputs may be numbers."""
-    name, program = call.name, parse(call.text)
-    types = infer_types(call.text, kinds_of(call.inputs))
+    inputs = enumerate(zip(map(unboxed, call.inputs), call.trailing(), strict=True))
     views = {
         i: _view(x, trailing)
-        for i, (x, trailing) in enumerate(
-            zip(map(unboxed, call.inputs), call.trailing(), strict=True)
-        )
+        for i, (x, trailing) in inputs
         if isinstance(x, Tensor) and not travels_by_value(x)
     }
+    if call.op:  # data operands come before any scale
+        views = dict(sorted(views.items(), key=lambda item: call.along_axis[item[0]]))
+    return layouts_for(call.name, call.text, kinds_of(call.inputs), views, _stride_rule(call))
+
+
+def layouts_for(
+    name: str,
+    text: str,
+    kinds: Sequence[Kind],
+    views: Mapping[int, View],
+    rule: str = "tensors only",
+) -> list[Layout]:
+    """`views` has the inputs that do not travel by value, by position."""
+    program, types = parse(text), infer_types(text, kinds)
     _device(name, views.values())
     followed = _followed(program, views) if program.follows_strides else {}
     layouts = []
     for output in program.outputs:
-        positions = program.sources[output]
-        if call.op:  # data operands come before any scale
-            positions = sorted(positions, key=call.along_axis.__getitem__)
-        sources = [views[i] for i in positions if i in views]
-        shape = _broadcast(name, sources)
-        device = _device(name, sources)
-        strides, order = followed.get(output) or _strides(shape, sources, _stride_rule(call))
-        layouts.append(Layout(shape, strides, order, types[output].result, device))
+        sources = [view for i, view in views.items() if i in program.sources[output]]
+        shape = broadcast(name, [x.shape for x in sources])
+        strides, order = followed.get(output) or _strides(shape, sources, rule)
+        layouts.append(Layout(shape, strides, order, types[output].result, _device(name, sources)))
     return layouts
 
 

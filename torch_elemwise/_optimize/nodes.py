@@ -1,5 +1,6 @@
 """Reads the nodes of an ATen graph."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,18 @@ CASTS = ("aten::to", "aten::_to_copy", "aten::type_as")
 
 def value_of(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def bytes_of(node: Node) -> int:
+    value = value_of(node)
+    if not isinstance(value, Tensor):
+        return 0
+    # What is expanded is read once.
+    sizes = zip(value.shape, value.stride(), strict=True)
+    count = math.prod(
+        torch_private.example_of(n) for n, step in sizes if torch_private.example_of(step)
+    )
+    return count * value.element_size()
 
 
 def op_name(node: Node) -> str:

@@ -1,6 +1,5 @@
 """Puts calls of our ops in the place of one group of pointwise nodes."""
 
-import math
 import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from torch_elemwise._ops.calls import ProgramCall
 from torch_elemwise._ops.fake import Layout, layouts_of
 from torch_elemwise._optimize.folding import fold
 from torch_elemwise._optimize.memory import gives_new_memory, mutates
-from torch_elemwise._optimize.nodes import op_name, value_of
+from torch_elemwise._optimize.nodes import bytes_of, op_name, value_of
 from torch_elemwise._optimize.translate import Skip, Translation
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
@@ -25,18 +24,6 @@ from torch_elemwise._runtime.extension import _C
 _NARROW = 8
 # Up to this many elements the call is most of the time, and ours skips the dispatcher.
 _SMALL = 1 << 12
-
-
-def _bytes_of(node: Node) -> int:
-    value = value_of(node)
-    if not isinstance(value, Tensor):
-        return 0
-    # What is expanded is read once.
-    sizes = zip(value.shape, value.stride(), strict=True)
-    count = math.prod(
-        torch_private.example_of(n) for n, step in sizes if torch_private.example_of(step)
-    )
-    return count * value.element_size()
 
 
 def is_faster_alone(node: Node, translation: Translation) -> bool:
@@ -158,7 +145,7 @@ class Replacement:
         after = [
             self._sources[x] for stage in self._stages for x in (*stage.inputs, *stage.outputs)
         ]
-        return sum(map(_bytes_of, before)) - sum(map(_bytes_of, after))
+        return sum(map(bytes_of, before)) - sum(map(bytes_of, after))
 
     def _call(self, stage: Stage) -> list[Node]:
         # The packets take numbers as they are, and plain calls of them skip the dispatcher.

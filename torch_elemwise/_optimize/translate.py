@@ -4,6 +4,7 @@ The graph's author never chose our rules, so a node is translated only where it 
 """
 
 import functools
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,17 +16,18 @@ from torch.fx import Node
 from torch_elemwise._ir.program import Boxed, Program, infer_types, kind_of, parse
 from torch_elemwise._ir.rules import differentiate
 from torch_elemwise._ir.speller import Speller, Value, is_tensor
-from torch_elemwise._ir.spellings import is_widened_by_autocast, look_up
+from torch_elemwise._ir.spellings import SPELLINGS, is_widened_by_autocast, look_up
 from torch_elemwise._ir.table import OPS, compute_type
 from torch_elemwise._ir.terms import Term
-from torch_elemwise._ops.calls import ProgramCall, read_call
+from torch_elemwise._ops.calls import PROGRAM_SCHEMA, ProgramCall, read_call
 from torch_elemwise._optimize.nodes import CASTS, named_arguments, op_name, value_of
 from torch_elemwise._runtime.extension import HAS_CUDA
 
 PER_CHANNEL = tuple(f"quantized_decomposed::{x}_per_channel" for x in ("quantize", "dequantize"))
 _PER_TENSOR = tuple(f"quantized_decomposed::{x}_per_tensor" for x in ("quantize", "dequantize"))
+_FMA = "prims::fma"  # Dynamo writes addcmul_ and its kin with this
 # They have spellings, for te.fuse, but in a graph they save no pass.
-_WITHOUT_ARITHMETIC = ("clone", "contiguous", "detach", "positive")
+_WITHOUT_ARITHMETIC = ("clone", "contiguous", "copy", "detach", "fill", "positive", "zero")
 
 
 class Skip(Exception):
@@ -42,18 +44,26 @@ def is_pointwise(node: Node) -> bool:
     namespace, _, base = name.partition("::")
     if (
         not isinstance(value_of(node), Tensor)
-        or base in _WITHOUT_ARITHMETIC
+        or base.removesuffix("_") in _WITHOUT_ARITHMETIC
         or base.endswith("_like")
     ):
         return False
     if namespace == "elemwise":
         return base in OPS and not OPS[base].is_triangle
-    if name in (*CASTS, *PER_CHANNEL, *_PER_TENSOR):
+    if name in (*CASTS, *PER_CHANNEL, *_PER_TENSOR, _FMA):
         return True
     if namespace != "aten" or (base in ("min", "max") and "other" not in named_arguments(node)):
         return False
     is_tagged = torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
     return is_tagged or look_up(base)[0] is not None or base in _BACKWARD
+
+
+def is_program(node: Node) -> bool:
+    return op_name(node) == f"elemwise::{PROGRAM_SCHEMA}"
+
+
+def is_result_of_a_program(node: Any) -> bool:
+    return node.target is operator.getitem and is_program(node.args[0])
 
 
 def check_tensors(node: Node) -> None:
@@ -177,26 +187,29 @@ def _check_integers(node: Node) -> None:
             raise Skip("an operand may lie outside the dtype that PyTorch converts it to")
 
 
-def _ours(op: Speller, node: Node, operand: Callable[[Any], Any]) -> Value:
+def _ours(op: Speller, node: Any, operand: Callable[[Any], Any]) -> Value:
+    node, output = node.args if is_result_of_a_program(node) else (node, 0)
     call = read_call(op_name(node).partition("::")[2], node.args, node.kwargs)
     assert isinstance(call, ProgramCall)
     boxes = [x.tensor for x in call.inputs if isinstance(x, Boxed)]
     if call.axis is not None or any(op_name(x) != "aten::scalar_tensor" for x in boxes):
         raise Skip("it is ours already")
     inputs = [operand(x.tensor.args[0] if isinstance(x, Boxed) else x) for x in call.inputs]
-    return op.inline(call.text, inputs)[0]
+    return op.inline(call.text, inputs)[output]
 
 
 def _spell(op: Speller, node: Node, operand: Callable[[Any], Any], is_final: bool) -> Value:
     name, result = op_name(node), value_of(node)
     namespace, _, base = name.partition("::")
-    if namespace == "elemwise":
+    if namespace == "elemwise" or is_result_of_a_program(node):
         return _ours(op, node, operand)
     named = {key: operand(value) for key, value in named_arguments(node).items()}
     if name in _PER_TENSOR:
         return _per_tensor(op, base.partition("_")[0], named)
     if name in CASTS:
         return _cast(op, node, named["input"])
+    if name == _FMA and result.is_floating_point():
+        return op("mul_add", *named.values())
     if base in _BACKWARD:
         return _BACKWARD[base](op, *named.values())
     spelling, in_place = look_up(base)
@@ -240,6 +253,20 @@ def translate(node: Node, is_final: bool) -> Translation:
     if result.dtype != value_of(node).dtype:
         raise Skip("our op would give another dtype")
     return Translation(parse(text), [sources[name] for name in inputs])
+
+
+def translate_copy(node: Node) -> Translation:
+    """Of copy or copy_, which only a run takes. Raises Skip."""
+    check_tensors(node)
+    target, source = (value_of(x) for x in node.args[:2])
+    is_wrapped = source.is_floating_point() and not target.is_floating_point()
+    if source.device != target.device or is_wrapped:
+        raise Skip("it moves or wraps its values")
+    speller = Speller()
+    operands = {speller.input(kind_of(value_of(x))): x for x in node.args[:2]}
+    text, names = speller.graph.write([SPELLINGS["copy"](speller, *operands).name])
+    sources: dict[str, Any] = {value.name: x for value, x in operands.items()}
+    return Translation(parse(text), [sources[name] for name in names])
 
 
 def per_channel_call(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:

@@ -70,6 +70,11 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def hides_derivatives() -> bool:
+    """Whether a tensor may have a derivative here, though it does not require a gradient."""
+    return forward_ad._current_level >= 0 or transforms_are_active()
+
+
 def first_partial(result: Any) -> float:
     """The derivative of an op on one element by its first operand, without autograd's engine."""
     with torch.no_grad():
@@ -87,6 +92,34 @@ def unobserved() -> Iterator[None]:
         torch.inference_mode(False),
     ):
         yield
+
+
+def without_wrappers(tensor: torch.Tensor) -> torch.Tensor:
+    """Those of torch.func."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def why_not_writable(tensor: torch.Tensor, is_recorded: bool) -> str | None:
+    """What PyTorch would have against an in-place op, which autograd records or not."""
+    layout = zip(tensor.shape, tensor.stride(), strict=True)
+    if any(known_equal(stride, 0) and assumed(size > 1) for size, stride in layout):
+        return "a tensor whose elements share memory"
+    with unobserved():
+        is_inference = tensor.is_inference()
+    if is_inference and not torch.is_inference_mode_enabled():
+        return "an inference tensor outside inference mode"
+    base = tensor if tensor._base is None else tensor._base
+    if is_recorded and base.requires_grad and base.is_leaf:
+        return "a leaf tensor that requires a gradient, or to a view of one; use torch.no_grad()"
+    is_special = is_recorded and base is not tensor and type(tensor) is torch.Tensor
+    if is_special and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT":
+        return "a view for which autograd cannot record a write"
+    return None
 
 
 def known_equal(a: Any, b: Any) -> bool:

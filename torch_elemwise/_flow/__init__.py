@@ -1,0 +1,1 @@
+"""Functions with views, cat or writes: what they mean, their passes and their gradients."""

@@ -1,0 +1,73 @@
+"""Computes a flow with PyTorch's own views and cat, between programs of ours.
+
+Whatever follows PyTorch's ops can follow these: compilers, export, transforms and subclasses.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._flow.nodes import Node, in_order
+from torch_elemwise._ir.program import Graph
+from torch_elemwise._ir.stages import split
+from torch_elemwise._ops.dispatch import run_stages
+from torch_elemwise._ops.fake import Layout
+
+
+def _apply(node: Node, operands: Sequence[Tensor]) -> Tensor:
+    if node.op == "zeros":
+        return torch.zeros((), dtype=node.dtype, device=node.device).expand(node.shape)
+    if node.op == "cat":
+        return torch.cat(list(operands), node.detail)
+    (x,) = operands
+    if node.op == "narrow":
+        dim, start, step = node.detail
+        end = start + (node.shape[dim] - 1) * step + 1
+        return torch.ops.aten.slice(x, dim, start, torch.sym_max(end, start), step)
+    if node.op == "permute":
+        return x.permute(node.detail)
+    if node.op == "reshape":
+        return x.reshape(node.shape)
+    if node.op == "bitcast":
+        return x.view(node.dtype)
+    x = x.sum_to_size(node.shape) if node.op == "sum" else x
+    x = x if x.device == node.device else x.to(node.device)
+    return x if node.op == "sum" else x.expand(node.shape)
+
+
+def _memory_of(node: Node) -> Node | None:
+    """The node whose new tensor it is the whole of, if there is one."""
+    while node.op in ("permute", "reshape", "bitcast"):
+        node = node.operands[0]
+    return node if node.is_step or node.op == "cat" else None
+
+
+def compute(inputs: Sequence[Any], results: Sequence[tuple[Node, Layout]]) -> list[Tensor]:
+    """Each result is in memory of its own."""
+    graph, names, values = Graph(), dict[Node, str](), dict[str, Any]()
+
+    def values_of(wanted: Sequence[Node]) -> list[Any]:
+        missing = [names[x] for x in wanted if names[x] not in values]
+        run_stages(split(graph, missing), found := dict(values))
+        values.update({name: found[name] for name in missing})
+        return [values[names[x]] for x in wanted]
+
+    roots = [node for node, _ in results]
+    for node in in_order(roots):
+        if node.is_step:
+            atoms = [names[x] if isinstance(x, Node) else x for x in node.operands]
+            names[node] = graph.add(node.op, atoms, node.detail)
+            continue
+        is_given = node.op in ("input", "number")
+        value = inputs[node.detail] if is_given else _apply(node, values_of(node.operands))
+        names[node] = graph.input()
+        values[names[node]] = value
+
+    tensors, taken = [], {None}
+    for (node, layout), value in zip(results, values_of(roots), strict=True):
+        memory = names.get(_memory_of(node))  # type: ignore[arg-type]
+        tensors.append(layout.given_to(value, is_shared=memory in taken))
+        taken.add(memory)  # type: ignore[arg-type]
+    return tensors

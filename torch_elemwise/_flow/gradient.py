@@ -1,0 +1,111 @@
+"""The gradients of a flow, as another flow.
+
+A slice's gradient is a cat with zeros. Passes never store those, so the gradient of an input that
+was cut into parts is written once.
+"""
+
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import torch
+
+from torch_elemwise._autograd import chain_rule
+from torch_elemwise._autograd.history import grouped, is_costly
+from torch_elemwise._flow import nodes
+from torch_elemwise._flow.nodes import Move, Node, in_order
+from torch_elemwise._ir.program import Graph
+from torch_elemwise._ir.table import STEPS, compute_type
+from torch_elemwise._ops.fake import same_shape
+
+
+def _of_a_step(node: Node, seed: Node, wanted: Collection[Node]) -> Iterator[tuple[Node, Node]]:
+    graph, sources = Graph(), node.sources()
+    atoms = [graph.input() if isinstance(x, Node) else x for x in node.operands]
+    text, _ = graph.write([graph.add(node.op, atoms, node.detail)])
+    kinds = tuple([(x.dtype, x.op != "number", x.op == "number") for x in sources])
+    positions = tuple([i for i, x in enumerate(sources) if x in wanted])
+    typing = chain_rule.Typing(kinds, torch.get_default_dtype())
+    plan = chain_rule.gradients(text, typing, (0,), positions, positions)
+    values = {name: (*sources, node)[place] for name, place in plan.saved} | {plan.seeds[0]: seed}
+    for stage in plan.stages:
+        results = nodes.inlined(stage.text, [values[name] for name in stage.inputs])
+        values.update(zip(stage.outputs, results, strict=True))
+    for i in positions:
+        name = plan.results[i]
+        is_zero = name in (None, chain_rule.ZERO)
+        yield sources[i], nodes.zeros_like(sources[i], seed.dtype) if is_zero else values[str(name)]
+
+
+def _shares(node: Node, seed: Node, wanted: Collection[Node]) -> Iterator[tuple[Node, Node]]:
+    """What a node's gradient adds to those of its operands, before any sum."""
+    if node.op == "cat":
+        start = 0
+        for part in node.operands:
+            yield part, nodes.narrowed(seed, node.detail, start, part.shape[node.detail])
+            start += part.shape[node.detail]
+    elif node.op in ("cast", "expand"):
+        yield node.operands[0], seed
+    elif node.op == "sum":
+        (operand,) = node.operands
+        yield operand, nodes.moved(seed, Move("expand", operand.shape), operand.device)
+    elif node.is_step:
+        yield from _of_a_step(node, seed, wanted)
+    else:
+        zeros = nodes.zeros_like(node.operands[0], seed.dtype)
+        yield node.operands[0], nodes.put_back(zeros, Move(node.op, node.shape, node.detail), seed)
+
+
+def _total(node: Node, shares: Sequence[Node]) -> Node:
+    dtype = compute_type(node.dtype)
+
+    def added(terms: Sequence[Node]) -> Node:
+        terms = [nodes.cast(x, dtype) for x in terms]
+        return functools.reduce(lambda a, b: nodes.step("add", [a, b], {}, dtype), terms)
+
+    by_shape: dict[object, list[Node]] = {}
+    for share in shares:
+        by_shape.setdefault((share.shape, share.device), []).append(share)
+    sums = [
+        x
+        if same_shape(x.shape, node.shape) and x.device == node.device
+        else Node("sum", [x], None, node.shape, dtype, node.device)
+        for x in map(added, by_shape.values())
+    ]
+    return added(sums)
+
+
+def _links(outputs: Sequence[Node], wanted: Collection[int]) -> dict[Node, frozenset[int]]:
+    """For each node, the wanted inputs that it has a derivative by."""
+    links: dict[Node, frozenset[int]] = {}
+    for node in in_order(outputs, Node.differentiable):
+        own = [node.detail] if node.op == "input" and node.detail in wanted else []
+        links[node] = frozenset(own).union(*[links[x] for x in node.differentiable()])
+    return links
+
+
+def gradients(seeds: Sequence[tuple[Node, Node]], wanted: Collection[int]) -> Mapping[int, Node]:
+    """By the position of an input. `seeds` pairs outputs with their gradients."""
+    links = _links([output for output, _ in seeds], wanted)
+    needed = {node for node, inputs in links.items() if inputs}
+    shares: dict[Node, list[Node]] = {}
+    for output, seed in seeds:
+        shares.setdefault(output, []).append(seed)
+    found = {}
+    for node in (x for x in reversed(links) if x in needed):
+        total = _total(node, shares[node])
+        if node.op == "input":
+            found[node.detail] = nodes.cast(total, node.dtype)
+            continue
+        for operand, share in _shares(node, total, needed):
+            shares.setdefault(operand, []).append(share)
+    return found
+
+
+def parts_of(outputs: Sequence[Node], wanted: Collection[int]) -> list[tuple[list[int], list[int]]]:
+    """The outputs that share each node of autograd's graph, and the inputs that it is linked to."""
+    links, costly = _links(outputs, wanted), dict[Node, int]()
+    for position, node in enumerate(links):
+        own = (node.is_step and bool(links[node]) and is_costly(STEPS[node.op])) << position
+        costly[node] = functools.reduce(int.__or__, [costly[x] for x in node.differentiable()], own)
+    groups = grouped([(links[x], costly[x]) for x in outputs])
+    return [(group, sorted(links[outputs[group[0]]])) for group in groups]

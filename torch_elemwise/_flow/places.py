@@ -1,0 +1,128 @@
+"""Which element of a node each position of a loop stands for.
+
+The loop's dimensions are its *axes*. An *index* is an offset and then a factor for each axis, and a
+*place* has an index for each dimension of a node. Where no place can describe a node's elements,
+the loop has to change, and one of the exceptions here says how.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from torch_elemwise._flow.nodes import Node, resized
+from torch_elemwise._ops.fake import dense_strides
+
+Axes = tuple[int, ...]  # their sizes, of which none is 1
+Index = tuple[int, ...]
+Place = tuple[Index, ...]
+
+
+class Cut(Exception):
+    """Run the positions before `at` along an axis apart from the others."""
+
+    def __init__(self, axis: int, at: int) -> None:
+        self.axis, self.at = axis, at
+
+
+class Divide(Exception):
+    """Make two axes of one, the second of which has the size `inner`."""
+
+    def __init__(self, axis: int, inner: int) -> None:
+        self.axis, self.inner = axis, inner
+
+
+class Store(Exception):
+    """Compute a node in passes of its own, and read it from memory."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+def _without_unit_axes(axes: Sequence[int], place: Sequence[Index]) -> tuple[Axes, Place]:
+    kept = [True, *[size != 1 for size in axes]]
+    indices = [tuple(itertools.compress(index, kept)) for index in place]
+    return tuple(itertools.compress(axes, kept[1:])), tuple(indices)
+
+
+def everywhere(shape: Sequence[int]) -> tuple[Axes, Place]:
+    dims = range(len(shape))
+    return _without_unit_axes(shape, [(0, *[int(i == dim) for i in dims]) for dim in dims])
+
+
+def changed(axes: Axes, place: Place, change: Cut | Divide) -> list[tuple[Axes, Place]]:
+    """The loops that take the place of one, each with the place that it covers."""
+    axis, size = change.axis, axes[change.axis]
+    if isinstance(change, Divide):
+        inner = change.inner
+        indices = [resized(x, axis + 1, x[axis + 1] * inner, x[axis + 1]) for x in place]
+        return [(resized(axes, axis, size // inner, inner), tuple(indices))]
+    later = [(x[0] + change.at * x[axis + 1], *x[1:]) for x in place]
+    return [
+        _without_unit_axes(resized(axes, axis, change.at), place),
+        _without_unit_axes(resized(axes, axis, size - change.at), later),
+    ]
+
+
+def flattened(place: Place, strides: Sequence[int], axes: Axes, offset: int = 0) -> Index:
+    """The position in memory."""
+    total = [offset, *[0] * len(axes)]
+    for index, stride in zip(place, strides, strict=True):
+        total = [sum_ + term * stride for sum_, term in zip(total, index, strict=True)]
+    return tuple(total)
+
+
+def _last(index: Index, axes: Axes) -> int:
+    return index[0] + sum(factor * (size - 1) for factor, size in zip(index[1:], axes, strict=True))
+
+
+def _broadcast(place: Place, shape: Sequence[int], axes: Axes) -> Place:
+    zero = (0,) * (1 + len(axes))
+    own = zip(shape, place[len(place) - len(shape) :], strict=True)
+    return tuple([zero if size == 1 else index for size, index in own])
+
+
+def _in_a_part(node: Node, place: Place, axes: Axes) -> tuple[Node, Place]:
+    dim, index, start = node.detail, place[node.detail], 0
+    for part in node.operands:
+        if index[0] < (end := start + part.shape[dim]):
+            break
+        start = end
+    if (excess := _last(index, axes) - (end - 1)) <= 0:
+        return part, resized(place, dim, (index[0] - start, *index[1:]))
+    axis = max(range(len(axes)), key=lambda axis: index[axis + 1])
+    raise Cut(axis, max(axes[axis] + excess // -index[axis + 1], 1))
+
+
+def _before_reshape(node: Node, place: Place, axes: Axes) -> Place:
+    """The position among all elements, written as a number whose digits are the old indices."""
+    (operand,) = node.operands
+    position = flattened(place, dense_strides(node.shape), axes)
+    found = []
+    for size, unit in zip(operand.shape[::-1], dense_strides(operand.shape)[::-1], strict=True):
+        found.append(index := tuple([term // unit % size for term in position]))
+        if _last(index, axes) < size:
+            continue
+        for axis, (factor, extent) in enumerate(zip(position[1:], axes, strict=True)):
+            inner = unit * size // factor if index[axis + 1] else 0  # the steps until it carries
+            if 1 < inner < extent and extent % inner == 0 and inner * factor == unit * size:
+                raise Divide(axis, inner)
+        raise Store(operand)
+    return tuple(found[::-1])
+
+
+def operands_at(node: Node, place: Place, axes: Axes) -> list[tuple[Node, Place]]:
+    """What a node reads to give its elements at a place."""
+    if node.op == "cat":
+        return [_in_a_part(node, place, axes)]
+    if node.op == "bitcast":
+        raise Store(node.operands[0])
+    if node.op == "sum":
+        raise Store(node)
+    if node.op == "narrow":
+        dim, start, step = node.detail
+        offset, *factors = (term * step for term in place[dim])
+        place = resized(place, dim, (start + offset, *factors))
+    elif node.op == "permute":
+        place = tuple([place[node.detail.index(dim)] for dim in range(len(place))])
+    elif node.op == "reshape":
+        place = _before_reshape(node, place, axes)
+    return [(x, _broadcast(place, x.shape, axes)) for x in node.sources()]

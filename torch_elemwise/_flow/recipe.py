@@ -1,0 +1,200 @@
+"""A recipe lists what a function does with tensors, for any shapes. Following it gives a flow."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._flow import nodes
+from torch_elemwise._flow.nodes import CPU, Node
+from torch_elemwise._flow.tensors import Value
+from torch_elemwise._flow.views import COPIES, SPLITS, VIEWS
+from torch_elemwise._ir.program import kind_of
+from torch_elemwise._ir.table import DTYPES
+from torch_elemwise._ops.fake import is_dense, layouts_for
+from torch_elemwise._runtime.torch_private import hides_derivatives
+
+# An argument is the position of an earlier line, ("is", a constant), or one of these and its items.
+CONTAINERS: dict[str, Callable[[Any], Any]] = {
+    "list": list,
+    "tuple": tuple,
+    "slice": lambda items: slice(*items),
+}
+USE_THE_BACKEND = (
+    'Move it out of the fused function, or use torch.compile(backend="elemwise"), which leaves '
+    "such ops to PyTorch."
+)
+INPUTS = ("tensor", "number")
+_ORDERS = {torch.contiguous_format: None, torch.channels_last: (0, 2, 3, 1)}
+_CONSTANTS = {str(x): x for x in (*DTYPES, *_ORDERS, torch.preserve_format, ...)}
+
+
+class Line(NamedTuple):
+    """`name` is one of INPUTS, that of a view, or that of a private method of Follower."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
+    output: int = 0  # which of several results it is
+    records: bool = True  # it is not under no_grad
+    op: str = ""  # what errors call it
+    place: str = ""  # what they say of where it stands
+
+
+class Recipe(NamedTuple):
+    lines: Sequence[Line]
+    outputs: Sequence[int]
+    has_writes: bool = True  # without them, the inputs are left as they are
+    enables_gradients: bool = False  # for the lines that record, even under no_grad
+
+    def writes(self) -> bool:
+        return any(line.name == "write" for line in self.lines)
+
+    def as_text(self) -> str:
+        return json.dumps(self, default=lambda constant: {"torch": str(constant)})
+
+    @staticmethod
+    def from_text(text: str) -> "Recipe":
+        lines, *rest = json.loads(text, object_hook=lambda found: _CONSTANTS[found["torch"]])
+        return Recipe([Line(*line) for line in lines], *rest)
+
+
+def cannot_fuse(op: str, cause: str, place: str, advice: str = USE_THE_BACKEND) -> Exception:
+    return NotImplementedError(f"te.fuse cannot fuse {op}: {cause}.{place}\n{advice}")
+
+
+def resolved(reference: Any, look_up: Callable[[Any], Any]) -> Any:
+    """`look_up` takes any reference that is neither a constant nor a container."""
+    kind = None if isinstance(reference, int) else reference[0]
+    if kind in CONTAINERS:
+        return CONTAINERS[kind]([resolved(item, look_up) for item in reference[1]])
+    return reference[1] if kind == "is" else look_up(reference)
+
+
+def slots_in(references: Sequence[Any]) -> list[int]:
+    found: list[int] = []
+    for reference in references:
+        if isinstance(reference, int):
+            found.append(reference)
+        elif reference[0] in CONTAINERS:
+            found += slots_in(reference[1])
+    return found
+
+
+class Number(NamedTuple):
+    """An input that is no tensor. A program reads its node, and a view its value."""
+
+    node: Node
+    value: Any
+
+
+class Follower:
+    """Follows a recipe's lines for some inputs, and keeps the value of each."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self.inputs: list[Any] = []
+
+    def follow_all(self, lines: Sequence[Line], inputs: Sequence[Any]) -> "Follower":
+        given = iter(inputs)
+        for line in lines:
+            self.add_input(next(given)) if line.name in INPUTS else self.follow(line)
+        return self
+
+    def add_input(self, given: Any) -> None:
+        position, dtype = len(self.inputs), kind_of(given)[0]
+        value: Value | Number
+        if isinstance(given, Tensor):
+            node = Node("input", [], position, given.shape, dtype, given.device)
+            is_wanted = given.requires_grad and torch.is_grad_enabled()
+            node.varies = dtype.is_floating_point and (is_wanted or hides_derivatives())
+            value = Value.of(node, given.stride(), dtype)
+        else:
+            value = Number(Node("number", [], position, (), dtype, CPU), given)
+        self.inputs.append(value)
+        self.values.append(value)
+
+    def follow(self, line: Line) -> None:
+        found = self.results_of(line)
+        self.values.append(found[line.output] if isinstance(found, list) else found)
+
+    def results_of(self, line: Line) -> Any:
+        try:
+            return self._results_of(line)
+        except NotImplementedError as error:
+            raise cannot_fuse(line.op or line.name, str(error), line.place) from None
+        except (RuntimeError, IndexError, ValueError) as error:
+            cause = str(error).removeprefix("elemwise.fused: ").rstrip(".")
+            raise type(error)(f"te.fuse: in {line.op or line.name}, {cause}.{line.place}") from None
+
+    def _results_of(self, line: Line) -> Any:
+        def look_up(slot: int) -> Any:
+            value = self.values[slot]
+            return value.value if isinstance(value, Number) and line.name in VIEWS else value
+
+        args = [resolved(x, look_up) for x in line.args]
+        kwargs = {key: resolved(x, look_up) for key, x in line.kwargs}
+        if line.name not in VIEWS:
+            return getattr(self, f"_{line.name}")(line.records, *args)
+        kwargs |= {"records": line.records} if line.name in COPIES else {}
+        try:
+            found = VIEWS[line.name](*args, **kwargs)
+        except (TypeError, AttributeError):
+            raise NotImplementedError("this form of it cannot be fused") from None
+        # Under no_grad a view is detached, but these two may give back the tensor itself.
+        earlier = [x for x in self.values if isinstance(x, Value) and not line.records]
+        itself = earlier if line.name in ("flatten", "broadcast_tensors") else []
+        results = []
+        for x in found if line.name in SPLITS else [found]:
+            is_view = any(x.memory is y.memory for y in earlier) and all(x is not y for y in itself)
+            # It is an object of its own, since only an argument itself is returned as it is.
+            results.append(x._replace(is_detached=x.is_detached or is_view))
+        return results if line.name in SPLITS else results[0]
+
+    def _program(self, records: bool, text: str, *operands: Value | Number) -> list[Value]:
+        """New tensors."""
+        sources = [x.read(records) if isinstance(x, Value) else x.node for x in operands]
+        kinds = [
+            (x.dtype, x.rank != 0, False) if isinstance(x, Value) else x.node.kind for x in operands
+        ]
+        views = {
+            i: x.view
+            for i, x in enumerate(operands)
+            if isinstance(x, Value) and (x.rank or x.view.device != CPU)
+        }
+        layouts = layouts_for("fused", text, kinds, views)
+        results = zip(nodes.inlined(text, sources, kinds), layouts, strict=True)
+        return [Value.of(node, layout.strides, layout.dtype) for node, layout in results]
+
+    def _write(self, records: bool, target: Value, new: Value, *operands: Value) -> Value:
+        """`new` was computed from `operands`."""
+        if new.view.device != target.view.device:
+            raise RuntimeError("the tensors are on different devices")
+        if any(map(target.overlaps_in_part, operands)):
+            raise RuntimeError("an operand shares memory with the tensor that is written; clone it")
+        target.write(new.read(), records)
+        return target
+
+    def _round(self, records: bool, x: Value) -> Value:
+        """A cast to the dtype that it has."""
+        x.round()
+        return x
+
+    def _detach(self, records: bool, x: Value) -> Value:
+        return x._replace(is_detached=True)
+
+    def _contiguous(self, records: bool, x: Value, layout: Any, copy: Value) -> Value:
+        """`x` itself, if it has that layout."""
+        return x if layout not in _ORDERS or is_dense(x.view, _ORDERS[layout]) else copy
+
+    def _to(self, records: bool, x: Value, layout: Any, copy: Value) -> Value:
+        """As `to` decides it, which asks only whether a tensor is like channels-last."""
+        is_like = x.is_like_channels_last()
+        stays = layout not in _ORDERS or (_ORDERS[layout] is not None) == is_like
+        return self._round(records, x) if stays and not (is_like and x.rank == 5) else copy
+
+    def _trailing(self, records: bool, x: Value, count: int) -> Value:
+        """With dimensions of size 1 after its own."""
+        return x.reshaped((*x.shape, *[1] * count)) if x.rank else x
