@@ -24,7 +24,7 @@ class Case:
     targets: Mapping[str, float] = field(default_factory=lambda: {"eager": 0.95})
     # False where the case times a way of calling, which a compiler would remove.
     compiled: bool = True
-    # The first input is then the result's gradient, and the backward pass is timed too.
+    # The first input is then each result's gradient, and the backward pass is timed too.
     trains: bool = False
     headline: bool = False
     # Dense, large, and with too little arithmetic to matter, so that a copy is its yardstick.
@@ -40,7 +40,13 @@ class Case:
             return lambda: function(*inputs)
         gradient, *operands = inputs
         leaves = [x for x in operands if x.requires_grad]
-        return lambda: torch.autograd.grad(function(*operands), leaves, gradient)
+
+        def step() -> Sequence[Tensor]:
+            results = function(*operands)
+            count = len(results) if isinstance(results, tuple) else 1
+            return torch.autograd.grad(results, leaves, [gradient] * count)
+
+        return step
 
 
 def values(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

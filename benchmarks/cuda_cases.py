@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.ao.quantization.fx._decomposed
 from torch import Tensor
 
 import torch_elemwise as te
+from benchmarks import flow_cases
 from benchmarks.case import Case, Function, channels_last, short_name, values
 from benchmarks.chains import gpt2_gelu, normalised, rms_norm_tail, rope, swiglu
 
@@ -159,6 +162,17 @@ def fused_cases(side: int) -> Iterator[Case]:
     )
 
 
+def views_cases(side: int) -> Iterator[Case]:
+    for name, (function, make, _) in flow_cases.FUNCTIONS.items():
+        tokens = max(side**2 // 768, 1)
+        inputs = partial(make, tokens if "RoPE" in name else -(-tokens // 4), torch.bfloat16)
+        yield replace(
+            case(f"views {name}", inputs, te.fuse(function), function, copy=0.85), tolerance=1e-2
+        )
+    step = flow_cases.adamw_case(side, side)
+    yield replace(step, name="cuda/views AdamW step", targets={**step.targets, "copy": 0.85})
+
+
 def cases() -> Iterator[Case]:
     """An operand has at least twice the bytes of the L2 cache: 128 MiB beside an H100's 50."""
     cache_bytes, side = torch.cuda.get_device_properties().L2_cache_size, 128
@@ -168,3 +182,4 @@ def cases() -> Iterator[Case]:
         yield from float_cases(side, dtype)
     yield from int8_cases(side)
     yield from fused_cases(side)
+    yield from views_cases(side)

@@ -17,6 +17,7 @@ QUICK = (
     "autograd/test_broadcast_gradients.py",
     "fusion/test_fuse.py",
     "fusion/test_meaning.py",
+    "fusion/test_writes.py",
     "optimize/test_meaning.py",
     "package/test_released.py",
 )

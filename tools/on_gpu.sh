@@ -25,7 +25,7 @@ stage_build() {
 }
 stage_calls() { shared_out python -m pytest tests/ops/test_cuda.py; }
 stage_ops() { shared_out python -m pytest tests/ops --ignore tests/ops/test_cuda.py; }
-stage_fused() { shared_out python -m pytest tests/fusion/test_fuse_values.py; }
+stage_fused() { shared_out python -m pytest tests/fusion/test_{writes,fuse_values}.py; }
 stage_compile() { shared_out python -m pytest tests/*/test_*_on_gpu.py; }
 stage_bench() { has_gpu && python -m benchmarks --device cuda --out "$out" --compilers; }
 stage_inductor() { has_gpu && python -m benchmarks --device cuda --out "$out"; }

@@ -13,22 +13,8 @@ from tests.support.custom_gradients import Reversed, Rounded
 from tests.support.spellings import x, y
 
 
-def overwrite(a, b):
-    a += b
-    return a
-
-
-def write_through_detach(a, b):
-    hidden = a * 2
-    hidden.detach().add_(1)
-    return hidden
-
-
-def clip_in_secret(a, b):
-    hidden = a * 2
-    with torch.no_grad():
-        hidden.clamp_(0, 1)
-    return hidden
+def assign_by_index(a, b):
+    a[b.long()] = 0
 
 
 @torch.library.custom_op("another_library::relu", mutates_args=())
@@ -41,9 +27,13 @@ REFUSALS = [
     (lambda a, b: torch.cumsum(a * 2, 0), "torch.cumsum"),
     (lambda a, b: F.softmax(a, 0), "torch.nn.functional.softmax"),
     (lambda a, b: a @ b, "matmul"),
-    (lambda a, b: a[0], "indexing"),
+    (lambda a, b: a[[0, 1]], "indexing: only integers"),
+    (lambda a, b: a[a > 0], "indexing"),
+    (lambda a, b: a.repeat_interleave(b.long()), "repeat_interleave: it is given a tensor"),
+    (lambda a, b: a.view(torch.int8), "view: it would read"),
+    (lambda a, b: a.unsqueeze_(0), "unsqueeze_"),
     (lambda a, b: a * y.mean(), "mean"),
-    (lambda a, b: a.data * 2, "torch.Tensor.data"),
+    (lambda a, b: a.normal_(), "normal_: it can draw only"),
     (lambda a, b: a * (a * 2).requires_grad, "requires_grad"),
     (lambda a, b: torch.max(a), "max: it is a reduction"),
     (lambda a, b: a.min(0), "min: this form of it is not elementwise"),
@@ -56,11 +46,7 @@ REFUSALS = [
     (lambda a, b: te.add(a, b, out=y), "te.add: it is given out="),
     (lambda a, b: torch.add(a, b, out=y), "torch.add: it is given out="),
     (lambda a, b: torch.ops.another_library.relu(a), "another_library.relu"),
-    (lambda a, b: y.add_(a), "add_.*in place"),
-    (lambda a, b: F.relu(a.float(), inplace=True), "relu.*an argument"),
-    (overwrite, "add_.*an argument"),
-    (write_through_detach, "may share its memory"),
-    (clip_in_secret, "while gradients are disabled"),
+    (assign_by_index, "an assignment to an index"),
     (lambda a, b: a if a > 0 else -a, "a branch on a tensor"),
     (lambda a, b: a * b.item(), "item"),
 ]

@@ -10,6 +10,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import torch_elemwise as te
+from benchmarks import flow_cases
 from tests.support.checks import INF, NAN, assert_same_bits
 from tests.support.custom_gradients import Reversed, Rounded
 from tests.support.fuse_graphs import random_expression
@@ -259,3 +260,28 @@ def test_compiled_autograd(function):
         *expected, loss = gradients(s)
         loss.backward()
         torch.testing.assert_close([a.grad for a in leaves], [a.grad for a in expected])
+
+
+def test_views_and_writes_under_inductor_with_changing_shapes_and_numbers():
+    def function(p, grad, mean, square, cos, count, rate):
+        step(p, grad, mean, square, count, rate)
+        return turn(p, cos, cos * 2)
+
+    step, turn = te.fuse(flow_cases.adamw), te.fuse(flow_cases.rope)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for count, rows in enumerate([3, 5, 9], 2):
+        theirs = [torch.rand(rows, 12) for _ in range(5)]
+        ours = [x.clone() for x in theirs]
+        results = compiled(*ours, count, 0.1 / count), function(*theirs, count, 0.1 / count)
+        torch.testing.assert_close((results[0], ours), (results[1], theirs))
+
+
+def test_views_inside_checkpoint_and_cond():
+    def function(x, is_turned):
+        h = torch.utils.checkpoint.checkpoint(gate, x, use_reentrant=False)
+        return torch.cond(is_turned, lambda h: gate(h) * 2, lambda h: gate(-h), (h,))
+
+    gate, x = te.fuse(flow_cases.chunked_swiglu), torch.randn(3, 8, requires_grad=True)
+    result = torch.compile(function, backend="aot_eager", fullgraph=True)(x, torch.tensor(True))
+    expected = flow_cases.chunked_swiglu(flow_cases.chunked_swiglu(x)) * 2
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in (result, expected)])

@@ -4,6 +4,7 @@ ELEMWISE_MODELS multiplies the number of models.
 """
 
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -52,8 +53,8 @@ def compare(ours, reference, seed, varies_python, is_fused=False):
             return "both raise"
         try:
             found, gradients = observe(*ours, arguments, has_autocast)
-        except NotImplementedError as error:
-            if not (is_fused and "in place" in str(error)):
+        except RuntimeError as error:
+            if not (is_fused and re.search("detach|shares memory", str(error))):
                 raise
             return "refused"
         torch.testing.assert_close(found, expected, rtol=0, atol=0)

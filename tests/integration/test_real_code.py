@@ -105,6 +105,38 @@ def torchvision_helpers():
     yield "to bytes", colours.convert_image_dtype, [picture.clamp(0, 1), torch.uint8]
 
 
+def rotary_embeddings():
+    q, k, cos, sin = image(0), image(1)[:, :2], image(2)[:, 0].cos(), image(2)[:, 0].sin()
+    for family in ("llama", "cohere", "gpt_neox", "glm", "qwen2"):
+        source = module_named(f"transformers.models.{family}.modeling_{family}")
+        apply = source.apply_rotary_pos_emb
+        yield family, lambda *given, f=apply: torch.cat(f(*given), 1), [q, k, cos, sin]
+    gptj = module_named("transformers.models.gptj.modeling_gptj")
+    yield "gptj", gptj.apply_rotary_pos_emb, [q, sin[..., :2], cos[..., :2]]
+    llama = module_named("transformers.models.llama.modeling_llama")
+    yield "repeat_kv", llama.repeat_kv, [k, 3]
+    layers = module_named("timm.layers.pos_embed_sincos")
+    yield "apply_rot_embed", layers.apply_rot_embed, [q, sin[0], cos[0]]
+    yield "apply_rot_embed_cat", layers.apply_rot_embed_cat, [q, torch.cat([sin[0], cos[0]], -1)]
+
+
+def box_and_image_helpers():
+    convert = module_named("torchvision.ops").box_convert
+    for formats in (("xyxy", "cxcywh"), ("cxcywh", "xyxy"), ("xywh", "xyxy")):
+        yield "box_convert", convert, [boxes(0), *formats]
+    helpers = module_named("torchvision.ops.boxes")
+    yield "box_iou", helpers.box_iou, [boxes(0), boxes(2)]
+    yield "clip_boxes_to_image", helpers.clip_boxes_to_image, [boxes(0), (3, 2)]
+    colours = module_named("torchvision.transforms._functional_tensor")
+    yield "rgb_to_grayscale", colours.rgb_to_grayscale, [image(0)[:, :3]]
+    yield (
+        "channel_shuffle",
+        module_named("torchvision.models.shufflenetv2").channel_shuffle,
+        [image(0), 2],
+    )
+    yield "SpaceToDepth", module_named("timm.layers").SpaceToDepth(), [image(0)]
+
+
 def outcome(run, parameters, arguments, wants_gradients):
     given = [x.clone() if isinstance(x, torch.Tensor) else x for x in arguments]
     leaves = [x for x in (given[0], *parameters) if x.is_floating_point() and wants_gradients]
@@ -123,8 +155,10 @@ def outcome(run, parameters, arguments, wants_gradients):
         (transformers_activations, 21),
         (transformers_norms_and_losses, 3),
         (timm_activations, 40),
-        (timm_norms_and_losses, 4),
-        (torchvision_helpers, 11),
+        (timm_norms_and_losses, 6),
+        (torchvision_helpers, 12),
+        (rotary_embeddings, 9),
+        (box_and_image_helpers, 8),
     ],
 )
 def test_each_is_right_or_refused(cases, least):

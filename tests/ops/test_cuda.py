@@ -5,9 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import settings
+from torch.utils._pytree import tree_leaves
 
 import torch_elemwise as te
-from tests.support import fused_cases, on_device, oracle
+from benchmarks import flow_cases
+from tests.support import fused_cases, generated_flows, on_device, oracle
 from tests.support.checks import NO_GPU, NO_HARDWARE, assert_same_bits, random_values, short_name
 from torch_elemwise._ops import dispatch
 from torch_elemwise._runtime.extension import _C, HAS_CUDA
@@ -73,6 +76,55 @@ def test_gradients():
     (of_x, of_weight), expected = gradients("cuda"), gradients("cpu")
     assert_same_bits(of_x, expected[0])
     torch.testing.assert_close(of_weight.cpu(), expected[1])  # PyTorch does the sum
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", flow_cases.FUNCTIONS)
+def test_views_take_one_kernel_each_way_and_for_any_shape(name):
+    def step(inputs):
+        leaves = [x.requires_grad_() for x in inputs[:count]]
+        results = tree_leaves(fused(*inputs))
+        return *results, *torch.autograd.grad(results, leaves, [x.detach() for x in results])
+
+    function, make, count = flow_cases.FUNCTIONS[name]
+    fused, kernels = te.fuse(function), set()
+    for tokens in (1, 7, 40):
+        inputs = make(tokens, torch.bfloat16)
+        with on_device.generated_sources() as sources:
+            found = step([x.cuda() for x in inputs])
+        kernels |= sources
+        for result, expected in zip(found, step(inputs), strict=True):
+            assert_same_bits(result, expected)
+    assert len(kernels) == 2
+
+
+@needs_gpu
+def test_an_optimizer_step_in_place():
+    step, tensors = te.fuse(flow_cases.adamw), [torch.rand(37, 131) for _ in range(4)]
+    on_gpu = [x.cuda() for x in tensors]
+    with on_device.generated_sources() as sources:
+        for count in (1, 2, 3):
+            step(*on_gpu, count, 0.1 / count)
+            step(*tensors, count, 0.1 / count)
+    assert len(sources) == 1
+    for result, expected in zip(on_gpu, tensors, strict=True):
+        assert_same_bits(result, expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("seed", range(settings().max_examples // 4))
+def test_generated_flows(seed):
+    fused = te.fuse(generated_flows.function_of(generated_flows.source(seed, has_writes=True)))
+    given = generated_flows.arguments(seed)
+    on_gpu = list(map(on_device.Mirror("cuda"), given))
+    try:
+        expected = [*fused(*given), *given[:3]]
+    except RuntimeError as error:
+        with pytest.raises(type(error)):
+            fused(*on_gpu)
+        return
+    for result, wanted in zip([*fused(*on_gpu), *on_gpu[:3]], expected, strict=True):
+        assert_same_bits(result, wanted)
 
 
 @needs_hardware

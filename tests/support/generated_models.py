@@ -38,7 +38,7 @@ def _source(rng, has_python, rounds_by_hand):
     weights = [10, 3, 3, rng.choice([0, 2]) * has_python]
     for _ in range(rng.randint(3, 12)):
         (kind,) = rng.choices([OPS, CASTS, WRITES, PYTHON], weights)
-        # Most writes are to what the function has computed, since te.fuse refuses the others.
+        # Most writes are to what the function has computed: a leaf would refuse them.
         a = rng.choice(names[3:] if kind is WRITES and names[3:] else names[-4:])
         line = rng.choice(kind).format(a=a, b=rng.choice(names), n=rng.choice(numbers))
         if kind is OPS or kind is CASTS:

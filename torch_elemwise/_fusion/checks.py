@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_elemwise._fusion.plan import kind_of_entry, spell
 from torch_elemwise._fusion.refusals import refusal
-from torch_elemwise._fusion.tape import OURS, Entry, effect_of, why_not_writable
+from torch_elemwise._fusion.tape import OURS, Entry, effect_of
 from torch_elemwise._ir.speller import Speller
 from torch_elemwise._ir.spellings import is_widened_by_autocast, look_up
 from torch_elemwise._ir.table import DTYPES, compute_type
@@ -111,6 +111,10 @@ def _with_result(
     dtype, rank, gives_operand = found
     if dtype not in DTYPES:
         raise refusal(entry.function, f"{dtype} is not supported")
+    if entry.name == "to" and dtype == tape[entry.operands()[0]].dtype:
+        # Whether another layout takes a copy does not show on one element.
+        flags = [*entry.args, *[value for _, value in entry.kwargs]]
+        gives_operand |= "memory_format" in dict(entry.kwargs) and ("is", True) not in flags
     returns: Any = effect_of(entry.name, dict(entry.kwargs), gives_operand)
     return entry._replace(
         dtype=dtype, rank=rank, device=device, returns=returns, is_widened=is_widened
@@ -126,8 +130,6 @@ def checked(tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any], ambient
         entry = _with_result(tape, _staying(tape, entry), numbers, ambient)
     elif look_up(entry.name)[1] or ("inplace", ("is", True)) in entry.kwargs:
         entry = entry._replace(returns="written")
-    if entry.returns == "written" and (cause := why_not_writable(tape, entry.operands()[0])):
-        raise refusal(entry.function, cause)
     # Spelled once now, so that a form that we lack is refused where it stands.
     speller = Speller()
     inputs = {slot: speller.input(kind_of_entry(tape[slot])) for slot in entry.operands()}

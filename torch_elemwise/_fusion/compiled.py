@@ -6,17 +6,22 @@ The fused program then takes the place of the results, and the unfused ops are r
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_elemwise._flow.recipe import slots_in
+from torch_elemwise._flow.runner import run_recipe
 from torch_elemwise._fusion import dynamo_graph, tape
 from torch_elemwise._fusion.checks import check_subclass
 from torch_elemwise._fusion.plan import Source, make_plan
+from torch_elemwise._fusion.refusals import check_limit
+from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._fusion.tape import Entry
+from torch_elemwise._fusion.transcript import recipe_of
 from torch_elemwise._ir.spellings import is_widened_by_autocast
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, call_fused
@@ -25,6 +30,7 @@ from torch_elemwise._runtime.extension import _C
 
 # Raising makes Dynamo give the call up. It then runs uncompiled, which says what was wrong.
 _REFUSED = "te.fuse cannot fuse this function. Call it outside torch.compile to see the cause."
+_NOTHING = "nothing"  # in place of the text, for a function with no result and no write
 _FORMS = (str, bool, type(None), torch.dtype, torch.device, torch.memory_format)
 _constant = torch_tracing.constant_under_dynamo
 
@@ -50,6 +56,19 @@ def _name_of(function: Any, is_reflected: bool) -> str:
 
 
 @_constant
+def _takes_a_tensor_as_a_number(name: str, references: tuple[Any, ...]) -> bool:
+    """As an index may. The recipe would refuse that too late for Dynamo to give the call up."""
+    kinds = [x[0] for x in references[1:] if not isinstance(x, int)]
+    is_gather = bool(slots_in(references[1:])) or "list" in kinds
+    return name in ("__getitem__", "repeat_interleave") and is_gather
+
+
+@_constant
+def _is_rewritten(name: str) -> bool:
+    return name in REWRITES
+
+
+@_constant
 def _effect_of(name: str, keywords: str, gives_operand: bool) -> str:
     return tape.effect_of(name, keywords.split(), gives_operand)
 
@@ -64,31 +83,35 @@ def _is_supported(kind: type, dtype: torch.dtype) -> bool:
 
 
 @_constant
-def _show_activations(is_shown: bool) -> None:
-    torch_tracing.show_to_modes_under_dynamo(
-        (F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh), is_shown
-    )
+def _show_hidden_functions(is_shown: bool) -> None:
+    activations = F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh
+    draws = torch.rand_like, torch.randn_like, torch.randint_like
+    torch_tracing.show_to_modes_under_dynamo((*activations, *draws), is_shown)
 
 
 @_constant
 def _plan(
     rows: Sequence[Any], outputs: Sequence[int], numbers: Sequence[Any], varying: Sequence[int]
-) -> tuple[str, tuple[tuple[Any, ...], ...]]:
-    """An empty text says that the function is refused."""
+) -> tuple[str, bool, tuple[tuple[Any, ...], ...]]:
+    """A text, whether it is that of a recipe, and the sources. An empty text is a refusal."""
     entries: list[Entry] = []
-    for row in rows:
-        entry = Entry(*row)
-        if entry.returns == "written" and tape.why_not_writable(entries, entry.operands()[0]):
-            return "", ()
+    needs_shapes, groups = False, [[i] for i in varying]
+    for entry in (Entry(*row) for row in rows):
+        needs_shapes |= tape.needs_shapes(entries, entry)
         is_widened = is_widened_by_autocast(entry.name) and entry.is_widened
         entries.append(entry._replace(is_widened=is_widened))
     try:
-        plan = make_plan(entries, outputs, numbers, [[i] for i in varying], follows_strides=True)
+        check_limit(len(outputs), _C.max_outputs, "outputs")
+        if needs_shapes:
+            recipe, sources = recipe_of(entries, outputs, numbers, groups)
+            dynamo_graph.allow_recipes()
+            return recipe.as_text(), True, tuple(map(tuple, sources))
+        if not outputs:
+            return _NOTHING, False, ()
+        plan = make_plan(entries, outputs, numbers, groups, follows_strides=True)
     except (NotImplementedError, ValueError):
-        return "", ()
-    if plan is None or len(outputs) > _C.max_outputs:
-        return "", ()
-    return plan.text, tuple(map(tuple, plan.sources))
+        plan = None
+    return (plan.text, False, tuple(map(tuple, plan.sources))) if plan else ("", False, ())
 
 
 class _Trace(TorchFunctionMode):
@@ -96,6 +119,7 @@ class _Trace(TorchFunctionMode):
         super().__init__()
         self.rows: list[tuple[Any, ...]] = []  # the first fields of an Entry
         self.tensors: list[Tensor] = []  # by slot
+        self.made: list[Any] = []
         self.numbers: list[Any] = []
         self.examples: list[Any] = []  # the numbers, with one of its type for each that varies
         self.varying: list[int] = []
@@ -103,9 +127,38 @@ class _Trace(TorchFunctionMode):
         self.call = dynamo_graph.begin_call()
         self.records_gradients = torch.is_grad_enabled()
 
-    def refuse(self) -> None:
+    def refuse(self, func: Any = None, cause: str = "") -> NoReturn:
         self.is_refused = True
         raise NotImplementedError(_REFUSED)
+
+    def apply(self, func: Any, *args: Any) -> Any:
+        return self.__torch_function__(func, (), args)
+
+    def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if dynamo_graph.has_hidden_ops():
+            self.refuse()
+        self.made.append(result := func(*args, **kwargs))
+        dynamo_graph.claim_new_nodes(0)
+        return result
+
+    def likeness(self, value: Any, name: str = "empty") -> Any:
+        """One that is handed to PyTorch must not keep an unfused op in the graph."""
+        if name != "empty":
+            return value
+        options = {"dtype": value.dtype, "device": value.device}
+        return torch.empty_strided(value.shape, value.stride(), **options)
+
+    def is_unread(self, tensor: Any) -> bool:
+        is_made = any([tensor is x for x in self.made])  # noqa: C419
+        return is_made and not any([tensor is x for x in self.tensors])  # noqa: C419
+
+    def argument_in(self, result: Any) -> Tensor | None:
+        """The input that a result is, if the function has written to any tensor."""
+        if any([row[0] and row[6] == "written" for row in self.rows]):  # noqa: C419
+            for slot, row in enumerate(self.rows):
+                if not row[0] and self.tensors[slot] is result:
+                    return self.tensors[slot]
+        return None
 
     def reference(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -118,9 +171,15 @@ class _Trace(TorchFunctionMode):
             self.rows.append(("", (), (), value.dtype, value.dim(), value.device))
             return len(self.tensors) - 1
         if isinstance(value, (list, tuple)):
-            return ("list", tuple([self.reference(item) for item in value]))
+            kind = "list" if isinstance(value, list) else "tuple"
+            return (kind, tuple([self.reference(item) for item in value]))
+        if isinstance(value, slice):
+            return (
+                "slice",
+                tuple([self.reference(x) for x in (value.start, value.stop, value.step)]),
+            )
         varies = isinstance(value, SYMBOLIC_NUMBERS) or torch_tracing.varies_under_dynamo(value)
-        if not varies and isinstance(value, _FORMS):
+        if not varies and (value is ... or isinstance(value, _FORMS)):
             return ("is", value)
         if not varies and not isinstance(value, (int, float)):
             self.refuse()
@@ -141,7 +200,9 @@ class _Trace(TorchFunctionMode):
         if not name or tape.is_made_by_pytorch(name, args, kwargs):
             if tape.has_tensors((*args, *kwargs.values())):
                 self.refuse()
-            return func(*args, **kwargs)
+            return self.make(func, *args, **kwargs)
+        if _is_rewritten(name):
+            return REWRITES[name](self, func, *args, **kwargs)
         operands = args[::-1] if is_reflected else args
         references = tuple([self.reference(x) for x in operands])
         named = [
@@ -154,21 +215,26 @@ class _Trace(TorchFunctionMode):
             self.refuse()
         result = func(*args, **kwargs)
         dynamo_graph.claim_new_nodes(self.call)
-        is_detached = torch.is_grad_enabled() != self.records_gradients
-        results = result if isinstance(result, list) else [result]
+        is_detached = self.records_gradients and not torch.is_grad_enabled()
+        is_enabled = torch.is_grad_enabled() and not self.records_gradients
+        results = result if isinstance(result, (list, tuple)) else [result]
         for output, value in enumerate(results):
             if not isinstance(value, Tensor) or kwargs.get("out") is not None:
                 self.refuse()
             returns = _effect_of(name, " ".join(kwargs), value is first)
+            if returns == "shared" and any([value is x for x in self.tensors]):  # noqa: C419
+                if name != "to":
+                    continue  # it is that tensor, with its gradient, even under no_grad
+                returns = "same"
             moves = isinstance(first, Tensor) and first.dim() != 0 and first.device != value.device
-            if moves or (is_detached and (returns == "written" or not self.records_gradients)):
+            if moves or _takes_a_tensor_as_a_number(name, references):
                 self.refuse()
             is_widened = value.is_cuda and torch.is_autocast_enabled("cuda")
             self.tensors.append(value)
             self.rows.append(
                 (
                     *(name, references, tuple(named), value.dtype, value.dim(), value.device),
-                    *(returns, is_detached and returns != "same", is_widened, output),
+                    *(returns, is_detached and returns != "same", is_widened, output, is_enabled),
                 )
             )
         return result
@@ -180,27 +246,36 @@ def call_under_dynamo(
     if _Trace in [type(mode) for mode in torch_tracing.function_modes()]:
         return function(*args, **kwargs)  # it joins the caller's program
     trace = _Trace()
-    _show_activations(True)
+    _show_hidden_functions(True)
     torch_tracing.harmlessly(trace.__enter__)
     try:
         result = function(*args, **kwargs)
     finally:
         torch_tracing.harmlessly(trace.__exit__, None, None, None)
-        _show_activations(False)
+        _show_hidden_functions(False)
     leaves, structure = torch_tracing.flatten(result)
-    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    # Beside a write, an argument is returned as it is. torch 2.14 mixes up the results of a graph
+    # that returns one which it has written to.
+    given = [trace.argument_in(x) for x in leaves]
+    tensors = [x for x, own in zip(leaves, given) if isinstance(x, Tensor) and own is None]  # noqa: B905
     if trace.is_refused or dynamo_graph.has_hidden_ops():
         trace.refuse()
-    if not tensors:
-        return result
     outputs = tuple([trace.reference(x) for x in tensors])
-    text, sources = _plan(tuple(trace.rows), outputs, tuple(trace.examples), tuple(trace.varying))
+    numbers, varying = tuple(trace.examples), tuple(trace.varying)
+    text, is_recipe, sources = _plan(tuple(trace.rows), outputs, numbers, varying)
     if not text:
         trace.refuse()
+    if text == _NOTHING:
+        return result
     inputs = [
         Source(*source).passed(trace.tensors[source[1]]) if source[0] else trace.numbers[source[1]]
         for source in sources
     ]
-    results = list(call_fused(tuple(inputs), text))[::-1]
-    leaves = [results.pop() if isinstance(x, Tensor) else x for x in leaves]
+    if is_recipe:
+        results = list(run_recipe(text, inputs, tensors, trace.call))[::-1]
+    else:
+        results = list(call_fused(tuple(inputs), text))[::-1]
+    for i, own in enumerate(given):
+        if isinstance(leaves[i], Tensor):
+            leaves[i] = results.pop() if own is None else own
     return torch_tracing.unflatten(leaves, structure)

@@ -6,10 +6,13 @@ Dynamo calls these functions for real as it traces, since they are marked as con
 import itertools
 import operator
 from collections import defaultdict
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from torch_elemwise._flow.runner import run_recipe, runner_of
 from torch_elemwise._runtime import torch_tracing
 
 # In a node's metadata: 0 once it has been looked at, or the call whose unfused op it is.
@@ -32,17 +35,27 @@ def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), Tensor)
 
 
+def _writes(recipe: Node) -> bool:
+    return runner_of(str(recipe.args[0])).recipe.writes()
+
+
 def _remove_unfused_ops(root: GraphModule) -> None:
     """Those of a call stay together if the function has kept one, since some may write in place."""
     for module in (x for x in root.modules() if isinstance(x, GraphModule)):
         calls: dict[int, list[Node]] = defaultdict(list)
+        recipes: dict[int, tuple[Node, Any]] = {}
         for node in reversed(module.graph.nodes):
             calls[node.meta.pop(_CALL, 0)].append(node)
-        for nodes in (nodes for call, nodes in calls.items() if call):
+            if node.target is run_recipe and node.args[2:]:
+                text, inputs, unfused, call = node.args
+                recipes[call], node.args = (node, unfused), (text, inputs)
+        for call, nodes in ((call, nodes) for call, nodes in calls.items() if call):
             members = set(nodes)
             if all(node.users.keys() <= members for node in nodes if _is_tensor(node)):
                 for node in (x for x in nodes if not x.users):
                     module.graph.erase_node(node)
+            elif call in recipes and _writes(recipe := recipes[call][0]):
+                recipe.target, recipe.args = tuple, (recipes[call][1],)  # or it would write twice
         module.recompile()
 
 
@@ -51,6 +64,11 @@ def begin_call() -> int:
     _new_nodes(0)
     torch_tracing.finish_dynamo_graph_with(_remove_unfused_ops)
     return next(_calls)
+
+
+def allow_recipes() -> None:
+    """A call of one then is a node, which takes the unfused results and the call as well."""
+    torch.compiler.allow_in_graph(run_recipe)
 
 
 @torch_tracing.constant_under_dynamo

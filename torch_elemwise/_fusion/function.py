@@ -25,7 +25,7 @@ from torch_elemwise._fusion.replay import NotRepeatable, Replay
 from torch_elemwise._fusion.symbols import Symbol, Values
 from torch_elemwise._fusion.trace import Trace
 from torch_elemwise._ir.speller import UnknownDType
-from torch_elemwise._ops.dispatch import call_fused, recording
+from torch_elemwise._ops.dispatch import recording
 from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
 
@@ -33,7 +33,7 @@ MAX_KEYS = 256
 _REPLAYS_FOR_A_KEY = 4
 # Where replays keep missing, as they do if a captured number changes, few calls try for another.
 _CALLS_BETWEEN_PROOFS = 64
-_key_of, _read_watched = _C.key_of, _C.read_watched
+_geometry_of, _key_of, _read_watched = _C.geometry_of, _C.key_of, _C.read_watched
 _is_under_fx = torch_tracing.is_under_fx
 _FIRST = operator.itemgetter(0)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -45,6 +45,14 @@ class _Calls:
     def __init__(self) -> None:
         self.replays: tuple[Replay, ...] = ()
         self._misses = 1
+        # Where a trace has read the arguments' shapes, their calls are kept apart.
+        self.by_shape: dict[Any, _Calls] = {}
+
+    def of_shapes(self, given: tuple[Any, ...]) -> "_Calls":
+        geometry = _geometry_of(given)
+        if geometry not in self.by_shape and len(self.by_shape) >= MAX_KEYS:
+            self.by_shape = {}
+        return self.by_shape.get(geometry) or self.by_shape.setdefault(geometry, _Calls())
 
     def counts_miss(self) -> bool:
         """Whether to try for another replay."""
@@ -59,10 +67,16 @@ def _packed(structure: Any, others: Mapping[int, Any], results: Sequence[Tensor]
     return torch_tracing.unflatten(leaves, structure)
 
 
+def _nothing(results: Sequence[Tensor]) -> None:
+    return None
+
+
 def _outputs_of(trace: Trace, result: Any) -> tuple[tuple[int, ...], Callable[[Any], Any]]:
     """The slots of the tensors in a result, and what makes that result of the real ones."""
     if isinstance(result, Tensor):
         return (trace.slot_of(result),), _FIRST
+    if result is None:
+        return (), _nothing
     pack: Callable[[Any], Any] = type(result)
     if pack not in (tuple, list) or not all(isinstance(x, Tensor) for x in result):
         leaves, structure = torch_tracing.flatten(result)
@@ -103,10 +117,12 @@ class FusedFunction:
         else:
             key = _key_of(given := args + (self.__wrapped__,))  # noqa: RUF005  (faster)
         calls = self._calls.get(key)
+        if calls is not None and calls.by_shape:
+            calls = calls.of_shapes(given)
         for replay in calls.replays if calls else ():
             if (inputs := replay.inputs(given)) is not None:
                 try:
-                    return replay.pack(call_fused(inputs, replay.text))
+                    return replay.pack(replay.run(inputs, replay.text))
                 except RuntimeError:
                     break  # the function's own run says where the fault lies
         else:
@@ -143,6 +159,7 @@ class FusedFunction:
                 self._calls = {}
             calls = self._calls[key] = _Calls()
         if replay := self._replay_for(given, keywords):
+            calls = calls.of_shapes(given) if replay.reads_shapes or calls.by_shape else calls
             calls.replays = (replay, *calls.replays[: _REPLAYS_FOR_A_KEY - 1])
         return replay is not None
 
@@ -163,7 +180,7 @@ class FusedFunction:
         return pack(results)
 
     def _replay_for(self, given: tuple[Any, ...], keywords: Sequence[str]) -> Replay | None:
-        """A proved function has no effects, so it may be run once more, and fail unseen."""
+        """Tracing a proved function has no effects, so it may run once more, and fail unseen."""
         watches = prove(given, keywords)
         found = None if watches is None else _read_watched(watches, None, given)
         if watches is None or found is None:
@@ -173,13 +190,15 @@ class FusedFunction:
         # PyTorch does not take a symbol for every number. Then the numbers choose the replay.
         for is_symbolic in (True, False) if numbers else (False,):
             values, trace, arguments = Values(found), Trace(self._known), list(given[:-1])
+            trace.is_trial = True
             for i in numbers:
                 arguments[i] = Symbol(values, i) if is_symbolic else values.pin(i)
             try:
                 named = dict(zip(keywords, arguments[count:], strict=True))
                 result = trace.record(self.__wrapped__, arguments[:count], named)
                 outputs, pack = _outputs_of(trace, result)
-                if not (outputs and trace.is_repeatable) or trace.plan(outputs).skips_broadcasts:
+                has_work = bool(outputs) or trace.needs_shapes
+                if not (has_work and trace.is_repeatable) or trace.plan(outputs).skips_broadcasts:
                     return None
                 return Replay(watches, values, trace, trace.plan(outputs), pack)
             except NotRepeatable:
@@ -232,7 +251,7 @@ def _fused_module(module: nn.Module) -> nn.Module:
 
 
 def fuse(function: _Function) -> _Function:
-    """Make a chain of elementwise ops run in one pass, with no intermediate tensors.
+    """Make elementwise ops, views and writes run in one pass, with no intermediate tensors.
 
     The result does what ``function`` does, or raises an error that names the op which cannot be
     fused. ``function`` may use operators, our ops, and PyTorch's matching functions and methods.

@@ -3,10 +3,11 @@
 A run walks down the tree, one step for each op, so a known op costs one look-up.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch_elemwise._fusion.plan import Plan, make_plan
+from torch_elemwise._flow.runner import Runner
+from torch_elemwise._fusion.plan import Plan
 from torch_elemwise._fusion.tape import Entry
 
 # Past either of these, a function forgets what it knows and begins again.
@@ -24,28 +25,31 @@ class Program:
             list(numbers),
         )
 
-    def plan(
+    def kept_plan(self, numbers: Sequence[Any]) -> Plan | None:
+        plan, positions, values = self.state
+        return plan if not positions or [numbers[i] for i in positions] == values else None
+
+    def new_plan(
         self,
-        tape: Sequence[Entry],
-        outputs: Sequence[int],
         numbers: Sequence[Any],
         symbolic: Mapping[Any, Sequence[int]],
-        follows_strides: bool,
+        make_plan: Callable[[Sequence[Any], Sequence[Sequence[int]]], Plan | None],
     ) -> Plan:
-        """`symbolic` has the positions of each number that must be an input from the start."""
-        plan, positions, values = self.state
-        if plan is not None and (not positions or [numbers[i] for i in positions] == values):
-            return plan
+        """A plan that also takes the numbers which differ from those of the last.
+
+        `symbolic` has the positions of each number that must be an input from the start.
+        """
+        _, positions, values = self.state
         varying = list(symbolic.values())
         unknown = {position for group in varying for position in group}
         fixed = {i: x for i, x in zip(positions, values, strict=True) if i not in unknown}
         fixed = {i: x for i, x in fixed.items() if numbers[i] == x or numbers[i] is x}
         varying += [[i] for i in range(len(numbers)) if i not in fixed and i not in unknown]
-        plan = make_plan(tape, outputs, numbers, varying, follows_strides)
+        plan = make_plan(numbers, varying)
         if plan is None:  # there is no room, so this call gets a text of its own
             written = [float(x) if hasattr(x, "node") and x.node.is_float() else x for x in numbers]
             written = [int(x) if hasattr(x, "node") else x for x in written]
-            plan = make_plan(tape, outputs, written, (), follows_strides)
+            plan = make_plan(written, ())
             assert plan is not None
             fixed = dict(enumerate(written))
         self.state = plan, list(fixed), list(fixed.values())
@@ -61,6 +65,9 @@ class Node(NamedTuple):
     # It is under no_grad or in an autograd.Function, so each run must look at its operands.
     hides_gradients: bool
     programs: dict[Any, Program]  # of the tape that ends here, by its outputs
+    # Where that tape needs shapes, the positions of the numbers that its views read.
+    sizes: tuple[int, ...] | None
+    answers: dict[Any, Any]  # about the shapes of its values, for some shapes of its inputs
 
 
 class Known:
@@ -73,14 +80,28 @@ class Known:
         self._count = 0
 
     def add(
-        self, siblings: dict[Any, Node], key: Any, entry: Entry, hides_gradients: bool = False
+        self,
+        parent: Node | None,
+        key: Any,
+        entry: Entry,
+        hides_gradients: bool = False,
+        needs_shapes: bool = False,
     ) -> Node:
+        self._count_one()
+        sizes = parent.sizes if parent else None
+        sizes = (*(sizes or ()), *entry.sizes()) if needs_shapes else sizes
+        node = Node({}, entry, entry.returns in ("new", "shared"), hides_gradients, {}, sizes, {})
+        (parent.next if parent else self.roots)[key] = node
+        return node
+
+    def add_answer(self, node: Node, question: Any, answer: Any) -> None:
+        self._count_one()
+        node.answers[question] = answer
+
+    def _count_one(self) -> None:
         self._count += 1
         if self._count > MAX_ENTRIES:
             self.forget()
-        is_new = entry.returns in ("new", "shared")
-        node = siblings[key] = Node({}, entry, is_new, hides_gradients, {})
-        return node
 
     def add_program(self, node: Node, key: Any, numbers: Sequence[Any]) -> Program:
         if len(self._programs) >= MAX_PROGRAMS:
@@ -90,5 +111,7 @@ class Known:
         return program
 
     def texts(self) -> list[str]:
-        plans = [program.state[0] for program in self._programs]
-        return list(dict.fromkeys(plan.text for plan in plans if plan))
+        texts: list[str] = []
+        for plan in filter(None, [program.state[0] for program in self._programs]):
+            texts += plan.run.texts() if isinstance(plan.run, Runner) else [plan.text]
+        return list(dict.fromkeys(texts))

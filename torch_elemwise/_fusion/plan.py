@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from torch_elemwise._fusion.refusals import check_limit, refusal
 from torch_elemwise._fusion.tape import OURS, Entry, reach
 from torch_elemwise._ir.program import Boxed, Kind, kind_of, unboxed
@@ -12,6 +14,7 @@ from torch_elemwise._ir.speller import Speller, UnknownDType, Value, is_tensor
 from torch_elemwise._ir.spellings import Unfusable, look_up
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._ops.calls import ProgramCall, read_call, with_trailing
+from torch_elemwise._ops.dispatch import call_fused
 from torch_elemwise._runtime.extension import _C
 
 
@@ -36,6 +39,7 @@ class Plan(NamedTuple):
     # An op that no output needs might fail to broadcast, which the program cannot tell.
     skips_broadcasts: bool
     slots: tuple[int, ...] | None  # those of the sources, if all are tensors that go as they are
+    run: Callable[[tuple[Any, ...], str], Sequence[Tensor]] = call_fused  # of the inputs and text
 
     def inputs_from(self, tensors: Any, numbers: Sequence[Any]) -> tuple[Any, ...]:
         if self.slots is not None:

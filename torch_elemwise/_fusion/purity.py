@@ -16,8 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_elemwise._fusion.bytecode import Path, reads_of
-from torch_elemwise._fusion.tape import KEYED_METADATA, name_of
-from torch_elemwise._ir.spellings import look_up
+from torch_elemwise._fusion.tape import is_known, name_of
 from torch_elemwise._ops import FUNCTIONS
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, is_number
 from torch_elemwise._runtime import torch_tracing
@@ -228,8 +227,10 @@ class _Proof:
 
     def check_attributes(self) -> None:
         """Those of tensors reach the trace. Any other might be state that is not watched."""
+        if any(hasattr(x, "__getitem__") or hasattr(x, "__setitem__") for x in self.held):
+            raise _Unproved
         for name in self.attributes:
-            is_a_tensors = hasattr(Tensor, name) and (name in KEYED_METADATA or look_up(name)[0])
+            is_a_tensors = hasattr(Tensor, name) and is_known(name)
             if not (is_a_tensors or name in _NUMERIC_LIMITS) or name.startswith("_"):
                 raise _Unproved
             if any(hasattr(value, name) and not _is_idle_cast(value, name) for value in self.held):

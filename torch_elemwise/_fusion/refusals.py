@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 
+from torch_elemwise._flow.recipe import USE_THE_BACKEND, cannot_fuse
 from torch_elemwise._runtime.extension import PACKAGE
 
-USE_THE_BACKEND = (
-    'Move it out of the fused function, or use torch.compile(backend="elemwise"), which leaves '
-    "such ops to PyTorch."
-)
 USE_WHERE = 'Select with torch.where, or use torch.compile(backend="elemwise"), which can branch.'
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, str(PACKAGE) + os.sep)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -70,8 +67,5 @@ def written_as(function: Any) -> str:
 
 def refusal(
     function: Any, cause: str, advice: str = USE_THE_BACKEND, place: Place | None = None
-) -> NotImplementedError:
-    where = shown(place or place_in_users_code())
-    return NotImplementedError(
-        f"te.fuse cannot fuse {written_as(function)}: {cause}.{where}\n{advice}"
-    )
+) -> Exception:
+    return cannot_fuse(written_as(function), cause, shown(place or place_in_users_code()), advice)

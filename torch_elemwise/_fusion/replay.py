@@ -12,7 +12,7 @@ from torch_elemwise._fusion.symbols import Values
 from torch_elemwise._fusion.trace import Trace
 from torch_elemwise._runtime.extension import _C
 
-_read_watched = _C.read_watched
+_geometry_of, _read_watched = _C.geometry_of, _C.read_watched
 
 
 class NotRepeatable(Exception):
@@ -24,7 +24,11 @@ class Replay:
         self, watches: tuple[Watch, ...], values: Values, trace: Trace, plan: Plan, pack: Any
     ) -> None:
         """`pack` makes the function's result of the program's."""
-        self.text, self.pack, self._watches = plan.text, pack, watches
+        self.run, self.text, self.pack, self._watches = plan.run, plan.text, pack, watches
+        self.reads_shapes = trace.reads_shapes
+        self._geometry = _geometry_of(values.given) if trace.reads_shapes else None
+        if self.reads_shapes and self._geometry is None:
+            raise NotRepeatable
         places: dict[int, list[int]] = {}
         for position, value in enumerate(values.now):
             if isinstance(value, Tensor):
@@ -50,12 +54,12 @@ class Replay:
         # Takes what a call is given, and gives the program's inputs, or None if the function might
         # now do something else.
         self.inputs: Callable[[tuple[Any, ...]], Any] = self._derive_inputs
-        if not (self._twins or self._derived or self._pinned):
+        if not (self._twins or self._derived or self._pinned or self.reads_shapes):
             self.inputs = functools.partial(_read_watched, watches, self._positions)
 
     def _derive_inputs(self, given: tuple[Any, ...]) -> tuple[Any, ...] | None:
         found = _read_watched(self._watches, None, given)
-        if found is None:
+        if found is None or (self.reads_shapes and _geometry_of(found) != self._geometry):
             return None
         values = list(found)
         try:

@@ -20,7 +20,7 @@ class Values:
     """The arguments, then the watched values, and then what is derived from those."""
 
     def __init__(self, given: Sequence[Any]) -> None:
-        self.now = list(given)
+        self.given, self.now = tuple(given), list(given)
         self.derived: list[Derived] = []
         # The positions of the values that have chosen the program, each with the value it had.
         self.pinned: list[tuple[int, Any]] = []
@@ -92,3 +92,13 @@ for _name in ("neg", "pos", "abs", "gt", "ge", "lt", "le", "eq", "ne"):
 _define("__round__", round)
 for _function in (float, int, hash, repr, str, format):
     _define_pinning(f"__{_function.__name__}__", _function)
+
+
+def pinned(value: Any) -> Any:
+    """An argument of a view, with the integers that its symbols stand for."""
+    kind = type(value)
+    if kind is slice:
+        return slice(*pinned((value.start, value.stop, value.step)))
+    if kind is list or kind is tuple:
+        return kind(map(pinned, value))
+    return value.values.pin(value.position) if kind is Symbol else value

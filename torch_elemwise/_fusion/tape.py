@@ -5,7 +5,7 @@ An entry refers to an argument in one of these ways:
     3                       the tensor of entry 3
     ("float", 0)            the first number that the run used; "int" and "bool" are alike
     ("is", torch.int8)      anything else, which is part of the call's form
-    ("list", (3, 4))        the inputs of a fused program
+    ("list", (3, 4))        a list of such references; "tuple" and "slice" are alike
 """
 
 import functools
@@ -16,7 +16,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_elemwise._flow.recipe import resolved, slots_in
+from torch_elemwise._flow.views import VIEWS
 from torch_elemwise._fusion.refusals import Place, shown, written_as
+from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._ir.program import parse
 from torch_elemwise._ir.spellings import look_up
 from torch_elemwise._ir.table import OPS
@@ -24,13 +27,15 @@ from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, read_call
 from torch_elemwise._runtime import torch_private
 
 OURS = "elemwise."
+_PYTORCHS_MODULES = ("torch._tensor", "torch.functional", "torch.nn.functional")
 # What a function may read of a tensor. The first kind is part of the key of a kept trace.
 KEYED_METADATA = {"dtype", "ndim", "dim", "ndimension", "device", "is_cpu", "is_cuda", "is_meta"}
 KEYED_METADATA |= {"is_floating_point", "is_complex", "is_nested", "is_sparse", "layout"}
 KEYED_METADATA |= {"element_size", "itemsize", "result_type"}
 SHAPE_METADATA = {"shape", "size", "numel", "nelement", "__len__"}
-INPUT_METADATA = {"requires_grad", "is_leaf", "is_contiguous", "stride"}
-METADATA = KEYED_METADATA | SHAPE_METADATA | INPUT_METADATA
+STRIDE_METADATA = {"is_contiguous", "stride"}
+INPUT_METADATA = {"requires_grad", "is_leaf"}
+METADATA = KEYED_METADATA | SHAPE_METADATA | STRIDE_METADATA | INPUT_METADATA
 # Our ops' integers that are written into the program, unlike operands.
 OPTIONS = ("axis", "quant_min", "quant_max", "weak")
 
@@ -48,32 +53,28 @@ class Entry(NamedTuple):
     returns: Literal["new", "same", "written", "shared"] = "new"
     is_detached: bool = False  # it was made under no_grad
     is_widened: bool = False  # autocast ran it in float32
-    output: int = 0  # which of a fused program's results it is
+    output: int = 0  # which of several results it is
+    is_enabled: bool = False  # it was made under enable_grad, in a call under no_grad
     function: Any = None  # with `place`, for errors
     place: Place | None = None
 
     def operands(self) -> list[int]:
-        found: list[int] = []
-        for reference in (*self.args, *[value for _, value in self.kwargs]):
-            items = reference[1] if _is_list(reference) else [reference]
-            found += [item for item in items if isinstance(item, int)]
-        return found
+        return slots_in([*self.args, *[value for _, value in self.kwargs]])
 
     def arguments(
         self, tensor: Callable[[int], Any], number: Callable[[int], Any]
     ) -> tuple[list[Any], dict[str, Any]]:
         def read(reference: Any) -> Any:
-            if isinstance(reference, int):
-                return tensor(reference)
-            if _is_list(reference):
-                return list(map(read, reference[1]))
-            return reference[1] if reference[0] == "is" else number(reference[1])
+            return resolved(reference, lambda x: tensor(x) if isinstance(x, int) else number(x[1]))
 
         return list(map(read, self.args)), {key: read(value) for key, value in self.kwargs}
 
-
-def _is_list(reference: Any) -> bool:
-    return isinstance(reference, tuple) and reference[0] == "list"
+    def sizes(self) -> list[int]:
+        """The positions of the numbers that a view reads."""
+        found: list[int] = []
+        if self.name in VIEWS:
+            self.arguments(int, found.append)
+        return found
 
 
 def reach(tape: Sequence[Entry], slots: Iterable[int]) -> list[int]:
@@ -87,25 +88,29 @@ def reach(tape: Sequence[Entry], slots: Iterable[int]) -> list[int]:
 
 
 def _memory_of(tape: Sequence[Entry], slot: int) -> int:
-    while tape[slot].returns != "new":
+    while tape[slot].returns != "new" and tape[slot].name not in VIEWS:
         slot = tape[slot].operands()[0]
     return slot
 
 
-def why_not_writable(tape: Sequence[Entry], slot: int) -> str | None:
-    memory = _memory_of(tape, slot)
-    if not tape[memory].name:
-        return "it would change an argument or a captured tensor in place"
+def needs_shapes(tape: Sequence[Entry], entry: Entry) -> bool:
+    """Whether the entry that comes next needs a recipe, since no program can say what it does."""
+    # Under no_grad, `contiguous` keeps the gradient only if it need not copy.
+    may_detach = entry.is_detached and entry.returns == "shared" and entry.name != "detach"
+    if entry.name in VIEWS or entry.is_enabled or may_detach:
+        return True
+    if entry.returns != "written":
+        return False
+    memory = _memory_of(tape, entry.operands()[0])
     shares = (i for i in range(memory, len(tape)) if tape[i].returns == "shared")
-    if any(_memory_of(tape, i) == memory for i in shares):
-        return "it would change in place a tensor that may share its memory with another"
-    return None
+    is_seen = not tape[memory].name or any(_memory_of(tape, i) == memory for i in shares)
+    return is_seen or entry.is_detached
 
 
 def _is_pytorchs(function: Any) -> bool:
     """Another library's op may have the name of one of PyTorch's, and another meaning."""
     if isinstance(function, types.FunctionType):
-        return function.__globals__["__name__"] in ("torch._tensor", "torch.nn.functional")
+        return function.__globals__["__name__"] in _PYTORCHS_MODULES
     if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
         return issubclass(Tensor, function.__objclass__)
     if not isinstance(function, types.BuiltinFunctionType):
@@ -113,20 +118,24 @@ def _is_pytorchs(function: Any) -> bool:
     return (function.__module__ or "").partition(".")[0] == "torch"
 
 
+def is_known(name: str) -> bool:
+    return name in METADATA or name in VIEWS or name in REWRITES or bool(look_up(name)[0])
+
+
 def name_of(function: Any) -> str:
-    """That of a spelling, of one of our ops, or of metadata. Any other function has none."""
+    """That of a spelling, a view, one of our ops, or metadata. Any other function has none."""
     if (name := torch_private.name_if_ours(function)) is not None:
         is_fusable = name in OVERLOADS and not (name in OPS and OPS[name].is_triangle)
         return OURS + name if is_fusable else ""
     if isinstance(function, types.MethodWrapperType) and function.__name__ == "__get__":
         name = getattr(function.__self__, "__name__", "")
-        return name if name in METADATA else ""
+        return name if name in METADATA or name in VIEWS else ""
     name = torch_private.name_if_aten(function) or (
         function.__name__ if _is_pytorchs(function) else ""
     )
     if function is Tensor.where:  # its arguments have an order of their own
         return "where_else"
-    return name if name and (name in METADATA or look_up(name)[0]) else ""
+    return name if is_known(name) else ""
 
 
 cached_name_of = functools.lru_cache(maxsize=1024)(name_of)
@@ -150,7 +159,7 @@ def has_tensors(value: Any) -> bool:
 
 def effect_of(name: str, kwargs: Any, gives_operand: bool) -> str:
     """Entry.returns, for a call that did or did not give back its first argument."""
-    if name in ("detach", "contiguous") or (
+    if name in ("detach", "contiguous", *VIEWS) or (
         name == "to" and "memory_format" in kwargs and gives_operand
     ):
         return "shared"

@@ -3,32 +3,35 @@
 import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_elemwise._flow.views import SPLITS, VIEWS
 from torch_elemwise._fusion import tape
 from torch_elemwise._fusion.checks import Rejected, by_pytorch, check_input, checked
 from torch_elemwise._fusion.known import Known, Node
-from torch_elemwise._fusion.plan import Plan
+from torch_elemwise._fusion.plan import Plan, make_plan
 from torch_elemwise._fusion.refusals import (
     USE_WHERE,
     check_limit,
     place_in_users_code,
     refusal,
 )
+from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._fusion.stand_ins import StandIn, add_spare, make_real
-from torch_elemwise._fusion.symbols import Symbol
+from torch_elemwise._fusion.symbols import Symbol, pinned
 from torch_elemwise._fusion.tape import Entry, cached_name_of
+from torch_elemwise._fusion.transcript import Shapes, plan_recipe, with_form
 from torch_elemwise._ir.program import parse
 from torch_elemwise._ir.speller import UnknownDType
 from torch_elemwise._ops.calls import PROGRAM_SCHEMA
 from torch_elemwise._ops.dispatch import (
     SYMBOLIC_NUMBERS,
     as_number,
-    call_fused,
     is_number,
     recording,
 )
@@ -54,13 +57,22 @@ class Trace(_C.Walk, TorchFunctionMode):
     # These few are rarely set, and defaults spare each run the time.
     refused: Exception | None = None
     is_repeatable = True  # the same arguments and watched values would give this tape again
+    reads_shapes = False  # with the same shapes and strides, that is
+    has_writes = True
+    is_trial = False  # it is run to be replayed, and must have no effect
+    made: Sequence[Tensor] = ()  # by PyTorch's factories, during this run
+    _shapes: Shapes | None = None
     symbolic: Mapping[int, list[int]] = {}  # by the id of a number, its positions
     symbols: Mapping[int, Symbol] = {}  # by position
 
     def __init__(self, known: Known) -> None:
         self.known = known
         self.ambient = ambient = _ambient()
-        self.node = known.roots.get(ambient) or known.add(known.roots, ambient, Entry())
+        self.node = known.roots.get(ambient) or known.add(None, ambient, Entry())
+
+    @property
+    def needs_shapes(self) -> bool:
+        return self.node.sizes is not None
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         depth = _count_modes()
@@ -101,26 +113,96 @@ class Trace(_C.Walk, TorchFunctionMode):
             return self._metadata(name, func, args, kwargs)
         if not name or tape.is_made_by_pytorch(name, args, kwargs):
             return self._leave_to_pytorch(func, args, kwargs)
+        if name in REWRITES:
+            return REWRITES[name](self, func, *args, **kwargs)
+        if name in VIEWS:
+            return self._view(name, func, args, kwargs)
         if name == _PROGRAM:
             count = len(parse(args[1] if args[1:] else kwargs["program"]).outputs)
             return [self._step(name, func, args, kwargs, output) for output in range(count)]
         _C.roles[func] = _STEP
         return self._step(name, func, args, kwargs, 0)
 
-    def _step(self, name: str, func: Any, args: Any, kwargs: Any, output: int) -> Any:
+    def _references(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         try:
             references = tuple(map(self._reference, args))
-            named = tuple([self._keyword(*item) for item in kwargs.items()])
+            return references, tuple([self._keyword(*item) for item in kwargs.items()])
         except _Unreadable as error:
             raise refusal(func, f"it is given a {error}") from None
-        key = (func, references, named, output, _ambient())
-        node = self.node.next.get(key) or self._new_step(key, name)
+
+    def _step(self, name: str, func: Any, args: Any, kwargs: Any, output: int) -> Any:
+        key = (func, *self._references(func, args, kwargs), output, _ambient())
+        first = next((x for x in (*args, *kwargs.values()) if id(x) in self.slots), None)
+        return self._take(self.node.next.get(key) or self._new_step(key, name), first)
+
+    def _take(self, node: Node, first: Any) -> Any:
         if node.hides_gradients:
             self._check_gradients(node.entry)
-        first = next((x for x in (*args, *kwargs.values()) if id(x) in self.slots), None)
         while (result := self.take_step(node, first)) is None:
             add_spare()
         return result
+
+    def _view(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        call = (func, *self._references(func, pinned(args), dict(pinned([*kwargs.items()]))))
+        entry = Entry(name, *call[1:], function=func, returns="shared")
+        # The tape then holds for other shapes only if they give as many results, of these ranks.
+        self.reads_shapes |= name in SPLITS or name == "squeeze"
+        forms = self._ask(call, entry.sizes(), lambda shapes: shapes.forms_of(entry))
+        results = []
+        for output, form in enumerate(forms):
+            key = (*call, output, _ambient(), form)
+            node = self.node.next.get(key) or self._add(key, with_form(entry, form, output))
+            results.append(self._take(node, None))
+        return tuple(results) if name in SPLITS else results[0]
+
+    def _ask(self, question: Any, sizes: Sequence[int], answer: Callable[[Shapes], Any]) -> Any:
+        """Following the tape takes long, so the answer is kept for these shapes of the inputs."""
+        if any(self.tape[slot].dtype is None for slot in self.inputs):
+            raise UnknownDType
+        numbers = [self.numbers[i] for i in (*(self.node.sizes or ()), *sizes)]
+        geometry = _C.geometry_of(tuple(self.inputs.values()))
+        is_kept = geometry is not None and all(type(x) is int for x in numbers)
+        key = (question, geometry, *numbers)
+        if not is_kept or (found := self.node.answers.get(key)) is None:
+            self._shapes = self._shapes or Shapes(self.tape, self.inputs, self.numbers)
+            found = answer(self._shapes)
+            if is_kept:
+                self.known.add_answer(self.node, key, found)
+        return found
+
+    def apply(self, func: Any, *args: Any) -> Any:
+        return self._call(func, args, {})
+
+    def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.is_trial:
+            raise NotImplementedError("a random draw would be made once too often")
+        self.made = (*self.made, result := by_pytorch(func, args, kwargs))
+        return result
+
+    def is_unread(self, tensor: Any) -> bool:
+        return any(tensor is x for x in self.made) and id(tensor) not in self.slots
+
+    def refuse(self, func: Any, cause: str) -> NoReturn:
+        raise refusal(func, cause)
+
+    def likeness(self, value: Any, name: str = "empty") -> Any:
+        """A tensor with the metadata of a stand-in, as far as the function `name` reads it."""
+        if isinstance(value, torch.fx.Proxy):
+            raise UnknownDType
+        self.reads_shapes |= name not in tape.KEYED_METADATA
+        if type(value) is not StandIn:
+            return value
+        slot = self.slot_of(value)
+        if (entry := self.tape[slot]).dtype is None:
+            raise UnknownDType
+        if name in tape.KEYED_METADATA:
+            return torch.empty([0] * (entry.rank or 0), dtype=entry.dtype, device=entry.device)
+        if name in tape.SHAPE_METADATA and not self.needs_shapes:
+            shape = tape.shapes_of(self.tape, self.inputs)[slot]
+            return torch.empty((), dtype=entry.dtype, device="cpu").expand(shape)
+        shape, strides = self._ask(slot, (), lambda shapes: shapes.layout_of(slot))
+        device = "meta" if name in tape.METADATA else entry.device
+        return torch.empty_strided(shape, strides, dtype=entry.dtype, device=device)
 
     def stand_in_for(self, proxy: Any) -> StandIn:
         """The operators of a proxy of torch.fx would not reach the mode."""
@@ -140,7 +222,9 @@ class Trace(_C.Walk, TorchFunctionMode):
         kind, position = type(value), len(self.numbers)
         if isinstance(value, (Tensor, torch.fx.Proxy)):
             return self._input(value)
-        if isinstance(value, (str, torch.device, torch.memory_format, torch.layout)):
+        if value is ... or isinstance(
+            value, (str, torch.device, torch.memory_format, torch.layout)
+        ):
             return "is", value
         if kind is Symbol or isinstance(value, SYMBOLIC_NUMBERS):
             self.symbolic = {
@@ -156,8 +240,10 @@ class Trace(_C.Walk, TorchFunctionMode):
             return "uint64", position
         if is_number(value):
             return self._reference(as_number("fuse", "an operand", value))
-        if kind is list or kind is tuple:
-            return "list", tuple(map(self._reference, value))
+        if kind is slice:
+            return "slice", tuple(map(self._reference, (value.start, value.stop, value.step)))
+        if kind in (list, tuple, torch.Size):
+            return "list" if kind is list else "tuple", tuple(map(self._reference, value))
         raise _Unreadable(kind.__name__)
 
     def _input(self, tensor: Any) -> int:
@@ -174,37 +260,39 @@ class Trace(_C.Walk, TorchFunctionMode):
             if isinstance(tensor, Tensor):
                 check_input(tensor)
                 entry = Entry(dtype=tensor.dtype, rank=tensor.dim(), device=tensor.device)
-            node = self.known.add(self.node.next, key, entry)
+            node = self.known.add(self.node, key, entry)
         return self.add_input(node, tensor)
 
     def _new_step(self, key: Any, name: str) -> Node:
-        check_limit(len(self.tape) - len(self.inputs), _C.max_ops, "ops", _MOST_ENTRIES)
         func, args, kwargs, output, ambient = key
         entry = Entry(name, args, kwargs, output=output, function=func, place=place_in_users_code())
         examples = list(map(torch_tracing.example_number, self.numbers))
-        entry = checked(self.tape, entry, examples, ambient)
+        return self._add(key, checked(self.tape, entry, examples, ambient))
+
+    def _add(self, key: Any, entry: Entry) -> Node:
+        check_limit(len(self.tape) - len(self.inputs), _C.max_ops, "ops", _MOST_ENTRIES)
         is_in_function = self._is_in_autograd_function()
-        if (ambient ^ self.ambient) & _C.gradients_bit and not is_in_function:
-            entry = self._in_other_grad_mode(entry)
-        return self.known.add(self.node.next, key, entry, is_in_function or entry.is_detached)
+        if (_ambient() ^ self.ambient) & _C.gradients_bit and not is_in_function:
+            is_on = torch.is_grad_enabled()
+            entry = entry._replace(
+                is_enabled=is_on, is_detached=not is_on and entry.returns != "same"
+            )
+        needs_shapes = tape.needs_shapes(self.tape, entry)
+        if needs_shapes and entry.dtype is None:
+            raise UnknownDType
+        hides_gradients = is_in_function or entry.is_detached or entry.is_enabled
+        return self.known.add(self.node, key, entry, hides_gradients, needs_shapes)
 
     def _is_in_autograd_function(self) -> bool:
         """Besides inference mode, only a Function's forward turns tangents off."""
         was_on, is_on = self.ambient & _C.tangents_bit, _ambient() & _C.tangents_bit
         return bool(was_on and not is_on) and not torch.is_inference_mode_enabled()
 
-    def _in_other_grad_mode(self, entry: Entry) -> Entry:
-        if torch.is_grad_enabled():
-            raise refusal(entry.function, "gradients are enabled for it, but not for the function")
-        if entry.returns == "written":
-            raise refusal(entry.function, "it writes in place while gradients are disabled")
-        return entry._replace(is_detached=entry.returns != "same")
-
     def _check_gradients(self, entry: Entry) -> None:
-        if not entry.is_detached:
+        if not (entry.is_detached or entry.is_enabled):
             self._check_autograd_function()
         elif torch_tracing.is_in_forward_mode():
-            raise refusal(entry.function, "it is under no_grad, which lets tangents pass")
+            raise refusal(entry.function, "no_grad lets tangents pass, and here it would not")
 
     def _check_autograd_function(self) -> None:
         """A Function's forward is all that we see of it, so its backward would be lost."""
@@ -231,14 +319,24 @@ class Trace(_C.Walk, TorchFunctionMode):
             if self._is_in_autograd_function():
                 self._check_autograd_function()
             raise refusal(func, "it is not among the ops that can be fused")
-        self.is_repeatable &= func is torch.promote_types
-        return by_pytorch(func, args, kwargs)
+        return (
+            by_pytorch(func, args, kwargs)
+            if func is torch.promote_types
+            else self.make(func, *args, **kwargs)
+        )
 
     def _metadata(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name in tape.KEYED_METADATA:
             _C.roles[func] = _KEYED_METADATA
         else:
-            self.is_repeatable = False
+            self.reads_shapes = True
+            self.is_repeatable &= name != "is_leaf"
+        if (
+            name in tape.INPUT_METADATA
+            and self.needs_shapes
+            and any(x.returns == "written" for x in self.tape)
+        ):
+            raise refusal(func, "a write that is still to be made may change it")
         if StandIn not in map(type, (*args, *kwargs.values())):
             return by_pytorch(func, args, kwargs)
         entry = self.tape[self.slots[id(args[0])]] if id(args[0]) in self.slots else Entry()
@@ -246,40 +344,44 @@ class Trace(_C.Walk, TorchFunctionMode):
             raise UnknownDType
         if name in ("dtype", "device"):
             return entry.dtype if name == "dtype" else entry.device
-        if name in tape.INPUT_METADATA or kwargs.keys() - {"dim"}:
+        if name in tape.INPUT_METADATA or kwargs.keys() - {"dim", "memory_format"}:
             raise refusal(func, "it is not known for a tensor that the function has computed")
         with torch_tracing.no_torch_functions():
-            return by_pytorch(func, [self._likeness(x, name) for x in args], kwargs)
-
-    def _likeness(self, value: Any, name: str) -> Any:
-        """A tensor of one element's memory that has the metadata of a stand-in."""
-        if type(value) is not StandIn:
-            return value
-        entry = self.tape[self.slots[id(value)]]
-        if name in tape.SHAPE_METADATA:
-            shape = tape.shapes_of(self.tape, self.inputs)[self.slots[id(value)]]
-            return torch.empty((), dtype=entry.dtype, device="cpu").expand(shape)
-        return torch.empty([0] * (entry.rank or 0), dtype=entry.dtype, device=entry.device)
+            return by_pytorch(func, [self.likeness(x, name) for x in args], kwargs)
 
     def slot_of(self, result: Any) -> int:
         slot = self.slots.get(id(result))
         return self._input(result) if slot is None else slot
 
     def plan(self, outputs: tuple[int, ...]) -> Plan:
-        key = (outputs, *map(tuple, self.symbolic.values())) if self.symbolic else outputs
+        key: Any = (outputs, *map(tuple, self.symbolic.values())) if self.symbolic else outputs
+        if sizes := self.node.sizes:
+            key = (
+                key,
+                tuple(
+                    [x if type(x) is int else None for x in map(self.numbers.__getitem__, sizes)]
+                ),
+            )
         program = self.node.programs.get(key) or self.known.add_program(
             self.node, key, self.numbers
         )
-        return program.plan(self.tape, outputs, self.numbers, self.symbolic, self.follows_strides)
+        if plan := program.kept_plan(self.numbers):
+            return plan
+        make: Callable[..., Plan | None]
+        if self.needs_shapes:
+            make = partial(plan_recipe, self.tape, outputs, has_writes=self.has_writes)
+        else:
+            make = partial(make_plan, self.tape, outputs, follows_strides=self.follows_strides)
+        return program.new_plan(self.numbers, self.symbolic, make)
 
     def run(self, outputs: tuple[int, ...]) -> Sequence[Tensor]:
         plan, inputs = self.plan(outputs), self.inputs
         if plan.skips_broadcasts and not torch_tracing.is_under_fx():
             tape.shapes_of(self.tape, inputs)
         try:
-            return call_fused(plan.inputs_from(inputs, self.numbers), plan.text)
+            return plan.run(plan.inputs_from(inputs, self.numbers), plan.text)
         except RuntimeError as error:
-            if "broadcast" not in str(error):
+            if "broadcast" not in str(error) or self.needs_shapes:
                 raise
             failure = error
         tape.shapes_of(self.tape, inputs)  # this names the op and the line, and the program cannot
@@ -296,18 +398,20 @@ class Trace(_C.Walk, TorchFunctionMode):
             raise refusal("this function", cause)
         if kept := self.release_or_kept():
             return self._run_and_keep(outputs, kept)
-        return self.run(outputs) if outputs else ()
+        return self.run(outputs) if outputs or self.needs_shapes else ()
 
     def _run_and_keep(self, outputs: Sequence[int], kept: Sequence[StandIn]) -> Sequence[Tensor]:
         if torch_tracing.is_under_fx():
             raise refusal("this function", "torch.fx cannot follow a tensor that it keeps")
         slots = [*outputs, *[slot for x in kept if (slot := self.slots[id(x)]) not in outputs]]
         found: list[Tensor] = []
-        for start in range(0, len(slots), _C.max_outputs):
-            found += self.run(tuple(slots[start : start + _C.max_outputs]))
+        count = len(slots) + 1 if self.needs_shapes else _C.max_outputs  # it may write only once
+        for start in range(0, len(slots), count):
+            found += self.run(tuple(slots[start : start + count]))
         for stand_in in kept:
             position = slots.index(self.slots[id(stand_in)])
-            make_real(stand_in, found[position])
+            value = found[position]
+            make_real(stand_in, value.clone() if id(value) in self.slots else value)
             found[position] = stand_in
         return found[: len(outputs)]
 
@@ -315,7 +419,7 @@ class Trace(_C.Walk, TorchFunctionMode):
         """After an error, what the function has stored by then still gets its values."""
         if self.has_hidden_changes():
             return
-        self.known, self.node = Known(), self.node._replace(programs={})
+        self.known, self.node, self.has_writes = Known(), self.node._replace(programs={}), False
         for stand_in in self.release_or_kept()[-_MOST_INPUTS:]:
             with contextlib.suppress(Exception):
                 self._run_and_keep((), [stand_in] * (type(stand_in) is StandIn))
