@@ -128,7 +128,12 @@ def test_models_that_write_in_place_train(make):
 
 
 def test_the_report_says_why_a_group_before_a_write_stays():
-    _, report = optimized(Residual(4, 4), torch.ones(3, 4))
+    def function(x):
+        total = (x * 2).sin().sum()
+        x.add_(1)
+        return total
+
+    _, report = optimized(function, torch.ones(3, 4))
     assert "a later write would change a tensor that our backward pass reads" in str(report)
 
 

@@ -215,7 +215,9 @@ def test_the_optimized_module_trains():
 def test_the_report():
     def function(x, y):
         x.add_(1)
-        return (x * y).relu(), y.tan(), (y.repeat(500).long().cumsum(0) & 3), y.sort()[0].erf()
+        y = y.sort()[0]
+        wide = y.repeat(500).cumsum(0)
+        return (x * y).relu(), y.tan(), (wide.long().cumsum(0) & 3), y.flip(0).erf()
 
     _, report = check(function, *pair())
     assert str(report).splitlines() == [

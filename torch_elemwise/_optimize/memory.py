@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from torch_elemwise._optimize.nodes import named_arguments, op_name, value_of
+from torch_elemwise._optimize.region import Region
 from torch_elemwise._runtime import torch_private
 
 _ALWAYS_NEW = ("conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm")
@@ -17,17 +18,27 @@ def subgraphs_of(node: Node) -> dict[str, GraphModule]:
     return {x: child for x in names if isinstance(child := getattr(owner, x, None), GraphModule)}
 
 
+def _region_of(node: Node) -> Region | None:
+    owner = node.graph.owning_module
+    found = owner.get_submodule(str(node.target)) if owner and node.op == "call_module" else None
+    return found if isinstance(found, Region) else None
+
+
 def mutates(node: Node) -> bool:
     schema = torch_private.schema_of(node.target)
     if schema is not None:
         return schema.is_mutable or "batch_norm" in schema.name or "instance_norm" in schema.name
-    # Of modules, subgraphs and Python functions nothing is known, unless they deal only in sizes.
+    if (region := _region_of(node)) is not None:
+        return region.has_writes
+    # Nothing is known of other modules, subgraphs and functions, unless they deal only in sizes.
     is_call = node.op.startswith("call") and getattr(node.target, "__name__", "") != "getitem"
     return is_call and any(isinstance(value_of(x), Tensor) for x in node.all_input_nodes)
 
 
 def gives_new_memory(node: Node) -> bool:
     """Whether a node only reads its operands, and returns no view of them."""
+    if (region := _region_of(node)) is not None:
+        return not region.has_writes
     schema = torch_private.schema_of(node.target)
     if schema is None or schema.is_mutable or any(result.alias_info for result in schema.returns):
         return False

@@ -18,6 +18,7 @@ from torch_elemwise._optimize.nodes import (
 from torch_elemwise._optimize.partition import partition
 from torch_elemwise._optimize.replace import Replacement, is_faster_alone
 from torch_elemwise._optimize.report import Report
+from torch_elemwise._optimize.runs import moves_elements, replace_runs
 from torch_elemwise._optimize.translate import (
     PER_CHANNEL,
     Skip,
@@ -39,7 +40,9 @@ def _remove_idle_nodes(graph: fx.Graph) -> None:
             if not named["train"] or named["p"] == 0:
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)
-        elif node.target is torch_private.check_metadata and is_pointwise(node.args[0]):
+        elif node.target is torch_private.check_metadata and (
+            is_pointwise(node.args[0]) or moves_elements(node.args[0])
+        ):
             graph.erase_node(node)
 
 
@@ -66,7 +69,6 @@ class _Pass:
         self.replaced: set[Node] = set()
 
     def run(self) -> None:
-        _remove_idle_nodes(self.graph)
         self.returned = set() if self.is_final else _returned(self.graph)
         since_barrier: set[Node] = set()
         for node in list(self.graph.nodes):
@@ -88,6 +90,7 @@ class _Pass:
                 for node in group:
                     self._skip(node, reason)
         self._switch_over()
+        self.module.recompile()
 
     def _skip(self, node: Node, reason: Skip) -> None:
         if op_name(node).startswith("elemwise::"):
@@ -205,5 +208,9 @@ def rewrite(module: GraphModule, report: Report, is_final: bool = False) -> None
     A final graph, as torch.compile makes, runs only with the dtypes that it was traced with, and
     autograd does not record it.
     """
+    _remove_idle_nodes(module.graph)
+    returned = set() if is_final else _returned(module.graph)
+    replace_runs(
+        module, report, is_final, returned, lambda apart: _Pass(apart, Report(), is_final).run()
+    )
     _Pass(module, report, is_final).run()
-    module.recompile()

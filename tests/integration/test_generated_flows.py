@@ -1,0 +1,146 @@
+"""Random functions with views, cat and writes do what eager PyTorch does, by every route.
+
+ELEMWISE_MODELS multiplies the number of functions.
+"""
+
+import os
+import random
+import re
+from collections import Counter
+
+import pytest
+import torch
+from torch.overrides import BaseTorchFunctionMode
+
+import torch_elemwise as te
+from tests.support.generated_flows import arguments, function_of, source
+from tests.support.graphs import Of
+
+SCALE = int(os.environ.get("ELEMWISE_MODELS", "1"))
+# The manual allows these, and nothing is written then.
+ALLOWED = "shares memory|share memory|single memory location|through detach|detached tensor"
+
+
+def observe(function, seed, wants, overlap):
+    leaves = arguments(seed, wants, overlap)
+    # As leaves, those that need a gradient could not be written to.
+    given = [x * 1 if w and not overlap else x for x, w in zip(leaves, [*wants, 0], strict=True)]
+    before = [x.detach().clone() for x in given[:3]]
+    try:
+        results = function(*given)
+    except Exception as error:
+        error.wrote = not all(map(torch.equal, given, before))
+        raise
+    tensors = [*results, *given[:3]]
+    is_dense = [torch.empty_like(x).stride() == x.stride() and x.numel() > 0 for x in results]
+    seen = {
+        "values": [x.detach().clone() for x in tensors],
+        "requires_grad": [x.requires_grad for x in tensors],
+        "versions": [x._version > 0 or torch.equal(x, y) for x, y in zip(given, before)],  # noqa: B905
+    }
+    strides = [[s for n, s in zip(x.shape, x.stride(), strict=True) if n > 1] for x in results]
+    wanted = [x for x, w in zip(leaves, wants, strict=False) if w]
+
+    def gradients():
+        found = []
+        for x in (x for x in tensors if x.requires_grad):
+            seed = torch.arange(x.numel()).view(x.shape).remainder(5).to(x.dtype)
+            found += torch.autograd.grad(x, wanted, seed, retain_graph=True, materialize_grads=True)
+        return found
+
+    return seen, strides, is_dense, gradients
+
+
+def compare(ours, plain, seed, call):
+    rng = random.Random(seed * 3 + call)
+    overlap = call == 2 and rng.random() < 0.5
+    wants = tuple(call == 1 and rng.random() < 0.7 for _ in range(3))
+    try:
+        expected, strides, is_dense, gradients = observe(plain, seed, wants, overlap)
+    except RuntimeError:
+        return "eager raises"
+    try:
+        found, our_strides, _, our_gradients = observe(ours, seed, wants, overlap)
+    except RuntimeError as error:
+        if error.wrote or not re.search(ALLOWED, str(error)):
+            raise
+        return "refused"
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    for theirs, own, counts in zip(strides, our_strides, is_dense, strict=True):
+        assert own == theirs or not counts
+    try:
+        expected = gradients()
+    except RuntimeError:  # PyTorch has saved a tensor that was then written to
+        return "agrees, with no gradient to compare"
+    torch.testing.assert_close(our_gradients(), expected, rtol=0, atol=0)
+    return "agrees"
+
+
+def under(context, function):
+    def run(*given):
+        with context():
+            return function(*given)
+
+    return run
+
+
+def in_passes(function):
+    return te.fuse(function)
+
+
+def with_its_python_at_each_call(function):
+    calls = []
+    return te.fuse(lambda *given: (calls.append(0), function(*given))[1])
+
+
+def through_pytorchs_views(function):
+    return under(BaseTorchFunctionMode, te.fuse(function))
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(te.fuse(function), backend="aot_eager")
+
+
+def through_the_backend(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="elemwise")
+
+
+def optimized(function):
+    modules = {}
+
+    def run(x, y, z, s):
+        if not modules:
+            examples = tuple([torch.empty_strided(t.shape, t.stride()).copy_(t) for t in (x, y, z)])
+            program = torch.export.export(Of(lambda *given: function(*given, s)), examples)
+            modules["only"] = te.optimize(program)[0]
+        return modules["only"](x, y, z)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("way", "count"),
+    [
+        (in_passes, 400),
+        (with_its_python_at_each_call, 100),
+        (through_pytorchs_views, 150),
+        (compiled, 12),
+        (optimized, 40),
+        (through_the_backend, 8),
+    ],
+)
+def test_generated_flows(way, count):
+    outcomes = Counter()
+    for seed in range(count * SCALE):
+        text = source(seed, has_writes=seed % 3 != 0)
+        plain = function_of(text)
+        ours = way(plain)
+        for call in (0, 1, 2):
+            try:
+                outcomes[compare(ours, plain, seed, call)] += 1
+            except Exception as error:
+                raise AssertionError(f"seed {seed}, call {call}:\n{text}") from error
+    print(way.__name__, dict(outcomes))
+    assert outcomes["agrees"] >= 0.7 * outcomes.total()

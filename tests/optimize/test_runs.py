@@ -1,0 +1,118 @@
+"""te.optimize and the backend across views, cat and writes."""
+
+import copy
+
+import pytest
+import torch
+from torch.export import Dim, export
+from torch.utils._pytree import tree_leaves
+
+import torch_elemwise as te
+from benchmarks.flow_cases import FUNCTIONS, adamw, rope, rope_inputs
+from tests.support.graphs import Of, left
+from torch_elemwise._runtime.plans import plan_of
+
+
+def optimized(function, *inputs, **options):
+    return te.optimize(export(Of(function), tuple(x.clone() for x in inputs), **options))
+
+
+def passes_of(module, *inputs):
+    """Ours, and then any of PyTorch's ops that are not views."""
+    module(*inputs)
+    with torch.profiler.profile() as profile:
+        plan = plan_of(module, *inputs)
+    names = {event.name.removeprefix("aten::") for event in profile.events()}
+    return plan.count("program\n"), *sorted(names & {"cat", "copy_", "mul", "add", "neg", "zero_"})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["RoPE", "interleaved RoPE"])
+def test_rope_is_one_pass_with_pytorchs_bits(name, dtype):
+    function, make, _ = FUNCTIONS[name]
+    inputs = make(5, dtype)
+    module, report = optimized(function, *inputs)
+    assert (report.groups, report.replaced, left(module)) == (1, 4, [])
+    assert passes_of(module, *inputs) == (1,)
+    for given in (inputs, [x.contiguous() for x in inputs], [x.double() for x in inputs]):
+        torch.testing.assert_close(
+            module(*given), function(*given), rtol=0, atol=0, check_stride=True
+        )
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_backend_takes_one_pass_each_way(name, is_fused):
+    torch.compiler.reset()
+    function, make, count = FUNCTIONS[name]
+    inputs = make(5, torch.float32)
+    leaves = [x.requires_grad_() for x in inputs[:count]]
+
+    def first_of(run):
+        return lambda *given: tree_leaves(run(*given))[0]
+
+    def step(run):
+        return (result := run(*inputs)), torch.autograd.grad(result, leaves, seed)
+
+    plain, ours = first_of(function), first_of(te.fuse(function) if is_fused else function)
+    seed, compiled = torch.randn_like(plain(*inputs)), torch.compile(ours, backend="elemwise")
+    torch.testing.assert_close(step(compiled), step(plain))
+    assert passes_of(lambda: step(compiled)) == (2,)
+
+
+def test_an_optimizer_step():
+    def step(*tensors):
+        return adamw(*tensors, 3, 0.1)
+
+    inputs = torch.randn(4, 50).abs().unbind()
+    torch.compiler.reset()
+    for run in (optimized(step, *inputs)[0], torch.compile(step, backend="elemwise")):
+        ours, theirs = ([x.clone() for x in inputs] for _ in range(2))
+        assert run(*ours) is ours[0]
+        step(*theirs)
+        torch.testing.assert_close(ours, theirs)
+        assert passes_of(run, *ours) == (1,)
+
+
+def test_inputs_that_overlap_give_pytorchs_result():
+    def function(a, b):
+        a.mul_(2).add_(1)
+        return b * a
+
+    module, _ = optimized(function, torch.ones(4), torch.ones(4))
+    for split in (lambda x: (x[:4], x[4:]), lambda x: (x[:4], x[2:6]), lambda x: (x[:4], x[:4])):
+        ours, theirs = torch.arange(8.0), torch.arange(8.0)
+        torch.testing.assert_close((module(*split(ours)), ours), (function(*split(theirs)), theirs))
+
+
+def test_views_stay_views_and_returned_values_keep_their_links():
+    def function(x):
+        joined = torch.cat([x * 2, -x])
+        part = joined[1:].t()
+        return joined, part, x[0], part * 3
+
+    x = torch.randn(3, 4, requires_grad=True)
+    module, report = optimized(function, x.detach())
+    joined, part, row, tripled = module(x)
+    assert report.groups == 1
+    assert (part._base is joined, row._base is x) == (True, True)
+    assert torch.autograd.grad(tripled.sum(), part)[0].unique().tolist() == [3]
+
+
+def test_it_is_copied_exported_and_compiled():
+    inputs = rope_inputs(5, torch.float32)
+    module, _ = optimized(rope, *inputs)
+    again = export(module, tuple(inputs))
+    assert "elemwise.fused" in str(again.graph)
+    compiled = torch.compile(module, backend="aot_eager")
+    for run in (copy.deepcopy(module), again.module(), compiled):
+        assert torch.equal(run(*inputs), rope(*inputs))
+    assert passes_of(copy.deepcopy(module), *inputs) == (1,)
+
+
+def test_dynamic_shapes_are_not_planned_at_each_call():
+    shapes = (({2: Dim.DYNAMIC},) * 3,)
+    module, _ = optimized(rope, *rope_inputs(5, torch.float32), dynamic_shapes=shapes)
+    assert not [node for node in module.graph.nodes if node.op == "call_module" and node.users]
+    inputs = rope_inputs(9, torch.float32)
+    assert torch.equal(module(*inputs), rope(*inputs))

@@ -1,0 +1,273 @@
+"""Finds runs of neighbouring nodes in which views, cat or writes stand between pointwise ops.
+
+A run is replaced where it stands, so nothing moves past another node. Its views are made again for
+the nodes after it, so aliases stay aliases.
+"""
+
+import operator
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import GraphModule, Node
+
+from torch_elemwise._flow.recipe import Follower, Line, Recipe
+from torch_elemwise._flow.views import COPIES, SPLITS, VIEWS
+from torch_elemwise._ir.program import Graph
+from torch_elemwise._ir.table import DTYPES
+from torch_elemwise._ops.fake import dense_layout
+from torch_elemwise._optimize.memory import Writes, mutates, owns_its_operand
+from torch_elemwise._optimize.nodes import bytes_of, is_idle_cast, op_name, value_of
+from torch_elemwise._optimize.region import Region
+from torch_elemwise._optimize.report import Report
+from torch_elemwise._optimize.translate import (
+    Skip,
+    Translation,
+    check_tensors,
+    is_pointwise,
+    is_program,
+    is_result_of_a_program,
+    translate,
+    translate_copy,
+)
+from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime.extension import _C
+
+_MAY_COPY = ("flatten", "reshape", "reshape_as")
+
+
+def _view_name(node: Node) -> str:
+    namespace, _, name = op_name(node).partition("::")
+    return name if namespace == "aten" and (name in VIEWS or name == "detach") else ""
+
+
+def moves_elements(node: Node) -> bool:
+    """Whether it is a view, a cat or one of their kin."""
+    return bool(_view_name(node)) or _is_a_part(node)
+
+
+def _is_a_part(node: Node) -> bool:
+    return node.target is operator.getitem and _view_name(node.args[0]) in SPLITS  # type: ignore[arg-type]
+
+
+def _is_alias(node: Node) -> bool:
+    """Whether its result may be, or be a view of, its first operand."""
+    name = _view_name(node)
+    is_view = bool(name) and (name not in COPIES or name in _MAY_COPY)
+    return is_view or _is_a_part(node) or mutates(node) or is_idle_cast(node)
+
+
+def _is_static(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_static, value))
+    is_known = isinstance(value, Tensor) and value.dtype in DTYPES
+    return is_known and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
+
+
+def _translation(node: Node, is_final: bool) -> Translation | None:
+    """None for a view, a cat, or a program, whose results have one each.
+
+    Raises Skip for a node that cannot be in a run."""
+    # Each new shape would be planned anew, which takes longer than it saves.
+    if not all(_is_static(value_of(x)) for x in (node, *node.all_input_nodes)):
+        raise Skip
+    if moves_elements(node) or is_idle_cast(node) or is_program(node):
+        check_tensors(node)
+        return None
+    if op_name(node) in ("aten::copy", "aten::copy_"):
+        return translate_copy(node)
+    is_known = is_pointwise(node) or is_result_of_a_program(node)
+    if not is_known or op_name(node).startswith("quantized_decomposed"):
+        raise Skip
+    return translate(node, is_final)
+
+
+class _Run:
+    def __init__(self) -> None:
+        self.nodes: dict[Node, Translation | None] = {}
+        self.inputs: dict[Node, None] = {}
+
+    def add(self, node: Node, translation: Translation | None) -> None:
+        self.inputs.update(dict.fromkeys(x for x in node.all_input_nodes if x not in self.nodes))
+        self.nodes[node] = translation
+
+    def memory_of(self, node: Any) -> Node:
+        while node in self.nodes and _is_alias(node) and isinstance(node.args[0], Node):
+            node = node.args[0]
+        return node
+
+    def is_read_later(self, node: Node) -> bool:
+        return not node.users.keys() <= self.nodes.keys()
+
+    def work(self) -> list[Node]:
+        """The nodes that make a pass over memory."""
+        return [x for x, own in self.nodes.items() if own or not (_is_alias(x) or is_program(x))]
+
+    def gains(self) -> bool:
+        """Whether it saves a pass that fusing only its pointwise nodes would not."""
+        work = self.work()
+        if len(work) < 2 or not any(self.nodes.values()):
+            return False
+        for node in work:
+            own = self.nodes[node]
+            reads = own.inputs if own else node.all_input_nodes
+            sources = [x for x in reads if self.memory_of(x) in self.nodes]
+            crosses = any(map(moves_elements, sources)) or (not own and bool(sources))
+            if crosses or (mutates(node) and not owns_its_operand(node, self.nodes)):
+                return True
+        return False
+
+    def recipe(self, results: Sequence[Node]) -> Recipe:
+        lines = [Line("tensor") for _ in self.inputs]
+        slots = {node: i for i, node in enumerate(self.inputs)}
+
+        def reference(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return "list", [reference(x) for x in value]
+            return slots[value] if isinstance(value, Node) else ("is", value)
+
+        def view(node: Node, output: Any = 0) -> Line:
+            named = tuple([(key, reference(x)) for key, x in node.kwargs.items()])
+            return Line(_view_name(node), tuple(map(reference, node.args)), named, output)
+
+        for node, translation in self.nodes.items():
+            first: Any = node.args[0]
+            if translation:
+                graph = Graph(follows_strides=True)
+                names = {graph.input(): slots[x] for x in translation.inputs}
+                (result,) = graph.inline(translation.program, list(names))
+                text, reads = graph.write([str(result)])
+                lines.append(Line("program", (("is", text), *[names[x] for x in reads])))
+                new, operands = len(lines) - 1, list(names.values())
+                is_write = mutates(node)
+                lines.append(
+                    Line("write", (slots[first], new, *operands))
+                    if is_write
+                    else Line("round", (new,))
+                )
+            elif is_idle_cast(node):
+                lines.append(Line("round", (slots[first],)))
+            elif _view_name(node) not in SPLITS and not is_program(node):
+                lines.append(view(first, node.args[1]) if _is_a_part(node) else view(node))
+            slots[node] = len(lines) - 1
+        return Recipe(lines, [slots[x] for x in results])
+
+    def as_module(self, results: Sequence[Node]) -> GraphModule:
+        graph, copies = fx.Graph(), dict[Node, Node]()
+        for node in self.inputs:
+            copies[node] = graph.placeholder(f"x{len(copies)}")
+            copies[node].meta["val"] = value_of(node)
+        for node in self.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(tuple([copies[x] for x in results]))
+        return GraphModule(torch.nn.Module(), graph)
+
+
+def _runs(nodes: Sequence[Node], returned: Container[Node], is_final: bool) -> Iterator[_Run]:
+    run = _Run()
+    for node in (x for x in nodes if x.op not in ("placeholder", "get_attr")):
+        is_check = node.target is torch_private.check_metadata and node.args[0] not in run.nodes
+        if is_check or (op_name(node).startswith("aten::") and not node.all_input_nodes):
+            continue  # it may stay where it is, before the run's call
+        try:
+            translation = _translation(node, is_final)
+        except Skip:
+            yield run
+            run = _Run()
+            continue
+        own = [x for x in node.all_input_nodes if x in run.nodes]
+        is_long = len(run.inputs) >= _C.max_inputs and not own
+        # What reads a returned value must be linked to it in autograd.
+        if is_long or len(run.nodes) >= _C.max_ops or any(x in returned for x in own):
+            yield run
+            run = _Run()
+        run.add(node, translation)
+    yield run
+
+
+def _replace(module: GraphModule, run: _Run, results: Sequence[Node], region: Region) -> None:
+    graph, last = module.graph, next(reversed(run.nodes))
+    name = f"region_{last.name}"
+    module.add_submodule(name, region)
+    with graph.inserting_before(last):
+        call = graph.call_module(name, tuple(run.inputs))
+        call.meta["val"] = [value_of(x) for x in results]
+        moved = {x: graph.call_function(operator.getitem, (call, i)) for i, x in enumerate(results)}
+        for old, new in moved.items():
+            new.meta["val"] = value_of(old)
+
+        def again(node: Any) -> Node:
+            if node in run.nodes and node not in moved:
+                moved[node] = again(node.args[0]) if mutates(node) else graph.node_copy(node, again)
+            return moved.get(node, node)
+
+        for node in [x for x in run.nodes if run.is_read_later(x)]:
+            node.replace_all_uses_with(again(node), lambda user: user not in run.nodes)
+    for node in reversed(run.nodes):
+        graph.erase_node(node)
+
+
+def replace_runs(
+    module: GraphModule,
+    report: Report,
+    is_final: bool,
+    returned: Container[Node],
+    rewrite: Callable[[GraphModule], None],
+) -> None:
+    """`rewrite` fuses the pointwise nodes of a module."""
+    nodes = list(module.graph.nodes)
+    writes, chosen = Writes(nodes, ()), []
+    for run in (x for x in _runs(nodes, returned, is_final) if x.gains()):
+        last = next(reversed(run.nodes))
+        has_writes = any(map(mutates, run.nodes))
+        results = _results_of(run, has_writes)
+        if results is not None and (recipe := _checked_recipe(run, results)):
+            # Our backward pass computes from the inputs again, where PyTorch's may not read them.
+            meets_a_write = has_writes or any(writes.come_after(last, x) for x in run.inputs)
+            chosen.append((run, results, recipe, not meets_a_write))
+    # From the last, so that the inputs of each are still in the graph.
+    for run, results, recipe, allows_gradients in reversed(chosen):
+        rewrite(apart := run.as_module(results))
+        report.groups += 1
+        report.replaced += sum(map(is_pointwise, run.nodes))
+        before = sum(bytes_of(x) for node in run.work() for x in {node, *node.all_input_nodes})
+        report.bytes_saved += max(before - sum(map(bytes_of, (*run.inputs, *results))), 0)
+        dtypes = [value_of(x).dtype for x in run.inputs]
+        _replace(module, run, results, Region(recipe.as_text(), apart, dtypes, allows_gradients))
+
+
+def _checked_recipe(run: _Run, results: Sequence[Node]) -> Recipe | None:
+    """None unless it gives the examples' dtypes and strides, on which later views rely."""
+    examples = list(map(value_of, run.inputs))
+    if not all(isinstance(x, Tensor) for x in (*examples, *map(value_of, results))):
+        return None
+    recipe = run.recipe(results)
+    try:
+        with torch.no_grad():
+            values = Follower().follow_all(recipe.lines, examples).values
+    except RuntimeError:
+        return None
+    for slot, example in zip(recipe.outputs, map(value_of, results), strict=True):
+        layout = dense_layout(values[slot].view, values[slot].dtype)
+        if (layout.shape, layout.dtype) != (
+            example.shape,
+            example.dtype,
+        ) or not layout.has_strides_of(example):
+            return None
+    return recipe
+
+
+def _results_of(run: _Run, has_writes: bool) -> list[Node] | None:
+    """The new tensors that later nodes read, or None if a view of one cannot be made again."""
+    results: dict[Node, None] = {}
+    pending = [x for x in run.nodes if run.is_read_later(x)]
+    for node in pending:
+        if not _is_alias(node):
+            results[node] = None
+        elif has_writes and _view_name(node) in _MAY_COPY:
+            return None  # a copy would show the later values
+        else:
+            sources = node.all_input_nodes[:1] if mutates(node) else node.all_input_nodes
+            pending += [x for x in sources if x in run.nodes]
+    return list(results)
