@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import torch_elemwise as te
+from benchmarks import flow_cases
 from tests.support.checks import ELEMENTWISE, assert_same_bits, random_values
 from tests.support.differentiable import smooth_inputs
 
@@ -77,6 +78,17 @@ def fused_and_quantized():
         )
 
 
+def views_and_writes():
+    x = torch.randn(4, 8, requires_grad=True)
+    check_all_placements(te.fuse(flow_cases.chunked_swiglu), [x], backward=True)
+    for placement in (Replicate(), Shard(0), Shard(1)):
+        plain = [torch.rand(5, 3) for _ in range(4)]
+        distributed = [spread(x.clone(), placement) for x in plain]
+        te.fuse(flow_cases.adamw)(*distributed, 2, 0.1)
+        flow_cases.adamw(*plain, 2, 0.1)
+        torch.testing.assert_close([x.full_tensor() for x in distributed], plain)
+
+
 def triangles():
     x = torch.randn(3, 5, 7, requires_grad=True)
     for diagonal in (0, 2, -3, 2**63 - 1, -(2**63)):
@@ -135,6 +147,7 @@ if __name__ == "__main__":
     for part in (
         every_op,
         fused_and_quantized,
+        views_and_writes,
         triangles,
         what_needs_no_communication,
         compiled,

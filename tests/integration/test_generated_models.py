@@ -19,6 +19,7 @@ SCALE = int(os.environ.get("ELEMWISE_MODELS", "1"))
 def observe(run, model, arguments, has_autocast):
     """What a call does, and then the gradients of each result by the arguments and parameters."""
     given = arguments()
+    leaves = [x for x in (*given[:2], *model.parameters()) if x.requires_grad]
     with torch.autocast("cpu", enabled=has_autocast):
         results = run(*given)
     state = [*model.buffers(), *[x for x in [getattr(model, "last", None)] if x is not None]]
@@ -29,7 +30,6 @@ def observe(run, model, arguments, has_autocast):
         "requires_grad": [x.requires_grad for x in tensors],
         "python": [getattr(model, "gain", 0), *getattr(model, "log", ())],
     }
-    leaves = [x for x in (*given[:2], *model.parameters()) if x.requires_grad]
 
     def gradients():
         return [

@@ -11,6 +11,7 @@ import torch_elemwise as te
 from benchmarks.flow_cases import FUNCTIONS, adamw, rope, rope_inputs
 from tests.support.graphs import Of, left
 from torch_elemwise._runtime.plans import plan_of
+from torch_elemwise._runtime.torch_private import check_metadata
 
 
 def optimized(function, *inputs, **options):
@@ -83,6 +84,20 @@ def test_inputs_that_overlap_give_pytorchs_result():
     for split in (lambda x: (x[:4], x[4:]), lambda x: (x[:4], x[2:6]), lambda x: (x[:4], x[:4])):
         ours, theirs = torch.arange(8.0), torch.arange(8.0)
         torch.testing.assert_close((module(*split(ours)), ours), (function(*split(theirs)), theirs))
+
+
+def test_a_write_to_a_cast_that_copies_only_under_autocast():
+    def function(x, weight):
+        hidden = x @ weight
+        return hidden.type_as(x).masked_fill_(hidden < 0, 2)
+
+    x, weight = torch.randn(2, 4, 4)
+    module, _ = optimized(function, x, weight)
+    for node in module.graph.find_nodes(op="call_function", target=check_metadata):
+        module.graph.erase_node(node)
+    module.recompile()
+    with torch.autocast("cpu"):
+        assert torch.equal(module(x, weight), function(x, weight))
 
 
 def test_views_stay_views_and_returned_values_keep_their_links():

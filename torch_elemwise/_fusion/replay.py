@@ -50,22 +50,26 @@ class Replay:
         for symbol in () if plan.takes_numbers else trace.symbols.values():
             values.pin(symbol.position)
         self._derived, self._pinned = values.derived, values.pinned
+        # The constants, and room for the derived values, which may be views of a caller's tensors.
+        derived, count = {x.position for x in values.derived}, len(values.given)
+        self._later = [None if i in derived else x for i, x in enumerate(values.now[count:], count)]
         self._positions = tuple(positions)
         # Takes what a call is given, and gives the program's inputs, or None if the function might
         # now do something else.
         self.inputs: Callable[[tuple[Any, ...]], Any] = self._derive_inputs
-        if not (self._twins or self._derived or self._pinned or self.reads_shapes):
+        if not (self._twins or self._later or self._pinned or self.reads_shapes):
             self.inputs = functools.partial(_read_watched, watches, self._positions)
 
     def _derive_inputs(self, given: tuple[Any, ...]) -> tuple[Any, ...] | None:
         found = _read_watched(self._watches, None, given)
         if found is None or (self.reads_shapes and _geometry_of(found) != self._geometry):
             return None
-        values = list(found)
+        values = [*found, *self._later]
+        read = values.__getitem__
         try:
-            for function, operands, kind in self._derived:
-                values.append(function(*[values[i] for i in operands]))
-                if type(values[-1]) is not kind:
+            for position, function, operands, kind in self._derived:
+                values[position] = value = function(*map(read, operands))
+                if type(value) is not kind:
                     return None
         except (ArithmeticError, TypeError, ValueError):  # the function may not have got this far
             return None
@@ -76,4 +80,4 @@ class Replay:
             values[first] is not values[second] for first, second in self._twins
         ):
             return None
-        return tuple([values[i] for i in self._positions])
+        return tuple(map(read, self._positions))

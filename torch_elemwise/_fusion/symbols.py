@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 class Derived(NamedTuple):
     """A value that Python computes from earlier ones before each call."""
 
+    position: int
     function: Callable[..., Any]
     operands: Sequence[int]
     type: type
 
 
 class Values:
-    """The arguments, then the watched values, and then what is derived from those."""
+    """The arguments, then the watched values, and then constants and what is derived from those."""
 
     def __init__(self, given: Sequence[Any]) -> None:
         self.given, self.now = tuple(given), list(given)
@@ -26,11 +27,12 @@ class Values:
         self.pinned: list[tuple[int, Any]] = []
 
     def constant(self, value: Any) -> int:
-        return self.derive(lambda: value)
+        self.now.append(value)
+        return len(self.now) - 1
 
     def derive(self, function: Callable[..., Any], *operands: int) -> int:
         self.now.append(function(*[self.now[i] for i in operands]))
-        self.derived.append(Derived(function, operands, type(self.now[-1])))
+        self.derived.append(Derived(len(self.now) - 1, function, operands, type(self.now[-1])))
         return len(self.now) - 1
 
     def pin(self, position: int) -> Any:

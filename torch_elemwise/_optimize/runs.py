@@ -265,8 +265,8 @@ def _results_of(run: _Run, has_writes: bool) -> list[Node] | None:
     for node in pending:
         if not _is_alias(node):
             results[node] = None
-        elif has_writes and _view_name(node) in _MAY_COPY:
-            return None  # a copy would show the later values
+        elif has_writes and (_view_name(node) in _MAY_COPY or is_idle_cast(node)):
+            return None  # for other strides or dtypes it is a copy, of the values at its own time
         else:
             sources = node.all_input_nodes[:1] if mutates(node) else node.all_input_nodes
             pending += [x for x in sources if x in run.nodes]
