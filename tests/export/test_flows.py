@@ -64,3 +64,16 @@ def test_to_tensorrt(name, tmp_path):
         te.tensorrt.export_engine(Of(te.fuse(function)), inputs, tmp_path / "model.engine")
     (network,) = networks
     torch.testing.assert_close(list(network(*inputs)), tree_leaves(function(*inputs)))
+
+
+def test_an_assignment_adds_no_guard():
+    def function(x):
+        hidden = x * 2
+        hidden[::2] = 0
+        hidden[-1] += 1
+        return hidden
+
+    shapes = (({0: Dim("rows", min=4, max=99)},),)
+    program = torch.export.export(Of(te.fuse(function)), (torch.ones(6, 3),), dynamic_shapes=shapes)
+    for x in (torch.randn(4, 3), torch.randn(7, 3)):
+        assert torch.equal(program.module()(x), function(x))

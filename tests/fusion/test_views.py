@@ -11,6 +11,7 @@ import torch_elemwise as te
 from benchmarks.flow_cases import FUNCTIONS, chunked_swiglu, lstm_gates, rope, rope_inputs
 from tests.support.checks import assert_same_bits
 from tests.support.generated_flows import SHAPES, view_of
+from torch_elemwise._flow import views
 from torch_elemwise._runtime.plans import plan_of
 
 
@@ -215,6 +216,9 @@ def filled_in_halves(x):
         lambda x: F.dropout(x * 2, 0.3, training=False) + torch.dropout(x, 0.0, True),
         lambda x: torch.randn_like((x * 2).t()) * x.t() + torch.rand(4),
         lambda x: torch.cat([(x + 1).new_zeros(4, 2), x], 1),
+        lambda x: F.dropout2d(x[None, :, None], 0.5) + F.alpha_dropout(x.cpu()[:, None], 0.5),
+        lambda x: torch.dropout(x, 0.3, train=True) + torch.dropout(x * 2, 0.3, False),
+        lambda x: x * torch.zeros_like(x.detach(), memory_format=torch.preserve_format).normal_(),
         drop_path,
         filled_in_halves,
     ],
@@ -310,3 +314,37 @@ def test_what_gives_back_its_operand_under_no_grad_keeps_the_gradient(alias, is_
     fused, x = te.fuse(function), torch.randn(5, requires_grad=True)
     fused = torch.compile(fused, backend="eager", fullgraph=True) if is_compiled else fused
     assert torch.equal(*torch.autograd.grad(fused(x).sum(), x), x.abs() + 1)
+
+
+def test_a_function_may_catch_the_error_of_a_view():
+    def function(x):
+        try:
+            return (x * 2).view(-1)
+        except RuntimeError:
+            return torch.cat([x, x], axis=1, out=None).repeat_interleave(2, 0, output_size=8)
+
+    fused = te.fuse(function)
+    for x in (torch.randn(4, 3), torch.randn(3, 4).t(), torch.randn(4, 3)):
+        assert torch.equal(fused(x), function(x))
+
+
+def test_a_split_is_worked_out_once_for_all_of_its_parts(monkeypatch):
+    calls, unbind = [], views.VIEWS["unbind"]
+    monkeypatch.setitem(views.VIEWS, "unbind", lambda *x: calls.append(0) or unbind(*x))
+    x = torch.randn(600, 2)
+    assert torch.equal(te.fuse(lambda x: torch.stack(x.unbind(0)[::-1]))(x), x.flip(0))
+    assert len(calls) <= 3
+
+
+def test_a_backward_of_its_own_is_not_lost_behind_a_made_tensor():
+    class Noise(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.new_ones(2)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    with pytest.raises(NotImplementedError, match="Noise"):
+        te.fuse(lambda x: Noise.apply(x * 2) + x)(torch.ones(2, requires_grad=True))

@@ -1,5 +1,7 @@
 """Fused functions that write to their arguments, to captured tensors, and through views."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -176,7 +178,7 @@ def inference_tensor():
         (two_writes, lambda a: (torch.ones(4), a[1:2]), "shares memory with another"),
         (two_writes, lambda a: (torch.from_numpy(a.numpy()), 2), "shares memory with another"),
         (two_writes, lambda a: (torch.ones(4), torch.ones(3)), "do not broadcast"),
-        (two_writes, lambda a: (torch.ones(4), torch.ones(1, 4)), "broadcast shape"),
+        (two_writes, lambda a: (torch.ones(4), torch.ones(1, 4)), "more dimensions"),
         (two_writes, lambda a: (torch.ones(1), torch.ones(4)), "would broadcast"),
         (two_writes, lambda a: (torch.ones(1).expand(4), 2), "single memory|share memory"),
         (two_writes, lambda a: (torch.ones(4).long(), torch.arange(4)), "ZeroDivisionError"),
@@ -278,3 +280,43 @@ def test_lerp_and_addcdiv(dtype):
             exact = function(*[x.double() if torch.is_tensor(x) else x for x in (a, b, weight)])
             torch.testing.assert_close(te.fuse(function)(a, b, weight), exact.to(dtype))
     assert torch.equal(te.fuse(torch.lerp)(a, b, 1.0), b)
+
+
+def test_a_kept_view_stays_a_view():
+    def function(state, x):
+        if state.window is None:
+            state.window, state.plain = state.total[:2], state.total.detach()
+            state.whole = x * 2
+            state.part, state.same = state.whole.chunk(2)[1], x.contiguous()
+        else:
+            state.window.add_(x)
+            state.whole.neg_()
+
+    found = []
+    for run in (te.fuse(function), function):
+        state, x = SimpleNamespace(total=torch.zeros(4), window=None), torch.ones(2)
+        for _ in range(4):
+            run(state, x)
+        x.zero_()
+        found.append(vars(state))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("backend", ["eager", "elemwise"])
+def test_pythons_abs_after_a_write_under_torch_compile(backend):
+    torch.compiler.reset()
+    fused, x = te.fuse(lambda x: (x.add_(1), abs(x))[1] * 2), torch.tensor([-3.0, 1.0])
+    assert torch.compile(lambda x: fused(x), backend=backend)(x).tolist() == [4, 4]
+
+
+def test_a_write_through_data_keeps_the_version_and_grad_can_be_read():
+    p = torch.tensor([-3.0, 0.5], requires_grad=True)
+    loss = (p * p).sum()
+    te.fuse(lambda p: p.data.clamp_(-1, 1))(p)
+    loss.backward()
+    step = te.fuse(lambda p: p.data.sub_(p.grad))
+    step(p)
+    assert p.tolist() == [1, -0.5]
+    p.grad = torch.ones(2)
+    step(p)
+    assert (p.tolist(), p._version) == ([0, -1.5], 0)

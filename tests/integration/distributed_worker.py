@@ -87,6 +87,9 @@ def views_and_writes():
         te.fuse(flow_cases.adamw)(*distributed, 2, 0.1)
         flow_cases.adamw(*plain, 2, 0.1)
         torch.testing.assert_close([x.full_tensor() for x in distributed], plain)
+        assert not te.fuse(torch.Tensor.zero_)(distributed[0]).full_tensor().any()
+    with pytest.raises(NotImplementedError, match="subclass"):
+        te.fuse(lambda x: torch.rand_like(x * 2))(distributed[0])
 
 
 def triangles():

@@ -100,6 +100,21 @@ def test_a_write_to_a_cast_that_copies_only_under_autocast():
         assert torch.equal(module(x, weight), function(x, weight))
 
 
+@pytest.mark.parametrize("tail", [lambda h: h[:, :2] * h[:, 2:], lambda h: h.sigmoid() * 2])
+def test_two_calls_that_write_a_buffer_before_one_backward_pass(tail):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            self.offset.mul_(0.5)
+            return tail(super().forward(x) + self.offset)
+
+    model, x = Model(4, 4), torch.randn(3, 4)
+    model.register_buffer("offset", torch.ones(4))
+    found = []
+    for module in (te.optimize(export(copy.deepcopy(model), (x,)))[0], model):
+        found.append(torch.autograd.grad((module(x) + module(x)).sum(), module.weight))
+    torch.testing.assert_close(*found)
+
+
 def test_views_stay_views_and_returned_values_keep_their_links():
     def function(x):
         joined = torch.cat([x * 2, -x])

@@ -3,6 +3,7 @@
 Whatever follows PyTorch's ops can follow these: compilers, export, transforms and subclasses.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch_elemwise._ir.program import Graph
 from torch_elemwise._ir.stages import split
 from torch_elemwise._ops.dispatch import run_stages
 from torch_elemwise._ops.fake import Layout
+from torch_elemwise._runtime import torch_private
 
 
 def _apply(node: Node, operands: Sequence[Tensor]) -> Tensor:
@@ -21,11 +23,15 @@ def _apply(node: Node, operands: Sequence[Tensor]) -> Tensor:
         return torch.zeros((), dtype=node.dtype, device=node.device).expand(node.shape)
     if node.op == "cat":
         return torch.cat(list(operands), node.detail)
-    (x,) = operands
-    if node.op == "narrow":
+    x = operands[0]
+    if node.op in ("narrow", "scatter"):
         dim, start, step = node.detail
-        end = start + (node.shape[dim] - 1) * step + 1
-        return torch.ops.aten.slice(x, dim, start, torch.sym_max(end, start), step)
+        count = (node.operands[1] if node.op == "scatter" else node).shape[dim]
+        # An end that may lie past the last element would add a guard on a symbolic size.
+        is_open = torch_private.known_equal(count, (x.shape[dim] - start + step - 1) // step)
+        end = sys.maxsize if is_open else start + count * step
+        op = torch.ops.aten.slice if node.op == "narrow" else torch.ops.aten.slice_scatter
+        return op(*operands, dim, start, end, step)
     if node.op == "permute":
         return x.permute(node.detail)
     if node.op == "reshape":

@@ -14,7 +14,6 @@ from torch_elemwise._ir.program import Kind, Step
 from torch_elemwise._ir.table import STEPS
 from torch_elemwise._ir.typed import TypedGraph
 from torch_elemwise._ops.fake import broadcast, same_shape
-from torch_elemwise._runtime.torch_private import assumed
 
 Shape = tuple[Any, ...]  # of integers, which may be symbolic
 CPU = torch.device("cpu")
@@ -55,6 +54,12 @@ class Node:
     @property
     def kind(self) -> Kind:
         return self.dtype, bool(self.shape), self.op == "number"
+
+    def needed(self) -> list["Node"]:
+        """The operands whose values it needs. A copy is spelled `where(True, new, old)`."""
+        is_copy = self.op == "where" and self.operands[0] is True
+        is_copy = is_copy and isinstance(self.operands[1], Node) and self.operands[1].op != "number"
+        return [self.operands[1]] if is_copy else self.sources()
 
     def sources(self) -> list["Node"]:
         """Its operands, but for literals."""
@@ -120,11 +125,6 @@ def step(op: str, operands: Sequence[Any], options: Mapping[str, Any], dtype: to
     device = next((x.device for x in sources if x.device != CPU), CPU)
     if op == "cast" and sources and sources[0].op != "number" and sources[0].dtype == dtype:
         return sources[0]
-    # This is how a copy is spelled. What it replaces need not be read, and may be uninitialised.
-    if op == "where" and operands[0] is True and isinstance(operands[1], Node):
-        chosen, replaced = operands[1:]
-        if chosen.op != "number" and not getattr(replaced, "varies", False):
-            return moved(chosen, Move("expand", shape), device)
     return Node(op, operands, options, shape, dtype, device)
 
 
@@ -176,18 +176,21 @@ def put_back(whole: Node, move: Move, part: Node) -> Node:
         return moved(part, Move(move.op, whole.shape, whole.dtype if move.detail else None))
     dim, start, stride = move.detail
     size, count = whole.shape[dim], move.shape[dim]
-    if assumed(stride == 1) or assumed(count <= 1):
+    if not all(isinstance(x, int) for x in (size, count, start, stride)):
+        # Only ATen's ops ever run for symbolic sizes, and the cases below would add guards.
+        return Node("scatter", [whole, part], move.detail, whole.shape, whole.dtype, whole.device)
+    if stride == 1 or count <= 1:
         before, after = narrowed(whole, dim, 0, start), size - start - count
         parts = [before, part, narrowed(whole, dim, start + count, after)]
-        return joined([x for x in parts if x is part or not assumed(x.shape[dim] == 0)], dim)
-    if assumed(count * stride > size):  # the last element's block would be cut short
+        return joined([x for x in parts if x is part or x.shape[dim]], dim)
+    if count * stride > size:  # the last element's block would be cut short
         for first, length in ((0, count - 1), (count - 1, 1)):
             some = narrowed(part, dim, first, length)
             detail = dim, start + first * stride, stride
             whole = put_back(whole, Move("narrow", some.shape, detail), some)
         return whole
     # Every n-th element is one column of a matrix with n.
-    first = start if assumed(start + count * stride <= size) else size - count * stride
+    first = min(start, size - count * stride)
     window = narrowed(whole, dim, first, count * stride)
     matrix = reshaped(window, resized(window.shape, dim, count, stride))
     column = reshaped(part, resized(part.shape, dim, count, 1))

@@ -114,7 +114,7 @@ class _Loop:
     def _step(self, node: Node, names: list[str]) -> str:
         if node.op == "zeros":
             self._zeros.add(name := self.graph.add("cast", [0], {"dtype": node.dtype}))
-        elif not node.is_step or node.op == "detach":
+        elif not node.is_step or node.op == "detach" or len(names) < len(node.sources()):
             return names[0]
         elif node.op == "add" and len(names) == 2 and not self._zeros.isdisjoint(names):
             return names[names[0] in self._zeros]  # as where a gradient has several parts
@@ -190,7 +190,7 @@ class _Planner:
                 try:
                     name = loop.name_of(node, place)
                 except (Cut, Divide) as change:
-                    if (count := count + 1) > _MOST_LOOPS:
+                    if (count := count + 1) == _MOST_LOOPS:
                         self._store_a_cat_behind(node)
                     pending += places.changed(axes, place, change)[::-1]
                     continue

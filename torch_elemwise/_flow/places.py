@@ -125,4 +125,4 @@ def operands_at(node: Node, place: Place, axes: Axes) -> list[tuple[Node, Place]
         place = tuple([place[node.detail.index(dim)] for dim in range(len(place))])
     elif node.op == "reshape":
         place = _before_reshape(node, place, axes)
-    return [(x, _broadcast(place, x.shape, axes)) for x in node.sources()]
+    return [(x, _broadcast(place, x.shape, axes)) for x in node.needed()]

@@ -96,6 +96,7 @@ class Follower:
     def __init__(self) -> None:
         self.values: list[Any] = []
         self.inputs: list[Any] = []
+        self._last: tuple[Line | None, Any] = None, None
 
     def follow_all(self, lines: Sequence[Line], inputs: Sequence[Any]) -> "Follower":
         given = iter(inputs)
@@ -117,7 +118,10 @@ class Follower:
         self.values.append(value)
 
     def follow(self, line: Line) -> None:
-        found = self.results_of(line)
+        # The results of a split are lines that follow each other, and it is worked out once.
+        if (call := line._replace(output=0)) != self._last[0] or not line.output:
+            self._last = call, self.results_of(line)
+        found = self._last[1]
         self.values.append(found[line.output] if isinstance(found, list) else found)
 
     def results_of(self, line: Line) -> Any:
@@ -138,13 +142,16 @@ class Follower:
         kwargs = {key: resolved(x, look_up) for key, x in line.kwargs}
         if line.name not in VIEWS:
             return getattr(self, f"_{line.name}")(line.records, *args)
+        kwargs = {"dim" if key == "axis" else key: x for key, x in kwargs.items()}
+        if kwargs.pop("out", None) is not None:
+            raise NotImplementedError("it is given out=")
         kwargs |= {"records": line.records} if line.name in COPIES else {}
         try:
             found = VIEWS[line.name](*args, **kwargs)
         except (TypeError, AttributeError):
             raise NotImplementedError("this form of it cannot be fused") from None
         # Under no_grad a view is detached, but these two may give back the tensor itself.
-        earlier = [x for x in self.values if isinstance(x, Value) and not line.records]
+        earlier = [] if line.records else [x for x in self.values if isinstance(x, Value)]
         itself = earlier if line.name in ("flatten", "broadcast_tensors") else []
         results = []
         for x in found if line.name in SPLITS else [found]:

@@ -57,6 +57,7 @@ class _Shaped:
         written = {i: x for i, x in tensors.items() if x.memory.is_written and has_writes}
         self._written = list(written)
         self._recorded = [i for i, x in written.items() if x.memory.has_recorded_write]
+        self._unversioned = [i for i, x in written.items() if not x.memory.has_new_version]
         # A result is an argument only if it is that very tensor, and was written to.
         self._returned: list[tuple[int, int]] = []
         results = []
@@ -80,7 +81,9 @@ class _Shaped:
 
     def __call__(self, inputs: tuple[Any, ...], geometry: bytes | None) -> Sequence[Tensor]:
         if self._is_direct and geometry is not None:
-            results = self._in_place(inputs, geometry)
+            results = self._in_place(
+                self._targets(inputs) if self._unversioned else inputs, geometry
+            )
         else:
             results = self._compute_and_copy(inputs)
         if self._returned:
@@ -89,16 +92,21 @@ class _Shaped:
                 results.insert(position, inputs[i])
         return results
 
+    def _targets(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple([x.data if i in self._unversioned else x for i, x in enumerate(inputs)])
+
     def _compute_and_copy(self, inputs: tuple[Any, ...]) -> Sequence[Tensor]:
         _check_writes(inputs, self._written, self._recorded)
         # The backward pass computes from the old values again.
         copied = self._written if self._has_gradients else ()
         old = tuple([x.clone() if i in copied else x for i, x in enumerate(inputs)])
         results = self._apart(old, _plain_geometry_of(old))
+        # A compiler would not see a write through `data`.
+        targets = inputs if _plain_geometry_of(inputs) is None else self._targets(inputs)
         for i, new in zip(self._written, results[self._count :], strict=True):
             with torch.set_grad_enabled(torch.is_grad_enabled() and i in self._recorded):
                 is_seen = i in self._recorded or not torch_private.hides_derivatives()
-                (inputs[i] if is_seen else inputs[i].detach()).copy_(new)
+                (targets[i] if is_seen else targets[i].detach()).copy_(new)
         return results[: self._count]
 
     def texts(self) -> list[str]:

@@ -10,7 +10,7 @@ from torch_elemwise._flow import nodes
 from torch_elemwise._flow.nodes import Move, Node, Shape
 from torch_elemwise._ops.fake import View, dense_strides, same_shape
 from torch_elemwise._runtime.extension import _C
-from torch_elemwise._runtime.torch_private import assumed
+from torch_elemwise._runtime.torch_private import assumed, known_equal
 from torch_elemwise._runtime.torch_tracing import example_number
 
 _UNRECORDED = "a tensor that needs a gradient is written to under no_grad or through detach, and {}"
@@ -21,7 +21,7 @@ class Memory:
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.is_written = False
+        self.is_written = self.has_new_version = False
         # Whether autograd would have recorded a write, and whether it would have missed one.
         self.has_recorded_write = self.has_missed_write = False
 
@@ -34,6 +34,7 @@ class Value(NamedTuple):
     dtype: torch.dtype  # the node of a half that was not rounded yet is float32
     is_detached: bool = False
     offset: Any = 0
+    is_versioned: bool = True  # `x.data` does not share the version counter of `x`
 
     @staticmethod
     def of(node: Node, strides: Sequence[Any] | None, dtype: torch.dtype) -> "Value":
@@ -83,6 +84,7 @@ class Value(NamedTuple):
         for whole, move in zip(wholes[::-1], self.moves[::-1], strict=False):
             node = nodes.put_back(whole, move, node)
         memory.node, memory.is_written = node, True
+        memory.has_new_version |= self.is_versioned
 
     def overlaps_in_part(self, other: "Value") -> bool:
         """Whether they may share an element that lies at other indices in each."""
@@ -116,7 +118,7 @@ class Value(NamedTuple):
 
     def narrowed(self, dim: int, start: Any, count: Any, step: Any = 1) -> "Value":
         strides = nodes.resized(self.strides, dim, self.strides[dim] * step)
-        if assumed(count == self.shape[dim]):
+        if known_equal(count, self.shape[dim]):
             return self._replace(strides=strides)
         move = Move("narrow", nodes.resized(self.shape, dim, count), (dim, start, step))
         return self._with(move, strides)._replace(offset=self.offset + start * self.strides[dim])

@@ -272,20 +272,24 @@ def _repeat(input: Value, *sizes: Any, repeats: Any = None, records: bool) -> Va
     return _repeated(input, counts, False, records)
 
 
-def _repeat_interleave(input: Value, repeats: Any, dim: Any = None, *, records: bool) -> Value:
+def _repeat_interleave(
+    input: Value, repeats: Any, dim: Any = None, *, output_size: Any = None, records: bool
+) -> Value:
     if dim is None:
         input, dim = _flatten(input, records=records), 0
-    counts = resized((1,) * input.rank, _along(input, dim)[0], _integer(repeats))
+    dim, size = _along(input, dim)
+    counts = resized((1,) * input.rank, dim, _integer(repeats))
+    _demand(output_size is None or output_size == size * repeats, "output_size is wrong")
     return _repeated(input, counts, True, records)
 
 
-def _cat(tensors: Sequence[Value], dim: Any = 0, *, axis: Any = None, records: bool) -> Value:
+def _cat(tensors: Sequence[Value], dim: Any = 0, *, records: bool) -> Value:
     _demand(len(tensors) != 0, "there are no tensors")
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
     # A vector with no elements goes with any shape.
     values = [x for x in tensors if not same_shape(x.shape, (0,))] or tensors
     first = values[0]
-    dim, _ = _along(first, dim if axis is None else axis)
+    dim, _ = _along(first, dim)
     for x in values:
         fits = x.rank == first.rank and same_shape(*[resized(y.shape, dim) for y in (x, first)])
         _demand(fits, "the shapes {} and {} differ beside dimension {}", first.shape, x.shape, dim)
@@ -301,8 +305,7 @@ def _cat(tensors: Sequence[Value], dim: Any = 0, *, axis: Any = None, records: b
     return Value.of(node, dense_strides(node.shape, order), dtype)
 
 
-def _stack(tensors: Sequence[Value], dim: Any = 0, *, axis: Any = None, records: bool) -> Value:
-    dim = dim if axis is None else axis
+def _stack(tensors: Sequence[Value], dim: Any = 0, *, records: bool) -> Value:
     for x in tensors:
         first = tensors[0].shape
         _demand(same_shape(x.shape, first), "the shapes {} and {} differ", first, x.shape)
@@ -344,6 +347,8 @@ SPLITS: dict[str, Spelling] = {
     "split_with_sizes": _split_with_sizes,
     "unbind": _unbind,
 }
+# Of those that follow, these copy only where no strides give the shape.
+MAY_COPY = ("flatten", "reshape", "reshape_as")
 # These take `records`.
 COPIES: dict[str, Spelling] = {
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
@@ -368,7 +373,7 @@ VIEWS: dict[str, Spelling] = {
     "T": lambda input: input.permuted(range(input.rank)[::-1]),
     "__getitem__": _index,
     "alias": lambda input: input,
-    "data": lambda input: input._replace(is_detached=True),
+    "data": lambda input: input._replace(is_detached=True, is_versioned=False),
     "expand_as": lambda input, other: _expand(input, other.shape),
     "mT": _transpose_matrices,
     "narrow": _narrow,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._fusion.plan import kind_of_entry, spell
-from torch_elemwise._fusion.refusals import refusal
+from torch_elemwise._fusion.refusals import refusal, shown, written_as
 from torch_elemwise._fusion.tape import OURS, Entry, effect_of
 from torch_elemwise._ir.speller import Speller
 from torch_elemwise._ir.spellings import is_widened_by_autocast, look_up
@@ -70,7 +70,7 @@ def _staying(tape: Sequence[Entry], entry: Entry) -> Entry:
         found = None if kind != "is" else device if value is None else torch.device(value)
         is_current = found is not None and found.type == "cuda" and found.index is None
         devices.append(torch.device("cuda", torch.cuda.current_device()) if is_current else found)
-    if any(other != device for other in devices):
+    if any(other != device for other in devices) or (entry.name == "cpu" and device != _CPU):
         raise refusal(entry.function, "it may move a tensor to another device")
     args = [("is", _CPU) if moves and x in named else x for x in entry.args]
     kwargs = [item for item in entry.kwargs if item[0] != "device"]
@@ -105,6 +105,11 @@ def _with_result(
         operands.append((slot, compute_type(dtype) if is_widened else dtype, tape[slot].rank))
     used: list[tuple[int, Any]] = []
     entry.arguments(int, lambda i: used.append((i, numbers[i])))
+    if look_up(entry.name)[1] and any((x[2] or 0) > (operands[0][2] or 0) for x in operands):
+        cause = "an operand has more dimensions than its target, and would broadcast it"
+        raise Rejected(
+            RuntimeError(f"te.fuse: in {written_as(entry.function)}, {cause}.{shown(entry.place)}")
+        )
     found = _asked(entry._replace(place=None), tuple(operands), tuple(used), ambient)
     if found is None:
         raise refusal(entry.function, "this form of it is not elementwise")

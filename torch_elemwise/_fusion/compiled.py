@@ -29,7 +29,10 @@ from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
 
 # Raising makes Dynamo give the call up. It then runs uncompiled, which says what was wrong.
-_REFUSED = "te.fuse cannot fuse this function. Call it outside torch.compile to see the cause."
+_REFUSED = (
+    "te.fuse cannot fuse this function. Call it outside torch.compile to see the cause. If it "
+    "works there, it has an op that Dynamo does not show, such as x[index] = value."
+)
 _NOTHING = "nothing"  # in place of the text, for a function with no result and no write
 _FORMS = (str, bool, type(None), torch.dtype, torch.device, torch.memory_format)
 _constant = torch_tracing.constant_under_dynamo
@@ -119,7 +122,7 @@ class _Trace(TorchFunctionMode):
         super().__init__()
         self.rows: list[tuple[Any, ...]] = []  # the first fields of an Entry
         self.tensors: list[Tensor] = []  # by slot
-        self.made: list[Any] = []
+        self.has_written = False
         self.numbers: list[Any] = []
         self.examples: list[Any] = []  # the numbers, with one of its type for each that varies
         self.varying: list[int] = []
@@ -135,9 +138,9 @@ class _Trace(TorchFunctionMode):
         return self.__torch_function__(func, (), args)
 
     def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        if dynamo_graph.has_hidden_ops():
+        if dynamo_graph.has_hidden_ops(self.has_written):
             self.refuse()
-        self.made.append(result := func(*args, **kwargs))
+        result = func(*args, **kwargs)
         dynamo_graph.claim_new_nodes(0)
         return result
 
@@ -148,13 +151,9 @@ class _Trace(TorchFunctionMode):
         options = {"dtype": value.dtype, "device": value.device}
         return torch.empty_strided(value.shape, value.stride(), **options)
 
-    def is_unread(self, tensor: Any) -> bool:
-        is_made = any([tensor is x for x in self.made])  # noqa: C419
-        return is_made and not any([tensor is x for x in self.tensors])  # noqa: C419
-
     def argument_in(self, result: Any) -> Tensor | None:
         """The input that a result is, if the function has written to any tensor."""
-        if any([row[0] and row[6] == "written" for row in self.rows]):  # noqa: C419
+        if self.has_written:
             for slot, row in enumerate(self.rows):
                 if not row[0] and self.tensors[slot] is result:
                     return self.tensors[slot]
@@ -211,7 +210,7 @@ class _Trace(TorchFunctionMode):
             if key != "device" and (key != "out" or x is not None)
         ]
         first = operands[0] if args else kwargs.get("input")
-        if dynamo_graph.has_hidden_ops():
+        if dynamo_graph.has_hidden_ops(self.has_written):
             self.refuse()
         result = func(*args, **kwargs)
         dynamo_graph.claim_new_nodes(self.call)
@@ -230,6 +229,7 @@ class _Trace(TorchFunctionMode):
             if moves or _takes_a_tensor_as_a_number(name, references):
                 self.refuse()
             is_widened = value.is_cuda and torch.is_autocast_enabled("cuda")
+            self.has_written = self.has_written or returns == "written"
             self.tensors.append(value)
             self.rows.append(
                 (
@@ -258,7 +258,7 @@ def call_under_dynamo(
     # that returns one which it has written to.
     given = [trace.argument_in(x) for x in leaves]
     tensors = [x for x, own in zip(leaves, given) if isinstance(x, Tensor) and own is None]  # noqa: B905
-    if trace.is_refused or dynamo_graph.has_hidden_ops():
+    if trace.is_refused or dynamo_graph.has_hidden_ops(trace.has_written):
         trace.refuse()
     outputs = tuple([trace.reference(x) for x in tensors])
     numbers, varying = tuple(trace.examples), tuple(trace.varying)

@@ -17,9 +17,8 @@ from torch_elemwise._runtime import torch_tracing
 
 # In a node's metadata: 0 once it has been looked at, or the call whose unfused op it is.
 _CALL = "elemwise_call"
-# Dynamo reads sizes and float arguments with these. It also keeps Python's abs() from modes; that
-# stays an op of its own, and the program takes its result as an input.
-_HARMLESS = ("size", "stride", "numel", "nelement", "item", operator.abs)
+# Dynamo reads sizes and float arguments with these.
+_HARMLESS = ("size", "stride", "numel", "nelement", "item")
 _calls = itertools.count(1)
 
 
@@ -33,6 +32,10 @@ def _new_nodes(call: int) -> list[Node]:
 
 def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), Tensor)
+
+
+def _is_abs_of_an_input(node: Node) -> bool:
+    return node.target is operator.abs and not node.all_input_nodes[0].meta.get(_CALL)
 
 
 def _writes(recipe: Node) -> bool:
@@ -77,10 +80,13 @@ def claim_new_nodes(call: int) -> None:
 
 
 @torch_tracing.constant_under_dynamo
-def has_hidden_ops() -> bool:
+def has_hidden_ops(has_written: bool) -> bool:
     """Whether Dynamo has recorded work on tensors that it did not show to our mode.
 
     It does so for an autograd.Function, for control flow, and for a few functions of PyTorch's.
     """
     readers = [node for node in _new_nodes(0) if any(map(_is_tensor, node.all_input_nodes))]
-    return any(node.target not in _HARMLESS for node in readers)
+    # Python's abs() stays an op of its own, and the program takes its result as an input. But it
+    # would come before the program's write to an argument.
+    is_stale = has_written and any(_is_abs_of_an_input(node) for node in readers)
+    return is_stale or any(node.target not in (*_HARMLESS, operator.abs) for node in readers)

@@ -89,7 +89,7 @@ class Known:
     ) -> Node:
         self._count_one()
         sizes = parent.sizes if parent else None
-        sizes = (*(sizes or ()), *entry.sizes()) if needs_shapes else sizes
+        sizes = tuple({*(sizes or ()), *entry.sizes()}) if needs_shapes else sizes
         node = Node({}, entry, entry.returns in ("new", "shared"), hides_gradients, {}, sizes, {})
         (parent.next if parent else self.roots)[key] = node
         return node

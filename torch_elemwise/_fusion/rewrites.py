@@ -6,6 +6,13 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
+_ALPHA_DROPOUTS = (
+    torch.alpha_dropout,
+    torch.feature_alpha_dropout,
+    torch.nn.functional.alpha_dropout,
+    torch.nn.functional.feature_alpha_dropout,
+)
+
 
 class Tracer(Protocol):
     def apply(self, func: Any, *args: Any) -> Any:
@@ -16,9 +23,6 @@ class Tracer(Protocol):
 
     def likeness(self, value: Any, name: str = "empty") -> Any:
         """A real tensor with the value's metadata."""
-
-    def is_unread(self, tensor: Any) -> bool:
-        """Whether it was made in this run, and no recorded call has read it."""
 
     def refuse(self, func: Any, cause: str) -> NoReturn: ...
 
@@ -42,13 +46,24 @@ def _assign(trace: Tracer, func: Any, x: Any, index: Any, value: Any) -> None:
 
 
 def _dropout(
-    trace: Tracer, func: Any, input: Any, p: Any = 0.5, training: bool = True, inplace: bool = False
+    trace: Tracer,
+    func: Any,
+    input: Any,
+    p: Any = 0.5,
+    training: bool | None = None,
+    inplace: bool = False,
+    *,
+    train: bool = True,
 ) -> Any:
-    if (not training and 0 <= p <= 1) or p == 0:
+    training = func not in _ALPHA_DROPOUTS if training is None else training
+    if (not (training and train) and 0 <= p <= 1) or p == 0:
         return input
+    if func in _ALPHA_DROPOUTS:
+        trace.refuse(func, "it can be fused only where it is off")
     # What PyTorch makes of ones is the scaled mask that it would have drawn for the input.
-    mask = trace.make(func, trace.make(torch.ones_like, trace.likeness(input)), float(p), training)
-    return trace.apply(Tensor.mul_ if inplace else Tensor.mul, input, mask)
+    mask = trace.make(func, trace.make(torch.ones_like, trace.likeness(input)), float(p), True)
+    is_in_place = inplace or func is torch.dropout_
+    return trace.apply(Tensor.mul_ if is_in_place else Tensor.mul, input, mask)
 
 
 def _take_no_values(trace: Tracer, func: Any, args: Any, kwargs: Any) -> None:
@@ -65,17 +80,18 @@ def _make_like(trace: Tracer, func: Any, input: Any, *args: Any, **kwargs: Any) 
 
 def _draw_into(trace: Tracer, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     _take_no_values(trace, func, args, kwargs)
-    if not trace.is_unread(x):
-        trace.refuse(func, "it can draw only into a tensor that was just made, as by empty_like")
-    trace.make(func, x, *args, **kwargs)
-    return x
+    model = trace.likeness(x)
+    fresh = trace.make(Tensor.new_empty_strided, model, model.shape, model.stride())
+    return trace.apply(Tensor.copy_, x, trace.make(func, fresh, *args, **kwargs))
 
 
 _FACTORIES = "empty_like rand_like randn_like randint_like new_empty new_full new_ones new_zeros"
-_DRAWS = "bernoulli_ exponential_ normal_ random_ uniform_"
-REWRITES: dict[str, Callable[..., Any]] = {
-    "__setitem__": _assign,
-    "dropout": _dropout,
-    **dict.fromkeys([*_FACTORIES.split(), "new_tensor"], _make_like),
-    **dict.fromkeys(_DRAWS.split(), _draw_into),
+_DRAWS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
+_DROPOUTS = "dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+_NAMES: dict[Callable[..., Any], str] = {
+    _assign: "__setitem__",
+    _dropout: _DROPOUTS,
+    _make_like: f"{_FACTORIES} new_tensor",
+    _draw_into: _DRAWS,
 }
+REWRITES = {name: rewrite for rewrite, names in _NAMES.items() for name in names.split()}

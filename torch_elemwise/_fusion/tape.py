@@ -34,7 +34,7 @@ KEYED_METADATA |= {"is_floating_point", "is_complex", "is_nested", "is_sparse", 
 KEYED_METADATA |= {"element_size", "itemsize", "result_type"}
 SHAPE_METADATA = {"shape", "size", "numel", "nelement", "__len__"}
 STRIDE_METADATA = {"is_contiguous", "stride"}
-INPUT_METADATA = {"requires_grad", "is_leaf"}
+INPUT_METADATA = {"requires_grad", "is_leaf", "grad"}
 METADATA = KEYED_METADATA | SHAPE_METADATA | STRIDE_METADATA | INPUT_METADATA
 # Our ops' integers that are written into the program, unlike operands.
 OPTIONS = ("axis", "quant_min", "quant_max", "weak")

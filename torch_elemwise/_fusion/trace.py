@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch_elemwise._flow.views import SPLITS, VIEWS
 from torch_elemwise._fusion import tape
 from torch_elemwise._fusion.checks import Rejected, by_pytorch, check_input, checked
+from torch_elemwise._fusion.kept import results_beside
 from torch_elemwise._fusion.known import Known, Node
 from torch_elemwise._fusion.plan import Plan, make_plan
 from torch_elemwise._fusion.refusals import (
@@ -22,7 +23,7 @@ from torch_elemwise._fusion.refusals import (
     refusal,
 )
 from torch_elemwise._fusion.rewrites import REWRITES
-from torch_elemwise._fusion.stand_ins import StandIn, add_spare, make_real
+from torch_elemwise._fusion.stand_ins import StandIn, add_spare
 from torch_elemwise._fusion.symbols import Symbol, pinned
 from torch_elemwise._fusion.tape import Entry, cached_name_of
 from torch_elemwise._fusion.transcript import Shapes, plan_recipe, with_form
@@ -60,7 +61,6 @@ class Trace(_C.Walk, TorchFunctionMode):
     reads_shapes = False  # with the same shapes and strides, that is
     has_writes = True
     is_trial = False  # it is run to be replayed, and must have no effect
-    made: Sequence[Tensor] = ()  # by PyTorch's factories, during this run
     _shapes: Shapes | None = None
     symbolic: Mapping[int, list[int]] = {}  # by the id of a number, its positions
     symbols: Mapping[int, Symbol] = {}  # by position
@@ -176,11 +176,9 @@ class Trace(_C.Walk, TorchFunctionMode):
     def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if self.is_trial:
             raise NotImplementedError("a random draw would be made once too often")
-        self.made = (*self.made, result := by_pytorch(func, args, kwargs))
-        return result
-
-    def is_unread(self, tensor: Any) -> bool:
-        return any(tensor is x for x in self.made) and id(tensor) not in self.slots
+        if self._is_in_autograd_function():
+            self._check_autograd_function()
+        return by_pytorch(func, args, kwargs)
 
     def refuse(self, func: Any, cause: str) -> NoReturn:
         raise refusal(func, cause)
@@ -200,6 +198,8 @@ class Trace(_C.Walk, TorchFunctionMode):
         if name in tape.SHAPE_METADATA and not self.needs_shapes:
             shape = tape.shapes_of(self.tape, self.inputs)[slot]
             return torch.empty((), dtype=entry.dtype, device="cpu").expand(shape)
+        if name == "empty" and not all(map(torch_tracing.is_ordinary, self.inputs.values())):
+            raise refusal("this op", "it would make a tensor of a subclass like an intermediate")
         shape, strides = self._ask(slot, (), lambda shapes: shapes.layout_of(slot))
         device = "meta" if name in tape.METADATA else entry.device
         return torch.empty_strided(shape, strides, dtype=entry.dtype, device=device)
@@ -330,12 +330,9 @@ class Trace(_C.Walk, TorchFunctionMode):
             _C.roles[func] = _KEYED_METADATA
         else:
             self.reads_shapes = True
-            self.is_repeatable &= name != "is_leaf"
-        if (
-            name in tape.INPUT_METADATA
-            and self.needs_shapes
-            and any(x.returns == "written" for x in self.tape)
-        ):
+            self.is_repeatable &= name not in ("is_leaf", "grad")
+        is_history = name in ("requires_grad", "is_leaf") and self.needs_shapes
+        if is_history and any(x.returns == "written" for x in self.tape):
             raise refusal(func, "a write that is still to be made may change it")
         if StandIn not in map(type, (*args, *kwargs.values())):
             return by_pytorch(func, args, kwargs)
@@ -403,17 +400,15 @@ class Trace(_C.Walk, TorchFunctionMode):
     def _run_and_keep(self, outputs: Sequence[int], kept: Sequence[StandIn]) -> Sequence[Tensor]:
         if torch_tracing.is_under_fx():
             raise refusal("this function", "torch.fx cannot follow a tensor that it keeps")
-        slots = [*outputs, *[slot for x in kept if (slot := self.slots[id(x)]) not in outputs]]
-        found: list[Tensor] = []
-        count = len(slots) + 1 if self.needs_shapes else _C.max_outputs  # it may write only once
-        for start in range(0, len(slots), count):
-            found += self.run(tuple(slots[start : start + count]))
-        for stand_in in kept:
-            position = slots.index(self.slots[id(stand_in)])
-            value = found[position]
-            make_real(stand_in, value.clone() if id(value) in self.slots else value)
-            found[position] = stand_in
-        return found[: len(outputs)]
+
+        def run(slots: Sequence[int]) -> list[Tensor]:
+            if self.needs_shapes:  # it may write only once
+                return list(self.run(tuple(slots)))
+            starts = range(0, len(slots), _C.max_outputs)
+            return [x for i in starts for x in self.run(tuple(slots[i : i + _C.max_outputs]))]
+
+        by_slot = {self.slots[id(x)]: x for x in kept}
+        return results_beside(by_slot, outputs, self.tape, self.inputs, self.numbers, run)
 
     def abandon(self) -> None:
         """After an error, what the function has stored by then still gets its values."""

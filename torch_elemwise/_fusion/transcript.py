@@ -8,6 +8,7 @@ import torch
 from torch_elemwise._flow.recipe import CONTAINERS, INPUTS, Follower, Line, Recipe
 from torch_elemwise._flow.runner import Runner
 from torch_elemwise._flow.views import SPLITS, VIEWS
+from torch_elemwise._fusion.checks import Rejected
 from torch_elemwise._fusion.plan import Plan, Source, kind_of_entry, spell
 from torch_elemwise._fusion.refusals import (
     check_limit,
@@ -185,7 +186,10 @@ class Shapes:
         self._transcript.catch_up()
         line = self._transcript.view(view._replace(place=place_in_users_code()))
         self._catch_up()
-        found = self._follower.results_of(line)
+        try:
+            found = self._follower.results_of(line)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise error if isinstance(error, NotImplementedError) else Rejected(error) from None
         values = found if view.name in SPLITS else [found]
         if any(x.dtype not in DTYPES for x in values):
             raise refusal(view.function, f"{values[0].dtype} is not supported")

@@ -145,11 +145,19 @@ def _isinf(op: Speller, input: Any) -> Any:
 
 
 def _full_like(
-    op: Speller, input: Any, fill_value: Any, *, dtype: torch.dtype | None = None
+    op: Speller,
+    input: Any,
+    fill_value: Any,
+    *,
+    dtype: torch.dtype | None = None,
+    memory_format: Any = None,
+    **others: Any,
 ) -> Any:
+    if named := [key for key, value in others.items() if value not in (None, False, torch.strided)]:
+        raise Unfusable(f"with {named[0]}= it is not among the ops that can be fused")
     # The input lends only its shape.
     fill = op("cast", fill_value, dtype=dtype or input.dtype)
-    return op("where", op("logical_not", input), fill, fill)
+    return _contiguous(op, op("where", op("logical_not", input), fill, fill), memory_format)
 
 
 def _leaky_relu(op: Speller, input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
@@ -272,6 +280,7 @@ SPELLINGS |= {
     "contiguous": _contiguous,
     "detach": lambda op, input: op("detach", input),
     "positive": lambda op, input: input,
+    "cpu": lambda op, input: input,
 }
 SPELLINGS |= {f"bitwise_{x}": _on_bools(f"logical_{x}") for x in ("and", "or", "xor", "not")}
 SPELLINGS |= {

@@ -93,6 +93,9 @@ class Writes:
         self._last = {
             self._root(x): self._positions[node] for node in others for x in _written_by(node)
         }
+        # The module's next call may come before this one's backward pass.
+        state = {self._root(node) for node in nodes if node.op == "get_attr"}
+        self._last |= dict.fromkeys(state & self._last.keys(), len(nodes))
 
     def _root(self, node: Node) -> Node:
         while (parent := self._parents.get(node, node)) is not node:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
 from torch_elemwise._flow.recipe import Follower, Line, Recipe
-from torch_elemwise._flow.views import COPIES, SPLITS, VIEWS
+from torch_elemwise._flow.views import COPIES, MAY_COPY, SPLITS, VIEWS
 from torch_elemwise._ir.program import Graph
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._ops.fake import dense_layout
@@ -34,8 +34,6 @@ from torch_elemwise._optimize.translate import (
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
 
-_MAY_COPY = ("flatten", "reshape", "reshape_as")
-
 
 def _view_name(node: Node) -> str:
     namespace, _, name = op_name(node).partition("::")
@@ -54,7 +52,7 @@ def _is_a_part(node: Node) -> bool:
 def _is_alias(node: Node) -> bool:
     """Whether its result may be, or be a view of, its first operand."""
     name = _view_name(node)
-    is_view = bool(name) and (name not in COPIES or name in _MAY_COPY)
+    is_view = bool(name) and (name not in COPIES or name in MAY_COPY)
     return is_view or _is_a_part(node) or mutates(node) or is_idle_cast(node)
 
 
@@ -265,7 +263,7 @@ def _results_of(run: _Run, has_writes: bool) -> list[Node] | None:
     for node in pending:
         if not _is_alias(node):
             results[node] = None
-        elif has_writes and (_view_name(node) in _MAY_COPY or is_idle_cast(node)):
+        elif has_writes and (_view_name(node) in MAY_COPY or is_idle_cast(node)):
             return None  # for other strides or dtypes it is a copy, of the values at its own time
         else:
             sources = node.all_input_nodes[:1] if mutates(node) else node.all_input_nodes

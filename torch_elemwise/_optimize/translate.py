@@ -27,7 +27,7 @@ PER_CHANNEL = tuple(f"quantized_decomposed::{x}_per_channel" for x in ("quantize
 _PER_TENSOR = tuple(f"quantized_decomposed::{x}_per_tensor" for x in ("quantize", "dequantize"))
 _FMA = "prims::fma"  # Dynamo writes addcmul_ and its kin with this
 # They have spellings, for te.fuse, but in a graph they save no pass.
-_WITHOUT_ARITHMETIC = ("clone", "contiguous", "copy", "detach", "fill", "positive", "zero")
+_WITHOUT_ARITHMETIC = ("clone", "contiguous", "copy", "cpu", "detach", "fill", "positive", "zero")
 
 
 class Skip(Exception):

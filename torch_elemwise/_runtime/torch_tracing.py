@@ -58,6 +58,12 @@ def has_own_torch_function(kind: Any) -> bool:
     )
 
 
+def is_ordinary(tensor: Any) -> bool:
+    """Whether a factory gives a tensor of its kind here, as it does a fake one during export."""
+    kind = type(tensor)
+    return kind in (Tensor, torch.nn.Parameter) or kind.__module__.startswith("torch._subclasses")
+
+
 def tensor_without_memory(kind: Any) -> Any:
     return Tensor._make_wrapper_subclass(kind, (), device=torch.device("cpu"))
 
