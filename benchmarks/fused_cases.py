@@ -59,6 +59,12 @@ def cases() -> Iterator[Case]:
         lambda: [values(1, 12, 128, 128), values(1, 1, 128, 128)],
     )
     yield fused(
+        "clamped blend by a row",
+        lambda a, b, t: torch.clamp(a + (b - a) * t, -1, 1) * 0.5 + 0.5,
+        6,
+        lambda: [values(300, 1000), values(300, 1000), values(1000)],
+    )
+    yield fused(
         "image normalisation",
         normalised,
         3,

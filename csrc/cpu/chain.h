@@ -19,15 +19,15 @@ struct Chain {
     int8_t result = -1;  // which of the chain's it is, if any
     // A gate compares args[1] with constants[0] by `op`, and gives args[0] or constants[1].
     Gate gate = kNoGate;
-    // Unless this is kProductAlone, `op` adds or subtracts args[0] and args[1] * args[2].
-    ProductUse product = kProductAlone;
+    // Unless this is kNoMove, `op` adds or subtracts args[0] and args[1] * args[2].
+    Move product = kNoMove;
 
-    int arity() const { return product == kProductAlone ? info(op).arity : 3; }
+    int arity() const { return product == kNoMove ? info(op).arity : 3; }
   };
 
   const StageSet* stages;
   int input_count = 0, result_count = 0;
-  uint32_t prefetched = 0;      // a bit for each input
+  bool prefetches_inputs = false, prefetches_results = false;
   SmallVector<Link, 16> links;  // the last is a result
 
   explicit Chain(const StageSet& stages) : stages(&stages) {}

@@ -24,6 +24,21 @@ void remove_link(Chain& chain, int index) {
 
 // Each of these rewrites a link to do the work of an earlier one too, and gives that one, or -1.
 
+// The derivative of relu tests the sign of its result, which is that of its argument.
+int absorb_relu(Chain& chain, int index) {
+  Link& test = chain.links[index];
+  if (test.op != Op::le || test.gate != kNoGate || test.args[0] < Chain::kFirstLink ||
+      test.args[1] != Chain::kConstant || test.constants[1] != 0)
+    return -1;
+  const int relu_index = test.args[0] - Chain::kFirstLink;
+  const Link& relu = chain.links[relu_index];
+  if (relu.op != Op::relu || relu.dtype != DType::kFloat32 || !has_one_user(chain, relu_index))
+    return -1;
+  test.args[0] = relu.args[0];
+  test.constants[0] = relu.constants[0];
+  return relu_index;
+}
+
 // A choice between a value and a constant by a comparison with a constant, as in most piecewise
 // derivatives.
 int absorb_comparison(Chain& chain, int index) {
@@ -57,9 +72,7 @@ int absorb_product(Chain& chain, int index) {
   const Link& product = chain.links[index - 1];
   if (product.op != Op::mul || product.dtype != DType::kFloat32 || !has_one_user(chain, index - 1))
     return -1;
-  const ProductUse use = sum.op == Op::add     ? kPlusProduct
-                         : sum.args[0] == held ? kMinusProduct
-                                               : kProductMinus;
+  const Move use = sum.op == Op::add ? kAdd : sum.args[0] == held ? kSubtract : kSubtractFrom;
   sum = {sum.op,
          sum.dtype,
          {held, product.args[0], product.args[1]},
@@ -74,7 +87,8 @@ int absorb_product(Chain& chain, int index) {
 
 void merge_links(Chain& chain) {
   for (size_t i = 1; i < chain.links.size(); ++i) {
-    int absorbed = absorb_comparison(chain, i);
+    int absorbed = absorb_relu(chain, i);
+    if (absorbed < 0) absorbed = absorb_comparison(chain, i);
     if (absorbed < 0) absorbed = absorb_product(chain, i);
     if (absorbed < 0) continue;
     remove_link(chain, absorbed);

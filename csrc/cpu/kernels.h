@@ -45,6 +45,14 @@ constexpr bool loads_as_float32(DType dtype) {
   return size_of(dtype) == 1 || compute_type(dtype) == DType::kFloat32;
 }
 
+// How far ahead of its place a walk over rows should prefetch, in bytes. Short rows may lie far
+// apart, and what follows one in memory is then not what comes next.
+constexpr int64_t prefetch_distance(int64_t rows, int64_t row_bytes, int64_t row_stride) {
+  constexpr int64_t kBytes = 1024;
+  if (rows == 1 || row_bytes > kBytes) return kBytes;
+  return row_stride * (kBytes >> (63 - __builtin_clzll(row_bytes)));
+}
+
 // A matrix of raw elements with strides in bytes.
 struct Matrix {
   char* data;

@@ -16,7 +16,13 @@ class LinkedChain {
   // Later views may differ from these only in where they start, and not in which are the same.
   LinkedChain(const Chain& chain, const View* views, Scratch& scratch);
 
-  void run(const View* views, int64_t rows, int64_t cols);
+  // Repeats of the rows, with a stride for each view. Such rows have half a block or more.
+  struct Planes {
+    int64_t count;
+    const int64_t* strides;
+  };
+
+  void run(const View* views, int64_t rows, int64_t cols, Planes planes = {1, nullptr});
 
  private:
   friend class Linker;
@@ -36,12 +42,17 @@ class LinkedChain {
     int8_t operand, view;
   };
 
-  void sweep(const View* views, const Sweep& area);
+  void sweep(const View* views, Planes planes, const Sweep& area);
+  void divert_second_sums(const View* views);
+  StageOperand& operand_of(Binding binding) {
+    return stages_[binding.stage].operands[binding.operand];
+  }
   void run_padded(const View* views, int64_t rows, int64_t cols);
 
   const Chain& chain_;
   Scratch& scratch_;
   bool is_repeatable_ = true;  // it does no harm to compute an element twice
+  uint64_t streamed_ = 0;      // a bit for each view to prefetch
   SmallVector<Stage, 32> stages_;
   SmallVector<Binding, 48> bindings_;
 };

@@ -76,7 +76,7 @@ class Linker {
     if (link.gate != kNoGate) {
       const int compared = link.args[1];
       values_[compared].is_spilled |= is_input(compared) && views_[compared].repeated;
-    } else if (link.product == kProductAlone) {
+    } else if (link.product == kNoMove) {
       for (int arg = 1; arg < link.arity(); ++arg) held = merit(arg) > merit(held) ? arg : held;
     }
     values_[Chain::kFirstLink + index].held = held;
@@ -91,11 +91,13 @@ class Linker {
 
   // An input that is needed after a result has replaced it is set aside first.
   void protect_inputs(int index) {
-    const View& result = views_[chain_.input_count + chain_.links[index].result];
+    const int view = chain_.input_count + chain_.links[index].result;
+    const View& result = views_[view];
     linked_.is_repeatable_ &= result.dtype != DType::kFloat64;
     for (int input = 0; input < chain_.input_count; ++input) {
       if (views_[input].data != result.data) continue;
       linked_.is_repeatable_ = false;
+      linked_.streamed_ &= ~(uint64_t{1} << view);  // the input's stream serves both
       values_[input].is_spilled |= values_[input].last_use > index + 1;
     }
   }
@@ -123,10 +125,10 @@ class Linker {
       const Place first = place_of(link, held);
       if (link.op == Op::mul &&
           (first.dtype == DType::kFloat32 || is_readable(link.op, link.args[held])))
-        return multiply(kProductAlone, first, place_of(link, 1 - held));
+        return multiply(kLoad, first, place_of(link, 1 - held));
       load(first);
     }
-    if (link.product != kProductAlone) {
+    if (link.product != kNoMove) {
       multiply(link.product, place_of(link, 1), place_of(link, 2));
     } else if (link.gate != kNoGate) {
       add(set_.gate[int(link.op)][link.gate], {place_of(link, 1), constant(link, 0)});
@@ -139,12 +141,12 @@ class Linker {
     const StageFunction* const forms = set_.apply[int(link.op)][held];
     if (link.arity() == 1) return add(forms[0], {});
     const Place first = place_of(link, held == 0);
-    if (link.arity() == 2) return add(forms[first.form()], {first});
+    if (link.arity() == 2) return add_move(move_of(link.op, held), forms[first.form()], first);
     const Place second = place_of(link, held == 2 ? 1 : 2);
     add(forms[first.is_single | second.is_single << 1], {first, second});
   }
 
-  void multiply(ProductUse use, const Place& a, const Place& b) {
+  void multiply(Move use, const Place& a, const Place& b) {
     if (a.form() > b.form()) return multiply(use, b, a);
     add(set_.product[use][a.form()][b.form()], {a, b});
   }
@@ -156,33 +158,54 @@ class Linker {
     if (is_half(link.dtype) && value.last_use != 0) add(set_.round[int(link.dtype)], {});
     if (link.result >= 0) {
       const Place result = in_view(chain_.input_count + link.result);
-      add(set_.store[int(result.dtype)][is_last], {result});
+      add_move(is_last ? kNoMove : kStore, set_.store[int(result.dtype)][is_last], result);
       value.copy = ~result.view;
       if (result.dtype == DType::kFloat32) return;
     }
     if (value.is_spilled) spill(accumulated_);
   }
 
-  void load(const Place& from) { add(set_.load[int(from.dtype)][from.is_single], {from}); }
+  void load(const Place& from) {
+    add_move(kLoad, set_.load[int(from.dtype)][from.is_single], from);
+  }
 
   void spill(int value) {
     values_[value].copy = slot_count_++;
-    add(set_.spill, {copy_of(value)});
+    add_move(kStore, set_.store[int(DType::kFloat32)][false], copy_of(value));
+  }
+
+  static Move move_of(Op op, int held) {
+    if (op == Op::sub) return held == 0 ? kSubtract : kSubtractFrom;
+    return op == Op::add ? kAdd : op == Op::mul ? kMultiply : kNoMove;
+  }
+
+  // Joins the last stage if that is a lone move, and otherwise adds the stage `alone`.
+  void add_move(Move move, StageFunction alone, const Place& place) {
+    if (place.dtype != DType::kFloat32) move = kNoMove;
+    if (lone_move_ == nullptr || move == kNoMove || !lone_move_[move][place.is_single]) {
+      add(alone, {place});
+      if (move != kNoMove) lone_move_ = set_.moves[move][place.is_single];
+      return;
+    }
+    linked_.stages_.end()[-1].function = lone_move_[move][place.is_single];
+    lone_move_ = nullptr;
+    set_operand(1, place);
   }
 
   void add(StageFunction function, std::initializer_list<Place> places) {
-    const int16_t index = linked_.stages_.size();
-    Stage& stage = linked_.stages_.emplace_back(function);
-    int8_t operand = 0;
-    for (const Place& place : places) {
-      if (place.view >= 0) {
-        linked_.bindings_.emplace_back(index, operand, int8_t(place.view));
-      } else {
-        const int64_t second = place.is_single ? 0 : set_.half * sizeof(float);
-        stage.operands[operand] = {static_cast<char*>(const_cast<void*>(place.data)), 0, 0, second};
-      }
-      ++operand;
-    }
+    linked_.stages_.emplace_back(function);
+    lone_move_ = nullptr;
+    for (const Place& place : places) set_operand(&place - places.begin(), place);
+  }
+
+  // Of the last stage.
+  void set_operand(int8_t operand, const Place& place) {
+    const int16_t stage = linked_.stages_.size() - 1;
+    if (place.view >= 0)
+      return void(linked_.bindings_.emplace_back(stage, operand, int8_t(place.view)));
+    const int64_t second = place.is_single ? 0 : set_.half * sizeof(float);
+    linked_.stages_[stage].operands[operand] = {static_cast<char*>(const_cast<void*>(place.data)),
+                                                0, 0, second};
   }
 
   LinkedChain& linked_;
@@ -190,12 +213,18 @@ class Linker {
   const StageSet& set_;
   const View* views_;
   Value values_[Chain::kFirstLink + Chain::kMaxLinks] = {};
+  const StageFunction (*lone_move_)[2] = nullptr;  // the pairs that the last stage could become
   int accumulated_ = kNone, slot_count_ = 0;
   static_assert(Chain::kFirstLink + Chain::kMaxLinks <= Scratch::kSlots);
 };
 
 LinkedChain::LinkedChain(const Chain& chain, const View* views, Scratch& scratch)
     : chain_(chain), scratch_(scratch) {
+  for (int i = 0; i < chain.input_count + chain.result_count; ++i) {
+    const bool is_wanted =
+        i < chain.input_count ? chain.prefetches_inputs : chain.prefetches_results;
+    streamed_ |= uint64_t{is_wanted && !views[i].repeated && !scratch.holds(views[i].data)} << i;
+  }
   Linker(*this, views).link();
 }
 

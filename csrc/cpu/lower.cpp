@@ -6,6 +6,7 @@ namespace elemwise::cpu {
 Lowering::Lowering(const Program& program, const Loop& loop, const KernelSet& kernels,
                    Lowered& lowered)
     : program_(prepare(program, CpuTarget(loop))),
+      loop_(loop),
       kernels_(kernels),
       lowered_(lowered),
       varying_(varying_dims(program_, loop)),

@@ -148,7 +148,7 @@ void Lowering::select_chain(const Group& group, Instruction& call) {
   call.use("chain", {nullptr, chain.stages->half});
   call.chain = &chain;
   call.dtype = program_.nodes[group.results[0]].dtype;
-  bool is_plain_stream = program_.outputs.size() == 1;
+  bool is_costly = false;
   const auto add_link = [&](NodeId id, const int* links) {
     const Node& node = program_.nodes[id];
     Chain::Link& link = chain.links.emplace_back();
@@ -170,7 +170,7 @@ void Lowering::select_chain(const Group& group, Instruction& call) {
       }
     }
     call.cost += cost_of(link.op);
-    is_plain_stream &= info(link.op).cost == Cost::Cheap;
+    is_costly |= info(link.op).cost == Cost::Costly;
   };
   LinkOrder order(program_, group);
   for (int member = group.member_count - 1; member >= 0; --member) {
@@ -180,9 +180,22 @@ void Lowering::select_chain(const Group& group, Instruction& call) {
   merge_links(chain);
   chain.input_count = call.arity;
   chain.result_count = group.result_count;
-  // The results of steps are in the cache already.
-  for (int i = 0; i < call.arity && !(kFollowsStreams && is_plain_stream); ++i)
-    chain.prefetched |= uint32_t{!program_.nodes[call.args[i]].is_step()} << i;
+  // On operands in the cache, prefetching only takes time from cheap stages, or from many streams.
+  const bool has_one_output = program_.outputs.size() == 1, is_large = outgrows_cache();
+  chain.prefetches_inputs = has_one_output ? is_costly || (is_large && !kFollowsStreams) : is_large;
+  chain.prefetches_results = is_large && !kFollowsStreams;
+}
+
+bool Lowering::outgrows_cache() const {
+  constexpr int64_t kCachedBytes = 24 << 20;
+  int64_t bytes = 0;  // for each element
+  for (NodeId output : program_.outputs) bytes += size_of(program_.nodes[output].dtype);
+  for (size_t id = 0; id < program_.nodes.size(); ++id) {
+    const Node& node = program_.nodes[id];
+    if (node.kind == Node::Kind::kInput && varying_[id] == loop_.all_dims())
+      bytes += size_of(node.dtype);
+  }
+  return loop_.element_count() > kCachedBytes / bytes;
 }
 
 }  // namespace elemwise::cpu

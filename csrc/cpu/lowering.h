@@ -42,6 +42,7 @@ class Lowering {
   void select_chain(const Group& group, Instruction& call);
 
   void find_chains();
+  bool outgrows_cache() const;
   // Of the chain that holds a node, or null.
   const Group* group_of(NodeId id) const {
     return size_t(id) < group_of_.size() && group_of_[id] >= 0 ? &groups_[group_of_[id]] : nullptr;
@@ -49,6 +50,7 @@ class Lowering {
   NodeId constant(int64_t value, DType dtype);
 
   Program program_;
+  const Loop& loop_;
   const KernelSet& kernels_;
   Lowered& lowered_;
   SmallVector<Group, 4> groups_;

@@ -7,7 +7,7 @@ namespace {
 void print_links(std::ostream& out, const Chain& chain) {
   for (const Chain::Link& link : chain.links) {
     out << (&link == chain.links.begin() ? "(" : ", ") << (link.gate == kNoGate ? "" : "gate ")
-        << info(link.op).name << (link.product == kProductAlone ? "" : " product");
+        << info(link.op).name << (link.product == kNoMove ? "" : " product");
   }
   out << ")";
 }
@@ -48,8 +48,9 @@ void ProgramJob::print(std::ostream& out) const {
   out << (tiling.transposed     ? "transposed "
           : tiling.col_dims > 1 ? "flattened "
                                 : "")
-      << "tiles of " << tiling.row_extent << " by " << tiling.whole_cols(loop_) * tiling.col_extent
-      << "\n";
+      << "tiles of ";
+  if (tiling.planes > 1) out << tiling.planes << " by ";
+  out << tiling.row_extent << " by " << tiling.whole_cols(loop_) * tiling.col_extent << "\n";
 }
 
 }  // namespace elemwise::cpu

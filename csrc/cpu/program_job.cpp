@@ -17,11 +17,11 @@ int64_t grain_elements(const Lowered& lowered) {
 
 // The same number of tiles for each thread, and so many that one more matters little.
 int64_t largest_tile(int64_t elements, int64_t grain, int threads) {
-  constexpr int64_t kTilesForAThread = 8, kSmallestTile = 4096;
+  constexpr int64_t kTilesForAThread = 8, kSmallestTile = 4096, kLargestTile = 32768;
   const int64_t busy = std::min<int64_t>(threads, ceil_div(elements, grain));
-  if (busy == 1) return grain;
+  if (busy == 1) return kLargestTile;
   const int64_t share = ceil_div(elements, busy);
-  const int64_t wanted = std::clamp(share / kTilesForAThread, kSmallestTile, grain);
+  const int64_t wanted = std::clamp(share / kTilesForAThread, kSmallestTile, kLargestTile);
   return round_up(ceil_div(share, ceil_div(share, wanted)), kMaxBlock);
 }
 

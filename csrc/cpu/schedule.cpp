@@ -1,6 +1,7 @@
 #include "cpu/schedule.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "cpu/scratch.h"
@@ -15,6 +16,8 @@ constexpr int64_t kBufferBytes = 4096;
 constexpr size_t kShortProgram = 5;
 // Chains need few buffers, and take longer to start than other kernels.
 constexpr int64_t kChainScale = 4;
+// Adding to sums gains more from many rows in a tile than it loses by leaving the L1 cache.
+constexpr int64_t kSummingChainScale = 8;
 // A transposed operand needs a tile that is long in both directions.
 constexpr int64_t kTransposedScale = 4;
 
@@ -181,6 +184,15 @@ class Scheduler {
   SmallVector<Placement>& places_;
 };
 
+bool is_one_unbuffered_chain(const Lowered& lowered, const Schedule& schedule) {
+  const Instruction* last = lowered.instructions.end() - 1;
+  last -= last->nth_result;
+  return last->chain != nullptr &&
+         std::none_of(lowered.instructions.begin(), last, std::mem_fn(&Instruction::is_step)) &&
+         std::none_of(schedule.placements.begin(), schedule.placements.end(),
+                      std::mem_fn(&Placement::buffered));
+}
+
 // Tiles follow each other in memory order, unless another order lets rows that took real work
 // to gather or compute serve many tiles in turn.
 void order_dimensions(const Lowered& lowered, const Loop& loop, Schedule& schedule) {
@@ -208,29 +220,36 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
   int element_sizes[kMaxOperands];
   std::fill_n(element_sizes, loop.operand_count, 1);
   int block = 1, widest = 1;
-  bool sums_rows = false;
+  bool sums = false, sums_rows = false;
   for (const Instruction& instruction : lowered.instructions) {
     if (instruction.operand >= 0) {
       element_sizes[instruction.operand] =
           instruction.is_summed ? sizeof(double) : size_of(instruction.dtype);
     }
+    sums |= instruction.is_summed;
     if (instruction.is_summed && loop.rank > 1)
       sums_rows |= loop.operands[instruction.operand].strides[1] == 0;
     if (instruction.varying_dims & 1) block = std::max(block, instruction.kernel.block);
     widest = std::max(widest, size_of(instruction.dtype));
   }
   const bool is_short = lowered.instructions.size() <= kShortProgram;
-  int64_t elements = kBufferBytes *
-                     (!lowered.chains.empty() ? kChainScale
-                      : is_short              ? 2
-                                              : 1) /
-                     widest;
+  const int64_t chain_scale = sums ? kSummingChainScale : kChainScale;
+  const int64_t scale = !lowered.chains.empty() ? chain_scale : is_short ? 2 : 1;
+  int64_t elements = kBufferBytes * scale / widest;
   Schedule schedule{Tiling(loop, element_sizes, block, elements, sums_rows),
                     SmallVector<Placement>(lowered.instructions.size()),
                     {}};
   while (!Scheduler(lowered, loop, schedule).run(elements, max_tile)) {
     elements /= 2;
     schedule.tiling = Tiling(loop, element_sizes, block, elements, sums_rows);
+  }
+  // Such a chain takes a stack of small tiles in one call, and so need not skip a dimension.
+  if (loop.rank > 2 && is_one_unbuffered_chain(lowered, schedule)) {
+    if (schedule.tiling.row_dim == 2 && !schedule.tiling.transposed) {
+      schedule.tiling.row_dim = 1;
+      Scheduler(lowered, loop, schedule).run(elements, max_tile);
+    }
+    if (is_one_unbuffered_chain(lowered, schedule)) schedule.tiling.stack(loop, max_tile);
   }
   order_dimensions(lowered, loop, schedule);
   return schedule;

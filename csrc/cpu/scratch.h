@@ -18,6 +18,10 @@ struct alignas(64) Scratch {
   char tails[kTailRows][kPadBytes];
   char tiles[kTileBytes];
 
+  bool holds(const char* data) const {
+    return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(this) < sizeof *this;
+  }
+
   // One row of an input, lengthened from `cols` to `block` elements in a pad.
   View padded(int pad, const View& in, int64_t row, int64_t cols, int block) {
     // In every dtype this byte makes an ordinary number: no zero divisor, no slow subnormal.

@@ -40,13 +40,15 @@ constexpr int form_count(Op op) { return reads_halves(op) ? 4 : 1 << (info(op).a
 // The outcome of its comparison on which a gate keeps the accumulator; see Chain::Link.
 enum Gate : int8_t { kNoGate = -1, kKeepsIfFalse, kKeepsIfTrue };
 
-// What a stage does with a product of two operands in memory, which it rounds first.
-enum ProductUse : int8_t { kProductAlone, kPlusProduct, kMinusProduct, kProductMinus };
+// The cheapest things that a stage does to the accumulator, with float32s or a single one. Jumping
+// to a stage takes about as long, so there is one for every two of these in a row.
+enum Move : int8_t { kNoMove = -1, kAdd, kSubtract, kSubtractFrom, kLoad, kMultiply, kStore };
+inline constexpr int kMoveCount = kStore + 1;
 
 struct StageSet {
   int half;  // the elements in half a block
-  // Runs stages on each block. `cols` is at least a block. `streams` are the operands to prefetch,
-  // up to one with no data.
+  // Runs stages on each block. `cols` is at least a block. `streams` have the blocks to prefetch
+  // meanwhile, up to one with no data.
   void (*run)(const Stage* stages, const StageOperand* streams, int64_t rows, int64_t cols);
 
   // [op][which argument is the accumulator][form]. A predicate gives 0 or 1.
@@ -54,8 +56,11 @@ struct StageSet {
   StageFunction gate[kOpCount][2];     // [comparison][Gate]
   StageFunction load[kDTypeCount][2];  // [dtype][whether it is a single value]
   StageFunction round[kDTypeCount];    // to a half's precision
-  StageFunction spill;                 // stores a copy as float32
-  StageFunction product[4][4][4];      // [ProductUse][form][form, no less than the first]
+  // [Move][whether on a single value], twice. It is null where the pair would make no sense.
+  StageFunction moves[kMoveCount][2][kMoveCount][2];
+  // [Move, up to kLoad][form][form, no less than the first]. The move is with the rounded product
+  // of two operands.
+  StageFunction product[kLoad + 1][4][4];
   // [dtype][whether it is the last stage]. It stores float32, a half or bool, and adds to float64.
   StageFunction store[kDTypeCount][2];
 };

@@ -118,8 +118,10 @@ class TileWalker {
     const Placement& place = places_[index];
     View views[kMaxChainViews];
     const int count = step.arity + step.result_count();
-    for (int i = 0; i < count; ++i)
-      views[i] = values_[i < step.arity ? step.args[i] : index + i - step.arity].view;
+    const auto value_of = [&](int view) {
+      return view < step.arity ? step.args[view] : index + view - step.arity;
+    };
+    for (int i = 0; i < count; ++i) views[i] = values_[value_of(i)].view;
     int64_t rows = place.varies_by_row ? rows_ : 1, cols = cols_;
     if (!place.varies_by_col) {
       // One value per row: the kernel runs down the rows instead.
@@ -130,7 +132,10 @@ class TileWalker {
     if (step.chain == nullptr) return invoke(step, views, rows, cols, scratch_);
     LinkedChain*& linked = values_[index].linked;
     if (linked == nullptr) linked = &linked_.emplace_front(*step.chain, views, scratch_);
-    linked->run(views, rows, cols);
+    int64_t strides[kMaxChainViews];
+    for (int i = 0; tiling_.planes > 1 && i < count; ++i)
+      strides[i] = loop_.operands[instructions_[value_of(i)].operand].strides[2];
+    linked->run(views, rows, cols, {tiling_.planes > 1 ? remaining(2) : 1, strides});
     return true;
   }
 

@@ -16,6 +16,9 @@ constexpr int64_t kTransposedRows = 32;
 // The rows of a tile that skips a dimension. The next tiles fill its gaps while they are in cache.
 constexpr int64_t kInterleavedRows = 64;
 
+// In a row of more blocks than this, the overlap at a ragged end costs less than a buffer.
+constexpr int64_t kFewBlocks = 16;
+
 // The dimension along which some operand is contiguous while it is strided along dimension 0.
 int transposed_dim(const Loop& loop, const int* element_sizes) {
   for (int i = 0; i < loop.operand_count; ++i) {
@@ -59,8 +62,9 @@ Tiling::Tiling(const Loop& loop, const int* element_sizes, int block, int64_t ca
   const int turned = transposed_dim(loop, element_sizes);
   const int outer = turned > 0 ? turned : 1;
   const bool fills_tile = loop.rank == 2 || inner * loop.sizes[outer] >= kSmallestUsefulTile;
+  const bool wastes_lanes = inner % block != 0 && inner < kFewBlocks * block;
   if (fills_blocks(inner, block) && fills_tile &&
-      !(inner % block != 0 && is_periodic(loop, element_sizes, capacity))) {
+      !(wastes_lanes && is_periodic(loop, element_sizes, capacity))) {
     row_dim = outer;
     transposed = turned > 0;
     // As with attention heads: a few short rows, and then a long dimension.
@@ -86,6 +90,11 @@ void Tiling::fit(const Loop& loop, int64_t capacity, int64_t max_cols, int64_t m
     const int64_t rows = std::min(capacity / col_extent, max_rows);
     row_extent = even_extent(loop.sizes[row_dim], rows, transposed ? kTransposedRows : 1);
   }
+}
+
+void Tiling::stack(const Loop& loop, int64_t capacity) {
+  if (row_dim == 1 && col_extent == loop.sizes[0] && row_extent == loop.sizes[1])
+    planes = even_extent(loop.sizes[2], capacity / (col_extent * row_extent), 1);
 }
 
 }  // namespace elemwise::cpu

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "torch/backend.h"
+#include "torch/cpu_runner.h"
 
 namespace elemwise {
 namespace {
@@ -56,6 +57,22 @@ std::vector<Loop> divide(const Loop& loop, int dim, int64_t parts) {
       loops[part].operands[i].data += begin * loop.operands[i].strides[dim];
   }
   return loops;
+}
+
+// Adds up the threads' copies, which are the rows of `totals`. ATen's conversion is slower.
+void round_totals(const at::Tensor& totals, const at::TensorBase& result) {
+  const at::Tensor total = totals.size(0) == 1 ? totals : totals.sum(0);
+  Program cast;
+  cast.outputs = {
+      cast.step(Op::cast, DType::kFloat32, DType::kFloat32, {cast.input(1, DType::kFloat64)})};
+  Loop loop;
+  loop.sizes[loop.rank++] = total.numel();
+  for (const at::TensorBase* tensor : {&result, static_cast<const at::TensorBase*>(&total)}) {
+    Strided& operand = loop.operands[loop.operand_count++];
+    operand.data = static_cast<char*>(tensor->mutable_data_ptr());
+    operand.strides[0] = tensor->element_size();
+  }
+  cpu_runner().run(cast, loop, nullptr);
 }
 
 }  // namespace
@@ -116,8 +133,8 @@ bool Summation::run(const Call& call, Program& program, c10::IntArrayRef dense, 
     const c10::IntArrayRef sizes = *sums.destination->summed_to;
     at::DimVector strides(sums.strides.end() - sizes.size(), sums.strides.end());
     for (int64_t& stride : strides) stride = std::max<int64_t>(stride, 1);
-    sums.destination->tensor =
-        (totals.size(0) == 1 ? totals : totals.sum(0)).to(c10::kFloat).as_strided(sizes, strides);
+    sums.destination->tensor = allocate(sizes, strides, DType::kFloat32, c10::kCPU);
+    round_totals(totals, sums.destination->tensor);
   }
   return true;
 }

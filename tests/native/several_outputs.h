@@ -13,7 +13,8 @@ class SeveralOutputs {
  public:
   SeveralOutputs(int seed, const cpu::KernelSet& kernels) : random_(seed), kernels_(kernels) {
     cols_ = pick<int>({1, 3, 16, 31, 32, 33, 48, 64, 70, 96, 100, 128, 131, 160, 300, 1056, 4500});
-    rows_ = cols_ > 1000 ? pick<int>({1, 5}) : pick<int>({1, 2, 3, 7, 7, 70});
+    rows_ = cols_ > 1000 ? pick<int>({1, 5}) : pick<int>({1, 2, 3, 7, 70});
+    planes_ = rows_ == 70 ? pick({1, 2, 7, 10}) : 1;
     const DType usual = below(3) ? DType::kFloat32 : DType(below(kDTypeCount));
     const bool is_mixed = below(3) == 0, is_dense = below(4) == 0;
     const auto dtype = [&] { return is_mixed && below(2) ? DType(below(kDTypeCount)) : usual; };
@@ -91,7 +92,7 @@ class SeveralOutputs {
     const DType type = compute_type(dtype);
     Op op = below(2) ? pick({Op::add, Op::sub, Op::mul, Op::mul})
                      : pick({Op::div, Op::maximum, Op::neg, Op::sigmoid, Op::mul_add, Op::where,
-                             Op::gt, Op::cast, Op::sin, Op::quantize});
+                             Op::gt, Op::cast, Op::relu, Op::sin, Op::quantize});
     if (!accepts(op, type)) op = Op::add;
     if (op == Op::quantize) {
       const NodeId scale = constant(0.25, kReal), zero = constant(3, DType::kInt8);
@@ -99,7 +100,8 @@ class SeveralOutputs {
       program_.nodes[q].range = {-128, 127, false};
       program_.step(Op::dequantize, kReal, kReal, {q, scale, zero});
     } else if (op == Op::where) {
-      const NodeId test = program_.step(Op::gt, type, DType::kBool, {a, constant(0, type)});
+      const NodeId test =
+          program_.step(pick({Op::gt, Op::le}), type, DType::kBool, {a, constant(0, type)});
       program_.step(op, type, dtype, {test, b, below(2) ? c : constant(1, type)});
     } else {
       program_.step(op, type, gives_bool(op) ? DType::kBool : dtype,
@@ -132,14 +134,16 @@ class SeveralOutputs {
   // The tasks run in two ranges, as on two threads, and the later one first.
   void run(const Program& program, const std::vector<View>& operands) {
     Loop loop;
-    loop.rank = 2;
+    loop.rank = 3;
     loop.sizes[0] = cols_;
-    loop.sizes[1] = rows_;
+    loop.sizes[1] = rows_ / planes_;
+    loop.sizes[2] = planes_;
     for (const View& view : operands) {
-      loop.operands[loop.operand_count++] = {view.at(0, 0),
-                                             {view.buffer->col_stride, view.buffer->row_stride}};
+      const int64_t row_stride = view.buffer->row_stride;
+      loop.operands[loop.operand_count++] = {
+          view.at(0, 0), {view.buffer->col_stride, row_stride, row_stride * loop.sizes[1]}};
     }
-    loop.simplify();
+    if (planes_ == 1) loop.simplify();  // which would join the planes again
     const cpu::ProgramJob job(program, loop, kernels_, /*threads=*/2);
     const int64_t middle = job.task_count() / 2;
     job.run(middle, job.task_count());
@@ -194,7 +198,7 @@ class SeveralOutputs {
 
   std::mt19937_64 random_;
   const cpu::KernelSet& kernels_;
-  int64_t rows_, cols_;
+  int64_t rows_, cols_, planes_;
   Program program_;  // its inputs are numbered from 0
   std::deque<Buffer> buffers_;
   Buffer* half_used_ = nullptr;

@@ -13,6 +13,8 @@ from torch_elemwise._runtime.plans import plan_of
 x = torch.randn(64, 256)
 q = torch.ones(64, 256, dtype=torch.int8)
 channel = torch.ones(64, 1)
+heads = torch.ones(100, 9, 64)
+turn = te.fuse(lambda a, b, cos, sin: (a * cos - b * sin, b * cos + a * sin))
 
 
 def kernels(function, *arguments):
@@ -64,6 +66,19 @@ def test_a_plan_goes_from_the_program_down_to_the_kernels():
             (x, x[0]),
             ["chain(exp, add)", "chain(mul, add)"],
         ),
+        (te.fuse(lambda a, b: a * 2 - a * b), (x, -x), ["chain(mul, sub product)"]),
+        (
+            te.fuse(lambda a, b: torch.where((a - b).relu() <= 0, 0, b)),
+            (x, -x),
+            ["chain(sub, gate le)"],
+        ),
+        (te.fuse(lambda a, b: (a + b, a * b)), (x, -x), ["chain(add, mul)", "another result"]),
+        (
+            te.fuse(lambda a: (t := a.exp() + 1).sin() * t + t),
+            (x,),
+            ["chain(exp, add)", "map(sin)", "chain(mul, add)"],
+        ),
+        (te.fuse(lambda a, b: (-a, -b)), (x.half(), x.half()), ["sign bit(add)"] * 2),
     ],
 )
 def test_the_kernels_that_are_chosen(function, arguments, expected):
@@ -77,6 +92,7 @@ def test_the_kernels_that_are_chosen(function, arguments, expected):
         (te.add, (x, x.t().contiguous().t()), r"through a buffer\n.*\ntransposed tiles"),
         (te.add, (torch.ones(999, 3), torch.ones(3)), r"kept for later tiles\n.*\nflattened tiles"),
         (te.fuse(lambda a, b: a * b.exp()), (x, x[0]), r"map\(exp\) of v1, kept for later tiles"),
+        (turn, (x, -x, x + 1, x + 2), r"another result of v4, into operand 1\nno tiles"),
         (te.tril, (x,), "triangle of whole rows"),
         (te.tril, (x.t(),), "triangle of blocks"),
         (te.tril, (torch.ones(500, 3, 3),), r"map\(where\)"),
@@ -84,6 +100,21 @@ def test_the_kernels_that_are_chosen(function, arguments, expected):
 )
 def test_the_way_through_memory(function, arguments, expected):
     assert re.search(expected, plan_of(function, *arguments))
+
+
+def test_halves_of_heads_are_read_where_they_lie_and_in_order():
+    plan = plan_of(turn, *heads.chunk(2, -1), *heads[:, :1].chunk(2, -1))
+    assert "buffer" not in plan
+    assert re.search(r"\ntiles of \d+ by 9 by 32", plan)
+
+
+def test_a_backward_pass_is_one_chain_that_adds_to_the_sums():
+    inputs = [torch.ones(shape, requires_grad=True) for shape in [(512, 256), (256,), (256,)]]
+    result = te.fuse(lambda a, gain, bias: (a * gain + bias).tanh() * a)(*inputs)
+    plan = plan_of(result.backward, torch.ones(512, 256))
+    assert plan.count("chain(") == 1
+    assert plan.count("another result") == plan.count("summed into") == 2
+    assert "buffer" not in plan
 
 
 def test_a_broadcast_gradient_is_summed_as_it_is_computed():

@@ -50,6 +50,17 @@ ELEMWISE_INLINE Vec<T> pack(V a, V b) {
   return Vec<T>(sizeof(T) == 2 ? _mm256_packs_epi32(x, y) : _mm256_packs_epi16(x, y));
 }
 
+// One shuffle within segments, where widening would cross them and then need a shift.
+ELEMWISE_INLINE F32 load_bfloat16(const void* from) {
+  const U32 sources = U32{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return F32(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), __m256i(sources)));
+}
+
+ELEMWISE_INLINE F64 to_float64(F32 x, int half) {
+  return _mm256_cvtps_pd(half == 0 ? _mm256_castps256_ps128(x) : _mm256_extractf128_ps(x, 1));
+}
+
 ELEMWISE_INLINE F32 load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 ELEMWISE_INLINE void store_float16(void* to, F32 x) {

@@ -55,6 +55,14 @@ ELEMWISE_INLINE Vec<T> pack(V a, V b) {
   return Vec<T>(sizeof(T) == 2 ? _mm512_packs_epi32(x, y) : _mm512_packs_epi16(x, y));
 }
 
+ELEMWISE_INLINE F32 load_bfloat16(const void* from) {
+  return F32(load_widened(static_cast<const uint16_t*>(from)) << 16);
+}
+
+ELEMWISE_INLINE F64 to_float64(F32 x, int half) {
+  return _mm512_cvtps_pd(half == 0 ? _mm512_castps512_ps256(x) : _mm512_extractf32x8_ps(x, 1));
+}
+
 ELEMWISE_INLINE F32 load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
 ELEMWISE_INLINE void store_float16(void* to, F32 x) {

@@ -38,6 +38,12 @@ ELEMWISE_INLINE I32 load_widened(const T* from) {
   return __builtin_convertvector(load<Vec<T, 4 * sizeof(T)>>(from), I32);
 }
 
+ELEMWISE_INLINE F32 load_bfloat16(const void* from) {
+  return F32(load_widened(static_cast<const uint16_t*>(from)) << 16);
+}
+
+ELEMWISE_INLINE F64 to_float64(F32 x, int half) { return F64{x[2 * half], x[2 * half + 1]}; }
+
 struct EvenLanes {
   static constexpr uint8_t source(size_t lane) { return 2 * lane; }
 };

@@ -49,6 +49,14 @@ ELEMWISE_INLINE Vec<T> narrow(V a, V b) {
   }
 }
 
+ELEMWISE_INLINE F32 load_bfloat16(const void* from) {
+  return F32(load_widened(static_cast<const uint16_t*>(from)) << 16);
+}
+
+ELEMWISE_INLINE F64 to_float64(F32 x, int half) {
+  return half == 0 ? vcvt_f64_f32(vget_low_f32(x)) : vcvt_high_f64_f32(x);
+}
+
 ELEMWISE_INLINE F32 load_float16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 
 ELEMWISE_INLINE void store_float16(void* to, F32 x) { store(to, vcvt_f16_f32(x)); }

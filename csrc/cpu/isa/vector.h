@@ -4,7 +4,8 @@
 //   any(mask)
 //   load_widened(p)           int32 lanes from int8, uint8, int16 or uint16 elements
 //   narrow<T>(a, b)           the lanes of a, then b, saturated to T: signed and half as wide
-//   load_float16, store_float16
+//   load_bfloat16, load_float16, store_float16
+//   to_float64(x, half)       the lower or upper half of the lanes
 //   load_segments(p, stride)  16 bytes from each of p, p + stride, ...
 //   round_to_int8(x, z, b)    four vectors rounded to even (NaN to 0), plus z and b, saturated
 //   ByteTable                 made from 256 entries, and called on a vector of indices

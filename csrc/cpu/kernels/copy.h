@@ -203,10 +203,12 @@ ELEMWISE_INLINE Vec<T> load_every_second(const char* from) {
 
 template <class T>
 void gather_every_second(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  const int64_t ahead = cpu::prefetch_distance(rows, cols * kSize<T>, from.row_stride);
   for (int64_t row = 0; row < rows; ++row) {
     char* const out = to.data + row * to.row_stride;
     const char* const in = from.data + row * from.row_stride;
     for_each_block(cols, kLanes<Vec<T>>, [&](int64_t col) ELEMWISE_LAMBDA {
+      prefetch_lines<2 * kVectorBytes>(in + 2 * col * kSize<T>, ahead);
       store(out + col * kSize<T>, load_every_second<T>(in + 2 * col * kSize<T>));
     });
   }
@@ -258,13 +260,14 @@ void zip_kernel(Matrix to, Matrix from, int64_t second, int64_t rows, int64_t co
     from.data += second;
     return copy_kernel<T>(to, from, rows, cols);
   }
+  const int64_t ahead = cpu::prefetch_distance(rows, cols * kSize<T>, to.row_stride);
   for (int64_t row = 0; row < rows; ++row) {
     char* const out = to.data + row * to.row_stride;
     const char* const in = from.data + row * from.row_stride;
     for_each_block(cols, kLanes<V>, [&](int64_t col) ELEMWISE_LAMBDA {
       const V even = load<V>(in + col * kSize<T>), odd = load<V>(in + second + col * kSize<T>);
       char* const at = out + 2 * col * kSize<T>;
-      prefetch_output<2 * kVectorBytes>(at);
+      prefetch_lines<2 * kVectorBytes, /*kForWriting=*/true>(at, ahead);
       store_in_order(at, U8(shuffle<Alternate<T, 0>>(even, odd)));
       store_in_order(at + kVectorBytes, U8(shuffle<Alternate<T, 1>>(even, odd)));
     });

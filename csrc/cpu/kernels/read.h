@@ -25,7 +25,7 @@ ELEMWISE_INLINE F32 load_as_float32(const char* from, int part) {
   } else if constexpr (kDType == DType::kFloat16) {
     return load_float16(from);
   } else if constexpr (kDType == DType::kBFloat16) {
-    return F32(load_widened(reinterpret_cast<const uint16_t*>(from)) << 16);
+    return load_bfloat16(from);
   } else if constexpr (kDType == DType::kInt8) {
     return to_float32(load_widened(reinterpret_cast<const int8_t*>(from)));
   } else {

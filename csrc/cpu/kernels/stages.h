@@ -24,8 +24,9 @@ struct Stages<std::index_sequence<kPart...>> {
   struct Halves {
     char* at[2];
 
-    ELEMWISE_INLINE Halves(const cpu::StageOperand& operand, int64_t row, int64_t col)
-        : at{operand.at(row, col), at[0] + operand.second} {}
+    ELEMWISE_INLINE Halves(const cpu::StageOperand& operand, int64_t row, int64_t col,
+                           int form = cpu::kFloat32s)
+        : at{operand.at(row, form == cpu::kSingle ? 0 : col), at[0] + operand.second} {}
 
     template <DType kDType>
     ELEMWISE_INLINE F32 load(int part) const {
@@ -53,13 +54,12 @@ struct Stages<std::index_sequence<kPart...>> {
 
   // A block's stages fill the processor's window, which so never reaches the next block's loads.
   static ELEMWISE_INLINE void prefetch(const cpu::StageOperand& stream, int64_t row, int64_t col) {
-    constexpr uintptr_t kDistance = 1024;
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(stream.at(row, col)) + kDistance;
+    const auto ahead = reinterpret_cast<uintptr_t>(stream.data) + row * stream.row_stride +
+                       col * stream.col_stride;
     ELEMWISE_UNROLL
-    for (int line = 0; line < kHalf / 16; ++line) {
-      const uintptr_t at = ahead + line * 16 * stream.col_stride;
-      __builtin_prefetch(reinterpret_cast<char*>(at));
-      __builtin_prefetch(reinterpret_cast<char*>(at + stream.second));
+    for (size_t line = 0; line < kHalf * sizeof(float); line += 64) {
+      __builtin_prefetch(reinterpret_cast<char*>(ahead + line));
+      __builtin_prefetch(reinterpret_cast<char*>(ahead + stream.second + line));
     }
   }
 
@@ -75,6 +75,10 @@ struct Stages<std::index_sequence<kPart...>> {
     }
   }
 
+  static constexpr int form_of(int arity, int form, int other) {
+    return arity == 3 ? form >> other & 1 : form;
+  }
+
   // An argument of a stage: the accumulator, or what `kForm` says of an operand in memory.
   template <int kArity, int kHeld, int kForm, int kArg>
   static ELEMWISE_INLINE F32 argument(const Halves* others, F32 held, int part) {
@@ -82,7 +86,7 @@ struct Stages<std::index_sequence<kPart...>> {
       return held;
     } else {
       constexpr int kOther = kArg - (kArg > kHeld);
-      return others[kOther].template read<(kArity == 3 ? kForm >> kOther & 1 : kForm)>(part);
+      return others[kOther].template read<form_of(kArity, kForm, kOther)>(part);
     }
   }
 
@@ -98,22 +102,48 @@ struct Stages<std::index_sequence<kPart...>> {
     constexpr int kArity = info(kOp).arity;
     constexpr std::make_integer_sequence<int, kArity> kArgs;
     constexpr cpu::StageOperand kAbsent{};
-    const Halves others[] = {{kArity > 1 ? stage->operands[0] : kAbsent, row, col},
-                             {kArity > 2 ? stage->operands[1] : kAbsent, row, col}};
+    const Halves others[] = {
+        {kArity > 1 ? stage->operands[0] : kAbsent, row, col, form_of(kArity, kForm, 0)},
+        {kArity > 2 ? stage->operands[1] : kAbsent, row, col, form_of(kArity, kForm, 1)}};
     next(stage, row, col, result<Formula, kHeld, kForm>(others, value, kPart, kArgs)...);
   }
 
-  template <int kUse, int kFirstForm, int kSecondForm>
+  template <int kMove>
+  static ELEMWISE_INLINE F32 moved(F32 held, F32 other) {
+    return kMove == cpu::kAdd            ? held + other
+           : kMove == cpu::kSubtract     ? held - other
+           : kMove == cpu::kSubtractFrom ? other - held
+           : kMove == cpu::kMultiply     ? held * other
+                                         : other;
+  }
+
+  template <int kMove, int kForm>
+  static ELEMWISE_INLINE void move(const Halves& other, F32* parts) {
+    if constexpr (kMove == cpu::kStore) {
+      store_half<DType::kFloat32>(other.at[0], parts);
+      store_half<DType::kFloat32>(other.at[1], parts + kPerHalf);
+    } else {
+      ((parts[kPart] = moved<kMove>(parts[kPart], other.template read<kForm>(kPart))), ...);
+    }
+  }
+
+  template <int kFirst, int kFirstForm, int kSecond, int kSecondForm>
+  static void moves(ELEMWISE_STAGE) {
+    const Halves a(stage->operands[0], row, col, kFirstForm),
+        b(stage->operands[1], row, col, kSecondForm);
+    F32 parts[] = {value...};
+    move<kFirst, kFirstForm>(a, parts);
+    move<kSecond, kSecondForm>(b, parts);
+    next(stage, row, col, parts[kPart]...);
+  }
+
+  template <int kMove, int kFirstForm, int kSecondForm>
   static void product(ELEMWISE_STAGE) {
-    const Halves a(stage->operands[0], row, col), b(stage->operands[1], row, col);
-    const auto used = [&](F32 held, int part) ELEMWISE_LAMBDA {
-      const F32 term = a.template read<kFirstForm>(part) * b.template read<kSecondForm>(part);
-      return kUse == cpu::kPlusProduct    ? held + term
-             : kUse == cpu::kMinusProduct ? held - term
-             : kUse == cpu::kProductMinus ? term - held
-                                          : term;
-    };
-    next(stage, row, col, used(value, kPart)...);
+    const Halves a(stage->operands[0], row, col, kFirstForm),
+        b(stage->operands[1], row, col, kSecondForm);
+    next(stage, row, col,
+         moved<kMove>(value,
+                      a.template read<kFirstForm>(kPart) * b.template read<kSecondForm>(kPart))...);
   }
 
   template <class Comparison, cpu::Gate kGate>
@@ -130,7 +160,7 @@ struct Stages<std::index_sequence<kPart...>> {
 
   template <DType kDType, bool kSingle>
   static void load(const Stage* stage, int64_t row, int64_t col, Accumulated<kPart>...) {
-    const Halves from(stage->operands[0], row, col);
+    const Halves from(stage->operands[0], row, col, kSingle);
     if constexpr (!kSingle) {
       next(stage, row, col, from.template load<kDType>(kPart)...);
     } else if constexpr (kDType == DType::kFloat32) {
@@ -152,15 +182,8 @@ struct Stages<std::index_sequence<kPart...>> {
     next(stage, row, col, rounded(value)...);
   }
 
-  static void spill(ELEMWISE_STAGE) {
-    char* const to = stage->operands[0].data;
-    (ELEMWISE_TARGET::store(to + kPart * sizeof(F32), value), ...);
-    next(stage, row, col, value...);
-  }
-
   template <DType kDType>
   static ELEMWISE_INLINE void store_half(char* to, const F32* parts) {
-    if constexpr (kDType != DType::kFloat64) prefetch_output<kHalf * size_of(kDType)>(to);
     if constexpr (kDType == DType::kBool) {
       const auto pair = [&](int i) ELEMWISE_LAMBDA {
         return narrow<int16_t>(I32(parts[i] != 0), I32(parts[i + 1] != 0));
@@ -225,15 +248,31 @@ void add_apply_stages(cpu::StageSet& set, std::index_sequence<kForm...>) {
 }
 
 template <size_t kIndex>
-void add_product_stage(cpu::StageSet& set) {
-  constexpr int kUse = kIndex / 16, kFirst = kIndex / 4 % 4, kSecond = kIndex % 4;
-  if constexpr (kFirst <= kSecond)
-    set.product[kUse][kFirst][kSecond] = erased(ChainStages::product<kUse, kFirst, kSecond>);
+void add_moves_stage(cpu::StageSet& set) {
+  constexpr int kFirst = kIndex / 4 / cpu::kMoveCount, kSecond = kIndex / 4 % cpu::kMoveCount;
+  constexpr int kFirstForm = kIndex / 2 % 2, kSecondForm = kIndex % 2;
+  if constexpr (!(kFirst == cpu::kStore && kFirstForm) &&
+                !(kSecond == cpu::kStore && kSecondForm) &&
+                (kSecond != cpu::kLoad || kFirst == cpu::kStore)) {
+    set.moves[kFirst][kFirstForm][kSecond][kSecondForm] =
+        erased(ChainStages::moves<kFirst, kFirstForm, kSecond, kSecondForm>);
+  }
 }
 
-template <size_t... kIndex>
-void add_product_stages(cpu::StageSet& set, std::index_sequence<kIndex...>) {
-  (add_product_stage<kIndex>(set), ...);
+template <size_t kIndex>
+void add_product_stage(cpu::StageSet& set) {
+  constexpr int kMove = kIndex / 16, kFirstForm = kIndex / 4 % 4, kSecondForm = kIndex % 4;
+  if constexpr (kFirstForm <= kSecondForm) {
+    set.product[kMove][kFirstForm][kSecondForm] =
+        erased(ChainStages::product<kMove, kFirstForm, kSecondForm>);
+  }
+}
+
+template <size_t... kMoves, size_t... kProduct>
+void add_two_operand_stages(cpu::StageSet& set, std::index_sequence<kMoves...>,
+                            std::index_sequence<kProduct...>) {
+  (add_moves_stage<kMoves>(set), ...);
+  (add_product_stage<kProduct>(set), ...);
 }
 
 template <DType kDType>
@@ -256,7 +295,6 @@ inline const cpu::StageSet& stage_set() {
     cpu::StageSet set{};
     set.half = ChainStages::kHalf;
     set.run = ChainStages::run;
-    set.spill = erased(ChainStages::spill);
 #define X(op, arity, ...)                     \
   add_apply_stages<Op::op, formula::op##_op>( \
       set,                                    \
@@ -270,7 +308,9 @@ inline const cpu::StageSet& stage_set() {
     add_dtype_stages<DType::kBFloat16>(set);
     add_dtype_stages<DType::kFloat32>(set);
     add_store_stages<DType::kFloat64>(set);
-    add_product_stages(set, std::make_index_sequence<4 * 4 * 4>());
+    add_two_operand_stages(
+        set, std::make_index_sequence<sizeof set.moves / sizeof(cpu::StageFunction)>(),
+        std::make_index_sequence<sizeof set.product / sizeof(cpu::StageFunction)>());
     return set;
   }();
   return stages;

@@ -7,11 +7,8 @@
 namespace elemwise::ELEMWISE_TARGET {
 
 ELEMWISE_INLINE void add_to_sums(char* sums, F32 terms) {
-  using Wide = Vec<double, 2 * kVectorBytes>;
-  const Wide wide = __builtin_convertvector(terms, Wide);
-  ELEMWISE_UNROLL
-  for (int at = 0; at < 2 * kVectorBytes; at += kVectorBytes)
-    store(sums + at, load<F64>(sums + at) + load<F64>(reinterpret_cast<const char*>(&wide) + at));
+  store(sums, load<F64>(sums) + to_float64(terms, 0));
+  store(sums + kVectorBytes, load<F64>(sums + kVectorBytes) + to_float64(terms, 1));
 }
 
 template <int kRows>
