@@ -42,7 +42,7 @@ int absorb_relu(Chain& chain, int index) {
 // A choice between a value and a constant by a comparison with a constant, as in most piecewise
 // derivatives.
 int absorb_comparison(Chain& chain, int index) {
-  const Link choice = chain.links[index];
+  Link& choice = chain.links[index];
   if (choice.op != Op::where || choice.args[0] < Chain::kFirstLink) return -1;
   const int kept = choice.args[1] == Chain::kConstant ? 2 : 1, other = 3 - kept;
   if (choice.args[kept] == Chain::kConstant || choice.args[other] != Chain::kConstant) return -1;
@@ -52,12 +52,12 @@ int absorb_comparison(Chain& chain, int index) {
       test.args[0] == Chain::kConstant || test.args[1] != Chain::kConstant ||
       !has_one_user(chain, test_index))
     return -1;
-  chain.links[index] = {test.op,
-                        choice.dtype,
-                        {choice.args[kept], test.args[0]},
-                        {test.constants[1], choice.constants[other]},
-                        choice.result,
-                        kept == 1 ? kKeepsIfTrue : kKeepsIfFalse};
+  choice = {test.op,
+            choice.dtype,
+            {choice.args[kept], test.args[0]},
+            {test.constants[1], choice.constants[other]},
+            choice.result,
+            kept == 1 ? kKeepsIfTrue : kKeepsIfFalse};
   return test_index;
 }
 

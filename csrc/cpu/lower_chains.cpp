@@ -35,9 +35,13 @@ class LinkOrder {
   LinkOrder(const Program& program, const Group& group) : group_(group) {
     for (int member = group.member_count - 1; member >= 0; --member) {
       const Node& node = program.nodes[group.members[member]];
-      Step& step = steps_[member] = {};
-      for (int i = 0; i < node.arity(); ++i) {
-        const int source = position_in(group.members, group.member_count, node.args[i]);
+      Step& step = steps_[member];
+      step.height = 0;
+      step.link = -1;
+      for (int i = 0; i < 3; ++i) {
+        const bool is_step = i < node.arity() && program.nodes[node.args[i]].is_step();
+        const int source =
+            is_step ? position_in(group.members, group.member_count, node.args[i]) : -1;
         step.sources[i] = source;
         if (source >= 0) step.height = std::max<int8_t>(step.height, steps_[source].height + 1);
       }
@@ -67,7 +71,8 @@ class LinkOrder {
 
  private:
   struct Step {
-    int8_t sources[3] = {-1, -1, -1}, height = 0, link = -1;
+    int8_t sources[3];  // members, or -1
+    int8_t height, link;
   };
 
   const Group& group_;
@@ -84,7 +89,8 @@ bool Group::absorb(const Program& program, NodeId id, bool is_result) {
     return false;
   members[member_count++] = id;
   if (is_result) results[result_count++] = id;
-  input_count = std::remove(inputs, inputs + input_count, id) - inputs;
+  if (const int at = position_in(inputs, input_count, id); at >= 0)
+    inputs[at] = inputs[--input_count];
   for (int i = 0; i < node.arity(); ++i) {
     const NodeId arg = node.args[i];
     if (program.nodes[arg].kind != Node::Kind::kConstant &&
@@ -96,18 +102,24 @@ bool Group::absorb(const Program& program, NodeId id, bool is_result) {
 
 void Lowering::find_chains() {
   const auto count = static_cast<NodeId>(program_.nodes.size());
-  if (program_.step_count() < 2) return;
+  const auto chains_up = [&](const Node& node) { return can_chain(program_, node); };
+  const Node* const first = std::find_if(program_.nodes.begin(), program_.nodes.end(), chains_up);
+  if (program_.nodes.end() - first < 2) return;
   SmallVector<Usage, 32> usage(count);
   for (NodeId id = 0; id < count; ++id) {
-    usage[id].can_chain = can_chain(program_, program_.nodes[id]);
+    usage[id].can_chain = chains_up(program_.nodes[id]);
     group_of_.push_back(-1);
   }
-  for (NodeId id : program_.outputs) usage[id] = {0, Usage::kShared, usage[id].can_chain, true};
+  for (NodeId id : program_.outputs) {
+    usage[id].depth = 0;
+    usage[id].chain = Usage::kShared;
+    usage[id].is_output = true;
+  }
 
   for (NodeId id = count - 1; id >= 0; --id) {
     const Node& node = program_.nodes[id];
-    const Usage own = usage[id];
-    if (own.depth < 0) continue;
+    const Usage& own = usage[id];
+    if (own.depth < 0 || !node.is_step()) continue;
     const auto continues = [&](NodeId arg) {
       return own.can_chain && usage[arg].can_chain && varying_[arg] == varying_[id];
     };
@@ -165,8 +177,8 @@ void Lowering::select_chain(const Group& group, Instruction& call) {
       } else if (links[i] >= 0) {
         link.args[i] = Chain::kFirstLink + links[i];
       } else {
-        link.args[i] = std::find(call.args, call.args + call.arity, arg) - call.args;
-        if (link.args[i] == call.arity) call.add(arg);
+        if (position_in(call.args, call.arity, arg) < 0) call.add(arg);
+        link.args[i] = position_in(call.args, call.arity, arg);
       }
     }
     call.cost += cost_of(link.op);

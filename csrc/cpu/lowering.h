@@ -8,8 +8,8 @@ namespace elemwise::cpu {
 
 // Or -1.
 inline int position_in(const NodeId* ids, int count, NodeId id) {
-  const NodeId* const found = std::find(ids, ids + count, id);
-  return found == ids + count ? -1 : found - ids;
+  while (--count >= 0 && ids[count] != id) continue;
+  return count;
 }
 
 // The nodes of a chain, which grows backwards from its last step.
