@@ -52,16 +52,7 @@ bool invoke_ragged_in_place(Kernel kernel, int arity, KernelArgs args, Scratch& 
 
 }  // namespace
 
-bool invoke(const Instruction& step, const View* views, int64_t rows, int64_t cols,
-            Scratch& scratch) {
-  const Kernel kernel = step.kernel;
-  const int arity = step.arity;
-  KernelArgs args;
-  args.rows = rows;
-  args.cols = cols;
-  args.immediate = step.immediate;
-  args.out = views[arity];
-  for (int i = 0; i < arity; ++i) args.in[i] = views[i];
+bool invoke(Kernel kernel, int arity, KernelArgs& args, Scratch& scratch) {
   if (args.cols < kernel.block) return invoke_padded(kernel, arity, args, scratch);
   const auto is_out = [&](const View& in) { return in.data == args.out.data; };
   if ((args.cols & (kernel.block - 1)) != 0 && std::any_of(args.in, args.in + arity, is_out)) {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/lower.h"
+#include "cpu/kernels.h"
 #include "cpu/scratch.h"
 #include "ir/loop.h"
 
@@ -48,8 +48,7 @@ void copy_box(const Copy& copy, DType dtype, int rank, const int64_t* sizes, cha
   }
 }
 
-// Runs a step's kernel on rows of any length, in place too. The result's view follows the inputs'.
-bool invoke(const Instruction& step, const View* views, int64_t rows, int64_t cols,
-            Scratch& scratch);
+// Runs a kernel on rows of any length, in place too.
+bool invoke(Kernel kernel, int arity, KernelArgs& args, Scratch& scratch);
 
 }  // namespace elemwise::cpu

@@ -39,7 +39,6 @@ struct Instruction {
     op = of;
   }
   void add(int argument) { args[arity++] = argument; }
-  int result_count() const { return chain == nullptr ? 1 : chain->result_count; }
   bool is_step() const { return kind == Node::Kind::kStep; }
   bool is_output() const { return is_step() && operand >= 0; }
 };

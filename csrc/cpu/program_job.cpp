@@ -85,12 +85,20 @@ bool run_dense(const Lowered& lowered, const Loop& loop, int64_t begin, int64_t 
   };
   const Instruction& last = lowered.instructions.end()[-1];
   const Instruction* const step = &last - last.nth_result;
+  const int64_t cols = std::min(end, loop.sizes[0]) - begin;
+  Scratch& scratch = Scratch::of_this_thread();
+  if (step->chain == nullptr) {
+    KernelArgs args;
+    args.rows = 1;
+    args.cols = cols;
+    args.immediate = step->immediate;
+    args.out = view_of(*step);
+    for (int i = 0; i < step->arity; ++i) args.in[i] = view_of(lowered.instructions[step->args[i]]);
+    return invoke(step->kernel, step->arity, args, scratch);
+  }
   View views[kMaxChainViews], *next = views;
   for (int i = 0; i < step->arity; ++i) *next++ = view_of(lowered.instructions[step->args[i]]);
   for (const Instruction* result = step; result <= &last; ++result) *next++ = view_of(*result);
-  const int64_t cols = std::min(end, loop.sizes[0]) - begin;
-  Scratch& scratch = Scratch::of_this_thread();
-  if (step->chain == nullptr) return invoke(*step, views, 1, cols, scratch);
   LinkedChain(*step->chain, views, scratch).run(views, 1, cols);
   return true;
 }

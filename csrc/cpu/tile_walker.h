@@ -3,7 +3,8 @@
 
 #include <algorithm>
 #include <forward_list>
-#include <utility>
+#include <memory_resource>
+#include <tuple>
 
 #include "cpu/invoke.h"
 #include "cpu/linked_chain.h"
@@ -41,6 +42,8 @@ class TileWalker {
       values_[i].view = {data, place.row_stride, is_sums ? DType::kFloat64 : instructions_[i].dtype,
                          !place.varies_by_col};
       values_[i].element = instructions_[i].element;
+      if (place.buffered && instructions_[i].is_output() && place.partner != Placement::kZipped)
+        buffered_outputs_.push_back(i);
     }
   }
 
@@ -51,35 +54,33 @@ class TileWalker {
     cols_ = cols;
     rows_ = rows;
 
-    for (size_t i = 0; i < values_.size(); ++i) {
-      Value& value = values_[i];
-      value.changed = grown || !places_[i].kept;
-      if (instructions_[i].operand < 0) continue;
-      char* const in_tensor = locate(loop_.operands[instructions_[i].operand]);
-      value.changed |= in_tensor != value.in_tensor;
-      value.in_tensor = in_tensor;
-      if (!places_[i].buffered) value.view.data = in_tensor;
-    }
     bool ok = true;
     for (size_t i = 0; i < values_.size(); ++i) {
       const Instruction& instruction = instructions_[i];
+      const Placement& place = places_[i];
       Value& value = values_[i];
-      value.changed |= values_[i - instruction.nth_result].changed;
-      for (int arg = 0; arg < instruction.arity && !value.changed; ++arg)
-        value.changed = values_[instruction.args[arg]].changed;
-      if (!value.changed || instruction.nth_result != 0) continue;
-      if (instruction.is_step()) {
-        ok &= compute(i);
-      } else if (places_[i].buffered) {
-        transfer(i);
+      const size_t first = i - instruction.nth_result;
+      value.changed = grown || !place.kept || (first != i && values_[first].changed);
+      if (instruction.operand >= 0) {
+        char* const in_tensor = locate(loop_.operands[instruction.operand]);
+        value.changed |= in_tensor != value.in_tensor;
+        value.in_tensor = in_tensor;
+        if (!place.buffered) value.view.data = in_tensor;
+      }
+      for (int arg = 0; arg < instruction.arity; ++arg) {
+        value.changed |= values_[instruction.args[arg]].changed;
+      }
+      if (!value.changed) continue;
+      if (!instruction.is_step()) {
+        if (place.buffered) transfer(i);
+      } else if (instructions_[first].chain == nullptr) {
+        ok &= run_kernel(i);
+      } else if (instruction.nth_result + 1 == instructions_[first].chain->result_count) {
+        run_chain(first);  // all of its results have now been located
       }
     }
     // Last, since an output may replace an input.
-    for (size_t i = 0; i < values_.size(); ++i) {
-      const Placement& place = places_[i];
-      if (place.buffered && instructions_[i].is_output() && place.partner != Placement::kZipped)
-        transfer(i);
-    }
+    for (int output : buffered_outputs_) transfer(output);
     return ok;
   }
 
@@ -113,30 +114,42 @@ class TileWalker {
     return data;
   }
 
-  bool compute(size_t index) {
+  // A step with one value for each row runs down the rows instead of along them.
+  std::pair<int64_t, int64_t> rows_and_cols(const Placement& step) const {
+    const int64_t rows = step.varies_by_row ? rows_ : 1;
+    return {step.varies_by_col ? rows : 1, step.varies_by_col ? cols_ : rows};
+  }
+
+  void set_view(View& view, int value, const Placement& step, bool is_result) const {
+    view = values_[value].view;
+    if (!step.varies_by_col) view.repeated = !is_result && view.row_stride == 0;
+  }
+
+  bool run_kernel(int index) {
     const Instruction& step = instructions_[index];
     const Placement& place = places_[index];
+    KernelArgs args;
+    std::tie(args.rows, args.cols) = rows_and_cols(place);
+    args.immediate = step.immediate;
+    set_view(args.out, index, place, true);
+    for (int i = 0; i < step.arity; ++i) set_view(args.in[i], step.args[i], place, false);
+    return invoke(step.kernel, step.arity, args, scratch_);
+  }
+
+  void run_chain(int index) {
+    const Instruction& step = instructions_[index];
+    const bool is_stacked = tiling_.planes > 1;
     View views[kMaxChainViews];
-    const int count = step.arity + step.result_count();
-    const auto value_of = [&](int view) {
-      return view < step.arity ? step.args[view] : index + view - step.arity;
-    };
-    for (int i = 0; i < count; ++i) views[i] = values_[value_of(i)].view;
-    int64_t rows = place.varies_by_row ? rows_ : 1, cols = cols_;
-    if (!place.varies_by_col) {
-      // One value per row: the kernel runs down the rows instead.
-      cols = std::exchange(rows, 1);
-      for (int i = 0; i < count; ++i)
-        views[i].repeated = i < step.arity && views[i].row_stride == 0;
+    int64_t strides[kMaxChainViews];
+    for (int i = 0; i < step.arity + step.chain->result_count; ++i) {
+      const int value = i < step.arity ? step.args[i] : index + i - step.arity;
+      set_view(views[i], value, places_[index], i >= step.arity);
+      if (is_stacked) strides[i] = loop_.operands[instructions_[value].operand].strides[2];
     }
-    if (step.chain == nullptr) return invoke(step, views, rows, cols, scratch_);
     LinkedChain*& linked = values_[index].linked;
     if (linked == nullptr) linked = &linked_.emplace_front(*step.chain, views, scratch_);
-    int64_t strides[kMaxChainViews];
-    for (int i = 0; tiling_.planes > 1 && i < count; ++i)
-      strides[i] = loop_.operands[instructions_[value_of(i)].operand].strides[2];
-    linked->run(views, rows, cols, {tiling_.planes > 1 ? remaining(2) : 1, strides});
-    return true;
+    const auto [rows, cols] = rows_and_cols(places_[index]);
+    linked->run(views, rows, cols, {is_stacked ? remaining(2) : 1, strides});
   }
 
   // Gathers an input into its buffer, or scatters an output from it.
@@ -183,7 +196,11 @@ class TileWalker {
   Scratch& scratch_;
   const int64_t whole_cols_;
   SmallVector<Value> values_;
-  std::forward_list<LinkedChain> linked_;
+  SmallVector<int> buffered_outputs_;
+  // The first few chains stay off the heap, which would slow a small call.
+  char room_[3 * sizeof(LinkedChain) + 64];
+  std::pmr::monotonic_buffer_resource memory_{room_, sizeof room_, std::pmr::new_delete_resource()};
+  std::pmr::forward_list<LinkedChain> linked_{&memory_};
   int64_t extents_[kMaxRank], origin_[kMaxRank];
   int64_t rows_ = 0, cols_ = 0;
 };
