@@ -10,6 +10,7 @@ class Linker {
 
   void link() {
     const int count = chain_.links.size();
+    std::fill_n(values_, chain_.input_count, Value{});
     for (int i = 0; i < count; ++i) choose_held(i);
     for (int i = 0; i < count; ++i) {
       if (chain_.links[i].result >= 0) protect_inputs(i);
@@ -79,7 +80,7 @@ class Linker {
     } else if (link.product == kNoMove) {
       for (int arg = 1; arg < link.arity(); ++arg) held = merit(arg) > merit(held) ? arg : held;
     }
-    values_[Chain::kFirstLink + index].held = held;
+    values_[Chain::kFirstLink + index] = {false, 0, 0, int8_t(held)};
     for (int arg = 0; arg < link.arity(); ++arg) {
       const int value = link.args[arg];
       if (value == Chain::kConstant) continue;
@@ -212,7 +213,7 @@ class Linker {
   const Chain& chain_;
   const StageSet& set_;
   const View* views_;
-  Value values_[Chain::kFirstLink + Chain::kMaxLinks] = {};
+  Value values_[Chain::kFirstLink + Chain::kMaxLinks];
   const StageFunction (*lone_move_)[2] = nullptr;  // the pairs that the last stage could become
   int accumulated_ = kNone, slot_count_ = 0;
   static_assert(Chain::kFirstLink + Chain::kMaxLinks <= Scratch::kSlots);

@@ -236,9 +236,8 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
   const int64_t chain_scale = sums ? kSummingChainScale : kChainScale;
   const int64_t scale = !lowered.chains.empty() ? chain_scale : is_short ? 2 : 1;
   int64_t elements = kBufferBytes * scale / widest;
-  Schedule schedule{Tiling(loop, element_sizes, block, elements, sums_rows),
-                    SmallVector<Placement>(lowered.instructions.size()),
-                    {}};
+  Schedule schedule(Tiling(loop, element_sizes, block, elements, sums_rows),
+                    lowered.instructions.size());
   while (!Scheduler(lowered, loop, schedule).run(elements, max_tile)) {
     elements /= 2;
     schedule.tiling = Tiling(loop, element_sizes, block, elements, sums_rows);

@@ -26,6 +26,8 @@ struct Schedule {
   Tiling tiling;
   SmallVector<Placement> placements;  // one for each instruction
   uint8_t order[kMaxRank];  // of the dimensions, from the one along which tiles follow each other
+
+  Schedule(const Tiling& tiling, size_t count) : tiling(tiling), placements(count) {}
 };
 
 // `max_tile` bounds a tile's elements, so that there are tiles enough for all threads.

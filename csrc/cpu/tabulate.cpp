@@ -65,12 +65,13 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
                                 Table& table) {
   const DType dtype = program.nodes[program.outputs[0]].dtype;
   const int size = size_of(dtype);
+  // Not `{}`, which would clear the room for instructions at each small call.
   if (program.outputs.size() != 1 || program.summed || loop.element_count() < kFewestElements)
-    return {};
+    return std::nullopt;
   const VaryingDims varying = varying_dims(program, loop);
   const Node* input = sole_varying_input(program, varying);
-  if (input == nullptr || size_of(input->dtype) != 1) return {};
-  if (total_cost(program) < (size == 1 ? kLookupCost : kWideLookupCost)) return {};
+  if (input == nullptr || size_of(input->dtype) != 1) return std::nullopt;
+  if (total_cost(program) < (size == 1 ? kLookupCost : kWideLookupCost)) return std::nullopt;
 
   uint8_t every_byte[256];
   std::iota(every_byte, every_byte + 256, 0);
@@ -85,7 +86,7 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
   }
   const ProgramJob job(program, entries, kernels);
   // A zero divisor among the 256 values need not be among the tensor's.
-  if (!job.run(0, job.task_count())) return {};
+  if (!job.run(0, job.task_count())) return std::nullopt;
 
   Lowered lowered;
   Instruction bytes{Node::Kind::kInput, input->dtype, input->operand};

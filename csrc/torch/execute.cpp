@@ -17,6 +17,12 @@ c10::Device device_of(const Destination& destination) {
   return destination.summed_to ? c10::kCPU : destination.tensor.device();
 }
 
+// `Program()` would clear all of its room for nodes, which takes a fiftieth of a small call.
+Program empty_program() {
+  Program program;
+  return program;
+}
+
 bool shares_pass(const Destination& a, const Destination& b) {
   return a.shape == b.shape && device_of(a) == device_of(b);
 }
@@ -40,7 +46,7 @@ uint32_t run_pass(const Call& call, Builder& work, Destination* destinations, si
                    : add_operand(loop, shape, {"out", next.tensor});
   }
   // A single op's program is one pass as it stands, and a small call cannot afford a copy.
-  Program part = work.is_script ? extract(work.program, outputs) : Program();
+  Program part = work.is_script ? extract(work.program, outputs) : empty_program();
   Program& program = work.is_script ? part : work.program;
   for (Node& node : program.nodes) {
     if (node.kind != Node::Kind::kInput) continue;
