@@ -39,11 +39,11 @@ def eager_op(name: str) -> Function:
 
 def op_inputs(name: str, dtype: torch.dtype, size: int = ODD_SIZE) -> list[Tensor]:
     inputs = [values(size, dtype=dtype) for _ in range(OPS[name].arity)]
-    if name in ("sqrt", "rsqrt", "log", "pow"):
+    if name in ("sqrt", "rsqrt", "log", "log1p", "log2", "log10", "acosh", "pow"):
         inputs[0] = inputs[0].abs() + 1
-    if name in ("asin", "acos"):
+    if name in ("asin", "acos", "atanh", "erfinv"):
         inputs[0] = inputs[0].tanh()
-    if name == "pow" and dtype in INTEGERS:
+    if name.endswith("_shift") or (name == "pow" and dtype in INTEGERS):
         inputs[1] %= 6
     if name == "where":
         inputs[0] = values(size, dtype=torch.bool)
@@ -54,7 +54,7 @@ def every_op_and_dtype() -> Iterator[Case]:
     for name, op in OPS.items():
         if op.family in ("triangle", "conversion") or op.family.startswith("quant"):
             continue
-        dtypes = FLOATS + (INTEGERS if op.domain != "float" else [])
+        dtypes = FLOATS * (op.family != "bits") + INTEGERS * (op.domain != "float")
         if op.family == "logic" or name in ("add", "mul", "eq", "where"):
             dtypes.append(torch.bool)
         for dtype in dtypes:
@@ -64,7 +64,7 @@ def every_op_and_dtype() -> Iterator[Case]:
                 partial(op_inputs, name, dtype),
                 getattr(te, name),
                 eager_op(name),
-                {"eager": target or 0.95},
+                {"eager": target or (0.95 if op.version == 1 else 1)},
                 headline=bool(target) or (name, dtype) == ("add", f32),
                 memory_bound=op.is_cheap and name not in DIVIDING and dtype not in (f16, bf16),
             )

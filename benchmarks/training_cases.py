@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_elemwise as te
-from benchmarks.case import Case, Function, values
+from benchmarks.case import Case, Function, short_name, values
 from benchmarks.chains import CHAINS
 from benchmarks.elementwise_cases import eager_op, op_inputs
 from torch_elemwise._ir.table import OPS
@@ -47,7 +47,13 @@ def training(
 
 def single_ops() -> Iterator[Case]:
     for name, op in OPS.items():
-        if op.gives_bool or op.is_triangle or op.is_quantized or name == "cast":
+        if (
+            op.gives_bool
+            or op.is_triangle
+            or op.is_quantized
+            or name == "cast"
+            or op.family == "bits"
+        ):
             continue
         eager = eager_op(name)
         if name == "floor_divide":  # torch.floor_divide has no derivative
@@ -89,6 +95,31 @@ def chains() -> Iterator[Case]:
         )
 
 
+def focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """That of Lin et al., with an alpha of 1/4 and a gamma of 2."""
+    probability = logits.sigmoid()
+    entropy = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    right = probability * targets + (1 - probability) * (1 - targets)
+    return (0.25 * targets + 0.75 * (1 - targets)) * (entropy * (1 - right) ** 2)
+
+
+def losses() -> Iterator[Case]:
+    def inputs(dtype: torch.dtype) -> list[Tensor]:
+        gradient, logits = (values(SIZE // 80, 80, dtype=dtype) for _ in range(2))
+        return [gradient, logits.requires_grad_(), (torch.rand(logits.shape) < 0.1).to(dtype)]
+
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 2e-2)):
+        yield Case(
+            f"train/focal loss/{short_name(dtype)}",
+            partial(inputs, dtype),
+            te.fuse(focal_loss),
+            focal_loss,
+            {"eager": 3, "inductor": 1.2},
+            trains=True,
+            tolerance=tolerance,
+        )
+
+
 def block(ours: bool, x: Tensor, qkv: Tensor, up: Tensor, down: Tensor, gain: Tensor) -> Tensor:
     """A transformer block with 4 heads, on our ops or on PyTorch's."""
     ops = te if ours else torch
@@ -121,5 +152,5 @@ def compiled_models() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for group in (single_ops, chains, compiled_models):
+    for group in (single_ops, chains, losses, compiled_models):
         yield from group()

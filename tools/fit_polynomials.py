@@ -38,6 +38,33 @@ def coth_tail(z: mp.mpf) -> mp.mpf:
     return (mp.sqrt(z) * mp.coth(mp.sqrt(z)) - 1) / z
 
 
+def scaled_erfc_tail(centred: mp.mpf) -> mp.mpf:
+    q = centred + 0.5
+    a = 3 * q / (1 - q)
+    return (mp.exp(-a * a) / mp.erfc(a) - mp.sqrt(mp.pi) * a - 1) / q
+
+
+def erfinv_ratio(w: mp.mpf) -> mp.mpf:
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / x
+
+
+def stirling_tail(z: mp.mpf) -> mp.mpf:
+    x = 1 / mp.sqrt(z)
+    return (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2) * x
+
+
+def digamma_tail(z: mp.mpf) -> mp.mpf:
+    x = 1 / mp.sqrt(z)
+    return (mp.log(x) - 1 / (2 * x) - mp.digamma(x)) / z
+
+
+def relative(name: str, meaning: str, target: Function, *sizes: tuple[int, float, float]) -> Fit:
+    """For a polynomial that is a factor of the result."""
+    return Fit(name, meaning, target, lambda x: 1 / abs(target(x)), *sizes)
+
+
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
 HALF_LN2 = 0.3467
 ATANH_END = 0.02944  # ((sqrt(2) - 1) / (sqrt(2) + 1))^2
 FITS = [
@@ -104,6 +131,74 @@ FITS = [
         lambda a: a * mp.erfc(a) / mp.erf(a),
         (9, 0, 4.0),
         (23, 0, 6.0),
+    ),
+    Fit(
+        "cot_polynomial",
+        "r cot(r) = 1 + r^2 P(r^2)",
+        lambda z: (mp.sqrt(z) * mp.cot(mp.sqrt(z)) - 1) / z,
+        lambda z: z,
+        (4, 0, 0.63),
+        (9, 0, 0.62),
+    ),
+    Fit(
+        "atan_polynomial",
+        "atan(t) = t + t^3 P(t^2)",
+        lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z,
+        (8, 0, 1),
+        (20, 0, 1),
+    ),
+    Fit(
+        "scaled_erfc_polynomial",
+        "e^(-a^2) / erfc(a) = sqrt(pi) a + 1 + q P(q - 1/2), with q = a / (a + 3)",
+        scaled_erfc_tail,
+        lambda centred: (0.25 - centred**2) / (2 + 3 * centred),
+        (10, -0.5, 0.272),
+        (25, -0.5, 0.402),
+    ),
+    relative(
+        "erfinv_polynomial",
+        "erfinv(x) = x P(w - 5/2), with w = -log(1 - x^2)",
+        lambda centred: erfinv_ratio(centred + 2.5),
+        (10, -2.5, 2.5),
+        (22, -2.5, 2.5),
+    ),
+    relative(
+        "erfinv_tail_polynomial",
+        "erfinv(x) = x P(sqrt(w) - 7/2)",
+        lambda centred: erfinv_ratio((centred + 3.5) ** 2),
+        (10, -1.265, 0.5),
+        (33, -1.265, 2.51),
+    ),
+    relative(
+        "lgamma_polynomial",
+        "lgamma(2 + t) = t (t + 1) P(t)",
+        lambda t: mp.loggamma(2 + t) / (t * (t + 1)),
+        (13, -1, 1),
+        (28, -1, 1),
+    ),
+    Fit(
+        "stirling_polynomial",
+        "lgamma(x) = (x - 1/2) log(x) - x + log(2 pi) / 2 + P(1 / x^2) / x",
+        stirling_tail,
+        lambda z: 1.5 * mp.sqrt(z),
+        (3, 0, 0.1112),
+        (10, 0, 0.1112),
+    ),
+    relative(
+        "digamma_polynomial",
+        "digamma(2 + t) = (2 + t - root) P(t)",
+        lambda t: mp.digamma(2 + t) / (2 + t - DIGAMMA_ROOT),
+        (14, -1, 1),
+        (30, -1, 1),
+    ),
+    Fit(
+        "digamma_tail_polynomial",
+        "digamma(x) = log(x) - 1 / (2x) - P(1 / x^2) / x^2",
+        digamma_tail,
+        lambda z: z,
+        (3, 0, 0.1112),
+        (10, 0, 0.1112),
     ),
 ]
 

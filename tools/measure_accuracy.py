@@ -15,7 +15,7 @@ import torch_elemwise as te
 from tests.support import oracle
 
 CHUNK = 1 << 16
-EXPONENT = float(np.float32(1.7))  # of pow, whose other exponents are sampled
+SECOND = float(np.float32(1.7))  # for a function of two operands; other values are sampled
 
 
 def gated(gate: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -24,7 +24,12 @@ def gated(gate: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 
 # Where it is not torch.<name>. These are the oracle's, which would take several times as long.
 REFERENCES = {
-    "pow": lambda x: torch.pow(x, EXPONENT),
+    "pow": lambda x: torch.pow(x, SECOND),
+    "atan2": lambda x: (x / SECOND).atan_(),
+    "logaddexp": lambda x: (x - SECOND).abs_().neg_().exp_().log1p_().add_(x.clamp(min=SECOND)),
+    "logsigmoid": lambda x: -REFERENCES["softplus"](-x),
+    "mish": gated(lambda x: REFERENCES["softplus"](x).tanh_()),
+    "elu": lambda x: torch.where(x > 0, x, x.expm1()),
     "silu": gated(torch.sigmoid),
     "gelu": gated(lambda x: torch.erfc(x * -math.sqrt(0.5)) / 2),
     "gelu_tanh": gated(lambda x: oracle.tanh_argument(x, math.sqrt, math.pi, 0.044715).sigmoid()),
@@ -49,7 +54,7 @@ def float32_error(
     offsets, worst = torch.arange(CHUNK, dtype=torch.int32), (0.0, 0.0)
     for start in starts:
         x = (offsets + start).view(torch.float32)
-        result = te.pow(x, EXPONENT) if name == "pow" else getattr(te, name)(x)
+        result = getattr(te, name)(x, *[SECOND] * (name in oracle.OF_TWO))
         low, high = te.where(te.ne(result, result), math.nan, result).view(torch.int32).aminmax()
         if low == high:
             # A function this flat is monotonic here, and so furthest from the result at an end.
@@ -88,9 +93,11 @@ def main(names: Iterable[str]) -> int | str:
     within = True
     for name in names:
         single, at = float32_error(name)
+        samples = singles = (doubles, doubles.flip(0))[: 1 + (name in oracle.OF_TWO)]
         if name == "pow":
-            single = max(single, sampled_error(name, base.float(), (88 * logs).float()))
-        double = sampled_error(name, *((base, 709 * logs) if name == "pow" else (doubles,)))
+            samples, singles = (base, 709 * logs), (base, 88 * logs)
+        single = max(single, sampled_error(name, *[x.float() for x in singles]))
+        double = sampled_error(name, *samples)
         print(f"| `{name}` | {single:.2f} | {at:.9g} | {double:.2f} |", flush=True)
         within &= max(single, double) <= oracle.MAX_ULP
     return 0 if within else f"an error is past {oracle.MAX_ULP} ULP"

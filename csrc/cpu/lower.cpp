@@ -85,7 +85,7 @@ void Lowering::select(NodeId id, Instruction& call) {
   const DType from = program_.nodes[node.args[0]].dtype;
   if (is_half(from) && from == node.dtype && (node.op == Op::neg || node.op == Op::abs)) {
     // The sign bit of a half can be changed without a round trip through float32.
-    map("sign bit", node.op == Op::neg ? Op::add : Op::mask_bits, DType::kInt16);
+    map("sign bit", node.op == Op::neg ? Op::add : Op::bitwise_and, DType::kInt16);
     call.add(constant(node.op == Op::neg ? 0x8000 : 0x7fff, DType::kInt16));
   } else if (node.op == Op::dequantize) {
     call.use("dequantize", kernels_.dequantize);

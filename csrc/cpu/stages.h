@@ -27,8 +27,8 @@ struct Stage {
 
 // Only these have stages. The others are slow enough for a pass of their own not to matter.
 constexpr bool has_stages(Op op) {
-  if (op == Op::sin || op == Op::cos || op == Op::mask_bits) return false;
-  return has_formula(op) && (info(op).cost == Cost::Cheap || info(op).arity == 1);
+  if (has_rare_path(op) || !has_kernel(op, DType::kFloat32)) return false;
+  return info(op).cost == Cost::Cheap || info(op).arity == 1;
 }
 
 // What a stage's other arguments may be. Those of a ternary op take a bit each.

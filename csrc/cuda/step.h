@@ -10,7 +10,7 @@ namespace elemwise::cuda {
 template <class Ops>
 constexpr bool has_any_op(DType type) {
   for (int i = 0; i < kOpCount; ++i) {
-    if (Ops::has(Op(i)) && accepts(Op(i), type)) return true;
+    if (Ops::has(Op(i)) && has_kernel(Op(i), type)) return true;
   }
   return false;
 }

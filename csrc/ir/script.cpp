@@ -152,7 +152,9 @@ class Parser {
 
   std::optional<const Signature*> as_op() const {
     for (const Signature& signature : signatures()) {
-      if (signature.name == tokens_.peek() && !signature.is_triangle()) return &signature;
+      if (signature.name == tokens_.peek() && !signature.is_triangle() &&
+          signature.version() <= script_.version)
+        return &signature;
     }
     for (const Signature& signature : statement_signatures()) {
       if (signature.name == tokens_.peek() && script_.version >= 2) return &signature;

@@ -12,8 +12,8 @@ struct Script {
   static constexpr int kLatestVersion = 2, kMaxInputs = 16, kMaxOutputs = 8;
   // By version. The second leaves room for the several statements that one op of PyTorch's can
   // take.
-  static constexpr int kMaxStatements[kLatestVersion] = {512, 4096};
-  static constexpr size_t kMaxTextBytes = 1 << 18;
+  static constexpr int kMaxStatements[kLatestVersion] = {512, 16384};
+  static constexpr size_t kMaxTextBytes = 1 << 20;
 
   struct Argument {
     enum class Kind : uint8_t { kAbsent, kValue, kNumber };

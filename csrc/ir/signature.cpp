@@ -9,7 +9,8 @@ using Kind = Parameter::Kind;
 
 const char* family_name(Family family) {
   constexpr const char* kNames[] = {"arithmetic", "comparison", "logic",   "add_activation",
-                                    "unary",      "activation", "ternary", "conversion"};
+                                    "unary",      "activation", "ternary", "conversion",
+                                    "function",   "test",       "bits"};
   return kNames[int(family)];
 }
 
@@ -29,11 +30,6 @@ std::vector<Parameter> elementwise_parameters(Op op) {
 std::vector<Parameter> operator+(std::vector<Parameter> a, const std::vector<Parameter>& b) {
   a.insert(a.end(), b.begin(), b.end());
   return a;
-}
-
-bool has_quantized_form(Family family) {
-  return family == Family::Arithmetic || family == Family::AddActivation ||
-         family == Family::Unary || family == Family::Activation || family == Family::Conversion;
 }
 
 void add_quantized_signatures(std::vector<Signature>& all) {
@@ -58,7 +54,7 @@ void add_quantized_signatures(std::vector<Signature>& all) {
   const Parameters result{
       {"out_scale"}, {"out_zero_point"}, {"out_dtype", Kind::kOptionalDType, "None", true}};
   for (int i = 0; i < kOpCount; ++i) {
-    if (!has_quantized_form(kOps[i].family)) continue;
+    if (!has_quantized_form(Op(i))) continue;
     const std::string name = Op(i) == Op::cast ? "requantize" : std::string("q") + kOps[i].name;
     all.push_back({name, "quantized", Op(i), (kOps[i].arity == 2 ? x + y : x) + result + keywords,
                    Signature::Kind::kQuantizedOp, false});
@@ -70,7 +66,8 @@ std::vector<Signature> make_signatures() {
   for (int i = 0; i < kOpCount; ++i) {
     if (kOps[i].family == Family::Internal) continue;
     all.push_back({kOps[i].name, family_name(kOps[i].family), Op(i), elementwise_parameters(Op(i)),
-                   Signature::Kind::kElementwise, !gives_bool(Op(i))});
+                   Signature::Kind::kElementwise,
+                   !gives_bool(Op(i)) && accepts(Op(i), DType::kFloat32)});
   }
   const Parameter x{"x"}, diagonal = optional("diagonal"), fill = optional("fill", true);
   const Parameter upper{"upper", Kind::kUpper, "True", true};
@@ -92,12 +89,21 @@ const std::vector<Signature>& signatures() {
 const std::vector<Signature>& statement_signatures() {
   using Kind = Signature::Kind;
   const char *ternary = family_name(Family::Ternary), *conversion = family_name(Family::Conversion);
+  const char* function = family_name(Family::Function);
   static const std::vector<Signature> all{
+      {"copysign", function, Op::copysign, {{"x"}, {"y"}}, Kind::kElementwise},
+      {"lgamma", function, Op::lgamma, {{"x"}}, Kind::kElementwise},
+      {"digamma", function, Op::digamma, {{"x"}}, Kind::kElementwise},
       {"clamp_open", ternary, Op::clamp, elementwise_parameters(Op::clamp), Kind::kElementwise},
       {"clamp_split", ternary, Op::clamp, {{"x"}, {"min"}, {"max"}}, Kind::kElementwise},
       {"add_mul", ternary, Op::mul_add, {{"z"}, {"x"}, {"y"}}, Kind::kAddMul},
       {"rounded", conversion, Op::cast, {{"x"}}, Kind::kRounded},
       {"update", conversion, Op::cast, {{"old"}, {"new"}}, Kind::kUpdate},
+      {"with_slopes",
+       function,
+       Op::cast,
+       {{"value"}, {"x"}, {"x_slope"}, optional("y"), optional("y_slope")},
+       Kind::kWithSlopes},
       {"detach", conversion, Op::cast, {{"x"}}, Kind::kDetach},
       {"contiguous", conversion, Op::cast, {{"x"}}, Kind::kContiguous},
       {"channels_last", conversion, Op::cast, {{"x"}}, Kind::kChannelsLast},

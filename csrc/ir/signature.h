@@ -55,7 +55,8 @@ struct Signature {
     kAddMul,       // mul_add, with the addend first
     kRounded,      // a cast to the operand's own dtype
     kUpdate,       // a cast of the second operand to the first's dtype
-    kDetach,       // these three give their operand's values
+    kWithSlopes,   // these four give their first operand's values
+    kDetach,
     kContiguous,
     kChannelsLast,
     kTrilu,
@@ -70,6 +71,8 @@ struct Signature {
   bool may_give_floats = true;
 
   bool is_quantized() const { return kind >= Kind::kQuantize && kind <= Kind::kQuantizedOp; }
+  // The first version of program text that has it, if it is public.
+  int version() const { return info(op).family >= Family::Function && !is_quantized() ? 2 : 1; }
   bool is_triangle() const { return kind >= Kind::kTrilu; }
 };
 

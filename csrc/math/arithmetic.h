@@ -1,4 +1,4 @@
-// Arithmetic that wraps for integers, and ordering that is total over signed zeros.
+// Arithmetic that wraps for integers, shifts, and ordering that is total over signed zeros.
 #pragma once
 
 #include "math/floats.h"
@@ -75,6 +75,32 @@ ELEMWISE_INLINE V maximum(V x, V y) {
   } else {
     return greater(x, y);
   }
+}
+
+// For a count below the width.
+template <bool kLeft, class V, class Count>
+ELEMWISE_INLINE V shifted_within(V x, Count count) {
+  if constexpr (kLeft) {
+    return V(wrapping(x) << count);
+  } else {
+    return V(x >> count);
+  }
+}
+
+// A count that is negative, or no less than the width, shifts every bit out.
+template <bool kLeft, class V>
+ELEMWISE_INLINE V shifted(V x, V y) {
+  constexpr int kWidth = 8 * sizeof(Lane<V>);
+  const V emptied = !kLeft && kIsSigned<V> ? V(x >> (kWidth - 1)) : V{};
+  if constexpr (kLanes<V> == 1 || kWidth >= 32) {
+    x = shifted_within<kLeft>(x, y & (kWidth - 1));
+  } else {  // vector units shift narrow lanes only by one count for all
+    x = (y & 1) == 0 ? x : shifted_within<kLeft>(x, 1);
+    x = (y & 2) == 0 ? x : shifted_within<kLeft>(x, 2);
+    x = (y & 4) == 0 ? x : shifted_within<kLeft>(x, 4);
+    if constexpr (kWidth == 16) x = (y & 8) == 0 ? x : shifted_within<kLeft>(x, 8);
+  }
+  return (y & Lane<V>(-kWidth)) == 0 ? x : emptied;
 }
 
 template <class V>

@@ -1,11 +1,11 @@
-// exp and log. docs/numerics.md has the measured error of every function in this folder.
+// exp, log and their kin. docs/numerics.md has the measured error of every function in this folder.
 #pragma once
 
 #include "math/polynomials.h"
 
 namespace elemwise::ELEMWISE_TARGET {
 
-inline constexpr double kLog2E = 1.4426950408889634;
+inline constexpr double kLog2E = 1.4426950408889634, kLn2 = 0.6931471805599453;
 
 // log(2) in two parts. The first is short enough for its product with any exponent to be exact.
 template <class V>
@@ -23,6 +23,8 @@ struct ExpReduction {
   Unsigned<V> biased;  // n plus the exponent bias, in the low bits
   V r;
 
+  ELEMWISE_INLINE ExpReduction(Unsigned<V> biased, V r) : biased(biased), r(r) {}
+
   ELEMWISE_INLINE explicit ExpReduction(V x) {
     const V shift = rounding_shift<V>() + Lane<V>(kExponentBias<V>);
     const V shifted = fma(x, splat<V>(kLog2E), shift);
@@ -33,6 +35,11 @@ struct ExpReduction {
 
   // 2^n, for n within the exponent range. One step outside it gives zero or infinity.
   ELEMWISE_INLINE V scale() const { return bit_cast<V>(biased << kMantissaBits<V>); }
+
+  // 2^n / 4, which is finite wherever sinh is.
+  ELEMWISE_INLINE V quarter_scale() const { return bit_cast<V>((biased - 2) << kMantissaBits<V>); }
+
+  ELEMWISE_INLINE V expm1_r() const { return fma(r * r, exp_polynomial(r), r); }
 
   ELEMWISE_INLINE V exp_r() const {
     const V one = splat<V>(1);
@@ -70,8 +77,52 @@ ELEMWISE_INLINE V one_plus_exp(V x) {
 template <class V>
 ELEMWISE_INLINE V bounded_expm1(V x) {
   const ExpReduction<V> reduced(x);
-  const V r = reduced.r, scale = reduced.scale();
-  return fma(fma(r * r, exp_polynomial(r), r), scale, scale - 1);
+  return fma(reduced.expm1_r(), reduced.scale(), reduced.scale() - 1);
+}
+
+template <class V>
+ELEMWISE_INLINE V exp2(V x) {
+  const V bounded = limit(x, constant<V>(-152.0f, -1080.0), constant<V>(129.0f, 1025.0));
+  const V shift = rounding_shift<V>() + Lane<V>(kExponentBias<V>), shifted = bounded + shift;
+  return ExpReduction<V>(to_bits(shifted), (bounded - (shifted - shift)) * Lane<V>(kLn2)).exp();
+}
+
+// Just past where sinh and cosh overflow.
+template <class V>
+ELEMWISE_INLINE V hyperbolic_saturation() {
+  return constant<V>(89.5f, 710.6);
+}
+
+// (e^x - 1) / 4, for x of -40 or more. A subnormal x would lose bits.
+template <class V>
+ELEMWISE_INLINE V quarter_expm1(V x) {
+  const ExpReduction<V> reduced(lesser(hyperbolic_saturation<V>(), x));
+  return fma(reduced.expm1_r(), reduced.quarter_scale(), reduced.quarter_scale() - Lane<V>(0.25));
+}
+
+// For a function that rounds to x near zero.
+template <class V>
+ELEMWISE_INLINE V unless_tiny(V x, V result) {
+  return magnitude(x) < Lane<V>(0x1p-60) ? x : result;
+}
+
+template <class V>
+ELEMWISE_INLINE V expm1(V x) {
+  return unless_tiny(x, quarter_expm1(greater(splat<V>(-40), x)) * 4);
+}
+
+// (t + t / (t + 1)) / 2 with t = e^|x| - 1, in which nothing cancels.
+template <class V>
+ELEMWISE_INLINE V sinh(V x) {
+  const V quarter = quarter_expm1(magnitude(x)), half = splat<V>(0.5), two = splat<V>(2);
+  return unless_tiny(x, flip_sign(fma(quarter, two, quarter / fma(quarter, two, half)), x));
+}
+
+template <class V>
+ELEMWISE_INLINE V cosh(V x) {
+  const ExpReduction<V> reduced(lesser(hyperbolic_saturation<V>(), magnitude(x)));
+  const V quarter = reduced.exp_r() * reduced.quarter_scale();
+  return fma(quarter, splat<V>(2), Lane<V>(0.125) / quarter);
 }
 
 template <class V>
@@ -114,6 +165,17 @@ struct LogReduction {
     const V correction = fma(s, fma(z, log_polynomial(z), -f), exponent * ln2_low<V>());
     return fma(exponent, ln2_high<V>(), f + correction);
   }
+
+  // A base of 0 stands for e. The exponent is kept apart, so that powers of the base are exact.
+  template <int kBase>
+  ELEMWISE_INLINE V in_base() const {
+    if constexpr (kBase == 0) return log();
+    const V s = f / (f + 2), z = s * s, rest = s * fma(z, log_polynomial(z), -f);
+    if constexpr (kBase == 2) return fma(f + rest, splat<V>(kLog2E), exponent);
+    const V low = exponent * constant<V>(-0x1.ec10cp-27f, -0x1.9dc1da994fd21p-59);
+    const V high = constant<V>(0x1.344136p-2f, 0x1.34413509f79ffp-2);
+    return fma(exponent, high, fma(f + rest, splat<V>(0.4342944819032518), low));
+  }
 };
 
 // log(x) where x is positive and finite, given as `regular`; its limits and NaN elsewhere.
@@ -123,12 +185,27 @@ ELEMWISE_INLINE V with_log_limits(V x, V regular) {
   return x > 0 ? (x < infinity<V>() ? regular : x) : not_positive;
 }
 
+template <int kBase, class V>
+ELEMWISE_INLINE V logarithm(V x) {
+  if (ELEMWISE_UNLIKELY(any(!is_positive_normal(x)))) {
+    return with_log_limits(x, LogReduction<V>::of_any(x).template in_base<kBase>());
+  }
+  return LogReduction<V>(x).template in_base<kBase>();
+}
+
 template <class V>
 ELEMWISE_INLINE V log(V x) {
-  if (ELEMWISE_UNLIKELY(any(!is_positive_normal(x)))) {
-    return with_log_limits(x, LogReduction<V>::of_any(x).log());
-  }
-  return LogReduction<V>(x).log();
+  return logarithm<0>(x);
+}
+
+// The rounded sum only chooses the exponent, unless it is so large that the 1 does not matter.
+template <class V>
+ELEMWISE_INLINE V log1p(V x) {
+  const V sum = x + 1;
+  LogReduction<V> reduced(sum);
+  const V scale = bit_cast<V>(to_bits(splat<V>(1)) + to_bits(reduced.f + 1) - to_bits(sum));
+  reduced.f = x < Lane<V>(0x1p60) ? fma(x, scale, scale - 1) : reduced.f;
+  return with_log_limits(sum, flip_sign(magnitude(reduced.log()), x));
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

@@ -1,4 +1,4 @@
-// One formula for each row of op_table.h, over a number or a vector of the compute type. Bool is
+// One formula for each op that has kernels, over a number or a vector of the compute type. Bool is
 // computed as uint8 holding 0 or 1. A comparison gives a mask.
 #pragma once
 
@@ -6,6 +6,7 @@
 #include "math/division.h"
 #include "math/power.h"
 #include "math/quantization.h"
+#include "math/special.h"
 #include "math/trigonometric.h"
 
 namespace elemwise::ELEMWISE_TARGET::formula {
@@ -20,14 +21,6 @@ namespace elemwise::ELEMWISE_TARGET::formula {
 #define ELEMWISE_UNARY(name, expression) ELEMWISE_FORMULA(name, (V x), expression)
 #define ELEMWISE_BINARY(name, expression) ELEMWISE_FORMULA(name, (V x, V y), expression)
 #define ELEMWISE_TERNARY(name, expression) ELEMWISE_FORMULA(name, (V x, V y, V z), expression)
-#define ELEMWISE_ROUNDING(name, function)         \
-  struct name##_op {                              \
-    template <class V>                            \
-    static ELEMWISE_INLINE V apply(V x) {         \
-      if constexpr (kIsFloat<V>) x = function(x); \
-      return x;                                   \
-    }                                             \
-  };
 
 ELEMWISE_BINARY(add, add(x, y))
 ELEMWISE_BINARY(sub, sub(x, y))
@@ -68,9 +61,9 @@ ELEMWISE_UNARY(cos, cos(x))
 ELEMWISE_UNARY(asin, asin(x))
 ELEMWISE_UNARY(acos, acos(x))
 ELEMWISE_UNARY(erf, erf(x))
-ELEMWISE_ROUNDING(ceil, ceil)
-ELEMWISE_ROUNDING(floor, floor)
-ELEMWISE_ROUNDING(round, round_even)
+ELEMWISE_UNARY(ceil, ceil(x))
+ELEMWISE_UNARY(floor, floor(x))
+ELEMWISE_UNARY(round, round_even(x))
 
 ELEMWISE_UNARY(relu, relu(x))
 ELEMWISE_UNARY(sigmoid, sigmoid(x))
@@ -86,6 +79,29 @@ ELEMWISE_TERNARY(clamp, minimum(maximum(x, y), z))
 ELEMWISE_TERNARY(mul_add, mul_add(x, y, z))
 ELEMWISE_UNARY(cast, x)
 
+ELEMWISE_UNARY(expm1, expm1(x))
+ELEMWISE_UNARY(log1p, log1p(x))
+ELEMWISE_UNARY(log2, logarithm<2>(x))
+ELEMWISE_UNARY(log10, logarithm<10>(x))
+ELEMWISE_UNARY(exp2, exp2(x))
+ELEMWISE_UNARY(tan, tan(x))
+ELEMWISE_UNARY(atan, atan(x))
+ELEMWISE_UNARY(sinh, sinh(x))
+ELEMWISE_UNARY(cosh, cosh(x))
+ELEMWISE_UNARY(erfc, erfc(x))
+ELEMWISE_UNARY(erfinv, erfinv(x))
+ELEMWISE_UNARY(sign, magnitude(x) > 0 ? flip_sign(splat<V>(1), x) : V{})
+ELEMWISE_UNARY(trunc, flip_sign(floor(magnitude(x)), x))
+
+ELEMWISE_BINARY(bitwise_and, V(x& y))
+ELEMWISE_BINARY(bitwise_or, V(x | y))
+ELEMWISE_BINARY(bitwise_xor, V(x ^ y))
+ELEMWISE_BINARY(bitwise_left_shift, shifted<true>(x, y))
+ELEMWISE_BINARY(bitwise_right_shift, shifted<false>(x, y))
+
+ELEMWISE_BINARY(copysign, flip_sign(magnitude(x), y))
+ELEMWISE_UNARY(lgamma, lgamma(x))
+ELEMWISE_UNARY(digamma, digamma(x))
 ELEMWISE_UNARY(square, square(x))
 ELEMWISE_UNARY(cube, cube(x))
 ELEMWISE_UNARY(inverse_square, square(1 / x))
@@ -94,6 +110,5 @@ ELEMWISE_UNARY(inverse_root, 1 / half_power(x))
 ELEMWISE_TERNARY(bound, lesser(z, x <= y ? y : x))  // clamp, if no bound is NaN or -0
 ELEMWISE_BINARY(product_even, round_even(nan_to_zero(x* y)))
 ELEMWISE_BINARY(product_away, round_away(nan_to_zero(x* y)))
-ELEMWISE_BINARY(mask_bits, bit_cast<V>(Unsigned<V>(to_bits(x) & to_bits(y))))
 
 }  // namespace elemwise::ELEMWISE_TARGET::formula

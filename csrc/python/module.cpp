@@ -14,11 +14,11 @@ py::dict describe(const Signature& signature) {
   for (const Parameter& p : signature.parameters) {
     parameters.append(py::make_tuple(p.name, p.schema_type(), p.keyword_only, p.default_value));
   }
-  constexpr const char* kDomains[] = {"any", "numeric", "float"};
+  constexpr const char* kDomains[] = {"any", "numeric", "float", "integral", "integer"};
   return py::dict(py::arg("name") = signature.name, py::arg("family") = signature.family,
                   py::arg("domain") = kDomains[int(info(signature.op).domain)],
                   py::arg("is_cheap") = info(signature.op).cost == Cost::Cheap,
-                  py::arg("parameters") = parameters);
+                  py::arg("version") = signature.version(), py::arg("parameters") = parameters);
 }
 
 }  // namespace

@@ -1,8 +1,9 @@
-// Shows Python a fused program's statements and dtypes, so that it needs no parser or promotion
-// rules of its own.
+// Shows Python a fused program's statements and dtypes, and a composite's steps, so that it needs
+// no parser, promotion rules or formulas of its own.
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "passes/composites.h"
 #include "python/bindings.h"
 #include "torch/compose.h"
 #include "torch/fused.h"
@@ -76,11 +77,34 @@ py::list infer_types(std::string_view text, const py::sequence& inputs) {
   return types;
 }
 
+// The steps of an op that is a composite for operands of `dtype`, or none. Values are numbered:
+// first the operands, and then one for each entry, which is a number or (op, values).
+py::list steps_of(std::string_view name, at::ScalarType dtype) {
+  const auto found = std::find_if(std::begin(kOps), std::end(kOps),
+                                  [&](const OpInfo& x) { return x.name == name; });
+  const Op op = Op(found - kOps);
+  const DType type = Call(fused_signature()).checked_dtype(dtype, "dtype");
+  py::list entries;
+  if (found == std::end(kOps) || has_kernel(op, type)) return entries;
+  Program program;
+  NodeId args[3] = {};
+  for (int i = 0; i < found->arity; ++i) args[i] = program.input(i, type);
+  expand_composite(program, op, type, args);
+  for (const Node& node : program.nodes) {
+    if (node.kind == Node::Kind::kConstant) entries.append(node.number().to_double());
+    if (!node.is_step()) continue;
+    entries.append(
+        py::make_tuple(info(node.op).name, std::vector(node.args, node.args + node.arity())));
+  }
+  return entries;
+}
+
 }  // namespace
 
 void bind_scripts(py::module_& module) {
   module.def("parse", torch::wrap_pybind_function(parse));
   module.def("infer_types", torch::wrap_pybind_function(infer_types));
+  module.def("steps_of", torch::wrap_pybind_function(steps_of));
   module.attr("max_inputs") = Script::kMaxInputs;
   module.attr("max_outputs") = Script::kMaxOutputs;
   module.attr("max_ops") = Script::kMaxStatements[0];

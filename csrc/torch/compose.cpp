@@ -18,9 +18,9 @@ const Operand* reduce_to_public_op(Call& call) {
     std::rotate(operands, operands + 1, operands + 3);
     return nullptr;
   }
-  for (const Operand& operand : call)
+  for (const Operand& operand : c10::ArrayRef(operands, kind == Kind::kUpdate ? 2 : 1))
     ELEMWISE_CHECK_AS(TypeError, !operand.is_number, call, operand.name, " must not be a number");
-  if (kind >= Kind::kDetach || (kind == Kind::kRounded && !is_half(operands[0].dtype)))
+  if (kind >= Kind::kWithSlopes || (kind == Kind::kRounded && !is_half(operands[0].dtype)))
     return operands;
   call.dtype = operands[0].dtype;
   operands[0] = operands[call.operand_count - 1];

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "passes/composites.h"
 #include "torch/promotion.h"
 
 namespace elemwise {
@@ -66,16 +67,26 @@ void choose_types(const Call& call, Step& step) {
   if (family == Family::Logic) {
     step.dtype = DType::kBool;
     choose_logic_type(step);
-  } else if (family == Family::Comparison) {
+  } else if (compares(step.op)) {
     step.type = result_dtype(call, step);
     step.dtype = DType::kBool;
-    if (!is_float(step.type)) widen_comparison(step);
+    if (family == Family::Comparison && !is_float(step.type)) widen_comparison(step);
   } else {
     step.dtype = result_dtype(call, step);
     step.type = compute_type(step.dtype);
     ELEMWISE_CHECK_AS(NotImplementedError, accepts(step.op, step.type), call,
-                      "not defined for bool operands; cast them, or use the logical ops");
+                      is_float(step.type)
+                          ? "not defined for float operands; cast them to integers"
+                          : "not defined for bool operands; cast them, or use the logical ops");
   }
+}
+
+// A number that wrapped might come back within the width.
+void limit_shift(Step& step) {
+  Operand& count = step.operands[1];
+  const double value = count.value.to_double();
+  if (count.is_number && count.is_by_value() && (value < 0 || value > 64))
+    count.value = Number(int64_t{64});
 }
 
 void check_operand(const Call& call, const Step& step, const Operand& operand) {
@@ -106,6 +117,7 @@ NodeId build_elementwise(const Call& call, Builder& builder) {
   Step step{call.signature.op, {call.begin(), call.end()}};
   if (step.op == Op::clamp) drop_absent_bounds(call, step);
   choose_types(call, step);
+  if (shifts(step.op)) limit_shift(step);
 
   NodeId args[3] = {}, *arg = args;
   if (step.op == Op::cast) builder.rule = StrideRule::kCopy;
@@ -115,7 +127,11 @@ NodeId build_elementwise(const Call& call, Builder& builder) {
     if (operand.is_by_value() && counts_as_scalar_operand(call, operand))
       builder.rule = StrideRule::kBesideScalar;
   }
-  return builder.program.step(step.op, step.type, step.dtype, {args[0], args[1], args[2]});
+  if (has_kernel(step.op, compute_type(step.type)))
+    return builder.program.step(step.op, step.type, step.dtype, {args[0], args[1], args[2]});
+  const NodeId last = expand_composite(builder.program, step.op, step.type, args);
+  builder.program.nodes[last].dtype = step.dtype;
+  return last;
 }
 
 }  // namespace elemwise

@@ -54,7 +54,7 @@ Program one_step(Op op, DType from, DType dtype) {
 void digest_ops(DType dtype) {
   for (int i = 0; i < kOpCount; ++i) {
     const Op op = Op(i);
-    if (!accepts(op, dtype) || info(op).family == Family::Internal) continue;
+    if (!has_kernel(op, dtype) || op >= Op::square) continue;
     // Large angles go to the C library, which differs between machines.
     const bool bounded = op == Op::sin || op == Op::cos;
     const Program program = one_step(op, dtype, dtype);

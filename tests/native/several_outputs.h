@@ -93,7 +93,7 @@ class SeveralOutputs {
     Op op = below(2) ? pick({Op::add, Op::sub, Op::mul, Op::mul})
                      : pick({Op::div, Op::maximum, Op::neg, Op::sigmoid, Op::mul_add, Op::where,
                              Op::gt, Op::cast, Op::relu, Op::sin, Op::quantize});
-    if (!accepts(op, type)) op = Op::add;
+    if (!has_kernel(op, type)) op = Op::add;
     if (op == Op::quantize) {
       const NodeId scale = constant(0.25, kReal), zero = constant(3, DType::kInt8);
       const NodeId q = program_.step(op, kReal, DType::kInt8, {a, scale, zero});

@@ -51,7 +51,7 @@ def test_a_plan_goes_from_the_program_down_to_the_kernels():
         (te.pow, (x, 2), ["map(square)"]),
         (te.pow, (x, -0.5), ["map(inverse_root)"]),
         (te.clamp, (x, 0, 6), ["map(bound)"]),
-        (te.abs, (x.bfloat16(),), ["sign bit(mask_bits)"]),
+        (te.abs, (x.bfloat16(),), ["sign bit(bitwise_and)"]),
         (te.cast, (x.half(), torch.float16), ["copy"]),
         (te.quantize, (x, 0.1, 3), ["quantized"]),
         (te.dequantize, (q, channel, channel.long()), ["convert", "dequantize"]),

@@ -13,7 +13,7 @@ ELEMENTWISE = [
     for name, op in OPS.items()
     if op.family not in ("triangle", "conversion") and not op.family.startswith("quant")
 ]
-UNARY = [name for name in ELEMENTWISE if OPS[name].arity == 1]
+UNARY = [name for name in ELEMENTWISE if OPS[name].arity == 1 and OPS[name].family != "bits"]
 INF, NAN = float("inf"), float("nan")
 if not torch.cuda.is_available():
     NO_GPU = "needs a GPU"
@@ -65,7 +65,7 @@ def make_legal(name, operands):
     operands = list(operands)
     if name == "where":
         operands[0] = operands[0] > 0
-    if name in ("floor_divide", "remainder"):
+    if name in oracle.DIVIDING:
         dtype = oracle.common_dtype(operands)
         if not dtype.is_floating_point and isinstance(operands[1], torch.Tensor):
             divisor = operands[1].cpu().numpy()

@@ -5,7 +5,9 @@ import torch
 from tests.support.checks import ELEMENTWISE
 from torch_elemwise._ir.table import OPS
 
-DIFFERENTIABLE = [name for name in ELEMENTWISE if not OPS[name].gives_bool]
+DIFFERENTIABLE = [
+    name for name in ELEMENTWISE if not OPS[name].gives_bool and OPS[name].family != "bits"
+]
 
 
 def smooth_inputs(name, dtype=torch.float64):
@@ -13,9 +15,11 @@ def smooth_inputs(name, dtype=torch.float64):
     x = torch.tensor([[-3.7, 0.3], [-0.8, 1.45], [0.6, 4.2]], dtype=dtype).t()
     y = torch.tensor([0.45, -1.15, 2.35], dtype=dtype)
     z = torch.tensor([[0.9], [3.1]], dtype=dtype)
-    if name in ("sqrt", "rsqrt", "log", "pow"):
+    if name in ("sqrt", "rsqrt", "log", "log1p", "log2", "log10", "pow"):
         x = x.abs()
-    if name in ("asin", "acos"):
+    if name == "acosh":
+        x = x.abs() + 1
+    if name in ("asin", "acos", "atanh", "erfinv"):
         x = x / 5
     inputs = [tensor.requires_grad_() for tensor in (x, y, z)[: OPS[name].arity]]
     return [x > 0, *inputs[1:]] if name == "where" else inputs

@@ -20,15 +20,11 @@ from tests.support.checks import (
     short_name,
 )
 from tests.support.export_models import Lambda
-from tests.support.oracle import DTYPES, FLOATS, INTEGERS
+from tests.support.oracle import DIVIDING, DTYPES, FLOATS, IN_FLOAT64, INTEGERS
 from torch_elemwise._ir.table import OPS
 
 # Those whose float results depend on a runtime's own approximations or on an FMA.
-APPROXIMATE = {
-    *("pow", "rsqrt", "exp", "log", "sin", "cos", "asin", "acos", "erf", "mul_add"),
-    *("sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "add_sigmoid", "add_tanh"),
-    *("hardswish", "add_hardswish", "softplus"),
-}
+APPROXIMATE = {*IN_FLOAT64, "mul_add", "add_sigmoid", "add_tanh", "add_hardswish"}
 
 
 class Call(NamedTuple):
@@ -64,7 +60,7 @@ def of_one_dtype(dtype):
     x, y, z = samples(dtype)[:, None], samples(dtype, 1), random_values(dtype, 2, 2)[:, None, None]
     for op in ELEMENTWISE:
         operands = [x, y, z][: OPS[op].arity]
-        if op in ("floor_divide", "remainder"):
+        if op in DIVIDING:
             operands[1] = y.clone()
         if is_defined(op, *[dtype] * len(operands)):
             yield call(op, *make_legal(op, operands))
@@ -95,6 +91,11 @@ def with_numbers():
     yield from (call("clamp", f16, -1, 1), call("clamp", i32, None, 2.5), call("clamp", u8, 3))
     yield from (call("mul_add", i8, 3, -2), call("maximum", f32, -0.0), call("add", f32, 1e300))
     yield from (call("where", flags, 2, 2), call("where", flags, 0.0, -0.0))
+    for x, mask in itertools.product((u8, i8, i32, i64), (0x0F, 0xF0, -16, 0x5A, 2**31 - 1, -1)):
+        yield from (call(f"bitwise_{op}", x, mask) for op in ("and", "or", "xor"))
+    for x, count in itertools.product((u8, i8, i32, i64), (0, 4, 7, 31, 63, 256, -1)):
+        yield from (call(f"bitwise_{way}_shift", x, count) for way in ("left", "right"))
+    yield from (call("bitwise_left_shift", 1, i32), call("fmod", i32, -3), call("fmod", f32, 0.3))
     f64 = samples(torch.float64)
     yield from (call("add", f64, 1e-60), call("mul", f64, 1 + 1e-12), call("div", f64, 1 + 1e-12))
 

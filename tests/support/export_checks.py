@@ -43,7 +43,7 @@ def _exempt(call, tensorrt):
         return product.abs() > torch.finfo(compute_type(call.inputs[0].dtype)).max
     if tensorrt and call.op in ("relu", "add_relu"):
         return (x + y).isnan()
-    if tensorrt and call.op in ("remainder", "floor_divide"):
+    if tensorrt and call.op in ("remainder", "floor_divide", "fmod"):
         divisor = y if len(call.inputs) == 2 else 0.25
         return x.isfinite() & (y != 0) & ((x / divisor).abs() >= 2.0**FMOD_QUOTIENT_BITS)
     return False

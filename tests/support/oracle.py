@@ -22,7 +22,11 @@ DTYPES = [torch.bool, *INTEGERS, *FLOATS]
 MAX_ULP = 4
 COMPARISONS = {name: getattr(operator, name) for name in ["gt", "ge", "lt", "le", "eq", "ne"]}
 LOGIC = ["logical_and", "logical_or", "logical_xor", "logical_not"]
-WRAPPING = ["add", "sub", "mul", "mul_add", "add_relu"]
+TESTS = ["isnan", "isinf", "isfinite"]
+SHIFTS = ["bitwise_left_shift", "bitwise_right_shift"]
+BITS = ["bitwise_and", "bitwise_or", "bitwise_xor", *SHIFTS]
+WRAPPING = ["add", "sub", "mul", "mul_add", "add_relu", *BITS]
+DIVIDING = ["floor_divide", "remainder", "fmod"]
 
 
 def to_numpy(tensor):
@@ -47,7 +51,7 @@ def round_to(values, dtype):
 
 def result_dtype(name, operands):
     """The dtype that the matching PyTorch op gives. Raises where it is not defined."""
-    if name in COMPARISONS or name in LOGIC:
+    if name in COMPARISONS or name in LOGIC or name in TESTS:
         return torch.bool
     common = common_dtype(operands[1:] if name == "where" else operands)
     if name in ("where", "clamp", "mul_add", "pow"):
@@ -57,8 +61,10 @@ def result_dtype(name, operands):
         for operand in operands:
             torch.sub(one, operand if np.isscalar(operand) else one.to(operand.dtype))
     name = name.removeprefix("add_")
-    if name in ("silu", "gelu", "gelu_tanh", "hardswish", "softplus"):
+    if name in ("silu", "gelu", "gelu_tanh", "hardswish", "softplus", "logsigmoid", "mish", "elu"):
         name = "sigmoid"
+    if name in ("atan2", "logaddexp"):
+        name = "div"
     function = F.relu if name == "relu" else getattr(torch, name)
     return function(*[one] * (2 if name in BINARY else 1)).dtype
 
@@ -80,7 +86,8 @@ def common_dtype(operands):
     return torch.result_type(first, first)
 
 
-BINARY = ["add", "sub", "mul", "div", "floor_divide", "remainder", "minimum", "maximum"]
+BINARY = ["add", "sub", "mul", "div", "floor_divide", "remainder", "minimum", "maximum", "fmod"]
+BINARY += BITS
 
 
 def exact_values(operand):
@@ -120,6 +127,15 @@ INTEGER_FORMULAS = {
     "ceil": int,
     "floor": int,
     "round": int,
+    "trunc": int,
+    "sign": lambda x: (x > 0) - (x < 0),
+    "fmod": lambda x, y: abs(x) % abs(y) * (-1 if x < 0 else 1),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_not": operator.invert,
+    "bitwise_left_shift": lambda x, y: x << (y if 0 <= y < 64 else 64),
+    "bitwise_right_shift": lambda x, y: x >> (y if 0 <= y < 64 else 64),
     "relu": lambda x: max(x, 0),
     "clamp": lambda x, low, high: min(max(x, low), high),
     "mul_add": lambda x, y, z: x * y + z,
@@ -130,6 +146,8 @@ INTEGER_FORMULAS = {
 def integer_result(name, arrays, dtype):
     if name == "add_relu":
         return np.maximum(integer_result("add", arrays, dtype), 0)
+    if (name, dtype) == ("bitwise_not", torch.bool):
+        return ~arrays[0]
     arrays = [python_integers(wrap(python_integers(array), dtype)) for array in arrays]
     return wrap(each(INTEGER_FORMULAS[name], object, *arrays), dtype)
 
@@ -179,6 +197,9 @@ EXACT_FORMULAS = {
     "ceil": np.ceil,
     "floor": np.floor,
     "round": np.rint,
+    "trunc": np.trunc,
+    "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0),
+    "fmod": np.fmod,
     "relu": lambda x: maximum(x, np.zeros_like(x)),
     "clamp": lambda x, low, high: minimum(maximum(x, low), high),
     "mul_add": fused_multiply_add,
@@ -213,7 +234,16 @@ IN_FLOAT64 = {
     ),
     "hardswish": lambda x: gated(x, np.clip(x + 3, 0, 6) / 6),
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    **{name: getattr(np, name) for name in ["expm1", "log1p", "log2", "log10", "exp2", "tan"]},
+    **{name: getattr(np, name) for name in ["sinh", "cosh", "logaddexp"]},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ["tan", "tan2", "sinh", "cosh", "tanh"]},
+    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
+    "erfinv": lambda x: np.copysign(scipy.special.erfinv(x), x),
+    "logsigmoid": lambda x: -IN_FLOAT64["softplus"](-x),
+    "mish": lambda x: gated(x, np.tanh(IN_FLOAT64["softplus"](x))),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
 }
+OF_TWO = ["pow", "atan2", "logaddexp"]
 
 
 def mp_sigmoid(x):
@@ -225,6 +255,18 @@ IN_MPMATH = {
         name: getattr(mpmath, name)
         for name in ["exp", "log", "sin", "cos", "asin", "acos", "erf", "tanh"]
     },
+    **{
+        name: getattr(mpmath, name) for name in ["log1p", "log10", "tan", "atan", "atan2", "erfinv"]
+    },
+    **{name: getattr(mpmath, name) for name in ["sinh", "cosh", "asinh", "acosh", "atanh"]},
+    "expm1": lambda x: mpmath.expm1(max(x, -10_000)),
+    "log2": lambda x: mpmath.log(x, 2),
+    "exp2": lambda x: mpmath.power(2, x),
+    "erfc": lambda x: mpmath.erfc(max(x, -100)),
+    "logaddexp": lambda x, y: max(x, y) + IN_MPMATH["softplus"](-abs(x - y)),
+    "logsigmoid": lambda x: -IN_MPMATH["softplus"](-x),
+    "mish": lambda x: x * mpmath.tanh(min(IN_MPMATH["softplus"](x), 100)),
+    "elu": lambda x: x if x > 0 else IN_MPMATH["expm1"](x),
     "pow": mpmath.power,
     "rsqrt": lambda x: 1 / mpmath.sqrt(x),
     "sigmoid": mp_sigmoid,
@@ -261,8 +303,10 @@ def ulp(values, dtype):
 
 
 def absolute_allowance(name, x):
-    if name in ("sigmoid", "silu"):
+    if name in ("sigmoid", "silu", "mish"):
         return 1e-35
+    if name == "logaddexp":
+        return 2.0 ** (-22 if x.dtype == np.float32 else -51)
     if name in ("gelu", "gelu_tanh"):
         return np.clip(-x.astype(np.float64), 0, 4) * 2.0 ** (-22 if x.dtype == np.float32 else -51)
     return 0.0
@@ -312,7 +356,11 @@ def bounds(name, operands):
     """The result's dtype, and the least and greatest acceptable values."""
     dtype = result_dtype(name, operands)
     arrays = [exact_values(operand) for operand in operands]
-    if name in LOGIC:
+    if name in SHIFTS and not isinstance(operands[1], torch.Tensor):  # such a count does not wrap
+        arrays[1] = np.array(operands[1] if 0 <= operands[1] < 64 else 64)
+    if name in TESTS:
+        exact = getattr(np, name)(cast(operands[0], common_dtype(operands)))
+    elif name in LOGIC:
         exact = getattr(np, name)(*[array != 0 for array in arrays])
     elif name in COMPARISONS:
         common = common_dtype(operands)

@@ -71,7 +71,20 @@ _OPERATIONS = {
     },
     **{
         name.upper(): _rounded_once(getattr(torch, name))
-        for name in ("sqrt", "exp", "log", "sin", "cos", "asin", "acos", "erf", "sigmoid", "tanh")
+        for name in (
+            "sqrt",
+            "exp",
+            "log",
+            "sin",
+            "cos",
+            "asin",
+            "acos",
+            "tan",
+            "atan",
+            "erf",
+            "sigmoid",
+            "tanh",
+        )
     },
 }
 

@@ -12,8 +12,14 @@ from torch_elemwise._ir.terms import Term
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call, with_trailing
 from torch_elemwise._ops.fake import layouts_of
 
+# These take no CPU scalars beside other tensors.
+_ON_ONE_DEVICE = ("logical", "pow", "atan2", "logaddexp", "copysign")
+
 
 class ATen(Lowering):
+    # Autograd would not follow their steps through a zero.
+    whole_ops = ("fmod", "asinh", "acosh", "atanh", "atan2", "logaddexp")
+
     def tensor(self, term: Term) -> Tensor:
         if not term.is_constant:
             tensor: Tensor = term.value
@@ -30,7 +36,7 @@ class ATen(Lowering):
     def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
         tensors = list(map(self.tensor, operands))
         devices = [x.device for x in tensors if x.device.type != "cpu"]
-        if devices and op.startswith(("logical", "pow")):  # these take no CPU scalars beside others
+        if devices and op.startswith(_ON_ONE_DEVICE):
             tensors = [x.to(devices[0]) for x in tensors]
         if op == "cast":
             return tensors[0].to(dtype)

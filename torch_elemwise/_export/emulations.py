@@ -1,9 +1,12 @@
 """Primitives that TensorRT and ONNX Runtime lack, or compute inexactly, made of those they have."""
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 
+from torch_elemwise._ir import definitions
 from torch_elemwise._ir.terms import Term, where
 
 # `fmod` is exact for quotients below 2 to this power.
@@ -35,6 +38,66 @@ def integer_power(x: Term, y: Term, exponent_bits: int) -> Term:
         rest = half
     power = math.prod(factors[1:], start=factors[0])
     return where((y < 0) & (x != 1) & (x != -1), 0, power)
+
+
+def shifted(op: str, x: Term, y: Term, width: int) -> Term:
+    """ONNX shifts only unsigned integers, and TensorRT none."""
+    if y.is_constant:
+        factor = x.constant(1 << y.value)
+    else:
+        factor = integer_power(x.constant(2), y, (width - 1).bit_length())
+    return x * factor if op == "bitwise_left_shift" else definitions.floor_divide(x, factor)
+
+
+def _low_bits(x: Term, count: int) -> Term:
+    limits = torch.iinfo(x.dtype)
+    if count == limits.bits:
+        return x
+    if count == limits.bits - 1:
+        return where(x < 0, x - limits.min, x)
+    rest = x - x.trunc_divide(1 << count) * (1 << count)
+    return where(rest < 0, rest + (1 << count), rest)
+
+
+def _masked(x: Term, mask: int) -> Term:
+    """Each run of ones in the mask is a difference of two remainders."""
+    total, start = x * 0, 0
+    for bit, run in itertools.groupby(mask >> i & 1 for i in range(torch.iinfo(x.dtype).bits)):
+        end = start + len(list(run))
+        if bit:
+            total = total + (
+                _low_bits(x, end) - _low_bits(x, start) if start else _low_bits(x, end)
+            )
+        start = end
+    return total
+
+
+def _digits(x: Term, dtype: torch.dtype) -> Iterator[Term]:
+    """The bits of a value of `dtype`, from the lowest up. The sign counts as -1."""
+    if dtype.is_signed:
+        sign = where(x < 0, -1, x.constant(0))
+        x = where(x < 0, x - torch.iinfo(dtype).min, x)
+    for _ in range(torch.iinfo(dtype).max.bit_length()):
+        half = x.trunc_divide(2)
+        yield x - half - half
+        x = half
+    if dtype.is_signed:
+        yield sign
+
+
+def bitwise(op: str, x: Term, y: Term, dtype: torch.dtype) -> Term:
+    """And, or and xor by arithmetic. The operands hold values of `dtype` in int32 or int64."""
+    x, y = (y, x) if x.is_constant else (x, y)
+    if y.is_constant:
+        common = _masked(x, y.value)
+    else:
+        pairs = list(zip(_digits(x, dtype), _digits(y, dtype), strict=True))
+        common = pairs[-1][0] * pairs[-1][1] * pairs[-1][0]  # this keeps the -1 of a sign
+        for a, b in reversed(pairs[:-1]):
+            common = common + common + a * b
+    if op == "bitwise_and":
+        return common
+    return x - common + (y if op == "bitwise_or" else y - common)
 
 
 def fmod(x: Term, y: Term, beyond: Term) -> Term:

@@ -5,6 +5,12 @@ The primitives take operands of one dtype, never a half, and broadcast:
     add sub mul neg abs pow              on floats and integers, which wrap
     div sqrt exp log sin cos asin acos   on floats
     erf sigmoid tanh ceil floor round    on floats; round is to even
+    expm1 log1p log2 log10 exp2 tan atan on floats
+    sinh cosh erfc erfinv                on floats
+    lgamma digamma copysign              on floats
+    bitwise_and, _or, _xor               on integers
+    bitwise_left_shift, _right_shift     on integers; the count is below the width, and a right
+                                         shift leaves more than the sign
     fmod                                 on floats: C's, exact
     trunc_divide                         on integers; the quotient fits
     gt ge lt le eq ne                    on any dtype
@@ -13,20 +19,37 @@ The primitives take operands of one dtype, never a half, and broadcast:
     cast                                 between any dtypes; a float fits the integer dtype
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from torch_elemwise._ir import definitions, quantization
-from torch_elemwise._ir.program import Atom, Kind, Step, Types, infer_types, kind_of, parse
+from torch_elemwise._ir.program import Atom, Kind, Program, Step, Types, infer_types, kind_of, parse
 from torch_elemwise._ir.rules import define
 from torch_elemwise._ir.table import STEPS, compute_type
-from torch_elemwise._ir.terms import Term, where
+from torch_elemwise._ir.terms import Term, apply, where
+from torch_elemwise._runtime.extension import _C
+
+
+def _steps_with_values(program: Program) -> list[tuple[str, Step]]:
+    """Without those that only give a slope, a dtype or a layout."""
+    needed, steps = set(program.outputs), []
+    for name, step in reversed(list(program.steps.items())):
+        if name in needed:
+            step = step._replace(operands=step.operands[:1]) if step.op == "with_slopes" else step
+            if step.op == "update":
+                step = step._replace(operands=step.operands[1:])
+            needed.update(step.names())
+            steps.append((name, step))
+    return steps[::-1]
 
 
 class Lowering:
     """A back end supplies `emit`, and overrides any other method that it can do better."""
+
+    # The composites that are primitives of this back end, for floats.
+    whole_ops: Collection[str] = ("fmod",)
 
     def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Any:
         """A primitive. Any operand may be a constant, whose value is yet to be rounded."""
@@ -53,13 +76,24 @@ class Lowering:
                 return atom and terms[atom]
             return Term(self, atom, kind_of(atom)[0])
 
-        for name, step in program.steps.items():
+        for name, step in _steps_with_values(program):
             terms[name] = self._step(step, types[name], list(map(term_of, step.operands)))
         return [terms[name].to(types[name].result) for name in program.outputs]
 
     def elementwise(self, op: str, operands: Sequence[Term]) -> Term:
         """One of our ops, on operands of its compute type. A bound of clamp may be None."""
-        return define(op, *operands)
+        x = operands[0]
+        if x.is_float and op in self.whole_ops:
+            return apply(op, *operands)
+        values = list(operands)
+        for entry in _C.steps_of(op, x.dtype):
+            if isinstance(entry, float):
+                values.append(x.constant(entry))
+            elif entry[0] == "cast":
+                values.append(x)
+            else:
+                values.append(self.elementwise(entry[0], [values[i] for i in entry[1]]))
+        return values[-1] if len(values) > len(operands) else define(op, *operands)
 
     def detached(self, x: Term) -> Term:
         return x
@@ -90,10 +124,12 @@ class Lowering:
             return self._quantized_step(step, types.result, operands)
         if step.op == "detach":
             return self.detached(operands[0])
-        if step.op in ("contiguous", "channels_last"):
+        if step.op in ("contiguous", "channels_last", "with_slopes"):
             return operands[0]
         if op.family == "conversion":
             return definitions.cast(operands[-1], types.result)
+        if step.op.endswith("_shift") and operands[1].fixed and operands[1].dtype == torch.int64:
+            operands[1] = definitions.shift_count(operands[1])
         converted = []
         for i, operand in enumerate(operands):
             if op.reads(i) == "truth":

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._export import emulations
+from torch_elemwise._export.functions import FUNCTIONS
 from torch_elemwise._export.lower import Lowering
 from torch_elemwise._ir.table import OPS, compute_type
 from torch_elemwise._ir.terms import Term, where
@@ -78,7 +79,7 @@ def _folded(op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
         return torch.div(tensors[0], tensors[1], rounding_mode="trunc")
     if op == "fmod":
         return torch.fmod(tensors[0].double(), tensors[1].double()).to(dtype)
-    return getattr(torch.ops.elemwise, op).default(*tensors)
+    return (getattr(torch.ops.elemwise, op).default if op in OPS else getattr(torch, op))(*tensors)
 
 
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
@@ -171,6 +172,9 @@ class Network(Lowering):
         # NaN where fmod has no value, else 0.
         return emulations.fmod(x, y, (x - x) / y)
 
+    def bitwise(self, op: str, x: Term, y: Term, dtype: torch.dtype) -> Term:
+        return emulations.bitwise(op, x, y, dtype)
+
     def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Any:
         if all(map(is_known, operands)):
             return self.known(_folded(op, operands, dtype)).value
@@ -182,6 +186,13 @@ class Network(Lowering):
             return self._cast(x, dtype)
         if op == "fmod":
             return self.fmod(x, y)
+        if op in FUNCTIONS:
+            return FUNCTIONS[op](*operands)
+        if op.startswith("bitwise_"):
+            wide = [operand.to(held_as(dtype)) for operand in operands]
+            if op.endswith("_shift"):
+                return emulations.shifted(op, wide[0], wide[1], torch.iinfo(dtype).bits)
+            return self.bitwise(op, wide[0], wide[1], dtype)
         if op == "div" and dtype == torch.float32:
             return self._divided(x, y)
         if op == "neg" and not x.is_float:  # TensorRT's API promises that layer only for floats

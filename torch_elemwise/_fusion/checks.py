@@ -82,7 +82,9 @@ def _asked(
     call: Entry, operands: tuple[tuple[int, Any, Any], ...], numbers: tuple[Any, ...], ambient: int
 ) -> tuple[torch.dtype, int, bool] | None:
     """The result's dtype and rank, and whether it is the first argument; None for no tensor."""
-    with torch_private.unobserved():
+    is_autocast = call.device == _CPU and torch.is_autocast_enabled("cpu")
+    autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), is_autocast)
+    with torch_private.unobserved(), autocast:
         samples = {slot: torch.ones([1] * rank, dtype=dtype) for slot, dtype, rank in operands}
         args, kwargs = call.arguments(samples.__getitem__, dict(numbers).__getitem__)
         result = by_pytorch(call.function, args, kwargs)
@@ -98,7 +100,7 @@ def _with_result(
 ) -> Entry:
     device = _device_of(tape, entry)
     is_widened = device.type == "cuda" and torch.is_autocast_enabled("cuda")
-    is_widened &= is_widened_by_autocast(entry.name)
+    is_widened &= is_widened_by_autocast(entry.name, "cuda")
     operands = []
     for slot in entry.operands():
         dtype: Any = tape[slot].dtype
@@ -110,7 +112,7 @@ def _with_result(
         raise Rejected(
             RuntimeError(f"te.fuse: in {written_as(entry.function)}, {cause}.{shown(entry.place)}")
         )
-    found = _asked(entry._replace(place=None), tuple(operands), tuple(used), ambient)
+    found = _asked(entry._replace(place=None, device=device), tuple(operands), tuple(used), ambient)
     if found is None:
         raise refusal(entry.function, "this form of it is not elementwise")
     dtype, rank, gives_operand = found

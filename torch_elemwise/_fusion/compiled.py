@@ -4,6 +4,8 @@ Each op runs as it would unfused, which gives Dynamo the aliases, the metadata a
 The fused program then takes the place of the results, and the unfused ops are removed.
 """
 
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -25,7 +27,7 @@ from torch_elemwise._fusion.transcript import recipe_of
 from torch_elemwise._ir.spellings import is_widened_by_autocast
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, call_fused
-from torch_elemwise._runtime import torch_tracing
+from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
 
 # Raising makes Dynamo give the call up. It then runs uncompiled, which says what was wrong.
@@ -85,11 +87,16 @@ def _is_supported(kind: type, dtype: torch.dtype) -> bool:
     return dtype in DTYPES
 
 
+@functools.cache
+def _known_functions() -> list[Any]:
+    holders = (torch, F, torch.special, torch_private.builtins_of_functional)
+    found = (x for holder in holders for x in vars(holder).values() if inspect.isroutine(x))
+    return [x for x in found if tape.name_of(x) and tape.name_of(x) not in tape.METADATA]
+
+
 @_constant
 def _show_hidden_functions(is_shown: bool) -> None:
-    activations = F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh
-    draws = torch.rand_like, torch.randn_like, torch.randint_like
-    torch_tracing.show_to_modes_under_dynamo((*activations, *draws), is_shown)
+    torch_tracing.show_to_modes_under_dynamo(_known_functions(), is_shown)
 
 
 @_constant
@@ -101,7 +108,7 @@ def _plan(
     needs_shapes, groups = False, [[i] for i in varying]
     for entry in (Entry(*row) for row in rows):
         needs_shapes |= tape.needs_shapes(entries, entry)
-        is_widened = is_widened_by_autocast(entry.name) and entry.is_widened
+        is_widened = entry.is_widened and is_widened_by_autocast(entry.name, "cuda")
         entries.append(entry._replace(is_widened=is_widened))
     try:
         check_limit(len(outputs), _C.max_outputs, "outputs")
@@ -136,6 +143,13 @@ class _Trace(TorchFunctionMode):
 
     def apply(self, func: Any, *args: Any) -> Any:
         return self.__torch_function__(func, (), args)
+
+    def enter(self, function: Any, args: Any, kwargs: Any) -> Any:
+        torch_tracing.harmlessly(self.__enter__)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch_tracing.harmlessly(self.__exit__, None, None, None)
 
     def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if dynamo_graph.has_hidden_ops(self.has_written):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_elemwise._fusion.refusals import check_limit, refusal
-from torch_elemwise._fusion.tape import OURS, Entry, reach
+from torch_elemwise._fusion.tape import OURS, Entry, reach, with_wrapping_casts
 from torch_elemwise._ir.program import Boxed, Kind, kind_of, unboxed
-from torch_elemwise._ir.speller import Speller, UnknownDType, Value, is_tensor
-from torch_elemwise._ir.spellings import Unfusable, look_up
+from torch_elemwise._ir.speller import Speller, Unfusable, UnknownDType, Value, is_tensor
+from torch_elemwise._ir.spellings import look_up
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._ops.calls import ProgramCall, read_call, with_trailing
 from torch_elemwise._ops.dispatch import call_fused
@@ -83,6 +83,7 @@ def _spell_ours(
 def _spell_pytorchs(speller: Speller, entry: Entry, args: list[Any], kwargs: Any) -> Value:
     spelling, _ = look_up(entry.name)
     assert spelling is not None
+    kwargs = {"input" if key == "self" else key: value for key, value in kwargs.items()}
     try:
         inspect.signature(spelling).bind(speller, *args, **kwargs)
     except TypeError as error:
@@ -93,10 +94,12 @@ def _spell_pytorchs(speller: Speller, entry: Entry, args: list[Any], kwargs: Any
         args = [
             speller("cast", x, dtype=compute_type(x.dtype)) if is_tensor(x) else x for x in args
         ]
-    speller.expected = entry.dtype
+    speller.expected, speller.wraps_casts = entry.dtype, entry.wraps_casts
+    speller.is_on_cpu = entry.device is None or entry.device.type == "cpu"
     value = spelling(speller, *args, **kwargs)
     if entry.returns == "written":
         value = speller.updated((*args, *kwargs.values())[0], value)
+    speller.wraps_casts = False
     if entry.dtype is not None and value.dtype != entry.dtype:
         raise Unfusable(f"PyTorch gives {entry.dtype} for these dtypes, and ours {value.dtype}")
     return value
@@ -173,7 +176,7 @@ def make_plan(
 
     None says that there is no room for so many.
     """
-    needed = reach(tape, outputs)
+    tape, needed = with_wrapping_casts(tape), reach(tape, outputs)
     entries, skipped = [tape[slot] for slot in needed], set(range(len(tape))).difference(needed)
     writer = _Writer(tape, numbers, follows_strides)
     for positions in varying:

@@ -1,16 +1,20 @@
 """Calls that come down to others, or that PyTorch runs itself. Dynamo follows this code too."""
 
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from torch_elemwise._runtime import torch_private
 
 _ALPHA_DROPOUTS = (
     torch.alpha_dropout,
     torch.feature_alpha_dropout,
-    torch.nn.functional.alpha_dropout,
-    torch.nn.functional.feature_alpha_dropout,
+    F.alpha_dropout,
+    F.feature_alpha_dropout,
 )
 
 
@@ -23,6 +27,9 @@ class Tracer(Protocol):
 
     def likeness(self, value: Any, name: str = "empty") -> Any:
         """A real tensor with the value's metadata."""
+
+    def enter(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a Python function, and records its calls."""
 
     def refuse(self, func: Any, cause: str) -> NoReturn: ...
 
@@ -85,13 +92,59 @@ def _draw_into(trace: Tracer, func: Any, x: Any, *args: Any, **kwargs: Any) -> A
     return trace.apply(Tensor.copy_, x, trace.make(func, fresh, *args, **kwargs))
 
 
+def _prelu(trace: Tracer, func: Any, input: Any, weight: Any) -> Any:
+    x, count = trace.likeness(input, "shape"), trace.likeness(weight, "shape").numel()
+    channels = x.shape[1] if x.dim() > 1 else 1
+    if trace.likeness(weight, "dim").dim() > 1 or count not in (1, channels):
+        raise RuntimeError(f"te.fuse: prelu takes a row of 1 or {channels} weights, not {count}")
+    if x.dim() == 0 or (x.dim() > 2 and count > 1):
+        weight = trace.apply(Tensor.reshape, weight, [count, *[1] * (x.dim() - 2)][: x.dim()])
+    device = trace.likeness(input, "device").device.type
+    if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        input, weight = trace.apply(Tensor.to, input, dtype), trace.apply(Tensor.to, weight, dtype)
+    return trace.apply(torch_private.prelu_kernel, input, weight)
+
+
+def _glu(trace: Tracer, func: Any, input: Any, dim: int = -1) -> Any:
+    if trace.likeness(input, "shape").shape[dim] % 2:
+        raise RuntimeError(f"te.fuse: glu halves dimension {dim}, whose size is odd")
+    value, gate = trace.apply(Tensor.chunk, input, 2, dim)
+    return trace.apply(Tensor.mul, value, trace.apply(Tensor.sigmoid, gate))
+
+
+def _entering(function: Any) -> Callable[..., Any]:
+    """Runs a function of torch.nn.functional past the test that hands it to a mode as a whole.
+
+    Its own checks of shapes then run, and it comes down to calls with ATen's arguments.
+    """
+    tests = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = {**function.__globals__, **dict.fromkeys(tests, _never)}
+    del names["__name__"]  # or Dynamo would look the names up in the module
+    body = types.FunctionType(function.__code__, names, None, function.__defaults__)
+    return lambda trace, func, *args, **kwargs: trace.enter(body, args, kwargs)
+
+
+def _never(*operands: Any) -> bool:
+    return False
+
+
+_ACTIVATIONS = "celu elu glu mish rrelu selu softsign tanhshrink threshold"
+_LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits gaussian_nll_loss
+hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss poisson_nll_loss
+smooth_l1_loss soft_margin_loss"""
+# They share their names with ATen's ops, but not their arguments.
+FUNCTIONALS = {getattr(F, name): f"F.{name}" for name in f"{_ACTIVATIONS} {_LOSSES}".split()}
 _FACTORIES = "empty_like rand_like randn_like randint_like new_empty new_full new_ones new_zeros"
 _DRAWS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
 _DROPOUTS = "dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _NAMES: dict[Callable[..., Any], str] = {
     _assign: "__setitem__",
+    _prelu: "prelu",
+    _glu: "glu",
     _dropout: _DROPOUTS,
     _make_like: f"{_FACTORIES} new_tensor",
     _draw_into: _DRAWS,
 }
 REWRITES = {name: rewrite for rewrite, names in _NAMES.items() for name in names.split()}
+REWRITES |= {name: _entering(function) for function, name in FUNCTIONALS.items()}

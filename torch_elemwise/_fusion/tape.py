@@ -19,11 +19,11 @@ from torch import Tensor
 from torch_elemwise._flow.recipe import resolved, slots_in
 from torch_elemwise._flow.views import VIEWS
 from torch_elemwise._fusion.refusals import Place, shown, written_as
-from torch_elemwise._fusion.rewrites import REWRITES
+from torch_elemwise._fusion.rewrites import FUNCTIONALS, REWRITES
 from torch_elemwise._ir.program import parse
-from torch_elemwise._ir.spellings import look_up
+from torch_elemwise._ir.spellings import is_bitwise, look_up
 from torch_elemwise._ir.table import OPS
-from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, read_call
+from torch_elemwise._ops.calls import OVERLOADS, PROGRAM_SCHEMA, ProgramCall, read_call
 from torch_elemwise._runtime import torch_private
 
 OURS = "elemwise."
@@ -55,6 +55,7 @@ class Entry(NamedTuple):
     is_widened: bool = False  # autocast ran it in float32
     output: int = 0  # which of several results it is
     is_enabled: bool = False  # it was made under enable_grad, in a call under no_grad
+    wraps_casts: bool = False  # see with_wrapping_casts
     function: Any = None  # with `place`, for errors
     place: Place | None = None
 
@@ -91,6 +92,32 @@ def _memory_of(tape: Sequence[Entry], slot: int) -> int:
     while tape[slot].returns != "new" and tape[slot].name not in VIEWS:
         slot = tape[slot].operands()[0]
     return slot
+
+
+def _works_on_bits(entry: Entry) -> bool:
+    if entry.name != OURS + PROGRAM_SCHEMA:
+        return is_bitwise(entry.name.removeprefix(OURS))
+    args, kwargs = entry.arguments(int, int)
+    steps = parse(args[1] if args[1:] else kwargs["program"]).steps
+    return any(is_bitwise(step.op) for step in steps.values())
+
+
+def with_wrapping_casts(tape: Sequence[Entry]) -> list[Entry]:
+    """Marks the entries whose integers reach a bitwise op through integer ops, views or writes.
+
+    That is how bits are packed, and the code counts on a cast that wraps.
+    """
+    memories: list[int] = []
+    for slot, entry in enumerate(tape):
+        is_own = entry.returns == "new" or entry.name in ("cat", "stack")
+        memories.append(slot if is_own else memories[entry.operands()[0]])
+    marked, packed = list(tape), set[int]()
+    for slot, entry in reversed(list(enumerate(tape))):
+        is_integer = entry.dtype not in (None, torch.bool) and not entry.dtype.is_floating_point  # type: ignore[union-attr]
+        if is_integer and entry.name and (memories[slot] in packed or _works_on_bits(entry)):
+            marked[slot] = entry._replace(wraps_casts=True)
+            packed.update(memories[x] for x in entry.operands())
+    return marked
 
 
 def needs_shapes(tape: Sequence[Entry], entry: Entry) -> bool:
@@ -130,6 +157,8 @@ def name_of(function: Any) -> str:
     if isinstance(function, types.MethodWrapperType) and function.__name__ == "__get__":
         name = getattr(function.__self__, "__name__", "")
         return name if name in METADATA or name in VIEWS else ""
+    if isinstance(function, types.FunctionType) and function in FUNCTIONALS:
+        return FUNCTIONALS[function]
     name = torch_private.name_if_aten(function) or (
         function.__name__ if _is_pytorchs(function) else ""
     )

@@ -173,6 +173,10 @@ class Trace(_C.Walk, TorchFunctionMode):
     def apply(self, func: Any, *args: Any) -> Any:
         return self._call(func, args, {})
 
+    def enter(self, function: Any, args: Any, kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
     def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if self.is_trial:
             raise NotImplementedError("a random draw would be made once too often")

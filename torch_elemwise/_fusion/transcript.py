@@ -17,7 +17,7 @@ from torch_elemwise._fusion.refusals import (
     shown,
     written_as,
 )
-from torch_elemwise._fusion.tape import Entry
+from torch_elemwise._fusion.tape import Entry, with_wrapping_casts
 from torch_elemwise._ir.program import kind_of
 from torch_elemwise._ir.speller import Speller, Value
 from torch_elemwise._ir.table import DTYPES
@@ -138,7 +138,7 @@ def recipe_of(
     numbers: Sequence[Any],
     varying: Sequence[Sequence[int]],
 ) -> tuple[Recipe, tuple[Source, ...]]:
-    transcript = _Transcript(tape, numbers, varying)
+    transcript = _Transcript(with_wrapping_casts(tape), numbers, varying)
     check_limit(sum(not entry.name for entry in tape), _C.max_inputs, "tensor inputs")
     ops = sum(bool(entry.name) and entry.returns in ("new", "written") for entry in tape)
     check_limit(ops, _C.max_ops, "ops")

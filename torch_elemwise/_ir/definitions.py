@@ -1,10 +1,10 @@
-"""The definitions that are too long for _ops/elementwise.py. They keep our special values."""
+"""The definitions that are too long for their entries in _ops. They keep our special values."""
 
 import math
 
 import torch
 
-from torch_elemwise._ir.terms import Term, where
+from torch_elemwise._ir.terms import Term, apply, where
 
 
 def add(x: Term, y: Term) -> Term:
@@ -84,6 +84,33 @@ def floor_divide(x: Term, y: Term) -> Term:
     return where(y == 0, plain, where(quotient == 0, plain * 0, floored))
 
 
+def sign(x: Term) -> Term:
+    return where(x > 0, 1, where(x < 0, -1, x.constant(0)))
+
+
+def shift_count(y: Term) -> Term:
+    """A number, such that it stays past the width in any dtype that it lies outside."""
+    if y.is_constant:
+        return y if 0 <= y.value <= 64 else y.constant(64)
+    return where((y < 0) | (y > 64), 64, y)
+
+
+def _shifted(x: Term, y: Term, op: str, limit: int, emptied: Term) -> Term:
+    if y.is_constant and 0 <= y.value < limit:
+        return apply(op, x, y)
+    is_inside = (y >= 0) & (y < limit)
+    return where(is_inside, apply(op, x, where(is_inside, y, 0)), emptied)
+
+
+def left_shift(x: Term, y: Term) -> Term:
+    return _shifted(x, y, "bitwise_left_shift", torch.iinfo(x.dtype).bits, x.constant(0))
+
+
+def right_shift(x: Term, y: Term) -> Term:
+    emptied = where(x < 0, -1, x.constant(0)) if x.dtype.is_signed else x.constant(0)
+    return _shifted(x, y, "bitwise_right_shift", torch.iinfo(x.dtype).max.bit_length(), emptied)
+
+
 def pow(x: Term, y: Term) -> Term:
     if x.dtype == torch.bool:
         return x | ~y
@@ -92,7 +119,7 @@ def pow(x: Term, y: Term) -> Term:
     return x.pow(y)
 
 
-def log1p(x: Term) -> Term:
+def log1p_of_fraction(x: Term) -> Term:
     """For x from 0 to 1. The second term puts back what the sum has rounded away."""
     total = x + 1
     return total.log() + (x - (total - 1)) / total

@@ -1,16 +1,30 @@
-"""The derivatives that are too long for their entries in _ops/elementwise.py."""
+"""The derivatives that are too long for their entries in _ops."""
 
 import math
+from collections.abc import Callable
 
-from torch_elemwise._ir.terms import Term, where
+import torch
+
+from torch_elemwise._ir.terms import Term, polynomial, where
 
 # Past this, every gate below is 0 or 1 in float64 too. Clamping to it keeps infinity times zero
 # out of the derivatives.
 _SATURATED = 1000
+# The Bernoulli numbers of even index, from the second on.
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 
 
 def passed(g: Term, *_: Term) -> Term:
     return g
+
+
+def given_slope(position: int) -> Callable[..., Term]:
+    """The partial that is the operand at `position`. Times 0 it is 0, even where it is infinite."""
+
+    def partial(g: Term, result: Term, *operands: Term) -> Term:
+        return g * where((g == 0) & operands[position].isinf(), 0, operands[position])
+
+    return partial
 
 
 def unless(loses: Term, g: Term, x: Term, y: Term) -> Term:
@@ -95,4 +109,36 @@ def gelu_tanh(g: Term, result: Term, x: Term) -> Term:
 
 
 def hardswish(g: Term, result: Term, x: Term) -> Term:
-    return g * where(x <= -3, 0, where(x >= 3, 1, x.mul_add(1 / 3, 0.5)))
+    return where(x <= -3, 0, g * where(x >= 3, 1, x.mul_add(1 / 3, 0.5)))
+
+
+def mish(g: Term, result: Term, x: Term) -> Term:
+    """With tanh(softplus(x)) = n / (n + 2), as in the op. Past 20 the slope rounds to 1."""
+    x = x.clamp(-_SATURATED, 20)
+    e = x.exp()
+    n = e.mul_add(e, e * 2)
+    inverse = (n + 2).reciprocal()
+    return g * ((x * 4 * e.mul_add(e, e)).mul_add(inverse, n) * inverse)
+
+
+def over_squared_radius(numerator: Term, x: Term, y: Term) -> Term:
+    """It is 0 at the origin."""
+    square = x.mul_add(x, y * y)
+    return numerator / where(square == 0, 1, square)
+
+
+def copysign(g: Term, result: Term, x: Term, y: Term) -> Term:
+    one = x.constant(1)
+    return g * where(x == 0, 0, one.copysign(x) * one.copysign(y))
+
+
+def trigamma(x: Term) -> Term:
+    """The recurrence leads to where the asymptotic series holds. All of its terms are positive."""
+    shift, count = (12, 8) if x.dtype == torch.float64 else (5, 4)
+    a = where(x < 0, 1 - x, x)
+    t = (a + shift).reciprocal()
+    total = t * t.mul_add(t.mul_add(polynomial(t * t, BERNOULLI[:count]), 0.5), 1)
+    for k in reversed(range(shift)):
+        total = total + (a + k).pow(-2)
+    gap = where(x < 0, x - x.round(), 0.5)
+    return where(x < 0, (math.pi / (gap * math.pi).sin()).pow(2) - total, total)

@@ -153,7 +153,8 @@ class Graph:
         """The text of the program that computes `outputs`, and its inputs."""
         inputs, steps = self.reach(outputs, given)
         names = {name: f"x{i}" for i, name in enumerate(inputs)}
-        is_plain = len(steps) <= _C.max_ops and all(self.steps[name].op in OPS for name in steps)
+        ops = {self.steps[name].op for name in steps}
+        is_plain = len(steps) <= _C.max_ops and all(x in OPS and OPS[x].version == 1 for x in ops)
         # The versions give the same strides where there is only one step or one input.
         version = (
             1 if is_plain and not (self.follows_strides and min(len(steps), len(inputs)) > 1) else 2

@@ -1,4 +1,4 @@
-"""What the Python layer knows of each elementwise op. The entries are in _ops/elementwise.py."""
+"""What the Python layer knows of each elementwise op. The entries are in _ops."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,7 +22,8 @@ def rule(
             ops and in the compute type. That is both the operand's gradient and its share of the
             result's tangent. None stands for a derivative of 0; an op that gives bool has none.
             With g as the last factor, the rest is computed only once for a broadcast operand.
-        definition: The op in the primitives of _export/lower.py, unless it is one of them.
+        definition: The op in the primitives of _export/lower.py, unless it is one of them or a
+            composite.
         inlined_on: The devices on which Inductor gets that definition, to fuse with its neighbours.
             Elsewhere it calls our kernel, which is faster or is right where its own code is not.
         linear_in: The sets of operands in which the op is linear, each with a 1 for its members.

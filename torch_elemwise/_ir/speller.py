@@ -1,17 +1,32 @@
 """Writes the steps of calls into a graph, keeping track of their dtypes."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from torch_elemwise._ir.program import Atom, Graph, Kind, infer_types, kind_of, parse
 from torch_elemwise._ir.table import compute_type
+from torch_elemwise._ir.terms import Term
+
+Spelling = Callable[..., Any]  # takes a Speller, and then a call's arguments
+_FOLDED: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "div": operator.truediv,
+}
 
 
 class UnknownDType(Exception):
     """torch.fx.symbolic_trace does not know dtypes."""
+
+
+class Unfusable(NotImplementedError):
+    """This form of a known op has no match among ours."""
 
 
 class Value:
@@ -35,6 +50,12 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, Value) and not (value.kind and value.kind[2])
 
 
+def _is_narrowed(value: Any, dtype: torch.dtype) -> bool:
+    """Whether a cast is from a float to an integer that is narrower than int64."""
+    is_float = value.dtype.is_floating_point if isinstance(value, Value) else type(value) is float
+    return is_float and not dtype.is_floating_point and dtype not in (torch.bool, torch.int64)
+
+
 @functools.lru_cache(maxsize=1024)
 def _result_kinds(text: str, kinds: tuple[Kind, ...], default_dtype: torch.dtype) -> list[Kind]:
     program, types = parse(text), infer_types(text, kinds)
@@ -51,6 +72,9 @@ class Speller:
         """Strides need not be followed where every input is contiguous."""
         self.graph = Graph(follows_strides)
         self.expected: torch.dtype | None = None
+        self.is_on_cpu = True
+        self.wraps_casts = False  # from floats to integers, which otherwise saturate
+        self.may_be_autocast = False  # a float32 value may be a half when the program runs
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,6 +87,8 @@ class Speller:
         return Value(self.graph.input(), kind)
 
     def __call__(self, op: str, *operands: Any, **options: Any) -> Value:
+        if op == "cast" and self.wraps_casts and _is_narrowed(operands[0], options["dtype"]):
+            operands = (self(op, *operands, dtype=torch.int64),)
         step = Graph()
         names = [None if x is None else step.input() for x in operands]
         text, _ = step.write([step.add(op, names, options)])
@@ -77,9 +103,28 @@ class Speller:
         found = _result_kinds(text, kinds, torch.get_default_dtype())
         return [Value(str(name), kind) for name, kind in zip(names, found, strict=True)]
 
+    def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Any:
+        """A speller is also a target for terms."""
+        values = [term.value for term in operands]
+        first = int(op == "where")
+        if all(term.is_constant for term in operands[first:]):
+            if op in _FOLDED and dtype.is_floating_point and (op != "div" or values[1]):
+                return _FOLDED[op](*values)
+            # Numbers alone would give the default dtype.
+            values[first] = self("cast", values[first], dtype=operands[first].dtype)
+        return self(op, *values)
+
     def updated(self, old: Value, new: Value) -> Value:
         """What an in-place op leaves in its target."""
         return Value(self.graph.add("update", [old.name, new.name], {}), old.kind)
+
+    def like_a_sum(self, value: Value, *operands: Any) -> Value:
+        """`value` in the result's dtype, with the shape and strides of the operands' sum."""
+        # The sum is never computed.
+        model = functools.reduce(functools.partial(self, "add"), filter(is_tensor, operands))
+        if model.dtype != self.dtype:
+            model = self("cast", model, dtype=self.dtype)
+        return self.updated(model, value)
 
     def promoted(self, value: Any) -> Any:
         """In the result's dtype, so that a step before the last does not compute in a narrower."""

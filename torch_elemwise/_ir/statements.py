@@ -15,6 +15,10 @@ _RULES = {
         (d.passed, lambda g, r, z, x, y: g * y, lambda g, r, z, x, y: g * x),
         lambda z, x, y: define("mul_add", x, y, z),
     ),
+    "copysign": Rule((d.copysign, None)),
+    "with_slopes": Rule(
+        (None, d.given_slope(2), None, d.given_slope(4), None),
+    ),
     "detach": Rule((None,)),
     "update": Rule((None, d.passed), linear_in=[(1, 1)]),
     **dict.fromkeys(
@@ -23,3 +27,5 @@ _RULES = {
 }
 for _name, _rule in _RULES.items():
     STEPS[_name].rule = _rule._replace(inlined_on=_EVERYWHERE)
+STEPS["lgamma"].rule = Rule((lambda g, r, x: g * x.digamma(),), inlined_on=("cuda",))
+STEPS["digamma"].rule = Rule((lambda g, r, x: g * d.trigamma(x),))

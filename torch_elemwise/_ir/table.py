@@ -1,4 +1,4 @@
-"""The op table: the extension's rows, each with the rule that _ops/elementwise.py gives it."""
+"""The op table: the extension's rows, each with the rule that its function in _ops gives it."""
 
 import ast
 import dataclasses
@@ -42,15 +42,16 @@ class Rule(NamedTuple):
 class Op:
     name: str
     family: str
-    domain: str  # "any", "numeric" (no bool) or "float" (integers are promoted)
+    domain: str  # the dtypes that it takes; see csrc/math/op_table.h
     is_cheap: bool  # bound by memory
+    version: int  # the first of program text that has it, if it is public
     parameters: tuple[Parameter, ...]
     rule: Rule = Rule()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         self.arity = sum(parameter.is_operand for parameter in self.parameters)
         self.has_only_operands = all(parameter.type == "Tensor" for parameter in self.parameters)
-        self.gives_bool = self.family in ("comparison", "logic")
+        self.gives_bool = self.family in ("comparison", "logic", "test")
         self.is_quantized = self.family in ("quantization", "quantized")
         self.is_triangle = self.family == "triangle"
 

@@ -94,3 +94,11 @@ def apply(op: str, *operands: Term | Number) -> Term:
 def where(condition: Term, x: Term | Number, y: Term | Number) -> Term:
     """One of `x` and `y` is a term."""
     return apply("where", condition, x, y)
+
+
+def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+    """Of two or more coefficients, from the lowest power up."""
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total

@@ -19,9 +19,9 @@ from torch_elemwise._ops.dispatch import call
 # Python's and NumPy's numbers, symbolic ones included.
 Number = SupportsFloat | torch.SymInt | torch.SymFloat | torch.SymBool
 Operand = Tensor | Number
-_CUDA = ("cuda",)
+ON_CUDA = ("cuda",)
 # Triton's division is approximate, and its floor and ceiling take a subnormal for 0.
-_CPU = ("cpu",)
+ON_CPU = ("cpu",)
 
 
 @rule(d.passed, d.passed, definition=definitions.add, linear_in=[(1, 1)], may_wrap=True)
@@ -51,7 +51,7 @@ def mul(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
 @rule(
     lambda g, r, x, y: g / y,
     lambda g, r, x, y: -(g * (x / y / y)),
-    inlined_on=_CPU,
+    inlined_on=ON_CPU,
     linear_in=[(1, 0)],
 )
 def div(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
@@ -76,7 +76,7 @@ def remainder(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
     return call("remainder", out, x, y)
 
 
-@rule(d.pow_base, d.pow_exponent, definition=definitions.pow, inlined_on=_CUDA, may_wrap=True)
+@rule(d.pow_base, d.pow_exponent, definition=definitions.pow, inlined_on=ON_CUDA, may_wrap=True)
 def pow(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
     """``x ** y``, with C99's special values."""
     return call("pow", out, x, y)
@@ -162,13 +162,13 @@ def add_relu(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
     return call("add_relu", out, x, y)
 
 
-@rule_of_sum("sigmoid", inlined_on=_CUDA)
+@rule_of_sum("sigmoid", inlined_on=ON_CUDA)
 def add_sigmoid(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
     """``sigmoid(x + y)`` in one pass."""
     return call("add_sigmoid", out, x, y)
 
 
-@rule_of_sum("tanh", inlined_on=_CUDA)
+@rule_of_sum("tanh", inlined_on=ON_CUDA)
 def add_tanh(x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
     """``tanh(x + y)`` in one pass."""
     return call("add_tanh", out, x, y)
@@ -198,7 +198,7 @@ def abs(x: Operand, *, out: Tensor | None = None) -> Tensor:
     return call("abs", out, x)
 
 
-@rule(lambda g, r, x: -(g * (r * r)), definition=lambda x: 1 / x, inlined_on=_CPU)
+@rule(lambda g, r, x: -(g * (r * r)), definition=lambda x: 1 / x, inlined_on=ON_CPU)
 def reciprocal(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """``1 / x``."""
     return call("reciprocal", out, x)
@@ -216,61 +216,61 @@ def rsqrt(x: Operand, *, out: Tensor | None = None) -> Tensor:
     return call("rsqrt", out, x)
 
 
-@rule(lambda g, r, x: g * r, inlined_on=_CUDA)
+@rule(lambda g, r, x: g * r, inlined_on=ON_CUDA)
 def exp(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """``e ** x``."""
     return call("exp", out, x)
 
 
-@rule(lambda g, r, x: g / x, inlined_on=_CUDA)
+@rule(lambda g, r, x: g / x, inlined_on=ON_CUDA)
 def log(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The natural logarithm."""
     return call("log", out, x)
 
 
-@rule(lambda g, r, x: g * x.cos(), inlined_on=_CUDA)
+@rule(lambda g, r, x: g * x.cos(), inlined_on=ON_CUDA)
 def sin(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The sine of ``x`` radians."""
     return call("sin", out, x)
 
 
-@rule(lambda g, r, x: -(g * x.sin()), inlined_on=_CUDA)
+@rule(lambda g, r, x: -(g * x.sin()), inlined_on=ON_CUDA)
 def cos(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The cosine of ``x`` radians."""
     return call("cos", out, x)
 
 
-@rule(lambda g, r, x: g / (-x).mul_add(x, 1).sqrt(), inlined_on=_CUDA)
+@rule(lambda g, r, x: g / (-x).mul_add(x, 1).sqrt(), inlined_on=ON_CUDA)
 def asin(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The arcsine, in radians."""
     return call("asin", out, x)
 
 
-@rule(lambda g, r, x: -g / (-x).mul_add(x, 1).sqrt(), inlined_on=_CUDA)
+@rule(lambda g, r, x: -g / (-x).mul_add(x, 1).sqrt(), inlined_on=ON_CUDA)
 def acos(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The arccosine, in radians."""
     return call("acos", out, x)
 
 
-@rule(lambda g, r, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp(), inlined_on=_CUDA)
+@rule(lambda g, r, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp(), inlined_on=ON_CUDA)
 def erf(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The error function."""
     return call("erf", out, x)
 
 
-@rule(None, definition=lambda x: x.ceil() if x.is_float else x, inlined_on=_CPU)
+@rule(None, inlined_on=ON_CPU)
 def ceil(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The least integer that is not below ``x``, in its dtype."""
     return call("ceil", out, x)
 
 
-@rule(None, definition=lambda x: x.floor() if x.is_float else x, inlined_on=_CPU)
+@rule(None, inlined_on=ON_CPU)
 def floor(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The greatest integer that is not above ``x``, in its dtype."""
     return call("floor", out, x)
 
 
-@rule(None, definition=lambda x: x.round() if x.is_float else x)
+@rule(None)
 def round(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The nearest integer, with ties to even, in the dtype of ``x``."""
     return call("round", out, x)
@@ -286,31 +286,31 @@ def relu(x: Operand, *, out: Tensor | None = None) -> Tensor:
     return call("relu", out, x)
 
 
-@rule(lambda g, r, x: g * ((1 - r) * r), inlined_on=_CUDA)
+@rule(lambda g, r, x: g * ((1 - r) * r), inlined_on=ON_CUDA)
 def sigmoid(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """``1 / (1 + exp(-x))``."""
     return call("sigmoid", out, x)
 
 
-@rule(lambda g, r, x: g * (-r).mul_add(r, 1), inlined_on=_CUDA)
+@rule(lambda g, r, x: g * (-r).mul_add(r, 1), inlined_on=ON_CUDA)
 def tanh(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """The hyperbolic tangent."""
     return call("tanh", out, x)
 
 
-@rule(d.silu, definition=definitions.silu, inlined_on=_CUDA)
+@rule(d.silu, definition=definitions.silu, inlined_on=ON_CUDA)
 def silu(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """``x * sigmoid(x)``."""
     return call("silu", out, x)
 
 
-@rule(d.gelu, definition=definitions.gelu, inlined_on=_CUDA)
+@rule(d.gelu, definition=definitions.gelu, inlined_on=ON_CUDA)
 def gelu(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """``x * (1 + erf(x / sqrt(2))) / 2``."""
     return call("gelu", out, x)
 
 
-@rule(d.gelu_tanh, definition=definitions.gelu_tanh, inlined_on=_CUDA)
+@rule(d.gelu_tanh, definition=definitions.gelu_tanh, inlined_on=ON_CUDA)
 def gelu_tanh(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """GELU's tanh approximation, as ``F.gelu(x, approximate="tanh")``."""
     return call("gelu_tanh", out, x)
@@ -324,8 +324,10 @@ def hardswish(x: Operand, *, out: Tensor | None = None) -> Tensor:
 
 @rule(
     lambda g, r, x: g * x.sigmoid(),
-    definition=lambda x: select(x <= 0, 0, x) + definitions.log1p(select(x > 0, -x, x).exp()),
-    inlined_on=_CUDA,
+    definition=lambda x: (
+        select(x <= 0, 0, x) + definitions.log1p_of_fraction(select(x > 0, -x, x).exp())
+    ),
+    inlined_on=ON_CUDA,
 )
 def softplus(x: Operand, *, out: Tensor | None = None) -> Tensor:
     """``log(1 + exp(x))``, accurate over the whole range, and so with no threshold."""

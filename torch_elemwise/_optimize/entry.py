@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from torch_elemwise._optimize.report import Report
 from torch_elemwise._optimize.rewrite import rewrite
+from torch_elemwise._optimize.splits import DECOMPOSITIONS, split_nodes
 from torch_elemwise._runtime import torch_private
 
 
@@ -25,6 +26,7 @@ def optimize(exported: ExportedProgram) -> tuple[GraphModule, Report]:
             f"te.optimize takes the result of torch.export.export, not {type(exported).__name__}"
         )
     module, report = exported.module(), Report()
+    split_nodes(module.graph)
     rewrite(module, report)
     return module, report
 
@@ -51,4 +53,6 @@ def backend(
         rewrite(graph, Report(), is_final=True)
         return graph
 
-    return torch_private.compile_forward_and_backward(module, example_inputs, compile_graph)
+    return torch_private.compile_forward_and_backward(
+        module, example_inputs, compile_graph, DECOMPOSITIONS
+    )

@@ -6,7 +6,7 @@ The graph's author never chose our rules, so a node is translated only where it 
 import functools
 import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +14,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_elemwise._ir.program import Boxed, Program, infer_types, kind_of, parse
-from torch_elemwise._ir.rules import differentiate
 from torch_elemwise._ir.speller import Speller, Value, is_tensor
 from torch_elemwise._ir.spellings import SPELLINGS, is_widened_by_autocast, look_up
+from torch_elemwise._ir.spellings.losses import MEAN
 from torch_elemwise._ir.table import OPS, compute_type
-from torch_elemwise._ir.terms import Term
 from torch_elemwise._ops.calls import PROGRAM_SCHEMA, ProgramCall, read_call
 from torch_elemwise._optimize.nodes import CASTS, named_arguments, op_name, value_of
 from torch_elemwise._runtime.extension import HAS_CUDA
@@ -28,6 +27,7 @@ _PER_TENSOR = tuple(f"quantized_decomposed::{x}_per_tensor" for x in ("quantize"
 _FMA = "prims::fma"  # Dynamo writes addcmul_ and its kin with this
 # They have spellings, for te.fuse, but in a graph they save no pass.
 _WITHOUT_ARITHMETIC = ("clone", "contiguous", "copy", "cpu", "detach", "fill", "positive", "zero")
+_WITHOUT_ARITHMETIC += ("conj", "conj_physical", "_conj_physical", "resolve_conj", "resolve_neg")
 
 
 class Skip(Exception):
@@ -55,7 +55,7 @@ def is_pointwise(node: Node) -> bool:
     if namespace != "aten" or (base in ("min", "max") and "other" not in named_arguments(node)):
         return False
     is_tagged = torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
-    return is_tagged or look_up(base)[0] is not None or base in _BACKWARD
+    return is_tagged or look_up(base)[0] is not None
 
 
 def is_program(node: Node) -> bool:
@@ -75,47 +75,6 @@ def check_tensors(node: Node) -> None:
             raise Skip("a tensor is not dense")
         if value.device.type != "cpu" and not (value.is_cuda and HAS_CUDA):
             raise Skip(f"this build has no kernels for {value.device.type}")
-
-
-class _Terms:
-    """Lets the table of derivatives write through a speller."""
-
-    def __init__(self, op: Speller) -> None:
-        self._op = op
-
-    def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Any:
-        return self._op(op, *[term.value for term in operands])
-
-
-def _widened(op: Speller, x: Value) -> Value:
-    return x if x.dtype == compute_type(x.dtype) else op("cast", x, dtype=compute_type(x.dtype))
-
-
-def _backward(name: str, op: Speller, gradient: Value, saved: Value) -> Any:
-    """`saved` is the op's operand or its result, whichever ATen and our table both use."""
-    target, dtype = _Terms(op), compute_type(gradient.dtype)
-    g, x = (Term(target, op("cast", value, dtype=dtype), dtype) for value in (gradient, saved))
-    return op("cast", differentiate(name, g, x, x).value, dtype=gradient.dtype)
-
-
-def _hardtanh_backward(op: Speller, g: Value, x: Value, low: Any, high: Any) -> Value:
-    x = _widened(op, x)  # or a comparison would round the bound to a half, as ATen does not
-    return op("where", op("logical_or", op("le", x, low), op("ge", x, high)), 0, g)
-
-
-_BACKWARD: dict[str, Callable[..., Any]] = {
-    "threshold_backward": lambda op, g, x, limit: op(
-        "where", op("le", _widened(op, x), limit), 0, g
-    ),
-    "hardtanh_backward": _hardtanh_backward,
-    "gelu_backward": lambda op, g, x, approximate="none": _backward(
-        "gelu" if approximate == "none" else "gelu_tanh", op, g, x
-    ),
-    **{
-        f"{name}_backward": lambda op, g, x, name=name: _backward(name, op, g, x)
-        for name in ("sigmoid", "tanh", "silu", "hardswish")
-    },
-}
 
 
 def _to_float32(number: float) -> float:
@@ -174,6 +133,7 @@ def _check_integers(node: Node) -> None:
     is_logic, is_test = op is not None and op.family == "logic", value_of(node).dtype == torch.bool
     is_test |= op is not None and op.gives_bool
     is_narrow = not common.is_floating_point and common not in (torch.bool, torch.int64)
+    is_test |= "shift" in op_name(node)  # our counts do not wrap either
     for x in given:
         if isinstance(x, Tensor):
             is_wider = torch.promote_types(common, x.dtype) != common
@@ -198,6 +158,13 @@ def _ours(op: Speller, node: Any, operand: Callable[[Any], Any]) -> Value:
     return op.inline(call.text, inputs)[output]
 
 
+def _share_of_each(op: Speller, gradient: Value, result: Tensor) -> Value:
+    """From the gradient of a loss's mean."""
+    if not isinstance(result.numel(), int):
+        raise Skip("the gradient of a mean depends on the number of elements")
+    return op("div", op("cast", gradient, dtype=compute_type(gradient.dtype)), result.numel())
+
+
 def _spell(op: Speller, node: Node, operand: Callable[[Any], Any], is_final: bool) -> Value:
     name, result = op_name(node), value_of(node)
     namespace, _, base = name.partition("::")
@@ -210,13 +177,13 @@ def _spell(op: Speller, node: Node, operand: Callable[[Any], Any], is_final: boo
         return _cast(op, node, named["input"])
     if name == _FMA and result.is_floating_point():
         return op("mul_add", *named.values())
-    if base in _BACKWARD:
-        return _BACKWARD[base](op, *named.values())
+    if base.endswith("_backward") and "target" in named and named.get("reduction", MEAN) == MEAN:
+        named |= {"grad_output": _share_of_each(op, named["grad_output"], result), "reduction": 0}
     spelling, in_place = look_up(base)
     if spelling is None or "out" in named:
         raise Skip("we have no such op")
     _check_integers(node)
-    if result.is_cuda and is_widened_by_autocast(base) and not is_final:
+    if is_widened_by_autocast(base, result.device.type) and not is_final:
         if result.dtype != compute_type(result.dtype):
             raise Skip("autocast would change its dtype")
         if result.dtype == torch.float32:
@@ -235,7 +202,8 @@ def translate(node: Node, is_final: bool) -> Translation:
     """Of the functional form, for an in-place node. Raises Skip. `is_final` is as for `rewrite`."""
     check_tensors(node)
     speller, sources = Speller(), {}
-    speller.expected = value_of(node).dtype
+    speller.expected, speller.may_be_autocast = value_of(node).dtype, not is_final
+    speller.is_on_cpu = value_of(node).device.type == "cpu"
 
     def operand(argument: Any) -> Any:
         if not isinstance(argument, Node):

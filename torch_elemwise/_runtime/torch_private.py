@@ -226,6 +226,10 @@ def schema_of(target: object) -> Any:
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
 
 
+builtins_of_functional = torch._C._nn
+convert = torch.ops.aten._to_copy.default
+prelu_kernel = torch.ops.aten._prelu_kernel.default
+prelu_kernel_backward = torch.ops.aten._prelu_kernel_backward.default
 check_metadata = torch.ops.aten._assert_tensor_metadata.default
 
 
@@ -239,7 +243,10 @@ def example_of(size: Any) -> int:
 
 
 def compile_forward_and_backward(
-    module: torch.fx.GraphModule, inputs: Any, compile_graph: Callable[[Any], Any]
+    module: torch.fx.GraphModule,
+    inputs: Any,
+    compile_graph: Callable[[Any], Any],
+    decompositions: Any,
 ) -> Callable[..., Any]:
     """Hands `compile_graph` the ATen graphs of a graph that Dynamo has captured."""
     from torch._dynamo.backends.common import aot_autograd
@@ -251,6 +258,7 @@ def compile_forward_and_backward(
         # It recomputes pointwise work in the backward pass, so intermediates need not be kept.
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
+        decompositions=decompositions,
     )(module, inputs)
 
 

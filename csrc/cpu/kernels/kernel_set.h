@@ -14,7 +14,7 @@ namespace elemwise::ELEMWISE_TARGET {
 
 template <Op kOp, class Formula, DType kType, class T>
 constexpr cpu::Kernel map_entry() {
-  if constexpr (accepts(kOp, kType)) {
+  if constexpr (has_kernel(kOp, kType)) {
     return {map_kernel<kOp, Formula, T>, Block<Register<T>>::kElements};
   } else {
     return {};

@@ -20,8 +20,7 @@ enum class Group : uint8_t {
 constexpr Group group_of(Op op) {
   if (gives_bool(op)) return Group::kPredicate;
   if (op == Op::where) return Group::kSelect;
-  if (op == Op::sin || op == Op::cos || op == Op::pow || divides_integers(op))
-    return Group::kLibrary;
+  if (has_rare_path(op)) return Group::kLibrary;
   return info(op).cost == Cost::Costly ? Group::kHeavy : Group::kLight;
 }
 
@@ -34,7 +33,7 @@ ELEMWISE_NATIVE_DTYPES(X)
 #undef X
 
 template <class Ops, Op kOp, class T>
-inline constexpr bool kServes = Ops::has(kOp) && accepts(kOp, kDTypeOf<T>);
+inline constexpr bool kServes = Ops::has(kOp) && has_kernel(kOp, kDTypeOf<T>);
 template <Op kOp>
 inline constexpr int kArityOf = info(kOp).arity;
 

@@ -22,8 +22,7 @@ struct QuantizedStages {
 template <int kArity, bool kAll>
 struct QuantizedOps {
   static constexpr bool has(Op op) {
-    if (info(op).arity > kArity || gives_bool(op) || info(op).family == Family::Internal)
-      return false;
+    if (info(op).arity > kArity || !has_quantized_form(op)) return false;
     return kAll || op == Op::cast || op == Op::relu || op == Op::add || op == Op::sub ||
            op == Op::mul || op == Op::add_relu;
   }

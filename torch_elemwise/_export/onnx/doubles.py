@@ -29,6 +29,12 @@ def acos(x: Term) -> Term:
     return _refined(x.to(torch.float32).acos(), _other_side(x), x)
 
 
+def atan(x: Term) -> Term:
+    bounded = where(x.abs() > 1e20, where(x < 0, -1e20, x.constant(1e20)), x)
+    cosine = 1 / (bounded * bounded + 1).sqrt()
+    return where(x.abs() < 1e-20, x, _refined(x.to(torch.float32).atan(), bounded * cosine, cosine))
+
+
 def erf(x: Term) -> Term:
     """2 / sqrt(pi) * exp(-x^2) * x * sum((2 x^2)^n / (2n + 1)!!), in which nothing cancels."""
     square = x * x
@@ -40,4 +46,10 @@ def erf(x: Term) -> Term:
     return where(is_high, 1, where(is_low, -1, value))
 
 
-FUNCTIONS = {"asin": asin, "acos": acos, "erf": erf}
+FUNCTIONS = {
+    "asin": asin,
+    "acos": acos,
+    "atan": atan,
+    "erf": erf,
+    "tan": lambda x: x.sin() / x.cos(),
+}

@@ -40,6 +40,9 @@ _RENAMED = {
     "le": "LessOrEqual",
     "eq": "Equal",
     "isnan": "IsNaN",
+    "bitwise_and": "BitwiseAnd",
+    "bitwise_or": "BitwiseOr",
+    "bitwise_xor": "BitwiseXor",
 }
 # Keys of ir.Value.meta: the tensor that a boxed number is, and what a uint8 result is cast from.
 _NUMBER, _WIDE = "elemwise.number", "elemwise.wide"
@@ -139,6 +142,12 @@ class _Onnx(Portable):
         if x.dtype == torch.float64:
             return native
         return emulations.fmod(x, y, where(native.abs() < y.abs(), native, (x - x) / y))
+
+    def bitwise(self, op: str, x: Term, y: Term, dtype: torch.dtype) -> Term:
+        # TensorRT's parser has no bitwise nodes, so they are used only where arithmetic is long.
+        if x.is_constant or y.is_constant or dtype.itemsize == 1:
+            return super().bitwise(op, x, y, dtype)
+        return self.layer(op, [x, y], x.dtype)
 
     def primitive(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
         x = operands[0]

@@ -1,8 +1,4 @@
-"""What PyTorch's functions, tensor methods and ATen ops come to in our ops.
-
-They share their names and arguments, so one table serves te.fuse and te.optimize. An entry gets a
-Speller, which makes one of our ops, and then the call's arguments.
-"""
+"""The spellings that are one of our ops, or a few, in whatever dtypes the operands have."""
 
 import functools
 import math
@@ -11,22 +7,9 @@ from typing import Any
 
 import torch
 
-from torch_elemwise._ir.speller import Speller, Value, is_tensor
-from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._ir.speller import Speller, Spelling, Unfusable, Value, is_tensor
+from torch_elemwise._ir.table import STEPS, compute_type
 from torch_elemwise._runtime import torch_private
-
-Spelling = Callable[..., Any]
-_WIDENED = {"acos", "arccos", "asin", "arcsin", "exp", "log", "softplus", "rsqrt"}
-_WIDENED |= {"pow", "rpow", "square", "reciprocal", "rdiv", "rtruediv"}
-
-
-def is_widened_by_autocast(name: str) -> bool:
-    """Whether CUDA's autocast runs a spelling in float32. The CPU's changes none of them."""
-    return name.removeprefix("__").removesuffix("__") in _WIDENED
-
-
-class Unfusable(NotImplementedError):
-    """This form of a known op has no match among ours."""
 
 
 def _is_one(alpha: Any) -> bool:
@@ -57,13 +40,9 @@ def _div(op: Speller, input: Any, other: Any, *, rounding_mode: str | None = Non
         raise Unfusable(f"rounding_mode is {rounding_mode!r}")
     floored = op("floor_divide", input, other)
     if floored.dtype.is_floating_point:
-        return _trunc(op, op("div", input, other))
+        return op("trunc", op("div", input, other))
     inexact = op("logical_and", op("lt", floored, 0), op("remainder", input, other))
     return op("add", floored, inexact)
-
-
-def _trunc(op: Speller, input: Any) -> Any:
-    return op("where", op("lt", input, 0), op("ceil", input), op("floor", input))
 
 
 def _gelu(op: Speller, input: Any, approximate: str = "none") -> Any:
@@ -72,7 +51,7 @@ def _gelu(op: Speller, input: Any, approximate: str = "none") -> Any:
     return op("gelu" if approximate == "none" else "gelu_tanh", input)
 
 
-def _contiguous(op: Speller, input: Any, memory_format: Any = torch.contiguous_format) -> Any:
+def in_layout(op: Speller, input: Any, memory_format: Any = torch.contiguous_format) -> Any:
     if memory_format == torch.channels_last:
         return op("channels_last", input)
     if memory_format == torch.contiguous_format:
@@ -84,7 +63,7 @@ def _contiguous(op: Speller, input: Any, memory_format: Any = torch.contiguous_f
 
 def _to(op: Speller, input: Any, *_: Any, memory_format: Any = None, **__: Any) -> Any:
     """The other arguments only choose the dtype, or name the device that the input is on."""
-    return _contiguous(op, op("cast", input, dtype=op.dtype), memory_format)
+    return in_layout(op, op("cast", input, dtype=op.dtype), memory_format)
 
 
 def _type(op: Speller, input: Any, dtype: Any, non_blocking: bool = False) -> Any:
@@ -98,19 +77,19 @@ def _tensor(op: Speller, data: Any, *, dtype: Any = None) -> Any:
 
 
 @functools.cache
-def _clamp_like_pytorchs(has_tensor_bounds: bool) -> str:
+def _share_at_a_tie(function: Callable[..., Any], has_tensor_bounds: bool, *bounds: int) -> float:
     """Releases of PyTorch differ in how much of the gradient an operand gets at a bound."""
     with torch_private.unobserved(), torch.enable_grad():
         x = torch.zeros(1, requires_grad=True)
-        result = x.clamp(torch.zeros(1), torch.ones(1)) if has_tensor_bounds else x.clamp(0, 1)
-        share = torch_private.first_partial(result)
-    return {1: "clamp", 0.5: "clamp_split", 0: "clamp_open"}[share]
+        others = [torch.full_like(x, y) if has_tensor_bounds else y for y in bounds]
+        return torch_private.first_partial(function(x, *others))
 
 
-def _clamp(op: Speller, input: Any, min: Any = None, max: Any = None) -> Any:
+def clamp(op: Speller, input: Any, min: Any = None, max: Any = None) -> Any:
     if not op.dtype.is_floating_point:
         return op("clamp", input, min, max)
-    name = _clamp_like_pytorchs(is_tensor(min) or is_tensor(max))
+    share = _share_at_a_tie(torch.clamp, is_tensor(min) or is_tensor(max), 0, 1)
+    name = {1: "clamp", 0.5: "clamp_split", 0: "clamp_open"}[share]
     if op.dtype != compute_type(op.dtype):  # the gradient is decided against the rounded bounds
         min, max = (None if x is None else op("cast", x, dtype=op.dtype) for x in (min, max))
     if name == "clamp_split" and (min is None or max is None):
@@ -133,15 +112,64 @@ def _hardsigmoid(op: Speller, input: Any, inplace: bool = False) -> Any:
 def _masked_fill(op: Speller, input: Any, mask: Any, value: Any) -> Any:
     if not (input.dtype.is_floating_point and (input.has_dims or not is_tensor(value))):
         value = op("cast", value, dtype=input.dtype)
-    return _contiguous(op, op("where", mask, value, input))
+    return in_layout(op, op("where", mask, value, input))
 
 
-def _isinf(op: Speller, input: Any) -> Any:
-    return (
-        op("eq", op("abs", input), math.inf)
-        if input.dtype.is_floating_point
-        else op("ne", input, input)
+def _is_infinity(infinity: float) -> Spelling:
+    return lambda op, input: (
+        op("eq", input, infinity) if input.dtype.is_floating_point else op("isinf", input)
     )
+
+
+def _signbit(op: Speller, input: Any) -> Any:
+    return op("lt", op("copysign", 1, input) if input.dtype.is_floating_point else input, 0)
+
+
+def _ignoring_nan(name: str, comparison: str) -> Spelling:
+    def spelling(op: Speller, input: Any, other: Any) -> Any:
+        if not op.dtype.is_floating_point:
+            return op(name, input, other)
+        if _share_at_a_tie(torch.fmax, True, 0) == 0.5:
+            first = op("where", op("isnan", input), other, input)
+            return op(name, first, op("where", op("isnan", other), input, other))
+        is_first = op("logical_or", op(comparison, input, other), op("isnan", other))
+        return op("where", is_first, input, other)
+
+    return spelling
+
+
+def _heaviside(op: Speller, input: Any, values: Any) -> Any:
+    return op("where", op("eq", input, 0), values, op("cast", op("gt", input, 0), dtype=op.dtype))
+
+
+def _nan_to_num(
+    op: Speller, input: Any, nan: Any = None, posinf: Any = None, neginf: Any = None
+) -> Any:
+    if not op.dtype.is_floating_point:
+        return op("cast", input, dtype=op.dtype)
+    value = op("where", op("isnan", input), 0 if nan is None else nan, input)
+    # A comparison rounds to the dtype, so a bound that is too large for it is replaced in turn.
+    may_be_half = op.may_be_autocast and op.dtype == torch.float32
+    dtypes = (op.dtype, torch.bfloat16, torch.float16) if may_be_half else (op.dtype,)
+    for sign, given in ((1, posinf), (-1, neginf)):
+        tested = input
+        for bound in [sign * torch.finfo(x).max for x in dtypes] if given is None else [given]:
+            value = tested = op("where", op("eq", tested, sign * math.inf), bound, value)
+    return value
+
+
+def _pow(op: Speller, input: Any, exponent: Any) -> Any:
+    power = op("pow", input, exponent)
+    return power if is_tensor(input) else in_layout(op, power)
+
+
+def _float_power(op: Speller, input: Any, exponent: Any) -> Any:
+    wide = (op("cast", x, dtype=torch.float64) if is_tensor(x) else x for x in (input, exponent))
+    return _pow(op, *wide)
+
+
+def _log_sigmoid(op: Speller, input: Any) -> Any:
+    return in_layout(op, op("logsigmoid", input)) if op.is_on_cpu else op("logsigmoid", input)
 
 
 def _full_like(
@@ -157,7 +185,7 @@ def _full_like(
         raise Unfusable(f"with {named[0]}= it is not among the ops that can be fused")
     # The input lends only its shape.
     fill = op("cast", fill_value, dtype=dtype or input.dtype)
-    return _contiguous(op, op("where", op("logical_not", input), fill, fill), memory_format)
+    return in_layout(op, op("where", op("logical_not", input), fill, fill), memory_format)
 
 
 def _leaky_relu(op: Speller, input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
@@ -184,7 +212,7 @@ def _addcdiv(op: Speller, input: Any, tensor1: Any, tensor2: Any, *, value: Any 
 
 def _lerp(op: Speller, input: Any, end: Any, weight: Any) -> Any:
     """From whichever end is nearer, so that the weights 0 and 1 give the ends exactly."""
-    difference = op("sub", end, input)
+    difference, given = op("sub", end, input), weight
     if not isinstance(weight, Value) and abs(weight) < 0.5:
         return _add_product(op, input, difference, weight)
     if not is_tensor(weight):
@@ -192,6 +220,8 @@ def _lerp(op: Speller, input: Any, end: Any, weight: Any) -> Any:
     is_near = op("lt", op("abs", weight), 0.5)
     factor = op("where", is_near, weight, op("sub", weight, 1))
     value = _add_product(op, op("where", is_near, input, end), difference, factor)
+    if op.graph.follows_strides and is_tensor(given):
+        return op.like_a_sum(value, input, end, given)
     return value if value.dtype == op.dtype else op("cast", value, dtype=op.dtype)
 
 
@@ -209,20 +239,10 @@ def _of_two_tensors(name: str) -> Spelling:
     return spelling
 
 
-def _on_bools(name: str) -> Spelling:
-    def spelling(op: Speller, input: Any, other: Any = None) -> Any:
-        operands = (input, other)[: OPS[name].arity]
-        if not all(isinstance(x, bool) or getattr(x, "dtype", 0) == torch.bool for x in operands):
-            raise Unfusable("bitwise ops fuse only on bool")
-        return op(name, *operands)
-
-    return spelling
-
-
 def _same_as(name: str) -> Spelling:
     if name in ("relu", "silu", "hardswish"):
         return lambda op, input, inplace=False: op(name, input)
-    if OPS[name].arity == 1:
+    if STEPS[name].arity == 1:
         return lambda op, input: op(name, input)
     return lambda op, input, other: op(name, input, other)
 
@@ -231,21 +251,18 @@ def _cast_to(dtype: torch.dtype) -> Spelling:
     return lambda op, input: op("cast", input, dtype=dtype)
 
 
-def _reflected(spelling: Spelling) -> Spelling:
-    return lambda op, input, other, **options: spelling(op, other, input, **options)
-
-
+_FAMILIES = ("arithmetic", "comparison", "logic", "unary", "activation", "function", "test", "bits")
 SPELLINGS: dict[str, Spelling] = {
     name: _same_as(name)
-    for name, op in OPS.items()
-    if op.family in ("arithmetic", "comparison", "logic", "unary", "activation")
+    for name, op in STEPS.items()
+    if op.family in _FAMILIES and name not in ("logsigmoid", "with_slopes")
 }
 SPELLINGS |= {
     "add": _add,
     "sub": _sub,
     "rsub": lambda op, input, other, alpha=1: _sub(op, other, input, alpha=alpha),
     "div": _div,
-    "pow": lambda op, input, exponent: op("pow", input, exponent),
+    "pow": _pow,
     "square": lambda op, input: op("pow", input, 2),
     "addcmul": _addcmul,
     "addcdiv": _addcdiv,
@@ -253,12 +270,21 @@ SPELLINGS |= {
     "copy": _copy,
     "fill": lambda op, input, value: _copy(op, input, value),
     "zero": lambda op, input: _copy(op, input, 0),
-    "trunc": _trunc,
+    "log_sigmoid": _log_sigmoid,
+    "float_power": _float_power,
+    "frac": lambda op, input: op("sub", input, op("trunc", input)),
+    "deg2rad": lambda op, input: op("mul", input, math.pi / 180),
+    "rad2deg": lambda op, input: op("mul", input, 180 / math.pi),
+    "fmin": _ignoring_nan("minimum", "le"),
+    "fmax": _ignoring_nan("maximum", "ge"),
+    "heaviside": _heaviside,
+    "nan_to_num": _nan_to_num,
+    "signbit": _signbit,
     "min": _of_two_tensors("minimum"),
     "max": _of_two_tensors("maximum"),
-    "clamp": _clamp,
-    "clamp_min": lambda op, input, min: _clamp(op, input, min=min),
-    "clamp_max": lambda op, input, max: _clamp(op, input, max=max),
+    "clamp": clamp,
+    "clamp_min": lambda op, input, min: clamp(op, input, min=min),
+    "clamp_max": lambda op, input, max: clamp(op, input, max=max),
     "gelu": _gelu,
     "hardtanh": _hardtanh,
     "relu6": lambda op, input, inplace=False: _hardtanh(op, input, 0, 6),
@@ -268,8 +294,9 @@ SPELLINGS |= {
     "where": lambda op, condition, input, other: op("where", condition, input, other),
     "where_else": lambda op, input, condition, other: op("where", condition, input, other),
     "masked_fill": _masked_fill,
-    "isnan": lambda op, input: op("ne", input, input),
-    "isinf": _isinf,
+    "isposinf": _is_infinity(math.inf),
+    "isneginf": _is_infinity(-math.inf),
+    "isreal": lambda op, input: op("logical_or", input, True),
     "full_like": _full_like,
     "zeros_like": lambda op, input, **options: _full_like(op, input, 0, **options),
     "ones_like": lambda op, input, **options: _full_like(op, input, 1, **options),
@@ -277,12 +304,11 @@ SPELLINGS |= {
     "type": _type,
     "tensor": _tensor,
     "clone": lambda op, input, *, memory_format=None: _to(op, input, memory_format=memory_format),
-    "contiguous": _contiguous,
+    "contiguous": in_layout,
     "detach": lambda op, input: op("detach", input),
     "positive": lambda op, input: input,
     "cpu": lambda op, input: input,
 }
-SPELLINGS |= {f"bitwise_{x}": _on_bools(f"logical_{x}") for x in ("and", "or", "xor", "not")}
 SPELLINGS |= {
     name: _cast_to(dtype)
     for name, dtype in {
@@ -298,56 +324,3 @@ SPELLINGS |= {
         "double": torch.float64,
     }.items()
 }
-
-# Python's binary operators, by their names without underscores.
-_OPERATORS = {
-    "add": "add",
-    "sub": "sub",
-    "mul": "mul",
-    "truediv": "div",
-    "div": "div",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    "pow": "pow",
-    "and": "bitwise_and",
-    "or": "bitwise_or",
-    "xor": "bitwise_xor",
-}
-_ALIASES = {
-    "absolute": "abs",
-    "arccos": "acos",
-    "arcsin": "asin",
-    "clip": "clamp",
-    "divide": "div",
-    "fix": "trunc",
-    "greater": "gt",
-    "greater_equal": "ge",
-    "less": "lt",
-    "less_equal": "le",
-    "multiply": "mul",
-    "negative": "neg",
-    "not_equal": "ne",
-    "special_erf": "erf",
-    "special_expit": "sigmoid",
-    "subtract": "sub",
-    "true_divide": "div",
-    "as_tensor": "to",
-    "type_as": "to",
-}
-SPELLINGS |= {alias: SPELLINGS[name] for alias, name in _ALIASES.items()}
-# Apart from the others, or torch.rand would pass for the reflected `&`.
-_DUNDERS = {name: SPELLINGS[name] for name in ("gt", "ge", "lt", "le", "eq", "ne", "neg", "abs")}
-_DUNDERS |= {"invert": SPELLINGS["bitwise_not"], "pos": SPELLINGS["positive"]}
-for _operator, _name in _OPERATORS.items():
-    _DUNDERS[_operator] = _DUNDERS[f"i{_operator}"] = SPELLINGS[_name]
-    _DUNDERS[f"r{_operator}"] = _reflected(SPELLINGS[_name])
-
-
-def look_up(name: str) -> tuple[Spelling | None, bool]:
-    """The entry for a function, method or ATen op of this name, and whether it works in place."""
-    if name == "detach_":  # it changes a tensor's history, and not its values
-        return None, True
-    if not name.startswith("__"):
-        return SPELLINGS.get(name.removesuffix("_")), name.endswith("_")
-    name = name.strip("_")
-    return _DUNDERS.get(name), name.startswith("i") and name[1:] in _OPERATORS

@@ -1,0 +1,102 @@
+"""Splits the activations that hold a view, or give two results, into ops that can be fused.
+
+Each split rounds once, as the op does. It gets a function that calls an op, and the op's arguments.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_elemwise._ir.table import compute_type
+from torch_elemwise._optimize.nodes import value_of
+from torch_elemwise._runtime import torch_private
+
+aten = torch.ops.aten
+Call = Callable[..., Any]
+# As a softplus with a beta of -1, log_sigmoid needs no buffer. Past 40 it is x in float64 too.
+_MIRRORED = (-1, 40)
+
+
+def _widened(call: Call, x: Any) -> Any:
+    return _to(call, x, compute_type(value_of(x).dtype))
+
+
+def _to(call: Call, x: Any, dtype: torch.dtype) -> Any:
+    return x if value_of(x).dtype == dtype else call(torch_private.convert, x, dtype=dtype)
+
+
+def _halves(call: Call, x: Any, dim: int) -> list[Any]:
+    halves = call(aten.chunk.default, x, 2, dim)
+    return [_widened(call, call(operator.getitem, halves, i)) for i in range(2)]
+
+
+def _glu(call: Call, x: Any, dim: int = -1) -> Any:
+    value, gate = _halves(call, x, dim)
+    product = call(aten.mul.Tensor, value, call(aten.sigmoid.default, gate))
+    return _to(call, product, value_of(x).dtype)
+
+
+def _glu_backward(call: Call, g: Any, x: Any, dim: int) -> Any:
+    (value, gate), g = _halves(call, x, dim), _widened(call, g)
+    gate = call(aten.sigmoid.default, gate)
+    of_gate = call(aten.sigmoid_backward.default, call(aten.mul.Tensor, g, value), gate)
+    parts = [_to(call, part, x.dtype) for part in (call(aten.mul.Tensor, g, gate), of_gate)]
+    return call(aten.cat.default, parts, dim)
+
+
+def _prelu(call: Call, x: Any, weight: Any) -> Any:
+    # This is the weight, in the dtype that autocast gives prelu when the graph runs.
+    weight = call(aten.prelu.default, weight, call(aten.new_ones.default, weight, []))
+    rank = value_of(x).dim()
+    weight = call(aten.view.default, weight, [-1, *[1] * (rank - 2)][:rank])
+    return call(torch_private.prelu_kernel, call(aten.type_as.default, x, weight), weight)
+
+
+def _prelu_backward(call: Call, g: Any, x: Any, weight: Any) -> Any:
+    is_positive = x > 0
+    return torch.where(is_positive, g, g * weight), torch.where(is_positive, 0, g * x)
+
+
+def _log_sigmoid_forward(call: Call, x: Any) -> Any:
+    result = aten.softplus(x, *_MIRRORED)
+    return result.contiguous() if x.is_cpu else result, x.new_empty([0])
+
+
+def _log_sigmoid_backward(call: Call, g: Any, x: Any, buffer: Any) -> Any:
+    return aten.softplus_backward(g, x, *_MIRRORED)
+
+
+def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+# For the graphs of torch.compile, which autograd has been through.
+DECOMPOSITIONS = {
+    op: functools.partial(split, _run)
+    for op, split in {
+        aten.glu.default: _glu,
+        aten.glu_backward.default: _glu_backward,
+        torch_private.prelu_kernel_backward: _prelu_backward,
+        aten.log_sigmoid_forward.default: _log_sigmoid_forward,
+        aten.log_sigmoid_backward.default: _log_sigmoid_backward,
+    }.items()
+}
+_IN_EXPORTED: dict[Any, Call] = {aten.glu.default: _glu, aten.prelu.default: _prelu}
+
+
+def split_nodes(graph: fx.Graph) -> None:
+    """Of an exported graph."""
+
+    def call(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = graph.call_function(op, args, kwargs)
+        node.meta["val"] = op(*fx.node.map_arg(args, value_of), **kwargs)
+        return node
+
+    for node in [x for x in graph.nodes if x.target in _IN_EXPORTED and value_of(x) is not None]:
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(_IN_EXPORTED[node.target](call, *node.args, **node.kwargs))
+        graph.erase_node(node)
