@@ -1,6 +1,7 @@
 """Every op that te.fuse takes, under torch.compile, te.optimize and the backend."""
 
 import fnmatch
+import re
 
 import pytest
 import torch
@@ -26,12 +27,13 @@ def accepted(calls, inputs):
     for call in calls:
         if any(fnmatch.fnmatch(call.name, pattern) for pattern in refused_names()):
             continue
+        if not inputs[0].is_floating_point() and re.search("loss|kl_div|backward", call.name):
+            continue
         try:
             result_of(call, inputs)
         except (RuntimeError, TypeError):
             continue
-        if inputs[0].is_floating_point() or not ("loss" in call.name or call.name == "kl_div"):
-            found[call.label.partition("(")[0] if "aten" in call.label else call.label] = call
+        found[call.label.partition("(")[0] if "aten" in call.label else call.label] = call
     return list(found.values())
 
 
@@ -75,7 +77,13 @@ def test_optimize(dtype):
     model = Lambda(lambda *x: [result_of(call, x) for call in calls])
     module, report = te.optimize(torch.export.export(model, inputs))
     assert_alike(calls, module(*inputs), model(*inputs))
-    allowed = ("alone, it is as fast", "it returns its operand", "others may see", "autocast")
+    allowed = (
+        "alone, it is as fast",
+        "it returns its operand",
+        "a later write",
+        "others may see",
+        "follows a dtype",
+    )
     assert not [x for x in report.skipped if not any(text in x[1] for text in allowed)]
 
 

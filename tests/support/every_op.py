@@ -44,7 +44,7 @@ def _aten_call(op, is_full):
             named[x.name] = 0.25 if "float" in kind else kind != "bool" and next(numbers)
             named[x.name] = {"rounding_mode": "trunc", "reduction": 0}.get(x.name, named[x.name])
         if name == "binary_cross_entropy_backward":
-            named["self"] = named["self"].clamp(0.1, 0.9)
+            named["self"] = named["self"].clamp(0.125, 0.875)
         if op._schema.is_mutable:
             named["self"] = named["self"].clone()
         return op(**named)
@@ -92,7 +92,7 @@ _TENSORS = ("input", "input1", "input2", "target")
 _OPTIONS = {
     "threshold": [{"threshold": 0.5, "value": -2}, {"threshold": 0.5, "value": 1, "inplace": True}],
     "elu": [{}, {"alpha": 0.3}, {"inplace": True}],
-    "celu": [{}, {"alpha": 0.3}, {"alpha": -2.0, "inplace": True}],
+    "celu": [{}, {"alpha": -2.0}, {"alpha": 0.3, "inplace": True}],
     "selu": [{}, {"inplace": True}],
     "mish": [{}, {"inplace": True}],
     "gelu": [{}, {"approximate": "tanh"}],

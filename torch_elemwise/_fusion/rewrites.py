@@ -92,6 +92,15 @@ def _draw_into(trace: Tracer, func: Any, x: Any, *args: Any, **kwargs: Any) -> A
     return trace.apply(Tensor.copy_, x, trace.make(func, fresh, *args, **kwargs))
 
 
+def _broadcast(trace: Tracer, func: Any, *tensors: Any) -> Any:
+    """Like PyTorch, it gives back a tensor that has the shape already, and so needs no view."""
+    tensors = tensors if isinstance(tensors[0], Tensor) else tensors[0]
+    shapes = [trace.likeness(x, "shape").shape for x in tensors]
+    shape = torch.broadcast_shapes(*shapes)
+    pairs = zip(tensors, shapes)  # noqa: B905
+    return tuple([x if own == shape else trace.apply(Tensor.expand, x, shape) for x, own in pairs])
+
+
 def _prelu(trace: Tracer, func: Any, input: Any, weight: Any) -> Any:
     x, count = trace.likeness(input, "shape"), trace.likeness(weight, "shape").numel()
     channels = x.shape[1] if x.dim() > 1 else 1
@@ -140,6 +149,7 @@ _DRAWS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_
 _DROPOUTS = "dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _NAMES: dict[Callable[..., Any], str] = {
     _assign: "__setitem__",
+    _broadcast: "broadcast_tensors",
     _prelu: "prelu",
     _glu: "glu",
     _dropout: _DROPOUTS,

@@ -19,10 +19,10 @@ def passed(g: Term, *_: Term) -> Term:
 
 
 def given_slope(position: int) -> Callable[..., Term]:
-    """The partial that is the operand at `position`. Times 0 it is 0, even where it is infinite."""
+    """The partial that is the operand at `position`. Times 0 it is 0, even where it is not finite."""
 
     def partial(g: Term, result: Term, *operands: Term) -> Term:
-        return g * where((g == 0) & operands[position].isinf(), 0, operands[position])
+        return g * where((g != 0) | operands[position].isfinite(), operands[position], 0)
 
     return partial
 
