@@ -63,7 +63,9 @@ def float32_error(
         if not te.ne(result, true.float()).view(torch.uint8).amax():
             continue  # all are correctly rounded, and any function has worse than that
         binade = (true.view(torch.int64) & 0x7FF << 52).view(torch.float64)
-        allowed = torch.as_tensor(np.asarray(oracle.absolute_allowance(name, x.numpy())))
+        allowed = torch.as_tensor(
+            np.asarray(oracle.absolute_allowance(name, x.numpy(), true.numpy()))
+        )
         errors = in_ulp(result, true, binade, allowed)
         if (most := errors.amax().item()) > worst[0]:
             worst = most, x[errors.argmax()].item()
@@ -77,7 +79,7 @@ def sampled_error(name: str, *operands: Tensor) -> float:
     estimate, correction = oracle.true_values(name, arrays)
     error = np.abs(getattr(te, name)(*operands).numpy() - estimate - correction)
     counted = np.isfinite(estimate.astype(arrays[0].dtype)) & (
-        error > oracle.absolute_allowance(name, arrays[0])
+        error > oracle.absolute_allowance(name, arrays[0], estimate)
     )
     return np.max(error / oracle.ulp(estimate, arrays[0].dtype), initial=0, where=counted)
 

@@ -70,7 +70,7 @@ def _quantized_cell(op: str, case: tuple[torch.dtype, int]) -> str:
 def _rows(ops: list[str], columns: dict[str, Any], cell: Callable[..., str]) -> list[str]:
     groups = {}
     for op in ops:
-        cells = [sorted({cell(op, case) for case in cases}) for cases in columns.values()]
+        cells = [sorted({cell(op, case) for case in cases} - {""}) for cases in columns.values()]
         groups.setdefault(" | ".join(" or ".join(cell) for cell in cells), []).append(op)
     return [
         f"| Ops | {' | '.join(columns)} |",

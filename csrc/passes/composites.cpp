@@ -101,7 +101,7 @@ Term fmod(Term x, Term y) {
   if (is_float(x.type)) return copysign(remainder(abs(x), abs(y)), x);
   const Term rest = remainder(x, y);
   if (min_of(x.type) == 0) return rest;
-  return rest - where(bitwise_xor(x, y) < 0, where(rest == 0, 0, y), 0);
+  return rest - where(x < 0, where(rest > 0, y, 0), where(rest < 0, y, 0));
 }
 
 Term logaddexp(Term x, Term y) {
@@ -109,10 +109,11 @@ Term logaddexp(Term x, Term y) {
   return softplus(where(x == y, 0, minimum(x, y) - high)) + high;
 }
 
-// tanh(softplus(x)) = n / (n + 2) with n = e^2x + 2 e^x. Past 20 it is 1 in float64 too.
+// With e = e^x and d = e^2 + 2e + 2, tanh(softplus(x)) is 1 - 2 / d, and also e (1 - (e^2 + e) /
+// d). Each side of 0 takes the form in which little cancels. Past 20 it is 1 in float64 too.
 Term mish(Term x) {
-  const Term e = exp(minimum(x, 20)), n = mul_add(e, e, e * 2);
-  return n / (n + 2) * maximum(x, -1000);
+  const Term e = exp(minimum(x, 20)), part = mul_add(e, e, e);
+  return (1 - minimum(part, 2) / (part + e + 2)) * (maximum(x, -1000) * minimum(e, 1));
 }
 
 Term expanded(Op op, Term x, Term y) {

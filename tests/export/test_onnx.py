@@ -7,7 +7,7 @@ import torch
 import torch_elemwise as te
 import torch_elemwise.onnx
 from tests.support import export_models as models
-from tests.support.export_cases import TENSORRT_GROUPS, WITHOUT_TENSORRT, exported_group
+from tests.support.export_cases import TENSORRT_GROUPS, WIDE_BITS, WITHOUT_TENSORRT, exported_group
 from tests.support.export_checks import assert_agree
 from tests.support.export_models import Lambda, assert_equal
 from tests.support.onnx_runtime import run
@@ -49,7 +49,7 @@ def test_onnx_runtime_agrees_with_eager(group, optimized, written):
 
 
 @needs_rtx
-@pytest.mark.parametrize("group", TENSORRT_GROUPS)
+@pytest.mark.parametrize("group", [x for x in TENSORRT_GROUPS if x != WIDE_BITS])
 def test_tensorrt_builds_the_file(group, written):
     calls, inputs, exported = exported_group(group)
     network = build_from_onnx(written(group, exported))

@@ -96,10 +96,11 @@ MALFORMED = [
     (program("t0 = detach(x0)", "return t0"), "an op that can be fused"),
     ("version 2 inputs x0, x1 t0 = update(x0, x1) return t0", "must be computed from the old"),
     ("version 2 inputs x0 t0 = update(x0, 1) return t0", "must be computed from the old"),
-    ("version 2 inputs x0 " + " ".join(f"t{i} = neg(x0)" for i in range(4097)), "than 4096 ops"),
+    ("version 2 inputs x0 " + " ".join(f"t{i} = neg(x0)" for i in range(16385)), "16384 ops"),
     ("version one", "expected a version number"),
     (program("t0 = system(x0)", "return t0"), "line 3 .*an op that can be fused.*'system'"),
     (program("t0 = triu(x0, 0, 0)", "return t0"), "an op that can be fused"),
+    (program("t0 = log1p(x0)", "return t0"), "an op that can be fused"),
     (program("t0 = square(x0)", "return t0"), "an op that can be fused"),
     (program("t0 = exp(t0)", "return t0"), "an earlier result.*'t0'"),
     (program("t0 = exp(x1)", "return t0"), "an input.*'x1'"),
@@ -117,7 +118,7 @@ MALFORMED = [
     (program("return x0", inputs=", ".join(f"x{i}" for i in range(17))), "more than 16 inputs"),
     (program("return " + ", ".join(["x0"] * 9)), "more than 8 outputs"),
     (program(*[f"t{i} = neg(x0)" for i in range(513)], "return t0"), "more than 512 ops"),
-    (" " * 2**18 + program("return x0"), "bytes, and the limit is 262144"),
+    (" " * 2**20 + program("return x0"), "bytes, and the limit is 1048576"),
 ]
 
 

@@ -208,7 +208,7 @@ def test_a_compiled_fused_function_keeps_its_meaning():
         (lambda a: Rounded.apply(a) * 2, "Rounded"),
         (lambda a: Rounded.apply(a * 2), "Rounded"),
         (lambda a: Reversed.apply(a * 2) * 3, "autograd.Function"),
-        (lambda a: F.elu_(a * 2) * 3, "elu_"),
+        (lambda a: (a * 2).i0_() * 3, "i0_"),
     ],
 )
 def test_a_refusal_under_the_compiler_names_its_cause(function, message):

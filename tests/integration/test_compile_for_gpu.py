@@ -10,6 +10,7 @@ import torch_elemwise as te
 from tests.integration import graph_cases
 from tests.integration.absent_gpu import OnHost, compile_for_gpu, needs_triton, ptx_of, run_on_cpu
 from tests.support.checks import ELEMENTWISE, INF, NAN, assert_same_bits, edge_values
+from tests.support.oracle import IN_FLOAT64
 from torch_elemwise._ir.table import OPS
 
 pytestmark = needs_triton
@@ -111,21 +112,8 @@ def instructions(function, *arguments, **options):
 
 
 # The ops whose results docs/numerics.md bounds, and the one that an expansion may round twice.
-_BOUNDED = {
-    "pow",
-    "rsqrt",
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "asin",
-    "acos",
-    "erf",
-    "softplus",
-    "mul_add",
-}
-_BOUNDED_KIN = ("sigmoid", "tanh", "silu", "gelu", "hardswish")
-EXACT = [name for name in ELEMENTWISE if name not in _BOUNDED and not name.endswith(_BOUNDED_KIN)]
+_BOUNDED = {*IN_FLOAT64, "add_sigmoid", "add_tanh", "add_hardswish", "mul_add"}
+EXACT = [name for name in ELEMENTWISE if name not in _BOUNDED and OPS[name].family != "bits"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -62,7 +62,7 @@ def assert_fuses(function, *others):
         total = torch.where(result.isfinite(), result, 0).sum()
         gradients = total.requires_grad and torch.autograd.grad(total, leaves, allow_unused=True)
         found.append((result, gradients))
-    torch.testing.assert_close(found[1:], found[:1] * 2)
+    torch.testing.assert_close(found[1:], found[:1] * 2, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

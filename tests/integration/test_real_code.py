@@ -38,7 +38,7 @@ def defined_in(name, kind):
 def transformers_activations():
     activations = module_named("transformers.activations")
     for name in activations.ACT2CLS:
-        yield name, activations.ACT2FN[name], [image(0)]
+        yield name, activations.ACT2FN[name].float(), [image(0)]
 
 
 def transformers_norms_and_losses():

@@ -56,7 +56,7 @@ def arguments_of(name, x, y):
             arguments.append(torch.tensor(1))
         elif parameter.name == "condition":
             arguments.append(next(data) > 0.7)
-        elif op.family == "quantized" or name == "dequantize":
+        elif op.family in ("quantized", "bits") or name == "dequantize":
             arguments.append((next(data) * 9).to(torch.int8))
         else:
             arguments.append((next(data) / 2).requires_grad_())

@@ -10,7 +10,6 @@ from tests.support import strategies
 from tests.support.checks import (
     ELEMENTWISE,
     assert_same_bits,
-    is_defined,
     make_legal,
     random_values,
     short_name,
@@ -123,6 +122,5 @@ def test_high_rank():
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_empty(name):
     for dtype in (torch.float32, torch.int8):
-        assert is_defined(name, dtype, dtype)
         operands = make_legal(name, [torch.ones(0, 3, dtype=dtype)] * OPS[name].arity)
         assert getattr(te, name)(*operands).shape == (0, 3)

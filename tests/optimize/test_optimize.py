@@ -217,17 +217,16 @@ def test_the_report():
         x.add_(1)
         y = y.sort()[0]
         wide = y.repeat(500).cumsum(0)
-        return (x * y).relu(), y.tan(), (wide.long().cumsum(0) & 3), y.flip(0).erf()
+        return (x * y).relu(), y.i0(), wide.long().cumsum(0), y.flip(0).erf()
 
     _, report = check(function, *pair())
     assert str(report).splitlines() == [
-        "pointwise nodes                  7",
+        "pointwise nodes                  6",
         "  replaced                       3",
         "groups fused                     1",
         "bytes of memory traffic saved  480  in each call",
         "skipped aten.add_                1  it changes a tensor that others may see",
-        "skipped aten.tan                 1  we have no such op",
-        "skipped aten.__and__             1  bitwise ops fuse only on bool",
+        "skipped aten.i0                  1  we have no such op",
         "skipped aten.to                  1  alone, it is as fast in PyTorch",
     ]
 

@@ -8,11 +8,13 @@ import torch
 import torch_elemwise as te
 from tests.support import oracle
 from tools import measure_accuracy
-from tools.measure_accuracy import EXPONENT, float32_error, sampled_error
+from tools.measure_accuracy import SECOND, float32_error, sampled_error
 
 # Zeros, infinities and NaN are among them.
 STARTS = [
-    sign + start for sign in (0, -(2**31)) for start in (0, 0x3F200000, 0x42AF0000, 0x7F7F8000)
+    sign + start
+    for sign in (0, -(2**31))
+    for start in (0, 0x3F200000, 0x3F900000, 0x42AF0000, 0x7F7F8000)
 ]
 
 
@@ -20,7 +22,7 @@ STARTS = [
 @pytest.mark.parametrize("name", oracle.IN_FLOAT64)
 def test_the_oracle_confirms_the_worst_input(name):
     error, at = float32_error(name, STARTS)
-    operands = [torch.tensor([at]), *[torch.tensor([EXPONENT])] * (name == "pow")]
+    operands = [torch.tensor([at]), *[torch.tensor([SECOND])] * (name in oracle.OF_TWO)]
     assert 0 < error <= oracle.MAX_ULP
     assert error == pytest.approx(sampled_error(name, *operands), abs=1e-6)
 

@@ -60,11 +60,19 @@ def random_values(dtype, count, seed=0):
     )
 
 
+def _as_integers(x):
+    if isinstance(x, torch.Tensor):
+        return te.cast(x, torch.int32) if x.is_floating_point() else x
+    return x if isinstance(x, int) else 3
+
+
 def make_legal(name, operands):
-    """Give `where` a bool condition, and take the zeros out of an integer divisor."""
+    """Give `where` a bool condition and a bitwise op integers, and no integer divisor a zero."""
     operands = list(operands)
     if name == "where":
         operands[0] = operands[0] > 0
+    if name.startswith("bitwise"):
+        operands = [_as_integers(x) for x in operands]
     if name in oracle.DIVIDING:
         dtype = oracle.common_dtype(operands)
         if not dtype.is_floating_point and isinstance(operands[1], torch.Tensor):

@@ -21,5 +21,7 @@ def smooth_inputs(name, dtype=torch.float64):
         x = x.abs() + 1
     if name in ("asin", "acos", "atanh", "erfinv"):
         x = x / 5
+    if OPS[name].family == "bits":
+        return [(x * 9).int(), (y * 2).int()][: OPS[name].arity]
     inputs = [tensor.requires_grad_() for tensor in (x, y, z)[: OPS[name].arity]]
     return [x > 0, *inputs[1:]] if name == "where" else inputs

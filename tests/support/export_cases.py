@@ -20,7 +20,7 @@ from tests.support.checks import (
     short_name,
 )
 from tests.support.export_models import Lambda
-from tests.support.oracle import DIVIDING, DTYPES, FLOATS, IN_FLOAT64, INTEGERS
+from tests.support.oracle import BITS, DIVIDING, DTYPES, FLOATS, IN_FLOAT64, INTEGERS
 from torch_elemwise._ir.table import OPS
 
 # Those whose float results depend on a runtime's own approximations or on an FMA.
@@ -62,7 +62,13 @@ def of_one_dtype(dtype):
         operands = [x, y, z][: OPS[op].arity]
         if op in DIVIDING:
             operands[1] = y.clone()
-        if is_defined(op, *[dtype] * len(operands)):
+        # TensorRT takes long to build the hundreds of layers of each, so one of them will do.
+        is_long = (
+            op in BITS[:3]
+            and dtype.itemsize > 2
+            and op != ("bitwise_xor" if dtype.itemsize == 8 else "bitwise_or")
+        )
+        if is_defined(op, *[dtype] * len(operands)) and not is_long:
             yield call(op, *make_legal(op, operands))
     for target in DTYPES:
         yield call("cast", y, target)
@@ -255,7 +261,8 @@ _GROUPS = {
     "triangles and fused": [triangles, fused],
 }
 WITHOUT_TENSORRT = "int16 and float64"
-TENSORRT_GROUPS = list(_GROUPS)
+WIDE_BITS = "bitwise nodes"  # TensorRT's ONNX parser has none
+TENSORRT_GROUPS = [*_GROUPS, WIDE_BITS]
 
 
 def result_dtype(call):
@@ -264,11 +271,16 @@ def result_dtype(call):
 
 @cache
 def _grouped():
-    groups = {name: [] for name in (*_GROUPS, WITHOUT_TENSORRT)}
+    groups = {name: [] for name in (*TENSORRT_GROUPS, WITHOUT_TENSORRT)}
     for name, sources in _GROUPS.items():
         for call in itertools.chain.from_iterable(source() for source in sources):
             dtypes = {result_dtype(call), *(x.dtype for x in call.inputs)}
-            groups[WITHOUT_TENSORRT if dtypes & {torch.int16, torch.float64} else name].append(call)
+            is_apart = dtypes & {torch.int16, torch.float64}
+            has_bitwise_node = call.op in BITS[:3] and len(call.inputs) == 2
+            has_bitwise_node &= result_dtype(call).itemsize > 1
+            groups[
+                WITHOUT_TENSORRT if is_apart else WIDE_BITS if has_bitwise_node else name
+            ].append(call)
     return groups
 
 

@@ -302,11 +302,11 @@ def ulp(values, dtype):
     return np.ldexp(1.0, exponent - 1 - info.nmant)
 
 
-def absolute_allowance(name, x):
+def absolute_allowance(name, x, true):
     if name in ("sigmoid", "silu", "mish"):
         return 1e-35
     if name == "logaddexp":
-        return 2.0 ** (-22 if x.dtype == np.float32 else -51)
+        return (np.abs(true) < 0.5) * 2.0 ** (-22 if x.dtype == np.float32 else -51)
     if name in ("gelu", "gelu_tanh"):
         return np.clip(-x.astype(np.float64), 0, 4) * 2.0 ** (-22 if x.dtype == np.float32 else -51)
     return 0.0
@@ -321,7 +321,9 @@ def float_bounds(name, arrays):
         return exact, exact
     compute = arrays[0].dtype
     estimate, error = true_values(name, arrays)
-    slack = np.maximum(MAX_ULP * ulp(estimate, compute), absolute_allowance(name, arrays[0]))
+    slack = np.maximum(
+        MAX_ULP * ulp(estimate, compute), absolute_allowance(name, arrays[0], estimate)
+    )
     # Limits at zero and infinity are exact, signs of zero included.
     special = np.any(np.broadcast_arrays(*[np.isinf(array) for array in arrays]), axis=0)
     special = special | (estimate == 0) & (arrays[0] == 0) | np.isinf(estimate)

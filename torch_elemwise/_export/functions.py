@@ -42,7 +42,8 @@ def _logarithm(base: int) -> Callable[[Term], Term]:
     def logarithm(x: Term) -> Term:
         result = x.log() * (1 / math.log(base))
         nearest = result.round()
-        return where(x.constant(base).pow(nearest) == x, nearest, result)
+        is_power = (x.constant(base).pow(nearest) == x) & ((result - nearest).abs() < 1e-4)
+        return where(is_power, nearest, result)
 
     return logarithm
 

@@ -254,7 +254,9 @@ def _may_write_at_once(passes: Sequence[Pass], input_count: int) -> bool:
             if any(_clashes(*write, read, made.axes) for write in (*writes, *others)):
                 return False
         writes += own
-        may_divide_by_zero = "floor_divide(" in made.text or "remainder(" in made.text
+        may_divide_by_zero = any(
+            f"{x}(" in made.text for x in ("floor_divide", "remainder", "fmod")
+        )
         if writes and may_divide_by_zero:
             return False
     return True

@@ -113,7 +113,7 @@ def with_wrapping_casts(tape: Sequence[Entry]) -> list[Entry]:
         memories.append(slot if is_own else memories[entry.operands()[0]])
     marked, packed = list(tape), set[int]()
     for slot, entry in reversed(list(enumerate(tape))):
-        is_integer = entry.dtype not in (None, torch.bool) and not entry.dtype.is_floating_point  # type: ignore[union-attr]
+        is_integer = entry.dtype not in (None, torch.bool) and not entry.dtype.is_floating_point
         if is_integer and entry.name and (memories[slot] in packed or _works_on_bits(entry)):
             marked[slot] = entry._replace(wraps_casts=True)
             packed.update(memories[x] for x in entry.operands())

@@ -19,7 +19,7 @@ def passed(g: Term, *_: Term) -> Term:
 
 
 def given_slope(position: int) -> Callable[..., Term]:
-    """The partial that is the operand at `position`. Times 0 it is 0, even where it is not finite."""
+    """The operand at `position`. Times a gradient of 0 it is 0, even where it is not finite."""
 
     def partial(g: Term, result: Term, *operands: Term) -> Term:
         return g * where((g != 0) | operands[position].isfinite(), operands[position], 0)
@@ -113,7 +113,7 @@ def hardswish(g: Term, result: Term, x: Term) -> Term:
 
 
 def mish(g: Term, result: Term, x: Term) -> Term:
-    """With tanh(softplus(x)) = n / (n + 2), as in the op. Past 20 the slope rounds to 1."""
+    """With tanh(softplus(x)) = n / (n + 2). Past 20 the slope rounds to 1."""
     x = x.clamp(-_SATURATED, 20)
     e = x.exp()
     n = e.mul_add(e, e * 2)

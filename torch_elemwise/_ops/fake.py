@@ -247,6 +247,10 @@ def layouts_for(
     program, types = parse(text), infer_types(text, kinds)
     _device(name, views.values())
     followed = _followed(program, views) if program.follows_strides else {}
+    # The short cut of follow_strides.cpp, which shows in the strides of dimensions of size 1.
+    is_turned = any(step.op == "channels_last" for step in program.steps.values())
+    if followed and not is_turned and all(is_dense(x, range(len(x.shape))) for x in views.values()):
+        followed = {}
     layouts = []
     for output in program.outputs:
         sources = [view for i, view in views.items() if i in program.sources[output]]

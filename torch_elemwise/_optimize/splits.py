@@ -75,16 +75,14 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 # For the graphs of torch.compile, which autograd has been through.
-DECOMPOSITIONS = {
-    op: functools.partial(split, _run)
-    for op, split in {
-        aten.glu.default: _glu,
-        aten.glu_backward.default: _glu_backward,
-        torch_private.prelu_kernel_backward: _prelu_backward,
-        aten.log_sigmoid_forward.default: _log_sigmoid_forward,
-        aten.log_sigmoid_backward.default: _log_sigmoid_backward,
-    }.items()
+_IN_COMPILED: dict[Any, Call] = {
+    aten.glu.default: _glu,
+    aten.glu_backward.default: _glu_backward,
+    torch_private.prelu_kernel_backward: _prelu_backward,
+    aten.log_sigmoid_forward.default: _log_sigmoid_forward,
+    aten.log_sigmoid_backward.default: _log_sigmoid_backward,
 }
+DECOMPOSITIONS = {op: functools.partial(split, _run) for op, split in _IN_COMPILED.items()}
 _IN_EXPORTED: dict[Any, Call] = {aten.glu.default: _glu, aten.prelu.default: _prelu}
 
 

@@ -26,8 +26,8 @@ PER_CHANNEL = tuple(f"quantized_decomposed::{x}_per_channel" for x in ("quantize
 _PER_TENSOR = tuple(f"quantized_decomposed::{x}_per_tensor" for x in ("quantize", "dequantize"))
 _FMA = "prims::fma"  # Dynamo writes addcmul_ and its kin with this
 # They have spellings, for te.fuse, but in a graph they save no pass.
-_WITHOUT_ARITHMETIC = ("clone", "contiguous", "copy", "cpu", "detach", "fill", "positive", "zero")
-_WITHOUT_ARITHMETIC += ("conj", "conj_physical", "_conj_physical", "resolve_conj", "resolve_neg")
+_WITHOUT_ARITHMETIC = {"clone", "contiguous", "copy", "cpu", "detach", "fill", "positive", "zero"}
+_WITHOUT_ARITHMETIC |= {"conj", "conj_physical", "_conj_physical", "resolve_conj", "resolve_neg"}
 
 
 class Skip(Exception):

@@ -1,5 +1,7 @@
 #include "cuda/fused/recipe.h"
 
+#include <stdexcept>
+
 #include "cuda/kernels/format.h"
 #include "cuda/kernels/lookup.h"
 #include "cuda/target.h"
@@ -111,7 +113,11 @@ void append_bytes(std::string& bytes, const SmallVector<T>& items) {
 
 Recipe::Recipe(const Program& program, int operand_count)
     : inputs(operand_count - program.outputs.size()) {
-  Writer(prepare(program, CudaTarget()), *this).write();
+  const Program prepared = prepare(program, CudaTarget());
+  // A step may take several positions, and these have 16 bits.
+  if (prepared.nodes.size() > UINT16_MAX / 6)
+    throw std::length_error("elemwise.fused: the program is too long for one CUDA kernel");
+  Writer(prepared, *this).write();
 }
 
 std::string Recipe::key(bool wide) const {

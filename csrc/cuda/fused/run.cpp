@@ -6,7 +6,7 @@
 namespace elemwise::cuda {
 namespace {
 
-// The limit since CUDA 12.1. The longest programs that the parser lets through need less.
+// The limit since CUDA 12.1.
 constexpr size_t kMaxParameterBytes = 32764;
 
 template <class Index>

@@ -8,6 +8,8 @@ from torch_elemwise._ir.terms import Term, where
 
 _ERF_SATURATES = 5.93  # from here on, erf rounds to 1
 _ERF_TERMS = 100
+# The first two are short enough for exact products.
+_PI_PARTS = (3.141592651605606, 1.9841871583270443e-09, 1.034036596358821e-18)
 
 
 def _refined(rough: Term, sine: Term, cosine: Term) -> Term:
@@ -35,6 +37,13 @@ def atan(x: Term) -> Term:
     return where(x.abs() < 1e-20, x, _refined(x.to(torch.float32).atan(), bounded * cosine, cosine))
 
 
+def tan(x: Term) -> Term:
+    """The runtime's cosine has only an absolute bound, so near its zeros a sine stands in."""
+    turns = (x * (1 / math.pi) - 0.5).round() + 0.5
+    gap = x - turns * _PI_PARTS[0] - turns * _PI_PARTS[1] - turns * _PI_PARTS[2]
+    return where((gap.abs() < 0.5) & (x.abs() < 2**20), -gap.cos() / gap.sin(), x.sin() / x.cos())
+
+
 def erf(x: Term) -> Term:
     """2 / sqrt(pi) * exp(-x^2) * x * sum((2 x^2)^n / (2n + 1)!!), in which nothing cancels."""
     square = x * x
@@ -51,5 +60,5 @@ FUNCTIONS = {
     "acos": acos,
     "atan": atan,
     "erf": erf,
-    "tan": lambda x: x.sin() / x.cos(),
+    "tan": tan,
 }

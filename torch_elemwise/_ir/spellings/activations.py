@@ -39,6 +39,10 @@ def shrunk(op: Speller, value: Value, input: Value, lambd: Any) -> Value:
     return op("where", op("le", op("abs", input), lambd), 0, value)
 
 
+def _hardshrink(op: Speller, input: Any, lambd: Any = 0.5) -> Any:
+    return shrunk(op, input, input, lambd)
+
+
 def _rrelu(
     op: Speller,
     input: Any,
@@ -64,6 +68,6 @@ SPELLINGS = table_of(celu, threshold, softshrink, _prelu_kernel)
 SPELLINGS |= {
     "elu": _elu,
     "selu": lambda op, input: _elu(op, input, _SELU_ALPHA, _SELU_SCALE),
-    "hardshrink": lambda op, input, lambd=0.5: shrunk(op, input, input, lambd),
+    "hardshrink": _hardshrink,
     "rrelu": _rrelu,
 }
