@@ -85,7 +85,7 @@ def cuda_toolkit() -> str:
 
 def write_nvrtc_headers() -> Path:
     """Quotes each header that generated kernels include, for compiler.cpp. Gives the folder."""
-    headers, wanted = {}, ["cuda/kernels/fused.h"]
+    headers, wanted = {}, ["cuda/kernels/fused.h", "cuda/kernels/rows.h"]
     for name in wanted:
         if name not in headers:
             folder = ROOT / "csrc" if "/" in name else ROOT / "csrc" / "cuda" / "nvrtc"

@@ -74,6 +74,13 @@ struct TriangleArgs {
   bool fill_left;
 };
 
+// What a reducing kernel computes. Each gives one element of the compute type for a row.
+enum Reducer : int8_t { kSum, kSumOfSquares, kLargest, kLargestMagnitude, kLeast, kReducerCount };
+// Its rows are no longer than this.
+inline constexpr int64_t kReducedSpan = 1024;
+// A sum first subtracts its row's offset from each element, unless `offsets` has no data.
+using ReduceKernel = void (*)(char* totals, View in, View offsets, int64_t rows, int64_t cols);
+
 struct KernelSet {
   const char* name;
   const KernelSet* half_as_wide;             // or null. Every set gives the same bits
@@ -87,6 +94,7 @@ struct KernelSet {
   CopyKernel copy[4];  // by log2 of the element size
   ZipKernel zip[4];    // likewise
   CopyKernel sum;      // adds rows of float32 to rows of float64, or each to one float64
+  ReduceKernel reduce[kReducerCount][kDTypeCount];  // for int64 and the floats
   void (*triangle)(const TriangleArgs&);
   const StageSet& (*stages)();
 };

@@ -49,9 +49,15 @@ const KernelSet& fitting_kernels(const Program& program, const Loop& loop,
 }
 
 Lowered lower_or_tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
-                          Table& table) {
-  if (std::optional<Lowered> lookup = tabulate(program, loop, kernels, table))
-    return std::move(*lookup);
+                          Table& table, bool& depends_on_values) {
+  std::optional<Lowered> lookup = tabulate(program, loop, kernels, table);
+  // The choice of a quantized kernel depends on the zero points.
+  const auto is_quantized = [](const Node& node) {
+    return node.is_step() && !has_formula(node.op);
+  };
+  depends_on_values =
+      lookup || std::any_of(program.nodes.begin(), program.nodes.end(), is_quantized);
+  if (lookup) return std::move(*lookup);
   return lower(program, loop, kernels);
 }
 
@@ -109,7 +115,7 @@ ProgramJob::ProgramJob(const Program& program, const Loop& loop, const KernelSet
                        int threads)
     : loop_(loop),
       kernels_(fitting_kernels(program, loop, kernels)),
-      lowered_(lower_or_tabulate(program, loop, kernels_, table_)) {
+      lowered_(lower_or_tabulate(program, loop, kernels_, table_, depends_on_values_)) {
   const int64_t grain = grain_elements(lowered_);
   if (needs_no_tiles(lowered_, loop)) {
     task_count_ = ceil_div(loop.sizes[0], kDenseTask);
@@ -129,9 +135,13 @@ ProgramJob::ProgramJob(const Program& program, const Loop& loop, const KernelSet
 bool ProgramJob::run(int64_t begin, int64_t end) const {
   if (!schedule_) return run_dense(lowered_, loop_, begin * kDenseTask, end * kDenseTask);
   TileWalker walker(lowered_, *schedule_, loop_, kernels_, begin);
-  bool ok = true;
-  for (int64_t tile = begin; tile < end; ++tile, walker.next_tile()) ok &= walker.run_tile();
-  return ok;
+  return walker.run_tiles(end - begin);
+}
+
+bool ProgramJob::run_again(std::unique_ptr<TileWalker>& walker) const {
+  if (!schedule_) return run(0, task_count_);
+  if (!walker) walker = std::make_unique<TileWalker>(lowered_, *schedule_, loop_, kernels_, 0);
+  return walker->run_tiles(task_count_);
 }
 
 }  // namespace elemwise::cpu

@@ -1,6 +1,7 @@
 // Runs a program over a loop, tile by tile.
 #pragma once
 
+#include <memory>
 #include <ostream>
 
 #include "cpu/schedule.h"
@@ -11,6 +12,8 @@ namespace elemwise::cpu {
 
 // However costly the program, up to this many elements are not divided among threads.
 inline constexpr int64_t kFewestForAThread = 1 << 13;
+
+class TileWalker;
 
 // Tasks are independent, so any thread may run any range of them.
 class ProgramJob {
@@ -25,14 +28,19 @@ class ProgramJob {
   int64_t task_count() const { return task_count_; }
   // The fewest tasks that are worth a thread.
   int64_t grain() const { return grain_; }
+  // Whether it was made from its operands' values, and so serves for no others.
+  bool depends_on_values() const { return depends_on_values_; }
   // False if an integer divisor was zero.
   bool run(int64_t begin, int64_t end) const;
+  // Runs all tasks, on operands that may have moved. The walker saves a later call its start.
+  bool run_again(std::unique_ptr<TileWalker>& walker) const;
   void print(std::ostream& out) const;
 
  private:
   const Loop& loop_;
   const KernelSet& kernels_;
   Table table_;
+  bool depends_on_values_ = false;
   const Lowered lowered_;
   std::optional<Schedule> schedule_;
   int64_t task_count_ = 1, grain_ = 1;

@@ -47,6 +47,15 @@ class TileWalker {
     }
   }
 
+  // It keeps no value from an earlier call. After the last tile comes the first.
+  bool run_tiles(int64_t count) {
+    rows_ = cols_ = 0;
+    bool ok = true;
+    for (; count != 0; --count, next_tile()) ok &= run_tile();
+    return ok;
+  }
+
+ private:
   bool run_tile() {
     const int64_t cols = whole_cols_ * remaining(tiling_.col_dims - 1);
     const int64_t rows = tiling_.row_dim < 0 ? 1 : remaining(tiling_.row_dim);
@@ -93,7 +102,6 @@ class TileWalker {
     }
   }
 
- private:
   struct Value {
     View view;
     uint64_t element;     // of a constant

@@ -52,5 +52,6 @@ void run_cast(const Request& request);
 // False, with nothing done, unless the program is that of one quantized op.
 bool try_quantized(const Program& program, const Loop& loop, const Context& context);
 void run_fused(const Program& program, const Loop& loop, const Context& context);
+void run_rows(const Program& program, const Loop& loop, const Context& context);
 
 }  // namespace elemwise::cuda

@@ -20,6 +20,36 @@ bool continues(const Loop& loop, int inner, int outer) {
   return true;
 }
 
+void order_dims(Loop& loop, int first, int leader) {
+  const int64_t* order = loop.operands[leader].strides;
+  for (int sorted = first + 1; sorted < loop.rank; ++sorted) {
+    for (int dim = sorted; dim > first && order[dim] < order[dim - 1]; --dim)
+      swap_dims(loop, dim, dim - 1);
+  }
+}
+
+// Appends the dimensions from `begin` to `end` to the first `kept`. Gives the new count.
+int join_dims(Loop& loop, int kept, int begin, int end) {
+  const int first = kept;
+  for (int dim = begin; dim < end; ++dim) {
+    if (loop.sizes[dim] == 1) continue;
+    if (kept > first && continues(loop, kept - 1, dim)) {
+      loop.sizes[kept - 1] *= loop.sizes[dim];
+    } else {
+      swap_dims(loop, kept++, dim);
+    }
+  }
+  return kept;
+}
+
+// Where there is none from `first` on, adds a dimension of size 1.
+int at_least_one_dim(Loop& loop, int first, int end) {
+  if (end > first) return end;
+  loop.sizes[first] = 1;
+  for (int i = 0; i < loop.operand_count; ++i) loop.operands[i].strides[first] = 0;
+  return first + 1;
+}
+
 }  // namespace
 
 void Loop::drop_unit_dimensions() {
@@ -27,30 +57,19 @@ void Loop::drop_unit_dimensions() {
   for (int dim = 0; dim < rank; ++dim) {
     if (sizes[dim] != 1 && kept++ != dim) swap_dims(*this, kept - 1, dim);
   }
-  rank = kept;
-  if (rank == 0) {
-    sizes[rank++] = 1;
-    for (int i = 0; i < operand_count; ++i) operands[i].strides[0] = 0;
-  }
+  rank = at_least_one_dim(*this, 0, kept);
 }
 
 void Loop::simplify(int leader) {
-  drop_unit_dimensions();
-  const int64_t* order = operands[leader].strides;
-  for (int sorted = 1; sorted < rank; ++sorted) {
-    for (int dim = sorted; dim > 0 && order[dim] < order[dim - 1]; --dim) {
-      swap_dims(*this, dim, dim - 1);
-    }
-  }
-  int last = 0;
-  for (int dim = 1; dim < rank; ++dim) {
-    if (continues(*this, last, dim)) {
-      sizes[last] *= sizes[dim];
-    } else {
-      swap_dims(*this, ++last, dim);
-    }
-  }
-  rank = last + 1;
+  order_dims(*this, 0, leader);
+  rank = at_least_one_dim(*this, 0, join_dims(*this, 0, 0, rank));
+}
+
+void Loop::simplify_rows() {
+  const int given = row_rank;
+  order_dims(*this, given, 0);
+  row_rank = at_least_one_dim(*this, 0, join_dims(*this, 0, 0, given));
+  rank = at_least_one_dim(*this, row_rank, join_dims(*this, row_rank, given, rank));
 }
 
 }  // namespace elemwise

@@ -18,6 +18,8 @@ struct Strided {
 struct Loop {
   int rank = 0;
   int operand_count = 0;
+  // The first so many dimensions make a *row*, over which a program's reductions run.
+  int row_rank = 0;
   int64_t sizes[kMaxRank];
   Strided operands[kMaxOperands];  // outputs, then inputs
 
@@ -29,6 +31,19 @@ struct Loop {
     return count;
   }
 
+  int64_t row_length() const {
+    int64_t length = 1;
+    for (int dim = 0; dim < row_rank; ++dim) length *= sizes[dim];
+    return length;
+  }
+
+  bool varies_along_row(int operand) const {
+    for (int dim = 0; dim < row_rank; ++dim) {
+      if (operands[operand].strides[dim] != 0) return true;
+    }
+    return false;
+  }
+
   // A bit for each dimension.
   uint64_t all_dims() const { return (uint64_t{1} << rank) - 1; }
 
@@ -37,6 +52,9 @@ struct Loop {
   // Drops those, orders the other dimensions by one operand's strides, and joins those that every
   // operand walks as one.
   void simplify(int leader = 0);
+  // Likewise, but a row's dimensions keep their order. There is then at least one of them, and one
+  // other.
+  void simplify_rows();
 };
 
 }  // namespace elemwise

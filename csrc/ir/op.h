@@ -25,6 +25,7 @@ enum class Family : uint8_t {
   Function,  // unary, binary or an activation, but with no quantized form
   Test,      // gives bool, from one operand as it would be compared
   Bits,
+  Reduction,
   Internal,
 };
 enum class Domain : uint8_t { Any, Numeric, Float, Integral, Integer };
@@ -51,6 +52,8 @@ inline constexpr int kOpCount = sizeof(kOps) / sizeof(kOps[0]);
 constexpr const OpInfo& info(Op op) { return kOps[static_cast<int>(op)]; }
 
 constexpr bool has_formula(Op op) { return op < Op::dequantize; }
+
+constexpr bool reduces(Op op) { return info(op).family == Family::Reduction; }
 
 constexpr bool compares(Op op) {
   return info(op).family == Family::Comparison || info(op).family == Family::Test;

@@ -33,6 +33,7 @@ struct Node {
   QuantRange range{};  // of a quantize step
 
   bool is_step() const { return kind == Kind::kStep; }
+  bool is_reduction() const { return is_step() && reduces(op); }
   int arity() const { return is_step() ? info(op).arity : 0; }
   Number number() const { return Number::load(&element, dtype); }
 };
@@ -47,6 +48,10 @@ struct Program {
 
   int step_count() const {
     return std::count_if(nodes.begin(), nodes.end(), [](const Node& x) { return x.is_step(); });
+  }
+
+  bool has_reductions() const {
+    return std::any_of(nodes.begin(), nodes.end(), [](const Node& x) { return x.is_reduction(); });
   }
 
   NodeId input(int operand, DType dtype) { return append(Node::Kind::kInput, dtype, operand); }

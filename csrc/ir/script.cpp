@@ -85,12 +85,14 @@ class Parser {
       if (!tokens_.accept(name)) tokens_.fail_expecting("'" + name + "' or 'return'");
       tokens_.expect("=");
       script_.statements.push_back(read_call());
+      script_.reduction_count += reduces(script_.statements.back().signature->op);
     }
     do {
       check_room(script_.outputs.size(), Script::kMaxOutputs, "outputs");
       script_.outputs.push_back(tokens_.take(as_value(), "an input or an earlier result"));
     } while (tokens_.accept(","));
     if (!tokens_.peek().empty()) tokens_.fail_expecting("the end");
+    if (script_.reduction_count != 0) check_reductions();
     return std::move(script_);
   }
 
@@ -104,6 +106,17 @@ class Parser {
                    ", so a later one may be needed");
     }
     script_.version = static_cast<int>(tokens_.take(version, "a version number"));
+  }
+
+  void check_reductions() const {
+    if (script_.input_count + script_.outputs.size() + script_.reduction_count >
+        Script::kMaxOperands)
+      tokens_.fail("more than " + std::to_string(Script::kMaxOperands) +
+                   " inputs, outputs and reductions");
+    for (const Script::Statement& statement : script_.statements) {
+      if (statement.signature->kind == Signature::Kind::kUpdate)
+        tokens_.fail("a program with a reduction cannot have an update");
+    }
   }
 
   void check_room(size_t count, size_t limit, const char* what) const {

@@ -13,6 +13,8 @@ struct Script {
   // By version. The second leaves room for the several statements that one op of PyTorch's can
   // take.
   static constexpr int kMaxStatements[kLatestVersion] = {512, 16384};
+  // Each reduction takes the room of an input or an output.
+  static constexpr int kMaxOperands = kMaxInputs + kMaxOutputs;
   static constexpr size_t kMaxTextBytes = 1 << 20;
 
   struct Argument {
@@ -31,7 +33,7 @@ struct Script {
   };
 
   int version = 1;
-  int input_count = 0;
+  int input_count = 0, reduction_count = 0;
   std::vector<Statement> statements;
   std::vector<int> outputs;
 };

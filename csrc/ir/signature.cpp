@@ -10,7 +10,7 @@ using Kind = Parameter::Kind;
 const char* family_name(Family family) {
   constexpr const char* kNames[] = {"arithmetic", "comparison", "logic",   "add_activation",
                                     "unary",      "activation", "ternary", "conversion",
-                                    "function",   "test",       "bits"};
+                                    "function",   "test",       "bits",    "reduction"};
   return kNames[int(family)];
 }
 
@@ -64,7 +64,7 @@ void add_quantized_signatures(std::vector<Signature>& all) {
 std::vector<Signature> make_signatures() {
   std::vector<Signature> all;
   for (int i = 0; i < kOpCount; ++i) {
-    if (kOps[i].family == Family::Internal) continue;
+    if (kOps[i].family == Family::Internal || reduces(Op(i))) continue;
     all.push_back({kOps[i].name, family_name(kOps[i].family), Op(i), elementwise_parameters(Op(i)),
                    Signature::Kind::kElementwise,
                    !gives_bool(Op(i)) && accepts(Op(i), DType::kFloat32)});
@@ -91,6 +91,9 @@ const std::vector<Signature>& statement_signatures() {
   const char *ternary = family_name(Family::Ternary), *conversion = family_name(Family::Conversion);
   const char* function = family_name(Family::Function);
   static const std::vector<Signature> all{
+      {"sum", family_name(Family::Reduction), Op::sum, {{"x"}}, Kind::kElementwise},
+      {"amax", family_name(Family::Reduction), Op::amax, {{"x"}}, Kind::kElementwise},
+      {"amin", family_name(Family::Reduction), Op::amin, {{"x"}}, Kind::kElementwise},
       {"copysign", function, Op::copysign, {{"x"}, {"y"}}, Kind::kElementwise},
       {"lgamma", function, Op::lgamma, {{"x"}}, Kind::kElementwise},
       {"digamma", function, Op::digamma, {{"x"}}, Kind::kElementwise},

@@ -117,8 +117,15 @@
   X(isinf,               1, Test,          Any,      Exact,   Cheap)    \
   X(isfinite,            1, Test,          Any,      Exact,   Cheap)    \
   X(bitwise_not,         1, Bits,          Integral, Wraps,   Cheap)
+
+// Statements of program text that give one value for each row; see passes/rounds.h.
+#define ELEMWISE_REDUCTION_OPS(X)                                       \
+  X(sum,                 1, Reduction,     Any,      Refused, Cheap)    \
+  X(amax,                1, Reduction,     Any,      Refused, Cheap)    \
+  X(amin,                1, Reduction,     Any,      Refused, Cheap)
 // clang-format on
 
 #define ELEMWISE_FORMULA_OPS(X) ELEMWISE_PUBLIC_OPS(X) ELEMWISE_INTERNAL_OPS(X)
-#define ELEMWISE_OPS(X) \
-  ELEMWISE_FORMULA_OPS(X) ELEMWISE_QUANTIZATION_OPS(X) ELEMWISE_COMPOSITE_OPS(X)
+#define ELEMWISE_OPS(X)   \
+  ELEMWISE_FORMULA_OPS(X) \
+  ELEMWISE_QUANTIZATION_OPS(X) ELEMWISE_COMPOSITE_OPS(X) ELEMWISE_REDUCTION_OPS(X)

@@ -16,7 +16,8 @@ namespace {
 using Sizes = std::vector<int64_t>;
 using BufferRow = std::tuple<Sizes, Sizes, at::ScalarType, c10::Device>;
 using AccessRow = std::tuple<int, at::ScalarType, int64_t, Sizes, bool>;
-using PassRow = std::tuple<std::string, Sizes, std::vector<AccessRow>, std::vector<AccessRow>>;
+using PassRow =
+    std::tuple<std::string, Sizes, std::vector<AccessRow>, std::vector<AccessRow>, int, bool>;
 
 constexpr const char* kCapsule = "torch_elemwise passes";
 
@@ -67,9 +68,9 @@ py::capsule make_passes(const std::vector<BufferRow>& buffer_rows,
   for (const auto& [shape, strides, dtype, device] : buffer_rows)
     buffers.push_back({shape, strides, call.checked_dtype(dtype, "a result"), device});
   std::vector<Pass> passes;
-  for (const auto& [text, shape, outputs, inputs] : pass_rows)
+  for (const auto& [text, shape, outputs, inputs, row_rank, is_summed] : pass_rows)
     passes.push_back(
-        {text.empty() ? nullptr : parsed(text), shape, accesses(outputs), accesses(inputs)});
+        {parsed(text), shape, accesses(outputs), accesses(inputs), row_rank, is_summed});
   return {new Passes(std::move(buffers), std::move(passes), std::move(written)), kCapsule,
           +[](void* owned) { delete static_cast<Passes*>(owned); }};
 }

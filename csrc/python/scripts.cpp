@@ -85,7 +85,7 @@ py::list steps_of(std::string_view name, at::ScalarType dtype) {
   const Op op = Op(found - kOps);
   const DType type = Call(fused_signature()).checked_dtype(dtype, "dtype");
   py::list entries;
-  if (found == std::end(kOps) || has_kernel(op, type)) return entries;
+  if (found == std::end(kOps) || reduces(op) || has_kernel(op, type)) return entries;
   Program program;
   NodeId args[3] = {};
   for (int i = 0; i < found->arity; ++i) args[i] = program.input(i, type);
@@ -107,6 +107,7 @@ void bind_scripts(py::module_& module) {
   module.def("steps_of", torch::wrap_pybind_function(steps_of));
   module.attr("max_inputs") = Script::kMaxInputs;
   module.attr("max_outputs") = Script::kMaxOutputs;
+  module.attr("max_operands") = Script::kMaxOperands;
   module.attr("max_ops") = Script::kMaxStatements[0];
 }
 

@@ -67,7 +67,10 @@ Composition::Value Composition::apply(const Script::Statement& statement) {
   value.type = step.type;
   if (step.op != Op::cast) step.dtype = compute_type(step.dtype);
 
-  if (std::all_of(call.begin(), call.end(), std::mem_fn(&Operand::is_by_value))) {
+  if (step.is_reduction()) {
+    result.node = id;
+    result.has_dims = true;
+  } else if (std::all_of(call.begin(), call.end(), std::mem_fn(&Operand::is_by_value))) {
     result.value = evaluate(call, id);
   } else if (step.op == Op::cast) {
     // Steps convert what they load, so a copy or the widening of a half needs no step of its own.

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "cpu/program_job.h"
+#include "cpu/row_job.h"
 #include "cpu/triangle_job.h"
 
 #if AT_PARALLEL_OPENMP && !defined(_OPENMP)
@@ -20,21 +21,30 @@ const cpu::KernelSet& cpu_kernels() {
   return kernels;
 }
 
+template <class Work>
+bool run_tasks(int64_t count, int64_t grain, const Work& work) {
+  if (count <= grain) return work(0, count);
+  std::atomic<bool> ok{true};
+  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
+    if (!work(begin, end)) ok.store(false, std::memory_order_relaxed);
+  });
+  return ok.load(std::memory_order_relaxed);
+}
+
 template <class Job>
 bool run_on_pool(const Job& job, std::ostream* plan) {
   if (plan != nullptr) job.print(*plan);
-  if (job.task_count() <= job.grain()) return job.run(0, job.task_count());
-  std::atomic<bool> ok{true};
-  at::parallel_for(0, job.task_count(), job.grain(), [&](int64_t begin, int64_t end) {
-    if (!job.run(begin, end)) ok.store(false, std::memory_order_relaxed);
-  });
-  return ok.load(std::memory_order_relaxed);
+  return run_tasks(job.task_count(), job.grain(),
+                   [&](int64_t begin, int64_t end) { return job.run(begin, end); });
 }
 
 class CpuRunner final : public Runner {
   bool run(const Program& program, const Loop& loop, std::ostream* plan) const override {
     // Asking costs a small call more than it can gain.
     const int threads = loop.element_count() <= cpu::kFewestForAThread ? 1 : at::get_num_threads();
+    if (loop.row_rank != 0)
+      return cpu::run_rows(program, loop, cpu_kernels(), {threads, run_tasks<cpu::Pool::Work>},
+                           plan);
     return run_on_pool(cpu::ProgramJob(program, loop, cpu_kernels(), threads), plan);
   }
 

@@ -67,6 +67,10 @@ void choose_types(const Call& call, Step& step) {
   if (family == Family::Logic) {
     step.dtype = DType::kBool;
     choose_logic_type(step);
+  } else if (family == Family::Reduction) {
+    step.dtype = result_dtype(call, step);
+    step.dtype = is_float(step.dtype) ? step.dtype : DType::kInt64;
+    step.type = compute_type(step.dtype);
   } else if (compares(step.op)) {
     step.type = result_dtype(call, step);
     step.dtype = DType::kBool;
@@ -127,7 +131,7 @@ NodeId build_elementwise(const Call& call, Builder& builder) {
     if (operand.is_by_value() && counts_as_scalar_operand(call, operand))
       builder.rule = StrideRule::kBesideScalar;
   }
-  if (has_kernel(step.op, compute_type(step.type)))
+  if (reduces(step.op) || has_kernel(step.op, compute_type(step.type)))
     return builder.program.step(step.op, step.type, step.dtype, {args[0], args[1], args[2]});
   const NodeId last = expand_composite(builder.program, step.op, step.type, args);
   builder.program.nodes[last].dtype = step.dtype;

@@ -42,10 +42,14 @@ void follow_strides(const Call& call, const Script& script, c10::ArrayRef<Operan
       operands.emplace_back("an operand", values[argument.value]);
       if (kind == Kind::kUpdate) break;
     }
-    const at::DimVector shape = broadcast_shape(call, operands);
-    values.push_back(operands.empty() ? at::TensorBase()
-                                      : allocate(shape, strides_of(kind, shape, operands),
-                                                 DType::kBool, c10::kMeta));
+    at::DimVector shape = broadcast_shape(call, operands);
+    const bool is_reduced = reduces(statement.signature->op) && !shape.empty();
+    if (is_reduced) shape.back() = 1;
+    values.push_back(
+        operands.empty()
+            ? at::TensorBase()
+            : allocate(shape, strides_of(is_reduced ? Kind::kContiguous : kind, shape, operands),
+                       DType::kBool, c10::kMeta));
   }
   for (size_t i = 0; i < script.outputs.size(); ++i) {
     const int output = script.outputs[i];

@@ -6,11 +6,12 @@
 #include "torch/compose.h"
 #include "torch/execute.h"
 #include "torch/follow_strides.h"
+#include "torch/reductions.h"
 
 namespace elemwise {
 namespace {
 
-static_assert(Script::kMaxInputs + Script::kMaxOutputs <= kMaxOperands);
+static_assert(Script::kMaxOperands <= kMaxOperands);
 
 // Each thread has its own, so that there is no lock to wait for or to be held across a fork.
 class ScriptCache {
@@ -108,7 +109,8 @@ void FusedCall::run() {
     check_updates(values.builder.inputs);
     follow_strides(call, script(), inputs, destinations.data());
   }
-  execute(call, values.builder, destinations.data());
+  (script().reduction_count == 0 ? execute : execute_with_reductions)(call, values.builder,
+                                                                      destinations.data());
 }
 
 }  // namespace elemwise

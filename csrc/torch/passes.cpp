@@ -7,6 +7,7 @@
 #include "torch/backend.h"
 #include "torch/compose.h"
 #include "torch/overlap.h"
+#include "torch/summing.h"
 
 namespace elemwise {
 namespace {
@@ -45,6 +46,46 @@ void add_operand(Loop& loop, const Access& access, const at::Tensor& buffer) {
                  [&](int64_t stride) { return stride * size; });
 }
 
+// Where a Summation does not pay, the terms are stored and PyTorch sums them.
+std::vector<at::Tensor> run_summed(const Call& call, c10::Device device, const Pass& pass,
+                                   Program& program, c10::function_ref<void(Loop&)> add_inputs) {
+  const size_t count = pass.outputs.size();
+  const at::DimVector dense = contiguous_strides(pass.shape);
+  std::vector<at::DimVector> wanted(count);
+  std::vector<Destination> destinations(count);
+  Summation summation;
+  Loop loop;
+  start_loop(loop, pass.shape);
+  bool pays = device.is_cpu();
+  for (size_t i = 0; i < count; ++i) {
+    for (size_t dim = 0; dim < pass.shape.size(); ++dim)
+      wanted[i].push_back(pass.outputs[i].strides[dim] == 0 ? 1 : pass.shape[dim]);
+    Destination& next = destinations[i];
+    next.shape = pass.shape;
+    next.strides = dense;
+    next.summed_to = wanted[i];
+    pays &= Summation::pays(next, pass.outputs[i].dtype);
+    summation.add(next, dense, loop);
+  }
+  add_inputs(loop);
+  const auto copy = pays ? std::make_unique<Loop>(loop) : nullptr;
+  if (!pays || !summation.run(call, program, dense, *copy)) {
+    const int operand_count = std::exchange(loop.operand_count, 0);
+    for (size_t i = 0; i < count; ++i) {
+      destinations[i].open(call, pass.outputs[i].dtype, device);
+      add_operand(loop, pass.shape, {"terms", destinations[i].tensor});
+    }
+    loop.operand_count = operand_count;
+    loop.simplify();
+    run_checked(call, device, program, loop);
+  }
+  const at::AutoDispatchBelowADInplaceOrView unrecorded;
+  std::vector<at::Tensor> sums;
+  for (size_t i = 0; i < count; ++i)
+    sums.push_back(at::sum_to(at::Tensor(destinations[i].tensor), wanted[i]));
+  return sums;
+}
+
 }  // namespace
 
 Passes::Passes(std::vector<NewBuffer> buffers, std::vector<Pass> passes, std::vector<int> written)
@@ -52,8 +93,7 @@ Passes::Passes(std::vector<NewBuffer> buffers, std::vector<Pass> passes, std::ve
   for (const Pass& pass : passes_) {
     const bool varies =
         std::any_of(pass.inputs.begin(), pass.inputs.end(), std::mem_fn(&Access::is_by_value));
-    fixed_.push_back(varies ? std::nullopt
-                            : std::optional(pass.program ? compose(pass, {}) : Program()));
+    fixed_.push_back(varies ? std::nullopt : std::optional(compose(pass, {})));
     element_count_ += c10::multiply_integers(pass.shape);
   }
 }
@@ -99,23 +139,34 @@ c10::SmallVector<at::Tensor, 4> Passes::run(c10::ArrayRef<Given> inputs) const {
   };
   for (size_t i = 0; i < passes_.size(); ++i) {
     const Pass& pass = passes_[i];
-    const at::Tensor& first = buffer_of(pass.outputs[0]);
-    if (pass.program == nullptr) {
+    // A sum may be the gradient of a 0-dim CPU tensor beside CUDA ones.
+    c10::Device device = buffer_of(pass.outputs[0]).device();
+    for (const Access& input : pass.inputs)
+      device = input.is_by_value ? device : buffer_of(input).device();
+    const auto add_inputs = [&](Loop& loop) {
+      for (Node& node : programs[i].nodes) {
+        if (node.kind != Node::Kind::kInput) continue;
+        const Access& input = pass.inputs[node.operand];
+        node.operand = loop.operand_count;
+        add_operand(loop, input, buffer_of(input));
+      }
+    };
+    if (pass.is_summed) {
+      const std::vector<at::Tensor> sums = run_summed(call, device, pass, programs[i], add_inputs);
       const at::AutoDispatchBelowADInplaceOrView unrecorded;
-      first.copy_(at::sum_to(buffer_of(pass.inputs[0]), first.sizes()));
+      for (size_t j = 0; j < sums.size(); ++j) {
+        const at::Tensor& target = buffer_of(pass.outputs[j]);
+        target.copy_(sums[j].reshape(target.sizes()));
+      }
       continue;
     }
     Loop loop;
     start_loop(loop, pass.shape);
     for (const Access& output : pass.outputs) add_operand(loop, output, buffer_of(output));
-    for (Node& node : programs[i].nodes) {
-      if (node.kind != Node::Kind::kInput) continue;
-      const Access& input = pass.inputs[node.operand];
-      node.operand = loop.operand_count;
-      add_operand(loop, input, buffer_of(input));
-    }
-    loop.simplify();
-    run_checked(call, first.device(), programs[i], loop);
+    add_inputs(loop);
+    loop.row_rank = pass.row_rank;
+    pass.row_rank == 0 ? loop.simplify() : loop.simplify_rows();
+    run_checked(call, device, programs[i], loop);
   }
   return made;
 }

@@ -1,4 +1,4 @@
-// Runs what torch_elemwise/_flow has planned for a function with views, cat or writes: programs
+// Runs what torch_elemwise/_flow has planned for a function that needs its shapes: programs
 // whose operands are strided parts of the call's tensors. No tensor is made for a view.
 #pragma once
 
@@ -22,11 +22,14 @@ struct Access {
   bool is_by_value;  // a number, or a 0-dim CPU tensor among the inputs
 };
 
-// With no program, a pass sums all of its one input to the shape of its one output.
+// A pass with reductions runs them over the last `row_rank` dimensions of its shape. One that is
+// summed adds up each output, a whole buffer, along the dimensions where it has a stride of 0.
 struct Pass {
   std::shared_ptr<const ParsedText> program;
   std::vector<int64_t> shape;
   std::vector<Access> outputs, inputs;
+  int row_rank;
+  bool is_summed;
 };
 
 inline constexpr const char* kSharesMemory =

@@ -69,7 +69,7 @@ struct Buffer {
   }
 };
 
-inline void make_loop(Loop& loop, Buffer& out, std::vector<Buffer>& inputs) {
+inline void fill_loop(Loop& loop, Buffer& out, std::vector<Buffer>& inputs) {
   loop.rank = 2;
   loop.sizes[0] = out.cols;
   loop.sizes[1] = out.rows;
@@ -79,6 +79,10 @@ inline void make_loop(Loop& loop, Buffer& out, std::vector<Buffer>& inputs) {
   };
   add(out);
   for (Buffer& input : inputs) add(input);
+}
+
+inline void make_loop(Loop& loop, Buffer& out, std::vector<Buffer>& inputs) {
+  fill_loop(loop, out, inputs);
   loop.simplify();
 }
 

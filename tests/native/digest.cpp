@@ -8,6 +8,7 @@
 
 #include "buffer.h"
 #include "cpu/program_job.h"
+#include "cpu/row_job.h"
 #include "cpu/triangle_job.h"
 #include "several_outputs.h"
 
@@ -56,7 +57,7 @@ void digest_ops(DType dtype) {
     const Op op = Op(i);
     if (!has_kernel(op, dtype) || op >= Op::square) continue;
     // Large angles go to the C library, which differs between machines.
-    const bool bounded = op == Op::sin || op == Op::cos;
+    const bool bounded = op == Op::sin || op == Op::cos || op == Op::tan;
     const Program program = one_step(op, dtype, dtype);
     report(info(op).name, {int(dtype)}, run(program, Layout::kDense, 23, 131, bounded));
     report(info(op).name, {int(dtype), 1}, run(program, Layout::kColumn, 3, 131, bounded));
@@ -111,6 +112,32 @@ void digest_quantized(DType stored) {
   }
 }
 
+// Each element less its row's total, of the values themselves and of their squares.
+void digest_reductions(DType dtype) {
+  const DType type = is_float(dtype) ? compute_type(dtype) : DType::kInt64;
+  const cpu::Pool pool{
+      1, [](int64_t count, int64_t, const cpu::Pool::Work& work) { return work(0, count); }};
+  for (Op op : {Op::sum, Op::amax, Op::amin}) {
+    for (int cols : {5, 32, 131, 2500}) {
+      for (int variant = 0; variant < 4; ++variant) {
+        Program program;
+        const NodeId x = program.input(1, dtype);
+        const NodeId terms = variant & 1 ? program.step(Op::mul, type, type, {x, x}) : x;
+        program.outputs = {
+            program.step(Op::sub, type, type, {x, program.step(op, type, type, {terms})})};
+        Buffer out(type, Layout::kDense, 7, cols);
+        std::vector<Buffer> inputs{{dtype, Layout::kDense, 7, cols}};
+        inputs[0].randomize(1, variant & 2);
+        Loop loop;
+        testing::fill_loop(loop, out, inputs);
+        loop.row_rank = 1;
+        cpu::run_rows(program, loop, *kernels, pool, nullptr);
+        report(info(op).name, {int(dtype), cols, variant}, out);
+      }
+    }
+  }
+}
+
 void digest_triangles(DType dtype) {
   for (Layout layout : {Layout::kDense, Layout::kTransposed}) {
     for (int cols : {3, 20, 131}) {
@@ -137,6 +164,7 @@ int main(int count, char** arguments) {
     digest_layouts(DType(dtype));
     digest_quantized(DType(dtype));
     digest_triangles(DType(dtype));
+    digest_reductions(DType(dtype));
   }
   for (int seed = 0; seed < 1500; ++seed) {
     testing::SeveralOutputs trial(seed, *kernels);

@@ -34,6 +34,10 @@ void mutate(std::string& text, const std::vector<std::string>& corpus) {
                                        "18446744073709551616",
                                        "-9223372036854775808",
                                        "triu",
+                                       "sum",
+                                       "amax(x0)",
+                                       "update",
+                                       "with_slopes",
                                        ",",
                                        "(",
                                        ")",
@@ -63,7 +67,7 @@ void mutate(std::string& text, const std::vector<std::string>& corpus) {
 
 // All that the code past the parser takes for granted.
 bool is_sound(const Script& script) {
-  int defined = script.input_count;
+  int defined = script.input_count, reductions = 0, updates = 0;
   bool sound = defined <= Script::kMaxInputs && !script.outputs.empty() &&
                script.outputs.size() <= Script::kMaxOutputs &&
                int(script.statements.size()) <= Script::kMaxStatements[script.version - 1];
@@ -81,7 +85,12 @@ bool is_sound(const Script& script) {
     }
     sound &= position == statement.operands.size();
     ++defined;
+    reductions += reduces(statement.signature->op);
+    updates += statement.signature->kind == Signature::Kind::kUpdate;
   }
+  const int operands = script.input_count + script.outputs.size() + reductions;
+  sound &= reductions == script.reduction_count && operands <= Script::kMaxOperands;
+  sound &= reductions == 0 || (updates == 0 && script.version >= 2);
   for (int output : script.outputs) sound &= output >= 0 && output < defined;
   return sound;
 }

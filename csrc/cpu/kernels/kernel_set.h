@@ -6,6 +6,7 @@
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/quantized.h"
+#include "cpu/kernels/reduce.h"
 #include "cpu/kernels/stages.h"
 #include "cpu/kernels/sum.h"
 #include "cpu/kernels/triangle.h"
@@ -73,6 +74,11 @@ constexpr cpu::KernelSet make_kernel_set(const char* name,
   set.zip[2] = zip_kernel<uint32_t>;
   set.zip[3] = zip_kernel<uint64_t>;
   set.sum = sum_kernel;
+  add_reduce_kernels<cpu::kSum>(set);
+  add_reduce_kernels<cpu::kSumOfSquares>(set);
+  add_reduce_kernels<cpu::kLargest>(set);
+  add_reduce_kernels<cpu::kLargestMagnitude>(set);
+  add_reduce_kernels<cpu::kLeast>(set);
   set.triangle = triangle_kernel;
   set.stages = stage_set;
   return set;

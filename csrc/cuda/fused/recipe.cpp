@@ -124,6 +124,7 @@ std::string Recipe::key(bool wide) const {
   std::string bytes(1, wide);
   bytes.reserve(32 + (outputs.size() + inputs.size()) * sizeof(Value) +
                 steps.size() * sizeof(Step));
+  bytes.append(reinterpret_cast<const char*>(&rows), sizeof rows);
   append_bytes(bytes, outputs);
   append_bytes(bytes, inputs);
   append_bytes(bytes, steps);

@@ -25,6 +25,13 @@ struct Recipe {
     Value result;
   };
 
+  // For a program with reductions; see kernels/rows.h. Otherwise all are 0.
+  struct Rows {
+    uint32_t rank, row_rank, group;
+    uint32_t varying;  // a bit for each operand that varies along a row
+  };
+
+  Rows rows{};
   SmallVector<Value> outputs, inputs;
   SmallVector<Step> steps;
   SmallVector<uint32_t> constants;  // an even number of words, and at least two

@@ -1,7 +1,9 @@
 // Plans and launches a fused program.
 #include <stdexcept>
+#include <vector>
 
 #include "cuda/fused/loader.h"
+#include "ir/ceil_div.h"
 
 namespace elemwise::cuda {
 namespace {
@@ -9,16 +11,22 @@ namespace {
 // The limit since CUDA 12.1.
 constexpr size_t kMaxParameterBytes = 32764;
 
+void check_room(size_t bytes) {
+  if (bytes <= kMaxParameterBytes) return;
+  throw std::length_error("elemwise.fused: the program's constants and operands take " +
+                          std::to_string(bytes) + " bytes, but a CUDA kernel has room for " +
+                          std::to_string(kMaxParameterBytes) + "; split it in two");
+}
+
+// The threads that share a row. It depends on the length alone, since it sets the order of a sum.
+uint32_t group_for(int64_t length) { return length <= 64 ? 8 : length <= 1024 ? 32 : kThreads; }
+
 template <class Index>
 void submit_with(const Recipe& recipe, const Request& request) {
   constexpr bool kWide = sizeof(Index) == 8;
   const size_t bytes = recipe.parameter_bytes(kWide),
                grid_bytes = bytes - recipe.constants.size() * sizeof(uint32_t);
-  if (bytes > kMaxParameterBytes) {
-    throw std::length_error("elemwise.fused: the program's constants and operands take " +
-                            std::to_string(bytes) + " bytes, but a CUDA kernel has room for " +
-                            std::to_string(kMaxParameterBytes) + "; split it in two");
-  }
+  check_room(bytes);
   SmallVector<uint64_t, 256> parameters(bytes / sizeof(uint64_t));
   std::memcpy(&parameters[grid_bytes / sizeof(uint64_t)], recipe.constants.begin(),
               bytes - grid_bytes);
@@ -33,6 +41,30 @@ void submit_with(const Recipe& recipe, const Request& request) {
 }
 
 }  // namespace
+
+void run_rows(const Program& program, const Loop& loop, const Context& context) {
+  Recipe recipe(program, loop.operand_count);
+  const int64_t length = loop.row_length(), count = loop.element_count() / length;
+  recipe.rows = {uint32_t(loop.rank), uint32_t(loop.row_rank), group_for(length), 0};
+  // The fields of a RowKernel.
+  std::vector<int64_t> parameters{count, length};
+  parameters.insert(parameters.end(), loop.sizes, loop.sizes + loop.rank);
+  for (int i = 0; i < loop.operand_count; ++i) {
+    const Strided& operand = loop.operands[i];
+    recipe.rows.varying |= uint32_t{loop.varies_along_row(i)} << i;
+    parameters.push_back(reinterpret_cast<intptr_t>(operand.data));
+    parameters.insert(parameters.end(), operand.strides, operand.strides + loop.rank);
+  }
+  for (size_t i = 0; i < recipe.constants.size(); i += 2)
+    parameters.push_back(recipe.constants[i] | uint64_t{recipe.constants[i + 1]} << 32);
+  check_room(parameters.size() * sizeof(int64_t));
+  const int64_t blocks = ceil_div(count, kThreads / recipe.rows.group);
+  if (blocks > INT32_MAX)
+    throw std::length_error("elemwise.fused: there are too many rows for CUDA");
+  if (context.plan) *context.plan << "kernel from NVRTC\n" << generate_source(recipe, true);
+  launch_fused(recipe, true, parameters.data(), blocks, kThreads / 32 * sizeof(double),
+               context.stream);
+}
 
 void run_fused(const Program& program, const Loop& loop, const Context& context) {
   const Recipe recipe(program, loop.operand_count);

@@ -1,5 +1,6 @@
-// Writes a recipe out as the `Steps` of cuda/kernels/fused.h.
+// Writes a recipe out as the `Steps` of cuda/kernels/fused.h, or of rows.h.
 #include <sstream>
+#include <vector>
 
 #include "cuda/fused/recipe.h"
 
@@ -65,11 +66,153 @@ void write_steps(std::ostream& out, const Recipe& recipe) {
   out << "  }\n};\n";
 }
 
+// Each round of reductions is a loop over the row, and the outputs are one more. What is the same
+// along a row stands between the loops. The rest is computed again in each loop that needs it.
+class RowWriter {
+ public:
+  RowWriter(std::ostream& out, const Recipe& recipe) : out_(out), recipe_(recipe) {
+    for (const Recipe::Step& step : recipe.steps) {
+      Facts facts{0, false};
+      for (int i = 0; i < info(step.op).arity; ++i) {
+        facts.round = std::max(facts.round, of(step.args[i]).round);
+        facts.varies |= of(step.args[i]).varies;
+      }
+      steps_.push_back(reduces(step.op) ? Facts{facts.round + 1, false} : facts);
+      rounds_ = std::max(rounds_, steps_.back().round);
+    }
+  }
+
+  void write() {
+    const Recipe::Rows& rows = recipe_.rows;
+    out_ << "struct Steps {\n  static constexpr int kOperands = "
+         << recipe_.outputs.size() + recipe_.inputs.size()
+         << ", kConstantWords = " << recipe_.constants.size() << ", kRank = " << rows.rank
+         << ", kRowRank = " << rows.row_rank << ", kGroup = " << rows.group << ";\n"
+         << "  template <class Row>\n  static __device__ __forceinline__ void run(const Row& row, "
+            "const uint32_t* constants) {\n";
+    for (const Value& input : recipe_.inputs) {
+      if (!of(input).varies)
+        out_ << "const auto " << input << " = row.template read_once<" << type_name(input.dtype)
+             << ">(" << operand_of(input) << ");\n";
+    }
+    for (int round = 0;; ++round) {
+      for (const Recipe::Step& step : recipe_.steps) {
+        const Facts facts = of(step.result);
+        if (facts.round == round && !facts.varies && !reduces(step.op)) write_step(step);
+      }
+      if (round == rounds_) break;
+      write_round(round + 1);
+    }
+    write_outputs();
+    out_ << "}\n};\n";
+  }
+
+ private:
+  using Value = Recipe::Value;
+
+  struct Facts {
+    int round;  // see passes/rounds.h
+    bool varies;
+  };
+
+  size_t operand_of(const Value& input) const { return recipe_.outputs.size() + input.position; }
+
+  Facts of(const Value& value) const {
+    if (value.kind == Node::Kind::kStep) return steps_[value.position];
+    return {0, value.kind == Node::Kind::kInput && (recipe_.rows.varying >> operand_of(value) & 1)};
+  }
+
+  void write_step(const Recipe::Step& step) {
+    out_ << "const auto " << step.result << " = " << step << ";\n";
+  }
+
+  // Opens the loop over runs and the one over a run's elements, and computes `wanted` in them.
+  void open_loops(const std::vector<Value>& wanted, const std::string& declarations) {
+    std::vector<bool> inputs(recipe_.inputs.size()), steps(recipe_.steps.size());
+    const auto need = [&](const Value& value) {
+      if (of(value).varies)
+        (value.kind == Node::Kind::kInput ? inputs : steps)[value.position] = true;
+    };
+    std::for_each(wanted.begin(), wanted.end(), need);
+    for (size_t i = steps.size(); i-- != 0;) {
+      const Recipe::Step& step = recipe_.steps[i];
+      if (steps[i]) std::for_each(step.args, step.args + info(step.op).arity, need);
+    }
+    out_ << "for (auto at = row.first(); at.count > 0; at = row.after(at)) {\n" << declarations;
+    for (const Value& input : recipe_.inputs) {
+      if (inputs[input.position])
+        out_ << "const auto run_of_" << input << " = row.template read<" << type_name(input.dtype)
+             << ">(" << operand_of(input) << ", at);\n";
+    }
+    out_ << (recipe_.is_long() ? "ELEMWISE_ROLLED" : "ELEMWISE_UNROLLED")
+         << "\nfor (int i = 0; i < kRun; ++i) {\n";
+    for (const Value& input : recipe_.inputs) {
+      if (inputs[input.position])
+        out_ << "const auto " << input << " = run_of_" << input << ".get(i);\n";
+    }
+    for (const Recipe::Step& step : recipe_.steps) {
+      if (steps[step.result.position]) write_step(step);
+    }
+  }
+
+  void write_round(int round) {
+    std::vector<Recipe::Step> reductions;
+    std::vector<Value> terms;
+    for (const Recipe::Step& step : recipe_.steps) {
+      if (!reduces(step.op) || of(step.result).round != round) continue;
+      reductions.push_back(step);
+      terms.push_back(step.args[0]);
+      out_ << "Total<reducer::" << info(step.op).name << "_op, " << type_name(step.type)
+           << "> total_of_" << step.result << ";\n";
+    }
+    open_loops(terms, "");
+    for (const Recipe::Step& step : reductions)
+      out_ << "if (i < at.count) total_of_" << step.result << ".take(" << step.args[0] << ");\n";
+    out_ << "}\n";
+    for (const Recipe::Step& step : reductions)
+      out_ << "total_of_" << step.result << ".end_run();\n";
+    out_ << "}\n";
+    for (const Recipe::Step& step : reductions)
+      out_ << "const auto " << step.result << " = row.shared(total_of_" << step.result << ");\n";
+  }
+
+  void write_outputs() {
+    std::vector<Value> wanted;
+    std::string declarations, sets, writes;
+    for (size_t i = 0; i < recipe_.outputs.size(); ++i) {
+      const Value& output = recipe_.outputs[i];
+      const std::string index = std::to_string(i), name = "v" + std::to_string(output.position);
+      if (!(recipe_.rows.varying >> i & 1)) {
+        out_ << "row.write_once(" << index << ", " << name << ");\n";
+        continue;
+      }
+      wanted.push_back(output);
+      declarations += std::string("Run<") + type_name(output.dtype) + "> out" + index + ";\n";
+      sets += "out" + index + ".set(i, " + name + ");\n";
+      writes += "row.write(" + index + ", at, out" + index + ");\n";
+    }
+    if (wanted.empty()) return;
+    open_loops(wanted, declarations);
+    out_ << sets << "}\n" << writes << "}\n";
+  }
+
+  std::ostream& out_;
+  const Recipe& recipe_;
+  std::vector<Facts> steps_;
+  int rounds_ = 0;
+};
+
 }  // namespace
 
 std::string generate_source(const Recipe& recipe, bool wide) {
   std::ostringstream out;
   out.imbue(std::locale::classic());  // another might group digits
+  if (recipe.rows.rank != 0) {
+    RowWriter(out << "#include \"cuda/kernels/rows.h\"\nusing namespace elemwise::cuda;\n", recipe)
+        .write();
+    out << "extern \"C\" ELEMWISE_ENTRY(elemwise_fused, RowKernel<Steps>)\n";
+    return out.str();
+  }
   out << "#include \"cuda/kernels/fused.h\"\n"
          "using namespace elemwise::cuda;\n";
   write_steps(out, recipe);

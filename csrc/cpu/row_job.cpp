@@ -1,0 +1,343 @@
+// Threads take *batches* of whole rows, which stay in the cache from the first round to the
+// outputs. A row too long for that, or one of too few to share out, is cut into pieces instead.
+// Either way a row is reduced in spans of kReducedSpan, whose results are added up pairwise in
+// float64. So the order depends on positions in the row alone.
+#include "cpu/row_job.h"
+
+#include <deque>
+#include <forward_list>
+#include <string>
+
+#include "cpu/phase_job.h"
+
+namespace elemwise::cpu {
+namespace {
+
+using Kind = Holder::Kind;
+
+constexpr int64_t kFewestToShare = 1 << 14;
+constexpr int64_t kBatch = 1 << 15, kLongestWholeRow = 1 << 17, kPiece = 1 << 15;
+// Rows that lie side by side in memory are gathered this many at a time, for whole cache lines.
+constexpr int64_t kTransposedRows = 16;
+constexpr int64_t kWidest = sizeof(double);
+
+// It stays with the thread, since fresh memory would be slow to map at each call.
+char* working_memory(int64_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  static thread_local std::vector<Line> lines;
+  lines.resize(std::max<size_t>(lines.size(), ceil_div(bytes, sizeof(Line))));
+  return reinterpret_cast<char*>(lines.data());
+}
+
+template <class T, class Wide>
+Wide combined(Reducer reducer, const T* parts, int64_t count) {
+  if (count == 1) return *parts;
+  const Wide a = combined<T, Wide>(reducer, parts, count / 2),
+             b = combined<T, Wide>(reducer, parts + count / 2, count - count / 2);
+  if (reducer <= kSumOfSquares) {
+    if constexpr (std::is_integral_v<T>) return Wide(uint64_t(a) + uint64_t(b));
+    return a + b;
+  }
+  return a != a || (reducer == kLeast ? a < b : a > b) ? a : b;
+}
+
+// From the results of a row's spans to its total.
+void combine(const Reduction& reduction, const char* parts, int64_t count, char* total) {
+  const auto in = [&](auto zero, auto wide) {
+    using T = decltype(zero);
+    *reinterpret_cast<T*>(total) =
+        T(combined<T, decltype(wide)>(reduction.reducer, reinterpret_cast<const T*>(parts), count));
+  };
+  const DType type = reduction.totals.dtype;
+  type == DType::kFloat32   ? in(0.0f, 0.0)
+  : type == DType::kFloat64 ? in(0.0, 0.0)
+                            : in(int64_t{}, int64_t{});
+}
+
+// All that follows from a program and a loop's geometry. One thread uses it, for call after call.
+class Rows {
+ public:
+  Rows(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool)
+      : loop_(loop),
+        kernels_(kernels),
+        pool_(pool),
+        length_(loop.row_length()),
+        count_(loop.element_count() / length_),
+        is_cut_(length_ > kLongestWholeRow || (count_ < pool.threads && length_ >= 2 * kPiece)),
+        plan_(program, loop, !is_cut_) {
+    if (!is_cut_) choose_batches();
+  }
+
+  void print(std::ostream& out) const {
+    out << plan_;
+    is_cut_ ? out << "rows in pieces of " << kPiece << "\n"
+            : out << "batches of " << batch_rows_ << " rows\n";
+  }
+
+  // Takes the addresses of a loop with the same geometry.
+  void move_to(const Loop& loop) {
+    for (int i = 0; i < loop.operand_count; ++i) loop_.operands[i].data = loop.operands[i].data;
+  }
+
+  bool is_cut() const { return is_cut_; }
+  int64_t batch_count() const { return batch_count_; }
+  int64_t grain() const { return std::max<int64_t>(kFewestToShare / (batch_rows_ * length_), 1); }
+
+  bool run_in_pieces() const {
+    bool ok = true;
+    for (int64_t row = 0; row < count_; ++row) ok &= run_in_pieces(row);
+    return ok;
+  }
+
+  bool run_batches(int64_t begin, int64_t end) {
+    // An odd number of lines, so that the buffers do not share cache sets.
+    const int64_t buffer_bytes = round_up(batch_rows_ * length_ * kWidest, 64) | 64,
+                  totals_bytes = round_up(batch_rows_ * kWidest, 64),
+                  all_buffers = plan_.buffer_count * buffer_bytes;
+    char* const start = working_memory(all_buffers + plan_.total_count * totals_bytes);
+    const Memory memory{start, start + all_buffers, buffer_bytes, totals_bytes};
+    const int64_t size = loop_.sizes[cut_dim_], along = ceil_div(size, extent_);
+    Box box(loop_);
+    bool ok = true;
+    for (int64_t batch = begin; batch < end; ++batch) {
+      box.move_to(loop_, cut_dim_ + 1, batch / along);
+      box.origin[cut_dim_] = batch % along * extent_;
+      box.sizes[cut_dim_] = std::min(extent_, size - box.origin[cut_dim_]);
+      std::forward_list<PhaseJob>& known = jobs_[box.sizes[cut_dim_] != extent_];
+      auto last = known.before_begin();
+      const auto run_phase = [&](const Phase& phase, int first_dim) {
+        if (phase.operands.size() == 0) return;
+        if (std::next(last) == known.end()) known.emplace_after(last, phase, loop_, box, first_dim);
+        ok &= (++last)->run(box, memory, kernels_);
+      };
+      for (const Round& round : plan_.rounds) {
+        run_phase(round.terms, 0);
+        run_phase(round.offsets, loop_.row_rank);
+        for (const Reduction& reduction : round.reductions) {
+          int64_t row = 0;
+          reduce_rows(reduction, box, cut_dim_, memory.locate(reduction.terms, loop_, box), memory,
+                      row);
+        }
+      }
+      run_phase(plan_.elements, 0);
+      run_phase(plan_.summaries, loop_.row_rank);
+      run_phase(plan_.totals, loop_.row_rank);
+    }
+    return ok;
+  }
+
+ private:
+  // A batch has the whole of the dimensions before `cut_dim_`, and `extent_` of that one.
+  void choose_batches() {
+    int64_t wanted = std::max<int64_t>(kBatch / length_, 1);
+    for (int i = 0; i < loop_.operand_count; ++i) {
+      const int64_t *const strides = loop_.operands[i].strides, across = strides[loop_.row_rank];
+      if (across != 0 && across < strides[0])
+        wanted = std::max(wanted, std::min(kTransposedRows, kLongestWholeRow / length_));
+    }
+    for (cut_dim_ = loop_.row_rank;
+         cut_dim_ + 1 < loop_.rank && loop_.sizes[cut_dim_] <= wanted / batch_rows_; ++cut_dim_)
+      batch_rows_ *= loop_.sizes[cut_dim_];
+    const int64_t size = loop_.sizes[cut_dim_];
+    extent_ = ceil_div(size, ceil_div(size, wanted / batch_rows_));
+    batch_count_ = count_ / (batch_rows_ * size) * ceil_div(size, extent_);
+    batch_rows_ *= extent_;
+  }
+
+  // Gives a result for each span of `count` elements that follow each other.
+  void reduce_spans(const Reduction& reduction, char* terms, char* offset, int64_t count,
+                    char* parts) const {
+    const DType dtype = reduction.terms.dtype;
+    const ReduceKernel kernel = kernels_.reduce[reduction.reducer][int(dtype)];
+    const int64_t whole = count / kReducedSpan, span_bytes = kReducedSpan * size_of(dtype);
+    const View offsets{offset, 0, reduction.totals.dtype, true};
+    kernel(parts, {terms, span_bytes, dtype, false}, offsets, whole, kReducedSpan);
+    if (count % kReducedSpan == 0) return;
+    kernel(parts + whole * size_of(reduction.totals.dtype),
+           {terms + whole * span_bytes, 0, dtype, false}, offsets, 1, count % kReducedSpan);
+  }
+
+  // Gives a total for each row of a box, up to its dimension `dim`, from the `row`-th on.
+  void reduce_rows(const Reduction& reduction, const Box& box, int dim, char* terms,
+                   const Memory& memory, int64_t& row) const {
+    const DType dtype = reduction.terms.dtype;
+    int64_t rows = box.sizes[dim], stride = length_ * size_of(dtype);
+    if (reduction.terms.kind == Kind::kBuffer) {
+      while (dim > loop_.row_rank) rows *= box.sizes[--dim];
+    } else {
+      stride = loop_.operands[reduction.terms.index].strides[dim];
+    }
+    const int64_t size = size_of(reduction.totals.dtype);
+    const auto of_row = [&](const Holder& holder) {
+      return holder.kind == Kind::kNone ? nullptr : memory.locate(holder, loop_, box) + row * size;
+    };
+    if (dim == loop_.row_rank && length_ <= kReducedSpan) {
+      kernels_.reduce[reduction.reducer][int(dtype)](
+          of_row(reduction.totals), {terms, stride, dtype, false},
+          {of_row(reduction.offsets), size, reduction.totals.dtype, true}, rows, length_);
+      row += rows;
+      return;
+    }
+    for (; rows != 0; --rows, terms += stride) {
+      if (dim != loop_.row_rank) {
+        reduce_rows(reduction, box, dim - 1, terms, memory, row);
+        continue;
+      }
+      alignas(kWidest) char parts[kLongestWholeRow / kReducedSpan * kWidest];
+      reduce_spans(reduction, terms, of_row(reduction.offsets), length_, parts);
+      combine(reduction, parts, ceil_div(length_, kReducedSpan), of_row(reduction.totals));
+      ++row;
+    }
+  }
+
+  // Fills the buffers for the positions of a row from `begin` to `end`, by the largest boxes.
+  bool fill_buffers(const Phase& phase, Box box, int64_t begin, int64_t end,
+                    const Memory& memory) const {
+    bool ok = true;
+    for (int64_t position = begin; position < end;) {
+      int64_t unit = 1, count = 1;
+      for (int dim = 0; dim < loop_.row_rank; unit *= loop_.sizes[dim++]) {
+        box.origin[dim] = position / unit % loop_.sizes[dim];
+        const int64_t fitting =
+            std::min(loop_.sizes[dim] - box.origin[dim], (end - position) / unit);
+        box.sizes[dim] = count == unit ? std::max<int64_t>(fitting, 1) : 1;
+        count *= box.sizes[dim];
+      }
+      const auto job = std::make_unique<PhaseJob>(phase, loop_, box, 0);
+      ok &= job->run(box, memory, kernels_, position - begin);
+      position += count;
+    }
+    return ok;
+  }
+
+  bool run_in_pieces(int64_t row) const {
+    Box box(loop_);
+    box.move_to(loop_, loop_.row_rank, row);
+    const int64_t spans = ceil_div(length_, kReducedSpan);
+    std::vector<double> totals(plan_.total_count), parts;
+    const Memory shared{nullptr, reinterpret_cast<char*>(totals.data()), 0, kWidest};
+    bool ok = true;
+    for (const Round& round : plan_.rounds) {
+      if (round.offsets.operands.size() != 0)
+        ok &= std::make_unique<PhaseJob>(round.offsets, loop_, box, loop_.row_rank)
+                  ->run(box, shared, kernels_);
+      parts.resize(round.reductions.size() * spans);
+      const auto parts_of = [&](size_t i) { return reinterpret_cast<char*>(&parts[i * spans]); };
+      ok &= pool_.run(ceil_div(length_, kPiece), 1, [&](int64_t first, int64_t last) {
+        Memory memory = shared;
+        memory.buffer_bytes = kPiece * kWidest + 64;
+        memory.buffers = working_memory(plan_.buffer_count * memory.buffer_bytes);
+        bool is_ok = true;
+        for (int64_t begin = first * kPiece; begin < last * kPiece; begin += kPiece) {
+          const int64_t end = std::min(begin + kPiece, length_);
+          if (round.terms.operands.size() != 0)
+            is_ok &= fill_buffers(round.terms, box, begin, end, memory);
+          for (size_t i = 0; i < round.reductions.size(); ++i) {
+            const Reduction& reduction = round.reductions[i];
+            const int64_t skipped = reduction.terms.kind == Kind::kOperand ? begin : 0;
+            reduce_spans(reduction,
+                         memory.locate(reduction.terms, loop_, box) +
+                             skipped * size_of(reduction.terms.dtype),
+                         reduction.offsets.kind == Kind::kNone
+                             ? nullptr
+                             : shared.locate(reduction.offsets, loop_, box),
+                         end - begin,
+                         parts_of(i) + begin / kReducedSpan * size_of(reduction.totals.dtype));
+          }
+        }
+        return is_ok;
+      });
+      for (size_t i = 0; i < round.reductions.size(); ++i)
+        combine(round.reductions[i], parts_of(i), spans,
+                shared.locate(round.reductions[i].totals, loop_, box));
+    }
+    for (const Phase* phase : {&plan_.elements, &plan_.summaries, &plan_.totals}) {
+      if (phase->operands.size() == 0) continue;
+      const auto made = std::make_unique<PhaseJob>(*phase, loop_, box,
+                                                   phase == &plan_.elements ? 0 : loop_.row_rank);
+      const ProgramJob& job = made->at(box, shared, kernels_, 0, pool_.threads);
+      ok &= pool_.run(job.task_count(), job.grain(),
+                      [&](int64_t begin, int64_t end) { return job.run(begin, end); });
+    }
+    return ok;
+  }
+
+  Loop loop_;
+  const KernelSet& kernels_;
+  const Pool pool_;
+  const int64_t length_, count_;
+  const bool is_cut_;
+  const RowPlan plan_;
+  int cut_dim_ = 0;
+  int64_t extent_ = 1, batch_rows_ = 1, batch_count_ = 0;
+  // For batches of the full extent, and for the last along the cut dimension.
+  std::forward_list<PhaseJob> jobs_[2];
+};
+
+// Equal for calls that one Rows can serve. Of the addresses, a job depends only on which outputs
+// start at another operand or next to one.
+SmallVector<int64_t, 256> key_of(const Program& program, const Loop& loop, int threads) {
+  SmallVector<int64_t, 256> key;
+  const auto add = [&](auto... words) { (key.push_back(int64_t(words)), ...); };
+  add(threads, loop.rank, loop.row_rank, loop.operand_count, program.outputs.size());
+  for (int dim = 0; dim < loop.rank; ++dim) {
+    add(loop.sizes[dim]);
+    for (int i = 0; i < loop.operand_count; ++i) add(loop.operands[i].strides[dim]);
+  }
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    add(program.outputs[i]);
+    for (int other = 0; other < loop.operand_count; ++other) {
+      const auto gap = intptr_t(loop.operands[other].data) - intptr_t(loop.operands[i].data);
+      add(std::abs(gap) <= kWidest ? gap : -1 - kWidest);
+    }
+  }
+  for (const Node& node : program.nodes) {
+    add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24);
+    if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
+    for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
+    if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
+  }
+  return key;
+}
+
+// Planning takes as long as the work on some 10,000 elements, so each thread keeps its last plans.
+template <class Key>
+Rows& rows_for(const Key& key, const Program& program, const Loop& loop, const KernelSet& kernels,
+               const Pool& pool) {
+  constexpr size_t kMostKept = 16;
+  struct Kept {
+    Key key;
+    const KernelSet* kernels;
+    std::unique_ptr<Rows> rows;
+  };
+  static thread_local std::deque<Kept> kept;
+  for (const Kept& next : kept) {
+    if (next.kernels != &kernels ||
+        !std::equal(key.begin(), key.end(), next.key.begin(), next.key.end()))
+      continue;
+    next.rows->move_to(loop);
+    return *next.rows;
+  }
+  if (kept.size() == kMostKept) kept.pop_back();
+  kept.push_front({key, &kernels, std::make_unique<Rows>(program, loop, kernels, pool)});
+  return *kept.front().rows;
+}
+
+}  // namespace
+
+bool run_rows(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool,
+              std::ostream* plan) {
+  const auto key = key_of(program, loop, pool.threads);
+  Rows& rows = rows_for(key, program, loop, kernels, pool);
+  if (plan != nullptr) rows.print(*plan);
+  if (rows.is_cut()) return rows.run_in_pieces();
+  if (pool.threads == 1 || rows.batch_count() <= rows.grain())
+    return rows.run_batches(0, rows.batch_count());
+  return pool.run(rows.batch_count(), rows.grain(), [&](int64_t begin, int64_t end) {
+    return rows_for(key, program, loop, kernels, pool).run_batches(begin, end);
+  });
+}
+
+}  // namespace elemwise::cpu
