@@ -12,6 +12,7 @@ roles: dict[object, int]
 spare_stand_ins: list[Any]
 max_inputs: int
 max_outputs: int
+max_operands: int
 max_ops: int
 shares_memory: str
 

@@ -47,6 +47,10 @@ def test_numbers_survive_the_text(number):
 VERSION_2 = """version 2 inputs x0, x1
 t0 = clamp_open(x0, -2, None) t1 = clamp_split(x1, t0, 1) t2 = add_mul(t1, x0, 3) t3 = rounded(t2)
 t4 = update(t0, t3) t5 = detach(t4) t6 = contiguous(t5) t7 = channels_last(t4) return t6, t7"""
+ROWS = "version 2 inputs x0, x1 " + " ".join(
+    f"t{i} = {['sum', 'amax', 'amin'][i % 3]}(x{i % 2})" for i in range(20)
+)
+ROWS += " t20 = with_slopes(t3, x0, t4, None, None) t21 = copysign(t20, x1) return t21, t7"
 
 
 def test_the_statements_of_version_2():
@@ -100,6 +104,12 @@ MALFORMED = [
     ("version one", "expected a version number"),
     (program("t0 = system(x0)", "return t0"), "line 3 .*an op that can be fused.*'system'"),
     (program("t0 = triu(x0, 0, 0)", "return t0"), "an op that can be fused"),
+    (program("t0 = sum(x0)", "return t0"), "an op that can be fused"),
+    ("version 2 inputs x0 t0 = sum(x0) t1 = update(x0, t0) return t1", "cannot have an update"),
+    (
+        "version 2 inputs x0 " + " ".join(f"t{i} = sum(x0)" for i in range(23)) + " return t0",
+        "than 24",
+    ),
     (program("t0 = log1p(x0)", "return t0"), "an op that can be fused"),
     (program("t0 = square(x0)", "return t0"), "an op that can be fused"),
     (program("t0 = exp(t0)", "return t0"), "an earlier result.*'t0'"),
@@ -146,7 +156,7 @@ def test_fuzzing_under_sanitizers():
     flags = ["-Og", *native_build.SANITIZERS]
     fuzzer = native_build.build("fuzz-script", sources, flags=flags)
     count = os.environ.get("ELEMWISE_FUZZ_COUNT", "100000")
-    corpus = "\0".join([*map(text_of, range(200)), *[VERSION_2] * 40]).encode()
+    corpus = "\0".join([*map(text_of, range(200)), *[VERSION_2, ROWS] * 40]).encode()
     result = subprocess.run([fuzzer, "1", count], input=corpus, capture_output=True)
     assert result.returncode == 0, (result.stdout + result.stderr).decode(errors="replace")
     accepted, refused = map(int, result.stdout.split())

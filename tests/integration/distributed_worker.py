@@ -92,6 +92,16 @@ def views_and_writes():
         te.fuse(lambda x: torch.rand_like(x * 2))(distributed[0])
 
 
+def reductions():
+    x, weight = (
+        torch.randn(3, 5).double().requires_grad_(),
+        torch.randn(5).double().requires_grad_(),
+    )
+    fused = te.fuse(lambda x, w: ((x * w).softmax(-1) * x.var(0), x.square().sum(1)))
+    check_all_placements(fused, [x, weight], backward=True)
+    assert check(te.fuse(lambda x: x.softmax(-1)), [x], [Shard(0)]) == Shard(0)
+
+
 def triangles():
     x = torch.randn(3, 5, 7, requires_grad=True)
     for diagonal in (0, 2, -3, 2**63 - 1, -(2**63)):
@@ -151,6 +161,7 @@ if __name__ == "__main__":
         every_op,
         fused_and_quantized,
         views_and_writes,
+        reductions,
         triangles,
         what_needs_no_communication,
         compiled,

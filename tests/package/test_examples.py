@@ -17,6 +17,15 @@ def test_demo_with_no_network(demo, tmp_path):
     assert "same tokens: True" in output
 
 
+def test_llm_kernels():
+    rows = [
+        line.split() for line in python("examples/llm_kernels.py", "--tokens=4").stdout.splitlines()
+    ]
+    passes = {row[0]: int(row[1]) for row in rows[1:]}
+    assert len(passes) == 6
+    assert passes["add_rms_norm"] == passes["layer_norm"] == passes["causal_softmax"] == 1
+
+
 def test_benchmark_writes_its_results(tmp_path):
     python("-m", "benchmarks", "^op/sigmoid/float32", "--threads=1", f"--out={tmp_path}")
     (measurement,) = json.loads((tmp_path / "results.json").read_text())["measurements"]

@@ -11,7 +11,7 @@ from torch_elemwise._runtime import extension
 from torch_elemwise._runtime.extension import _C
 
 # These may reach the C library, whose last bit differs from CUDA's.
-USE_THE_LIBRARY = {"sin", "cos", "qsin", "qcos"}
+USE_THE_LIBRARY = {"sin", "cos", "tan", "qsin", "qcos"}
 
 
 class Mirror:

@@ -115,7 +115,8 @@ def _shuffle(layer, x, shape=None):
     if shape is not None:
         sizes = shape.tolist()
     else:  # the length is negative where there is no reshape
-        sizes = x.shape if layer.reshape_dims.__len__() < 0 else layer.reshape_dims
+        dims = layer.reshape_dims
+        sizes = x.shape if dims is None or dims.__len__() < 0 else dims
     copies = layer.zero_is_placeholder
     x = x.reshape([x.shape[i] if size == 0 and copies else size for i, size in enumerate(sizes)])
     return x.permute([layer.second_transpose[i] for i in range(x.dim())])
@@ -167,10 +168,21 @@ def _matrix_multiply(layer, x, y):
     )
 
 
+def _reduce(layer, x):
+    """An extreme passes over NaN, as fmax and fmin do."""
+    dims = [dim for dim in range(x.dim()) if layer.axes >> dim & 1]
+    if layer.op.name == "SUM":
+        return x.sum(dims, layer.keep_dims, dtype=x.dtype)
+    sign = 1 if layer.op.name == "MAX" else -1
+    x = torch.where(x.isnan(), -sign * torch.inf, x) if x.is_floating_point() else x
+    return (x.amax if sign == 1 else x.amin)(dims, layer.keep_dims)
+
+
 _LAYERS = {
     "ELEMENTWISE": ("IElementWiseLayer", _elementwise),
     "UNARY": ("IUnaryLayer", lambda layer, x: _OPERATIONS[layer.op.name](x)),
     "ACTIVATION": ("IActivationLayer", lambda layer, x: _OPERATIONS[layer.type.name](x)),
+    "REDUCE": ("IReduceLayer", _reduce),
     "SELECT": ("ISelectLayer", lambda layer, *operands: torch.where(*operands)),
     "CONSTANT": ("IConstantLayer", _constant),
     "CAST": ("ICastLayer", _cast),

@@ -58,7 +58,8 @@ class Elementwise(_Function):
         ctx.text, results, has_tangents = call
         ctx.typing = chain_rule.Typing(kinds_of(inputs), torch.get_default_dtype())
         wanted = ctx.needs_input_grad[1:]
-        places = _places_to_save(ctx.text, ctx.typing, wanted)
+        reduces = parse(ctx.text).has_reductions
+        places = range(len(inputs)) if reduces else _places_to_save(ctx.text, ctx.typing, wanted)
         ctx.set_materialize_grads(False)
         # Of tensors that are not saved, only the shapes and devices are kept.
         ctx.targets = {i: (x.shape, x.device) for i, x in enumerate(inputs) if wanted[i]}
@@ -170,8 +171,18 @@ def _record_triangle(triangle: TriangleCall, result: Tensor) -> Any:
     return torch_private.apply(Triangle, (result, upper, is_number), x, diagonal)
 
 
-def record(name: str, args: Sequence[Any], weak: int, result: Any, has_tangents: bool) -> Any:
-    """Gives `result` the history of a call of a schema. Operands may be numbers."""
+def record(
+    reducing: type[Elementwise],
+    name: str,
+    args: Sequence[Any],
+    weak: int,
+    result: Any,
+    has_tangents: bool,
+) -> Any:
+    """Gives `result` the history of a call of a schema. Operands may be numbers.
+
+    `reducing` is the function for a program with reductions.
+    """
     given = read_call(name, args, {"weak": weak})
     if isinstance(given, TriangleCall):
         return _record_triangle(given, result)
@@ -186,6 +197,7 @@ def record(name: str, args: Sequence[Any], weak: int, result: Any, has_tangents:
     for text, outputs, reads, linked in parts_of(given.text, typing, wanted):
         own = [inputs[i].detach() if wanted[i] and i not in linked else inputs[i] for i in reads]
         call = (text, tuple([results[i] for i in outputs]), has_tangents)
-        for i, recorded in zip(outputs, torch_private.apply(Elementwise, call, *own), strict=True):
+        function = reducing if parse(text).has_reductions else Elementwise
+        for i, recorded in zip(outputs, torch_private.apply(function, call, *own), strict=True):
             results[i] = recorded
     return given.packed(results)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._autograd import chain_rule
-from torch_elemwise._ir.program import kinds_of
+from torch_elemwise._ir.program import kinds_of, parse
 from torch_elemwise._ops.calls import ProgramCall, read_call
 
 _GRADIENT, _ZEROS, _NOTHING = -1, -2, -3
@@ -20,6 +20,8 @@ def plan_backward(
     call = read_call(name, arguments, {})
     assert isinstance(call, ProgramCall)
     text, inputs = call.text, call.inputs
+    if parse(text).has_reductions:
+        return None
     tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
     wanted = tuple(i for i, x in tensors.items() if x.requires_grad)
     summed = tuple(i for i in wanted if tensors[i].shape != result.shape)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_elemwise._export.lower import Lowering
 from torch_elemwise._ir.program import kinds_of, unboxed
+from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._ir.terms import Term
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call, with_trailing
 from torch_elemwise._ops.fake import layouts_of
@@ -40,6 +41,8 @@ class ATen(Lowering):
             tensors = [x.to(devices[0]) for x in tensors]
         if op == "cast":
             return tensors[0].to(dtype)
+        if op in REDUCTIONS:
+            return getattr(torch, op)(tensors[0], -1, True)
         if op == "trunc_divide":
             return torch.div(tensors[0], tensors[1], rounding_mode="trunc")
         if op == "fmod":

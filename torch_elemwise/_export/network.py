@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_elemwise._export import emulations
 from torch_elemwise._export.functions import FUNCTIONS
 from torch_elemwise._export.lower import Lowering
-from torch_elemwise._ir.table import OPS, compute_type
+from torch_elemwise._ir.table import OPS, REDUCTIONS, compute_type
 from torch_elemwise._ir.terms import Term, where
 
 Shape = tuple[int | None, ...]  # None for a size that is known only at run time
@@ -75,6 +75,8 @@ def _folded(op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
     tensors = list(map(known_tensor, operands))
     if op == "cast":
         return tensors[0].to(dtype)
+    if op in REDUCTIONS:
+        return getattr(torch, op)(tensors[0], -1, True)
     if op == "trunc_divide":
         return torch.div(tensors[0], tensors[1], rounding_mode="trunc")
     if op == "fmod":
@@ -110,6 +112,10 @@ class Network(Lowering):
 
         `dtype` is that of the last operand.
         """
+        raise NotImplementedError
+
+    def add_reduction(self, op: str, handle: Any, axis: int) -> Any:
+        """The axis stays, with a size of 1."""
         raise NotImplementedError
 
     def add_constant(self, tensor: Tensor) -> Any:
@@ -186,6 +192,8 @@ class Network(Lowering):
             return self._cast(x, dtype)
         if op == "fmod":
             return self.fmod(x, y)
+        if op in REDUCTIONS:
+            return self._reduced(op, x)
         if op in FUNCTIONS:
             return FUNCTIONS[op](*operands)
         if op.startswith("bitwise_"):
@@ -202,6 +210,15 @@ class Network(Lowering):
         if op in OPS and OPS[op].family == "comparison":
             return self._compared(op, x, y)
         return self.layer(op, operands, dtype)
+
+    def _reduced(self, op: str, x: Term) -> Term:
+        shape = (*shape_of(x)[:-1], 1)
+        handle = self.add_reduction(op, self.handle(x, x.dtype, len(shape)), len(shape) - 1)
+        result = Term(self, Wire(handle, x.dtype, len(shape), shape), x.dtype)
+        if op == "sum" or not x.is_float:
+            return result
+        # The runtimes' extremes may pass over a NaN.
+        return where((x != x).to(x.dtype).sum() > 0, math.nan, result)
 
     def _divided(self, x: Term, y: Term) -> Term:
         """TensorRT-RTX would multiply by the reciprocal of a divisor that broadcasts."""

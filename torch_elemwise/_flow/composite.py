@@ -21,6 +21,8 @@ from torch_elemwise._runtime import torch_private
 def _apply(node: Node, operands: Sequence[Tensor]) -> Tensor:
     if node.op == "zeros":
         return torch.zeros((), dtype=node.dtype, device=node.device).expand(node.shape)
+    if node.op == "positions":
+        return torch.arange(node.shape[0], dtype=node.dtype, device=node.device)
     if node.op == "cat":
         return torch.cat(list(operands), node.detail)
     x = operands[0]
@@ -38,9 +40,9 @@ def _apply(node: Node, operands: Sequence[Tensor]) -> Tensor:
         return x.reshape(node.shape)
     if node.op == "bitcast":
         return x.view(node.dtype)
-    x = x.sum_to_size(node.shape) if node.op == "sum" else x
+    x = x.sum_to_size(node.shape) if node.op == "total" else x
     x = x if x.device == node.device else x.to(node.device)
-    return x if node.op == "sum" else x.expand(node.shape)
+    return x if node.op == "total" else x.expand(node.shape)
 
 
 def _memory_of(node: Node) -> Node | None:

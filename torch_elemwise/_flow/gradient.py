@@ -15,6 +15,7 @@ from torch_elemwise._flow import nodes
 from torch_elemwise._flow.nodes import Move, Node, in_order
 from torch_elemwise._ir.program import Graph
 from torch_elemwise._ir.table import STEPS, compute_type
+from torch_elemwise._ir.terms import where
 from torch_elemwise._ops.fake import same_shape
 
 
@@ -45,7 +46,11 @@ def _shares(node: Node, seed: Node, wanted: Collection[Node]) -> Iterator[tuple[
             start += part.shape[node.detail]
     elif node.op in ("cast", "expand"):
         yield node.operands[0], seed
-    elif node.op == "sum":
+    elif node.op in ("amax", "amin"):  # equal extremes share it
+        is_extreme = nodes.term(node.operands[0]) == nodes.term(node)
+        share = nodes.term(seed) / is_extreme.to(seed.dtype).sum()
+        yield node.operands[0], where(is_extreme, share, 0).value
+    elif node.op in ("sum", "total"):
         (operand,) = node.operands
         yield operand, nodes.moved(seed, Move("expand", operand.shape), operand.device)
     elif node.is_step:
@@ -62,16 +67,21 @@ def _total(node: Node, shares: Sequence[Node]) -> Node:
         terms = [nodes.cast(x, dtype) for x in terms]
         return functools.reduce(lambda a, b: nodes.step("add", [a, b], {}, dtype), terms)
 
-    by_shape: dict[object, list[Node]] = {}
+    def summed(x: Node) -> Node:
+        if same_shape(x.shape, node.shape) and x.device == node.device:
+            return x
+        if x.device == node.device and same_shape((*x.shape[:-1], 1), node.shape):
+            return nodes.step("sum", [x], {}, dtype)
+        return Node("total", [x], None, node.shape, dtype, node.device)
+
+    alike: list[list[Node]] = []
     for share in shares:
-        by_shape.setdefault((share.shape, share.device), []).append(share)
-    sums = [
-        x
-        if same_shape(x.shape, node.shape) and x.device == node.device
-        else Node("sum", [x], None, node.shape, dtype, node.device)
-        for x in map(added, by_shape.values())
-    ]
-    return added(sums)
+        fitting = (
+            x for x in alike if same_shape(x[0].shape, share.shape) and x[0].device == share.device
+        )
+        group = next(fitting, None)
+        alike.append([share]) if group is None else group.append(share)
+    return added([summed(added(group)) for group in alike])
 
 
 def _links(outputs: Sequence[Node], wanted: Collection[int]) -> dict[Node, frozenset[int]]:

@@ -1,7 +1,8 @@
 """A flow: what a function computes for given shapes, as values that share no memory.
 
-A node is an input, a step of a program, a move, a cat, or a sum that undoes broadcasting. A move
-puts its operand's elements in other places, as a view does, and computes nothing.
+A node is an input, a step of a program, a move, a cat, the positions 0, 1, 2..., or a *total*, the
+sum that undoes broadcasting. A move puts its operand's elements in other places, as a view does,
+and computes nothing. A step that is a reduction takes the last dimension.
 """
 
 import functools
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_elemwise._ir.program import Kind, Step
-from torch_elemwise._ir.table import STEPS
+from torch_elemwise._ir.table import REDUCTIONS, STEPS
+from torch_elemwise._ir.terms import Term
 from torch_elemwise._ir.typed import TypedGraph
 from torch_elemwise._ops.fake import broadcast, same_shape
 
@@ -122,6 +124,7 @@ def joined(parts: Sequence[Node], dim: int) -> Node:
 def step(op: str, operands: Sequence[Any], options: Mapping[str, Any], dtype: torch.dtype) -> Node:
     sources = [x for x in operands if isinstance(x, Node)]
     shape = tuple(broadcast("fused", [x.shape for x in sources]))
+    shape = (*shape[:-1], 1) if op in REDUCTIONS else shape
     device = next((x.device for x in sources if x.device != CPU), CPU)
     if op == "cast" and sources and sources[0].op != "number" and sources[0].dtype == dtype:
         return sources[0]
@@ -134,6 +137,22 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 
 def detached(node: Node) -> Node:
     return step("detach", [node], {}, node.dtype) if node.varies else node
+
+
+class Nodes:
+    """A target for terms."""
+
+    def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Node:
+        values, first = [term.value for term in operands], int(op == "where")
+        if op == "cast":
+            return step(op, values, {"dtype": dtype}, dtype)
+        if all(term.is_constant for term in operands[first:]):  # they would give the default dtype
+            values[first] = self.emit("cast", operands[first : first + 1], operands[first].dtype)
+        return step(op, values, {}, dtype)
+
+
+def term(node: Node) -> Term:
+    return Term(Nodes(), node, node.dtype)
 
 
 def zeros_like(node: Node, dtype: torch.dtype) -> Node:

@@ -3,6 +3,9 @@
 Moves are pushed back to the inputs, where they are only strides. So a slice of a result is the same
 steps on slices of the inputs, and the parts of a cat are loops that write parts of one tensor.
 Loops of one shape then share a pass, which reads their common inputs once.
+
+A reduction is done in the loop that reads it, if the axes along which it stays the same there
+make up its row. Otherwise it is stored.
 """
 
 import math
@@ -13,11 +16,12 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_elemwise._flow import places
-from torch_elemwise._flow.nodes import CPU, MOVES, Node, in_order, resized
-from torch_elemwise._flow.places import Axes, Cut, Divide, Place, Store
+from torch_elemwise._flow.nodes import CPU, MOVES, Node, in_order, resized, zeros_like
+from torch_elemwise._flow.places import Axes, Cut, Divide, Place, Rows, Store
 from torch_elemwise._flow.tensors import expanded_strides, reshaped_strides
 from torch_elemwise._ir.program import Graph
 from torch_elemwise._ir.stages import split
+from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._ops.fake import dense_strides
 from torch_elemwise._runtime.extension import _C
 
@@ -47,10 +51,14 @@ class Access(NamedTuple):
 
 
 class Pass(NamedTuple):
-    text: str  # empty for a sum
+    """See Pass in csrc/torch/passes.h."""
+
+    text: str
     axes: Axes
     outputs: list[Access]
     inputs: list[Access]
+    row_rank: int = 0
+    is_summed: bool = False
 
 
 def _moved(access: Access | None, node: Node) -> Access | None:
@@ -72,11 +80,18 @@ def _moved(access: Access | None, node: Node) -> Access | None:
     return None if found is None else access._replace(strides=found)
 
 
+def _count(node: Node) -> int:
+    return math.prod(node.shape)
+
+
 class _Loop:
     """The steps that run over some axes, on one device."""
 
-    def __init__(self, axes: Axes, device: torch.device, accesses: Mapping[Node, Access]) -> None:
-        self.axes, self.device, self._accesses = axes, device, accesses
+    def __init__(
+        self, axes: Axes, device: torch.device, row: Axes, accesses: Mapping[Node, Access]
+    ) -> None:
+        """`row` has the positions of the axes that reductions run over."""
+        self.axes, self.device, self.row, self._accesses = axes, device, row, accesses
         self.graph = Graph()
         self.outputs: list[tuple[Access, str]] = []
         self.inputs: dict[str, Access] = {}
@@ -95,6 +110,8 @@ class _Loop:
                 continue
             if node in self._accesses:
                 self._names[node, where] = self._input(self._accesses[node].at(where, self.axes))
+            elif node.op in REDUCTIONS:
+                self._names[node, where] = self._reduction(node, where)
             elif operands is not None:
                 self._names[node, where] = self._step(node, [self._names[x] for x in operands])
             else:
@@ -104,6 +121,27 @@ class _Loop:
                 operands = places.operands_at(node, where, self.axes)
                 pending += [(node, where, operands), *[(*x, None) for x in operands[::-1]]]
         return self._names[root, place]
+
+    def _reduction(self, node: Node, place: Place) -> str:
+        (operand,) = node.operands
+        length, free = operand.shape[-1], places.free_axes(place, self.axes)
+        if length <= 1:
+            return self.name_of(operand if length else zeros_like(node, node.dtype), place)
+        fits = math.prod(self.axes[axis] for axis in free) == length
+        if not self.row and (fits or not free):
+            raise Rows(node, free)
+        if not fits or free != self.row:
+            raise Store(node)
+        try:
+            terms = self.name_of(operand, places.along_row(place, self.axes, self.row))
+        except Cut as cut:
+            raise Store(operand) if cut.axis in self.row else cut from None
+        except Store as wanted:
+            # As for the mean of a loss: the terms are values of other rows, and so are few.
+            is_of_rows = wanted.node.op in REDUCTIONS and _count(wanted.node) == _count(operand)
+            raise Store(operand) if is_of_rows else wanted from None
+        self.dtypes[name := self.graph.add(node.op, [terms], {})] = node.dtype
+        return name
 
     def _input(self, access: Access) -> str:
         if access not in self._input_names:
@@ -127,11 +165,14 @@ class _Loop:
 
 
 class _Planner:
-    def __init__(self, buffers: Sequence[Buffer | None], input_count: int) -> None:
-        """A number has no buffer."""
+    def __init__(
+        self, buffers: Sequence[Buffer | None], input_count: int, given: Mapping[Node, int]
+    ) -> None:
+        """A number has no buffer. `given` has the nodes, other than inputs, that have one."""
         self.buffers, self.passes = list(buffers), list[Pass]()
         self._input_count = input_count
-        self._accesses: dict[Node, Access] = {}
+        self._accesses = {node: self.whole(i, node.dtype) for node, i in given.items()}
+        self._storing: set[Node] = set()
 
     def whole(self, position: int, dtype: torch.dtype) -> Access:
         buffer = self.buffers[position]
@@ -144,17 +185,34 @@ class _Planner:
         self.buffers.append(Buffer(tuple(shape), tuple(dense_strides(shape)), dtype, device))
         return self.whole(len(self.buffers) - 1, dtype)
 
-    def store(self, node: Node) -> None:
-        """From now on the node is read from a contiguous buffer."""
-        access = self._new(node.shape, node.dtype, node.device)
-        if node.op == "sum":
-            (operand,) = node.operands
-            terms = self._new(operand.shape, operand.dtype, operand.device)
-            self.compute([(operand, terms)])
-            self.passes.append(Pass("", (), [access], [terms]))
+    def store(self, *nodes: Node) -> None:
+        """From now on they are read from contiguous buffers. All are totals, or none is."""
+        accesses = {x: self._new(x.shape, x.dtype, x.device) for x in nodes}
+        self._storing.update(nodes)
+        if nodes[0].op != "total":
+            self.compute(list(accesses.items()))
+        elif _count(nodes[0].operands[0]) == 0:
+            self.compute([(zeros_like(x, x.dtype), access) for x, access in accesses.items()])
         else:
-            self.compute([(node, access)])
-        self._accesses[node] = access
+            shape, targets = nodes[0].operands[0].shape, []
+            for x, access in accesses.items():
+                strides = expanded_strides(x.shape, access.strides, shape)
+                targets.append((x.operands[0], access._replace(strides=strides)))
+            self.compute(targets, is_summed=True)
+        self._accesses.update(accesses)
+
+    def _behind(self, roots: Sequence[Node]) -> list[Node]:
+        """What is still to be computed for them."""
+        found = in_order(roots, lambda x: [] if x in self._accesses else x.needed())
+        return [x for x in found if x not in self._accesses]
+
+    def _with_kin(self, node: Node, roots: Sequence[Node]) -> list[Node]:
+        """Totals, or reductions, of one shape are stored together, since they read the same."""
+        kinds = REDUCTIONS if node.op in REDUCTIONS else ["total"]
+        if node.op not in kinds or node in self._storing:
+            return [node]
+        kin = (x for x in self._behind(roots) if x.op in kinds and x not in self._storing)
+        return [x for x in kin if x.operands[0].shape == node.operands[0].shape]
 
     def _find_accesses(self, roots: Sequence[Node]) -> None:
         known = self._accesses
@@ -168,73 +226,111 @@ class _Planner:
             ):
                 known[node] = found
 
-    def compute(self, targets: Sequence[tuple[Node, Access]]) -> None:
+    def compute(self, targets: Sequence[tuple[Node, Access]], is_summed: bool = False) -> None:
+        roots = [node for node, _ in targets]
         while True:
-            self._find_accesses([node for node, _ in targets])
+            self._find_accesses(roots)
             try:
-                loops = self._loops_for(targets)
+                loops = self._loops_for(targets, is_summed)
                 break
             except Store as wanted:
-                self.store(wanted.node)
-        made = [x for loop in loops for x in self._passes_of(loop)]
+                self.store(*self._with_kin(wanted.node, roots))
+        made = [x for loop in loops for x in self._passes_of(loop, is_summed)]
         self.passes += made
 
-    def _loops_for(self, targets: Sequence[tuple[Node, Access]]) -> list[_Loop]:
-        loops: dict[tuple[Axes, torch.device], _Loop] = {}
-        for node, target in targets:
-            pending, count = [places.everywhere(node.shape)] * (0 not in node.shape), 0
+    def _loops_for(self, targets: Sequence[tuple[Node, Access]], is_summed: bool) -> list[_Loop]:
+        loops: dict[tuple[Axes, torch.device, Axes], _Loop] = {}
+        reduces = {x: any(y.op in REDUCTIONS for y in self._behind([x])) for x, _ in targets}
+        # Those without reductions come last, and join any loop of their shape.
+        for node, target in sorted(targets, key=lambda item: not reduces[item[0]]):
+            pending: list[Any] = [(*places.everywhere(node.shape), ())] * (0 not in node.shape)
+            count = 0
             while pending:
-                axes, place = pending.pop()
-                key = axes, node.device
+                axes, place, row = pending.pop()
+                key = axes, node.device, row
+                if not reduces[node]:
+                    key = next((x for x in loops if x[:2] == key[:2] and loops[x].outputs), key)
                 loop = loops.get(key) or loops.setdefault(key, _Loop(*key, self._accesses))
                 try:
                     name = loop.name_of(node, place)
+                except Rows as wanted:
+                    if is_summed:
+                        raise Store(wanted.node) from None
+                    if not wanted.row:
+                        axes, place = places.extended(
+                            axes, place, wanted.node.operands[0].shape[-1]
+                        )
+                    pending.append((axes, place, wanted.row))
                 except (Cut, Divide) as change:
+                    if is_summed and isinstance(change, Cut):
+                        raise Store(node) from None
                     if (count := count + 1) == _MOST_LOOPS:
                         self._store_a_cat_behind(node)
-                    pending += places.changed(axes, place, change)[::-1]
-                    continue
-                output = target.at(place, axes)
-                if loop.inputs.get(name) != output:  # or else this part is not written
-                    loop.outputs.append((output, name))
+                    parts = places.changed(axes, place, change)[::-1]
+                    if isinstance(change, Cut):  # a part may have no reduction
+                        parts = [places.without_free_axes(*part) for part in parts]
+                    pending += [(*part, ()) for part in parts]
+                else:
+                    output = target.at(place, axes)
+                    if loop.inputs.get(name) != output:  # or else this part is not written
+                        loop.outputs.append((output, name))
         return list(loops.values())
 
     def _store_a_cat_behind(self, root: Node) -> None:
         """Cats that cross each other multiply the loops. One alone needs one for each part."""
-        behind = in_order([root], lambda x: [] if x in self._accesses else x.sources())
-        cats = [x for x in behind if x.op == "cat" and x not in self._accesses]
+        cats = [x for x in self._behind([root]) if x.op == "cat"]
         if len(cats) > 1:
             raise Store(cats[0])
 
-    def _passes_of(self, loop: _Loop) -> list[Pass]:
+    def _passes_of(self, loop: _Loop, is_summed: bool) -> list[Pass]:
         groups: list[list[tuple[Access, str]]] = []
-        reads: set[str] = set()
         for output in loop.outputs:
-            own = set(loop.graph.reach([output[1]])[0])
-            if groups and len(groups[-1]) < _C.max_outputs and len(reads | own) <= _C.max_inputs:
+            if groups and _fits(loop.graph, [name for _, name in (*groups[-1], output)]):
                 groups[-1].append(output)
-                reads |= own
             else:
                 groups.append([output])
-                reads = own
-        return [x for group in groups for x in self._passes_of_group(loop, group)]
+        return [x for group in groups for x in self._passes_of_group(loop, group, is_summed)]
 
-    def _passes_of_group(self, loop: _Loop, group: Sequence[tuple[Access, str]]) -> list[Pass]:
+    def _passes_of_group(
+        self, loop: _Loop, group: Sequence[tuple[Access, str]], is_summed: bool
+    ) -> list[Pass]:
         """Several only for a result that alone is past the limits of a program."""
         names, accesses, found = [name for _, name in group], dict(loop.inputs), []
-        inputs, steps = loop.graph.reach(names)
-        if len(inputs) > _C.max_inputs or len(steps) > 4 * _C.max_ops:
+        if not _fits(loop.graph, names):
             for text, reads, results in split(loop.graph, names):
                 for name in results:
                     accesses[name] = self._new(loop.axes, loop.dtypes[name], loop.device)
-                operands = ([accesses[x] for x in some] for some in (results, reads))
-                found.append(Pass(text, loop.axes, *operands))
+                found.append(
+                    _pass_of(
+                        loop, text, [accesses[x] for x in results], [accesses[x] for x in reads]
+                    )
+                )
         text, inputs = loop.graph.write(names, given=accesses)
-        found.append(Pass(text, loop.axes, [x for x, _ in group], [accesses[x] for x in inputs]))
+        last = _pass_of(loop, text, [x for x, _ in group], [accesses[x] for x in inputs])
+        found.append(last._replace(is_summed=is_summed))
         for access in (x for made in found for x in made.inputs if not x.is_by_value):
             if getattr(self.buffers[access.buffer], "device", None) != loop.device:
                 raise NotImplementedError("te.fuse: a value that is stored is on another device")
         return found
+
+
+def _fits(graph: Graph, outputs: Sequence[str]) -> bool:
+    """Whether one program can give them."""
+    inputs, steps = graph.reach(outputs)
+    operands = len(inputs) + len(outputs) + sum(graph.steps[x].op in REDUCTIONS for x in steps)
+    has_room = len(inputs) <= _C.max_inputs and len(outputs) <= _C.max_outputs
+    return has_room and operands <= _C.max_operands and len(steps) <= 4 * _C.max_ops
+
+
+def _pass_of(loop: _Loop, text: str, outputs: Sequence[Access], inputs: Sequence[Access]) -> Pass:
+    """With the row's axes last."""
+    order = [*[axis for axis in range(len(loop.axes)) if axis not in loop.row], *loop.row]
+
+    def ordered(values: Sequence[int]) -> tuple[int, ...]:
+        return tuple([values[axis] for axis in order])
+
+    written, read = ([x._replace(strides=ordered(x.strides)) for x in y] for y in (outputs, inputs))
+    return Pass(text, ordered(loop.axes), written, read, len(loop.row))
 
 
 def _clashes(write: Access, axes: Axes, read: Access, read_axes: Axes) -> bool:
@@ -266,12 +362,16 @@ def plan_passes(
     inputs: Sequence[Buffer | None],
     results: Sequence[tuple[Node, Sequence[int]]],
     writes: Mapping[int, Node],
+    given: Mapping[Node, int],
 ) -> tuple[list[Buffer | None], list[Pass]]:
-    """The new buffers, of which the first are the `results` with their strides, and the passes."""
+    """The new buffers, of which the first are the `results` with their strides, and the passes.
+
+    `given` has the nodes that lie among the inputs without being any.
+    """
     count = len(inputs)
     buffers = [*inputs, *[Buffer(x.shape, tuple(y), x.dtype, x.device) for x, y in results]]
     for is_at_once in (True, False):
-        planner = _Planner(buffers, count)
+        planner = _Planner(buffers, count, given)
         new = [(x, planner.whole(count + i, x.dtype)) for i, (x, _) in enumerate(results)]
         written = [(x, planner.whole(i, x.dtype)) for i, x in writes.items()]
         if is_at_once:
@@ -289,8 +389,9 @@ def plan_passes(
 
 
 def described(passes: Sequence[Pass]) -> str:
-    titles = [
-        f"pass {i} of {len(passes)}, over {math.prod(x.axes)} elements" if x.text else "a sum"
-        for i, x in enumerate(passes, 1)
-    ]
-    return "\n".join(f"{title}\n{x.text}" for title, x in zip(titles, passes, strict=True))
+    def title(number: int, made: Pass) -> str:
+        row = math.prod(made.axes[len(made.axes) - made.row_rank :])
+        how = ", summed" if made.is_summed else f" in rows of {row}" if made.row_rank else ""
+        return f"pass {number} of {len(passes)}, over {math.prod(made.axes)} elements{how}"
+
+    return "\n".join(f"{title(i, x)}\n{x.text}" for i, x in enumerate(passes, 1))

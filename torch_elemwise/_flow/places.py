@@ -37,6 +37,33 @@ class Store(Exception):
         self.node = node
 
 
+class Rows(Exception):
+    """Run reductions over these axes. If there are none, first add one for this node's row."""
+
+    def __init__(self, node: Node, row: Axes) -> None:
+        self.node, self.row = node, row
+
+
+def free_axes(place: Place, axes: Axes) -> Axes:
+    """The positions of those along which the place stays the same."""
+    return tuple([axis for axis in range(len(axes)) if not any(index[axis + 1] for index in place)])
+
+
+def extended(axes: Axes, place: Place, length: int) -> tuple[Axes, Place]:
+    return (*axes, length), tuple([(*index, 0) for index in place])
+
+
+def without_free_axes(axes: Axes, place: Place) -> tuple[Axes, Place]:
+    free = free_axes(place, axes)
+    return _without_unit_axes([1 if axis in free else n for axis, n in enumerate(axes)], place)
+
+
+def along_row(place: Place, axes: Axes, row: Axes) -> Place:
+    """Where the operand of a reduction at `place` is read."""
+    units = dict(zip(row, dense_strides([axes[axis] for axis in row]), strict=True))
+    return (*place[:-1], (0, *[units.get(axis, 0) for axis in range(len(axes))]))
+
+
 def _without_unit_axes(axes: Sequence[int], place: Sequence[Index]) -> tuple[Axes, Place]:
     kept = [True, *[size != 1 for size in axes]]
     indices = [tuple(itertools.compress(index, kept)) for index in place]
@@ -115,7 +142,7 @@ def operands_at(node: Node, place: Place, axes: Axes) -> list[tuple[Node, Place]
         return [_in_a_part(node, place, axes)]
     if node.op == "bitcast":
         raise Store(node.operands[0])
-    if node.op == "sum":
+    if node.op == "total":
         raise Store(node)
     if node.op == "narrow":
         dim, start, step = node.detail

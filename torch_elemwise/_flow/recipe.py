@@ -26,6 +26,7 @@ USE_THE_BACKEND = (
     'Move it out of the fused function, or use torch.compile(backend="elemwise"), which leaves '
     "such ops to PyTorch."
 )
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "self": "input"}
 INPUTS = ("tensor", "number")
 _ORDERS = {torch.contiguous_format: None, torch.channels_last: (0, 2, 3, 1)}
 _CONSTANTS = {str(x): x for x in (*DTYPES, *_ORDERS, torch.preserve_format, ...)}
@@ -142,7 +143,7 @@ class Follower:
         kwargs = {key: resolved(x, look_up) for key, x in line.kwargs}
         if line.name not in VIEWS:
             return getattr(self, f"_{line.name}")(line.records, *args)
-        kwargs = {"dim" if key == "axis" else key: x for key, x in kwargs.items()}
+        kwargs = {_KEYWORDS.get(key, key): x for key, x in kwargs.items()}
         if kwargs.pop("out", None) is not None:
             raise NotImplementedError("it is given out=")
         kwargs |= {"records": line.records} if line.name in COPIES else {}

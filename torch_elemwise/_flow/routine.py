@@ -22,6 +22,7 @@ class _Ready(NamedTuple):
     passes: Any
     parts: Sequence["_Part"]
     text: str
+    positions: tuple[Tensor, ...]  # further inputs, which are made once
 
 
 class Routine:
@@ -38,8 +39,8 @@ class Routine:
         """`geometry` is what plain_geometry_of gives for the inputs."""
         if geometry is None:
             return composite.compute(inputs, self.results)
-        passes, parts, _ = self._ready.get(geometry) or self._prepare(inputs, geometry)
-        results = _run_passes(passes, inputs, self._count)
+        passes, parts, _, positions = self._ready.get(geometry) or self._prepare(inputs, geometry)
+        results = _run_passes(passes, inputs + positions, self._count)
         if not parts:
             return results
         recorded = list(results)
@@ -53,20 +54,26 @@ class Routine:
         return [ready.text for ready in self._ready.values()]
 
     def _prepare(self, inputs: Sequence[Any], geometry: bytes) -> _Ready:
+        results = [(node, layout.strides) for node, layout in self.results]
+        behind = in_order([*[node for node, _ in results], *self._writes.values()], Node.needed)
+        counters = [x for x in behind if x.op == "positions"]
+        positions = tuple(
+            [torch.arange(x.shape[0], dtype=x.dtype, device=x.device) for x in counters]
+        )
         given = [
             Buffer(tuple(x.shape), x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else None
-            for x in inputs
+            for x in (*inputs, *positions)
         ]
-        results = [(node, layout.strides) for node, layout in self.results]
-        buffers, passes = plan_passes(given, results, self._writes)
+        places = {node: i for i, node in enumerate(counters, len(inputs))}
+        buffers, passes = plan_passes(given, results, self._writes, places)
         wanted = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
         outputs = [node for node, _ in self.results]
         found = gradient.parts_of(outputs, wanted) if torch.is_grad_enabled() else []
-        parts = [_Part(outputs, *part, given) for part in found]
+        parts = [_Part(outputs, *part, given[: len(inputs)]) for part in found]
         if len(self._ready) >= _MOST_GEOMETRIES:
             self._ready = {}
         made = _C.make_passes(buffers, passes, list(self._writes))
-        ready = self._ready[geometry] = _Ready(made, parts, described(passes))
+        ready = self._ready[geometry] = _Ready(made, parts, described(passes), positions)
         return ready
 
 

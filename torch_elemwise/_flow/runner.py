@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._flow import nodes
+from torch_elemwise._flow.positions import CHECKING_INDICES
 from torch_elemwise._flow.recipe import INPUTS, Follower, Recipe, cannot_fuse, slots_in
 from torch_elemwise._flow.routine import Routine
 from torch_elemwise._flow.tensors import Value
@@ -141,14 +142,20 @@ class Runner:
                 self._shaped = {}
             if key is not None:
                 self._shaped[key] = shaped
-        return shaped(inputs, geometry)
+        try:
+            return shaped(inputs, geometry)
+        except RuntimeError as error:
+            names = {line.name for line in self.recipe.lines}
+            if "ZeroDivisionError" not in str(error) or names.isdisjoint(CHECKING_INDICES):
+                raise
+        raise IndexError("te.fuse: an index is out of range, or else an integer divisor is 0")
 
     def _key_of(self, inputs: tuple[Any, ...]) -> Any:
         """None where a size is symbolic."""
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         sizes = [inputs[i] for i in self._sizes]
         sizes += [size for x in tensors for size in (x.dim(), *x.shape, *x.stride())]
-        if any(isinstance(size, torch.SymInt) for size in sizes):
+        if any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes):
             return None
         kinds = [(x.dtype, x.device, x.requires_grad) for x in tensors]
         return _C.ambient(), torch_private.hides_derivatives(), *map(type, inputs), *kinds, *sizes

@@ -1,7 +1,8 @@
 """What PyTorch's views, cat and their kin come to, by the names that they share with ATen's ops.
 
+Reductions and the ops that depend on positions need shapes too, and so share the tables at the end.
 Each takes the call's arguments, with a Value for each tensor, and raises as PyTorch would where the
-shapes do not fit. The few that may copy also take `records`: whether gradients are enabled.
+shapes do not fit. Those that may copy also take `records`: whether gradients are enabled.
 """
 
 import functools
@@ -12,7 +13,8 @@ from typing import Any
 
 import torch
 
-from torch_elemwise._flow import nodes
+from torch_elemwise._flow import nodes, norms, positions, reductions
+from torch_elemwise._flow.arguments import demand, dim_of, integer, sizes_of
 from torch_elemwise._flow.nodes import Move, Node, Shape, resized
 from torch_elemwise._flow.tensors import Value
 from torch_elemwise._ir.table import compute_type
@@ -20,34 +22,9 @@ from torch_elemwise._ops.fake import broadcast, dense_layout, dense_strides, sam
 from torch_elemwise._runtime.torch_private import assumed
 
 
-def _demand(holds: Any, fault: str, *facts: Any) -> None:
-    if not (holds if isinstance(holds, bool) else not assumed(torch.sym_not(holds))):
-        raise RuntimeError(fault.format(*[list(x) if type(x) is tuple else x for x in facts]))
-
-
-def _integer(value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-        given = "tensor" if isinstance(value, Value) else type(value).__name__
-        raise NotImplementedError(f"it is given a {given} where only an integer can be fused")
-    return value
-
-
-def _sizes(given: Sequence[Any]) -> Shape:
-    """From separate arguments, or from one sequence."""
-    is_one = len(given) == 1 and type(given[0]) in (list, tuple)
-    return tuple(map(_integer, given[0] if is_one else given))
-
-
-def _dim(dim: Any, rank: int) -> int:
-    rank = max(rank, 1)
-    if not -rank <= (dim := int(_integer(dim))) < rank:
-        raise IndexError(f"dimension {dim} is out of the range from {-rank} to {rank - 1}")
-    return dim % rank
-
-
 def _along(x: Value, dim: Any) -> tuple[int, Any]:
-    _demand(x.rank != 0, "the tensor has no dimensions")
-    return _dim(dim, x.rank), x.shape[_dim(dim, x.rank)]
+    demand(x.rank != 0, "the tensor has no dimensions")
+    return dim_of(dim, x.rank), x.shape[dim_of(dim, x.rank)]
 
 
 def _inferred(shape: Shape, count: Any) -> Shape:
@@ -56,9 +33,9 @@ def _inferred(shape: Shape, count: Any) -> Shape:
     known = math.prod(size for i, size in enumerate(shape) if i not in free)
     fault = "the shape {} is invalid for {} elements"
     is_negative = any(assumed(size < -1) for size in shape)
-    _demand(not is_negative and len(free) <= (not assumed(known == 0)), fault, shape, count)
+    demand(not is_negative and len(free) <= (not assumed(known == 0)), fault, shape, count)
     full = resized(shape, free[0], count // known) if free else shape
-    _demand(math.prod(full) == count, fault, shape, count)
+    demand(math.prod(full) == count, fault, shape, count)
     return full
 
 
@@ -67,35 +44,35 @@ def _view(input: Value, *sizes: Any, size: Any = None, dtype: Any = None) -> Val
         if dtype.itemsize != input.dtype.itemsize or dtype == torch.bool != input.dtype:
             raise NotImplementedError(f"it would read {input.dtype} as {dtype}")
         return input.as_dtype(dtype)
-    shape = _inferred(_sizes(sizes or [size]), math.prod(input.shape))
+    shape = _inferred(sizes_of(sizes or [size]), math.prod(input.shape))
     found = input.viewed(shape)
     fault = "the shape {} and the strides {} have no view as {}; use reshape"
-    _demand(found is not None, fault, input.shape, input.strides, shape)
+    demand(found is not None, fault, input.shape, input.strides, shape)
     assert found is not None
     return found
 
 
 def _reshape(input: Value, *sizes: Any, shape: Any = None, records: bool) -> Value:
-    return input.reshaped(_inferred(_sizes(sizes or [shape]), math.prod(input.shape)), records)
+    return input.reshaped(_inferred(sizes_of(sizes or [shape]), math.prod(input.shape)), records)
 
 
 def _flatten(input: Value, start_dim: Any = 0, end_dim: Any = -1, *, records: bool) -> Value:
-    start, end = _dim(start_dim, input.rank), _dim(end_dim, input.rank) + 1
-    _demand(start < end, "start_dim comes after end_dim")
+    start, end = dim_of(start_dim, input.rank), dim_of(end_dim, input.rank) + 1
+    demand(start < end, "start_dim comes after end_dim")
     shape = input.shape
     return input.reshaped((*shape[:start], math.prod(shape[start:end]), *shape[end:]), records)
 
 
 def _unflatten(input: Value, dim: Any, sizes: Any) -> Value:
     dim, size = _along(input, dim)
-    _demand(len(sizes) != 0, "there are no sizes")
-    return input.reshaped(resized(input.shape, dim, *_inferred(_sizes([sizes]), size)))
+    demand(len(sizes) != 0, "there are no sizes")
+    return input.reshaped(resized(input.shape, dim, *_inferred(sizes_of([sizes]), size)))
 
 
 def _squeeze(input: Value, *dims: Any, dim: Any = None) -> Value:
-    named = _sizes(dims or [dim]) if dims or dim is not None else range(input.rank)
-    chosen = [_dim(x, input.rank) for x in named]
-    _demand(len(set(chosen)) == len(chosen), "a dimension is named twice")
+    named = sizes_of(dims or [dim]) if dims or dim is not None else range(input.rank)
+    chosen = [dim_of(x, input.rank) for x in named]
+    demand(len(set(chosen)) == len(chosen), "a dimension is named twice")
     return _without(input, [i for i in chosen if input.rank and assumed(input.shape[i] == 1)])
 
 
@@ -108,50 +85,52 @@ def _without(x: Value, dims: Sequence[int]) -> Value:
 
 
 def _unsqueeze(input: Value, dim: Any) -> Value:
-    dim, shape, strides = _dim(dim, input.rank + 1), input.shape, input.strides
+    dim, shape, strides = dim_of(dim, input.rank + 1), input.shape, input.strides
     own = shape[dim] * strides[dim] if dim < input.rank else 1
     found = input.reshaped((*shape[:dim], 1, *shape[dim:]))
     return found._replace(strides=(*strides[:dim], own, *strides[dim:]))
 
 
 def _permute(input: Value, *order: Any, dims: Any = None) -> Value:
-    found = [_dim(x, input.rank) for x in _sizes(order or [dims])]
-    _demand(sorted(found) == list(range(input.rank)), "{} does not order all dimensions", found)
+    found = [dim_of(x, input.rank) for x in sizes_of(order or [dims])]
+    demand(sorted(found) == list(range(input.rank)), "{} does not order all dimensions", found)
     return input.permuted(found)
 
 
 def _transpose(input: Value, dim0: Any, dim1: Any) -> Value:
-    a, b = _dim(dim0, input.rank), _dim(dim1, input.rank)
+    a, b = dim_of(dim0, input.rank), dim_of(dim1, input.rank)
     return input.permuted([{a: b, b: a}.get(dim, dim) for dim in range(input.rank)])
 
 
 def _t(input: Value) -> Value:
-    _demand(input.rank <= 2, "the tensor has more than 2 dimensions")
+    demand(input.rank <= 2, "the tensor has more than 2 dimensions")
     return _transpose(input, 0, -1)
 
 
 def _transpose_matrices(input: Value) -> Value:
-    _demand(input.rank != 1, "the tensor is a vector")
+    demand(input.rank != 1, "the tensor is a vector")
     return _transpose(input, -2, -1) if input.rank else input
 
 
 def _movedim(input: Value, source: Any, destination: Any) -> Value:
-    sources, places = ([_dim(x, input.rank) for x in _sizes([y])] for y in (source, destination))
+    sources, places = (
+        [dim_of(x, input.rank) for x in sizes_of([y])] for y in (source, destination)
+    )
     counts = {len(sources), len(places), len(set(sources)), len(set(places))}
-    _demand(len(counts) == 1, "{} and {} do not pair distinct dimensions", sources, places)
+    demand(len(counts) == 1, "{} and {} do not pair distinct dimensions", sources, places)
     rest, taken = (x for x in range(input.rank) if x not in sources), dict(zip(places, sources))  # noqa: B905
     return input.permuted([taken[i] if i in taken else next(rest) for i in range(input.rank)])
 
 
 def _expand(input: Value, *sizes: Any, size: Any = None, implicit: bool = False) -> Value:
-    given = _sizes(sizes or [size])
+    given = sizes_of(sizes or [size])
     fault, new = "the shape {} does not expand to {}", len(given) - input.rank
-    _demand(new >= 0, fault, input.shape, given)
+    demand(new >= 0, fault, input.shape, given)
     shape = list(given)
     for dim, own in enumerate(input.shape, new):
         shape[dim] = own if assumed(given[dim] == -1) else given[dim]
-        _demand(assumed(own == 1) or shape[dim] == own, fault, input.shape, given)
-    _demand(not any(assumed(x < 0) for x in shape), fault, input.shape, given)
+        demand(assumed(own == 1) or shape[dim] == own, fault, input.shape, given)
+    demand(not any(assumed(x < 0) for x in shape), fault, input.shape, given)
     return input.expanded(tuple(shape))
 
 
@@ -163,26 +142,26 @@ def _broadcast_tensors(*tensors: Any) -> list[Value]:
 
 def _narrow(input: Value, dim: Any, start: Any, length: Any) -> Value:
     dim, size = _along(input, dim)
-    first = start + size if assumed(_integer(start) < 0) else start
-    for holds in (first >= 0, _integer(length) >= 0, first + length <= size):
-        _demand(holds, "{} elements from {} on do not lie within {}", length, start, size)
+    first = start + size if assumed(integer(start) < 0) else start
+    for holds in (first >= 0, integer(length) >= 0, first + length <= size):
+        demand(holds, "{} elements from {} on do not lie within {}", length, start, size)
     return input.narrowed(dim, first, length)
 
 
 def _select(input: Value, dim: Any, index: Any) -> Value:
     dim, size = _along(input, dim)
-    if assumed(_integer(index) >= size) or assumed(index < -size):
+    if assumed(integer(index) >= size) or assumed(index < -size):
         raise IndexError(f"index {index} is out of bounds for dimension {dim} with size {size}")
     return _without(_narrow(input, dim, index, 1), [dim])
 
 
 def _slice(input: Value, dim: Any = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
     dim, size = _along(input, dim)
-    if assumed(_integer(step) <= 0):
+    if assumed(integer(step) <= 0):
         raise ValueError("the step must be greater than zero")
 
     def bound(index: Any, least: Any) -> Any:
-        index = index + size if assumed(_integer(index) < 0) else index
+        index = index + size if assumed(integer(index) < 0) else index
         is_far = isinstance(index, int) and index >= 2**63 - 1  # ATen's word for the end
         if is_far or assumed(index > size):
             return size
@@ -215,8 +194,8 @@ def _index(input: Value, index: Any) -> Value:
 
 
 def _split_with_sizes(input: Value, split_sizes: Any, dim: Any = 0) -> list[Value]:
-    (dim, size), sizes = _along(input, dim), _sizes([split_sizes])
-    _demand(sum(sizes) == size, "the sizes {} do not add up to {}", sizes, size)
+    (dim, size), sizes = _along(input, dim), sizes_of([split_sizes])
+    demand(sum(sizes) == size, "the sizes {} do not add up to {}", sizes, size)
     starts = itertools.accumulate(sizes, initial=0)
     return [_narrow(input, dim, start, count) for start, count in zip(starts, sizes, strict=False)]
 
@@ -233,15 +212,15 @@ def _split(
     if isinstance(length, (list, tuple)):
         return _split_with_sizes(input, length, dim)
     dim, size = _along(input, dim)
-    if assumed(size == 0) and assumed(_integer(length) >= 0):
+    if assumed(size == 0) and assumed(integer(length) >= 0):
         return [input]
-    _demand(_integer(length) > 0, "the size of a piece is {}", length)
+    demand(integer(length) > 0, "the size of a piece is {}", length)
     return _in_pieces(input, length, int((size + length - 1) // length), dim)
 
 
 def _chunk(input: Value, chunks: Any, dim: Any = 0) -> list[Value]:
     dim, size = _along(input, dim)
-    _demand(_integer(chunks) > 0, "the number of chunks is {}", chunks)
+    demand(integer(chunks) > 0, "the number of chunks is {}", chunks)
     length = (size + chunks - 1) // chunks
     count = chunks if assumed(size == 0) else (size + length - 1) // length
     return _in_pieces(input, length, int(count), dim)
@@ -253,7 +232,7 @@ def _unbind(input: Value, dim: Any = 0) -> list[Value]:
 
 def _repeated(input: Value, counts: Shape, are_inner: bool, records: bool) -> Value:
     """A copy in which each dimension, or else each element along it, comes so many times."""
-    _demand(not any(assumed(count < 0) for count in counts), "a count in {} is negative", counts)
+    demand(not any(assumed(count < 0) for count in counts), "a count in {} is negative", counts)
     shape = (*[1] * (len(counts) - input.rank), *input.shape)
 
     def paired(others: Sequence[Any]) -> Shape:
@@ -267,8 +246,8 @@ def _repeated(input: Value, counts: Shape, are_inner: bool, records: bool) -> Va
 
 
 def _repeat(input: Value, *sizes: Any, repeats: Any = None, records: bool) -> Value:
-    counts = _sizes(sizes or [repeats])
-    _demand(len(counts) >= input.rank, "{} has fewer counts than there are dimensions", counts)
+    counts = sizes_of(sizes or [repeats])
+    demand(len(counts) >= input.rank, "{} has fewer counts than there are dimensions", counts)
     return _repeated(input, counts, False, records)
 
 
@@ -278,13 +257,13 @@ def _repeat_interleave(
     if dim is None:
         input, dim = _flatten(input, records=records), 0
     dim, size = _along(input, dim)
-    counts = resized((1,) * input.rank, dim, _integer(repeats))
-    _demand(output_size is None or output_size == size * repeats, "output_size is wrong")
+    counts = resized((1,) * input.rank, dim, integer(repeats))
+    demand(output_size is None or output_size == size * repeats, "output_size is wrong")
     return _repeated(input, counts, True, records)
 
 
 def _cat(tensors: Sequence[Value], dim: Any = 0, *, records: bool) -> Value:
-    _demand(len(tensors) != 0, "there are no tensors")
+    demand(len(tensors) != 0, "there are no tensors")
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
     # A vector with no elements goes with any shape.
     values = [x for x in tensors if not same_shape(x.shape, (0,))] or tensors
@@ -292,8 +271,8 @@ def _cat(tensors: Sequence[Value], dim: Any = 0, *, records: bool) -> Value:
     dim, _ = _along(first, dim)
     for x in values:
         fits = x.rank == first.rank and same_shape(*[resized(y.shape, dim) for y in (x, first)])
-        _demand(fits, "the shapes {} and {} differ beside dimension {}", first.shape, x.shape, dim)
-        _demand(x.view.device == first.view.device, "the tensors are on different devices")
+        demand(fits, "the shapes {} and {} differ beside dimension {}", first.shape, x.shape, dim)
+        demand(x.view.device == first.view.device, "the tensors are on different devices")
     parts = [
         x.read(records) if x.dtype == dtype else nodes.cast(x.read(records), dtype) for x in values
     ]
@@ -308,7 +287,7 @@ def _cat(tensors: Sequence[Value], dim: Any = 0, *, records: bool) -> Value:
 def _stack(tensors: Sequence[Value], dim: Any = 0, *, records: bool) -> Value:
     for x in tensors:
         first = tensors[0].shape
-        _demand(same_shape(x.shape, first), "the shapes {} and {} differ", first, x.shape)
+        demand(same_shape(x.shape, first), "the shapes {} and {} differ", first, x.shape)
     return _cat([_unsqueeze(x, dim) for x in tensors], dim, records=records)
 
 
@@ -320,7 +299,7 @@ def _scatter(view: Callable[..., Value]) -> Callable[..., Value]:
             input.read(records), dense_layout(input.view, input.dtype).strides, input.dtype
         )
         part = view(copy, *args, **kwargs)
-        _demand(same_shape(part.shape, src.shape), "src has the shape {}", src.shape)
+        demand(same_shape(part.shape, src.shape), "src has the shape {}", src.shape)
         part.write(src.read(records), records=True)
         return copy
 
@@ -346,6 +325,9 @@ SPLITS: dict[str, Spelling] = {
     "split": _split,
     "split_with_sizes": _split_with_sizes,
     "unbind": _unbind,
+    **reductions.WITH_SEVERAL_RESULTS,
+    "native_layer_norm": norms.native_layer_norm,
+    **positions.WITH_INDICES,
 }
 # Of those that follow, these copy only where no strides give the shape.
 MAY_COPY = ("flatten", "reshape", "reshape_as")
@@ -362,6 +344,9 @@ COPIES: dict[str, Spelling] = {
     "slice_backward": _backward(_slice),
     "slice_scatter": _scatter(_slice),
     "stack": _stack,
+    **reductions.SPELLINGS,
+    **norms.SPELLINGS,
+    **positions.SPELLINGS,
 }
 VIEWS: dict[str, Spelling] = {
     **SPLITS,

@@ -89,7 +89,7 @@ def _is_supported(kind: type, dtype: torch.dtype) -> bool:
 
 @functools.cache
 def _known_functions() -> list[Any]:
-    holders = (torch, F, torch.special, torch_private.builtins_of_functional)
+    holders = (torch, F, torch.linalg, torch.special, torch_private.builtins_of_functional)
     found = (x for holder in holders for x in vars(holder).values() if inspect.isroutine(x))
     return [x for x in found if tape.name_of(x) and tape.name_of(x) not in tape.METADATA]
 
@@ -141,8 +141,8 @@ class _Trace(TorchFunctionMode):
         self.is_refused = True
         raise NotImplementedError(_REFUSED)
 
-    def apply(self, func: Any, *args: Any) -> Any:
-        return self.__torch_function__(func, (), args)
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.__torch_function__(func, (), args, kwargs)
 
     def enter(self, function: Any, args: Any, kwargs: Any) -> Any:
         torch_tracing.harmlessly(self.__enter__)
@@ -215,7 +215,9 @@ class _Trace(TorchFunctionMode):
                 self.refuse()
             return self.make(func, *args, **kwargs)
         if _is_rewritten(name):
-            return REWRITES[name](self, func, *args, **kwargs)
+            rewritten = REWRITES[name](self, func, *args, **kwargs)
+            if rewritten is not NotImplemented:
+                return rewritten
         operands = args[::-1] if is_reflected else args
         references = tuple([self.reference(x) for x in operands])
         named = [

@@ -1,5 +1,9 @@
-"""Calls that come down to others, or that PyTorch runs itself. Dynamo follows this code too."""
+"""Calls that come down to others, or that PyTorch runs itself. Dynamo follows this code too.
 
+A rewrite gives NotImplemented for a form that has a spelling.
+"""
+
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
@@ -8,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_elemwise._ir.spellings import losses
 from torch_elemwise._runtime import torch_private
 
 _ALPHA_DROPOUTS = (
@@ -19,7 +24,7 @@ _ALPHA_DROPOUTS = (
 
 
 class Tracer(Protocol):
-    def apply(self, func: Any, *args: Any) -> Any:
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Records a call."""
 
     def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +127,40 @@ def _glu(trace: Tracer, func: Any, input: Any, dim: int = -1) -> Any:
     return trace.apply(Tensor.mul, value, trace.apply(Tensor.sigmoid, gate))
 
 
+def _extreme(name: str) -> Callable[..., Any]:
+    of_all, with_indices = getattr(torch, f"a{name}"), getattr(torch.ops.aten, name).dim
+    pair = getattr(torch.return_types, name)
+
+    def rewrite(trace: Tracer, func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+        dim = args[0] if args else kwargs.get("dim", kwargs.get("axis"))
+        if isinstance(dim, Tensor) or "other" in kwargs or kwargs.get("out") is not None:
+            return NotImplemented
+        if dim is None:
+            return trace.apply(of_all, input)
+        keepdim = args[1] if args[1:] else kwargs.get("keepdim", kwargs.get("keepdims", False))
+        return pair(trace.apply(with_indices, input, dim, keepdim))
+
+    return rewrite
+
+
+def _loss(position: int) -> Callable[..., Any]:
+    """`position` is that of ATen's argument for the reduction: 0 for none, 1 for the mean."""
+
+    def rewrite(trace: Tracer, func: Any, *args: Any, **kwargs: Any) -> Any:
+        reduction = args[position] if args[position:] else kwargs.get("reduction", 1)
+        if reduction == 0:
+            return NotImplemented
+        if args[position:]:
+            args = (*args[:position], 0, *args[position + 1 :])
+        else:
+            kwargs = {**kwargs, "reduction": 0}
+        return trace.apply(
+            Tensor.mean if reduction == 1 else Tensor.sum, trace.apply(func, *args, **kwargs)
+        )
+
+    return rewrite
+
+
 def _entering(function: Any) -> Callable[..., Any]:
     """Runs a function of torch.nn.functional past the test that hands it to a mode as a whole.
 
@@ -138,10 +177,11 @@ def _never(*operands: Any) -> bool:
     return False
 
 
-_ACTIVATIONS = "celu elu glu mish rrelu selu softsign tanhshrink threshold"
+_ACTIVATIONS = """celu elu glu mish rrelu selu softsign tanhshrink threshold softmax softmin
+log_softmax layer_norm rms_norm group_norm normalize"""
 _LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits gaussian_nll_loss
 hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss poisson_nll_loss
-smooth_l1_loss soft_margin_loss"""
+smooth_l1_loss soft_margin_loss cross_entropy nll_loss multilabel_soft_margin_loss"""
 # They share their names with ATen's ops, but not their arguments.
 FUNCTIONALS = {getattr(F, name): f"F.{name}" for name in f"{_ACTIVATIONS} {_LOSSES}".split()}
 _FACTORIES = "empty_like rand_like randn_like randint_like new_empty new_full new_ones new_zeros"
@@ -158,3 +198,8 @@ _NAMES: dict[Callable[..., Any], str] = {
 }
 REWRITES = {name: rewrite for rewrite, names in _NAMES.items() for name in names.split()}
 REWRITES |= {name: _entering(function) for function, name in FUNCTIONALS.items()}
+REWRITES |= {name: _extreme(name) for name in ("max", "min")}
+REWRITES |= {
+    name: _loss(list(inspect.signature(spelling).parameters).index("reduction") - 1)
+    for name, spelling in losses.SPELLINGS.items()
+}

@@ -152,8 +152,9 @@ def is_known(name: str) -> bool:
 def name_of(function: Any) -> str:
     """That of a spelling, a view, one of our ops, or metadata. Any other function has none."""
     if (name := torch_private.name_if_ours(function)) is not None:
-        is_fusable = name in OVERLOADS and not (name in OPS and OPS[name].is_triangle)
-        return OURS + name if is_fusable else ""
+        if name in OPS and OPS[name].is_triangle:
+            return name
+        return OURS + name if name in OVERLOADS else ""
     if isinstance(function, types.MethodWrapperType) and function.__name__ == "__get__":
         name = getattr(function.__self__, "__name__", "")
         return name if name in METADATA or name in VIEWS else ""
@@ -162,6 +163,8 @@ def name_of(function: Any) -> str:
     name = torch_private.name_if_aten(function) or (
         function.__name__ if _is_pytorchs(function) else ""
     )
+    if name in ("max", "min") and function is getattr(torch.ops.aten, name).dim:
+        return f"{name}.dim"
     if function is Tensor.where:  # its arguments have an order of their own
         return "where_else"
     return name if is_known(name) else ""

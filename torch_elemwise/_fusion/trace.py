@@ -114,7 +114,8 @@ class Trace(_C.Walk, TorchFunctionMode):
         if not name or tape.is_made_by_pytorch(name, args, kwargs):
             return self._leave_to_pytorch(func, args, kwargs)
         if name in REWRITES:
-            return REWRITES[name](self, func, *args, **kwargs)
+            result = REWRITES[name](self, func, *args, **kwargs)
+            return self._step(name, func, args, kwargs, 0) if result is NotImplemented else result
         if name in VIEWS:
             return self._view(name, func, args, kwargs)
         if name == _PROGRAM:
@@ -161,7 +162,7 @@ class Trace(_C.Walk, TorchFunctionMode):
             raise UnknownDType
         numbers = [self.numbers[i] for i in (*(self.node.sizes or ()), *sizes)]
         geometry = _C.geometry_of(tuple(self.inputs.values()))
-        is_kept = geometry is not None and all(type(x) is int for x in numbers)
+        is_kept = geometry is not None and all(type(x) in (int, float) for x in numbers)
         key = (question, geometry, *numbers)
         if not is_kept or (found := self.node.answers.get(key)) is None:
             self._shapes = self._shapes or Shapes(self.tape, self.inputs, self.numbers)
@@ -170,8 +171,8 @@ class Trace(_C.Walk, TorchFunctionMode):
                 self.known.add_answer(self.node, key, found)
         return found
 
-    def apply(self, func: Any, *args: Any) -> Any:
-        return self._call(func, args, {})
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._call(func, args, kwargs)
 
     def enter(self, function: Any, args: Any, kwargs: Any) -> Any:
         with self:

@@ -131,6 +131,8 @@ def _sharded_call(name: str, _: object, args: Sequence[Any], kwargs: Mapping[str
     mesh = _mesh_of(name, tensors)
     dims = range(mesh.ndim)
     cuts = [_cut(tensors, dim) for dim in dims]
+    if parse(given.text).has_reductions:  # each rank needs whole rows
+        cuts = [None if cut == -1 else cut for cut in cuts]
     linear = [_is_linear(program, dim) for dim in dims]
     locals_: Sequence[Tensor | None] = [None] * len(layouts)
     if mesh.get_coordinate() is not None:

@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 
 from torch_elemwise._export.aten import ATen, expand
 from torch_elemwise._integration.cuda_graphs import capturable_triangle, run_capturably
-from torch_elemwise._ir.program import parse, unboxed
-from torch_elemwise._ir.table import OPS, STEPS
+from torch_elemwise._ir.program import infer_types, kinds_of, parse, unboxed
+from torch_elemwise._ir.table import OPS, STEPS, compute_type
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
 from torch_elemwise._ops.fake import layouts_of, travels_by_value
@@ -22,6 +22,7 @@ from torch_elemwise._runtime.extension import PACKAGE
 
 # Up to this many elements on the CPU, the cost of one more call outweighs a faster formula.
 _SMALL = 1 << 12
+_ROUNDING = ("cast", "rounded", "update")
 
 
 class _ForTriton(ATen):
@@ -38,12 +39,22 @@ class _ForTriton(ATen):
         return super().emit(op, operands, dtype)
 
 
+def _rounds_within(call: ProgramCall) -> bool:
+    """Whether a step reads a value that was cast to a half. Inductor would skip that cast."""
+    program, types = parse(call.text), infer_types(call.text, kinds_of(call.inputs))
+    read = {name for step in program.steps.values() for name in step.names()}
+    casts = [x for x in read & program.steps.keys() if program.steps[x].op in _ROUNDING]
+    return any(types[x].result != compute_type(types[x].result) for x in casts)
+
+
 def _is_inlined(call: ProgramCall) -> bool:
     steps = parse(call.text).steps.values()
     # An expansion would wrap the integers past int64.
     if any(unboxed(x).dtype == torch.uint64 for x in call.inputs) or any(
         isinstance(x, int) and x >= 2**63 for step in steps for x in step.operands
     ):
+        return False
+    if _rounds_within(call):
         return False
     # Quantized ops have no such device: they are exact to the bit, and generated code need not be.
     choices = {STEPS[step.op].rule.inlined_on for step in steps}

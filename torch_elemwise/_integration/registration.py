@@ -6,6 +6,7 @@ import torch
 
 from torch_elemwise._autograd.functions import record
 from torch_elemwise._autograd.plain import plan_backward
+from torch_elemwise._flow.programs import Reducing
 from torch_elemwise._integration import inductor
 from torch_elemwise._integration.after_import import after_import
 from torch_elemwise._integration.vmap import batched_call, unfused_call
@@ -31,7 +32,7 @@ def register() -> None:
         torch.library.register_vmap(overload, partial(batched_call, name), lib=_library)
         if name not in FUNCTIONS:
             _library.impl(name, partial(unfused_call, name), "Batched")
-    _C.set_recorder(record)
+    _C.set_recorder(partial(record, Reducing))
     _C.set_planner(plan_backward)
     after_import("torch._inductor.compile_fx", inductor.register)
     after_import("torch.distributed.tensor", _register_sharding)

@@ -46,6 +46,8 @@ def _batched_program(call: ProgramCall, dims: Sequence[int | None]) -> tuple[Any
         return _batch_first(x, dim, rank, trailing)
 
     program, inputs = parse(call.text), call.map(batched).inputs
+    if program.has_reductions and rank == 0:
+        raise RuntimeError("elemwise.fused: the operand of a reduction has no dimensions")
     kinds = kinds_of(inputs)
     samples = [(kind[0], own > 0, kind[2]) for kind, own in zip(kinds, ranks, strict=True)]
     values = dict(zip(program.inputs, inputs, strict=True))

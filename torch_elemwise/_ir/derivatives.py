@@ -142,3 +142,12 @@ def trigamma(x: Term) -> Term:
         total = total + (a + k).pow(-2)
     gap = where(x < 0, x - x.round(), 0.5)
     return where(x < 0, (math.pi / (gap * math.pi).sin()).pow(2) - total, total)
+
+
+def tangent_of_sum(t: Term, result: Term, x: Term) -> Term:
+    """The operand lends its shape to a tangent that was broadcast."""
+    return where(x.constant(True, torch.bool), t, x).sum()
+
+
+def tangent_of_extreme(t: Term, result: Term, x: Term) -> Term:
+    return where(x == result, t, 0).sum() / (x == result).to(x.dtype).sum()

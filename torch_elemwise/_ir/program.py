@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_elemwise._ir.table import OPS, STEPS
+from torch_elemwise._ir.table import OPS, REDUCTIONS, STEPS
 from torch_elemwise._runtime.extension import _C
 
 # The name of a value, a number, or None for an operand that is left out.
@@ -43,6 +43,7 @@ class Program(NamedTuple):
     # For each value, the positions of the inputs that it is computed from and has the shape of.
     sources: Mapping[str, Sequence[int]]
     follows_strides: bool  # from statement to statement, as version 2 does
+    has_reductions: bool
 
 
 class Types(NamedTuple):
@@ -57,7 +58,8 @@ def parse(text: str) -> Program:
     steps = {f"t{i}": Step(*statement) for i, statement in enumerate(statements)}
     positions = {mask: [i for i in range(count) if mask >> i & 1] for mask in set(masks)}
     sources = dict(zip([*inputs, *steps], map(positions.__getitem__, masks), strict=True))
-    return Program(inputs, steps, tuple(outputs), sources, version >= 2)
+    has_reductions = any(step.op in REDUCTIONS for step in steps.values())
+    return Program(inputs, steps, tuple(outputs), sources, version >= 2, has_reductions)
 
 
 def infer_types(text: str, kinds: Sequence[Kind | bool | int | float]) -> dict[str, Types]:

@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from torch_elemwise._ir.program import Graph
+from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._runtime.extension import _C
 
 
@@ -30,17 +31,19 @@ def split(
     while start < len(steps):
         inputs: set[str] = set()
         live: dict[str, None] = {}
-        stop, lasting = min(start + most_steps, len(steps)), 0
+        stop, lasting, reductions = min(start + most_steps, len(steps)), 0, 0
         for end in range(start, stop):
             operands = dict.fromkeys(graph.steps[steps[end]].names())
             inputs.update(name for name in operands if name not in live)
             lasting += last_use[steps[end]] >= stop  # these are outputs wherever the cut falls
+            reductions += graph.steps[steps[end]].op in REDUCTIONS
             if len(inputs) > _C.max_inputs or lasting > _C.max_outputs:
                 break
             for name in (x for x in operands if last_use[x] == end):
                 live.pop(name, None)
             live[steps[end]] = None
-            if len(live) <= _C.max_outputs and steps[end] not in uncut:
+            has_room = len(inputs) + len(live) + reductions <= _C.max_operands
+            if has_room and len(live) <= _C.max_outputs and steps[end] not in uncut:
                 cut, results = end + 1, tuple(live)
         text, names = graph.write(results, given=inputs)
         stages.append(Stage(text, tuple(names), results))

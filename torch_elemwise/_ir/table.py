@@ -53,6 +53,7 @@ class Op:
         self.has_only_operands = all(parameter.type == "Tensor" for parameter in self.parameters)
         self.gives_bool = self.family in ("comparison", "logic", "test")
         self.is_quantized = self.family in ("quantization", "quantized")
+        self.is_reduction = self.family == "reduction"
         self.is_triangle = self.family == "triangle"
 
     def reads(self, position: int) -> Literal["truth", "promoted", "as it is"]:
@@ -70,6 +71,7 @@ def _op(parameters: list[tuple[str, str, bool, str | None]], **columns: Any) -> 
 OPS = {row["name"]: _op(**row) for row in _C.table}
 # Also the ops that only program text has.
 STEPS = OPS | {row["name"]: _op(**row) for row in _C.statement_table}
+REDUCTIONS = frozenset(name for name, op in STEPS.items() if op.is_reduction)
 DTYPES = tuple(_C.compute_types)
 
 

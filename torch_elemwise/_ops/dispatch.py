@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
-from torch_elemwise._ir.program import Boxed, Graph, Step, unboxed
+from torch_elemwise._ir.program import Boxed, Step, unboxed
 from torch_elemwise._ir.stages import Stage
-from torch_elemwise._ir.table import OPS
+from torch_elemwise._ir.table import OPS, REDUCTIONS
 from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
 
@@ -114,11 +114,11 @@ def run_step(step: Step, values: Mapping[str, Any]) -> Tensor:
     operands: list[Any] = [values[x] if isinstance(x, str) else x for x in step.operands]
     if step.op == "detach":
         return operands[0].detach()
-    if step.op not in OPS and not step.op.startswith("clamp"):
-        graph = Graph()
-        names = [None if x is None else graph.input() for x in operands]
-        text, _ = graph.write([graph.add(step.op, names, step.options)])
-        return call_fused(tuple([x for x in operands if x is not None]), text)[0]
+    if step.op == "with_slopes":
+        return operands[0]
+    if step.op not in OPS and not step.op.startswith("clamp"):  # PyTorch has these by their names
+        tensors = [x if isinstance(x, Tensor) else torch.tensor(unboxed(x)) for x in operands]
+        return getattr(torch, step.op)(*tensors, *[-1, True] * (step.op in REDUCTIONS))
     op = OPS["clamp" if step.op.startswith("clamp") else step.op]
     options = [step.options.get(x.name, x.default) for x in op.parameters[op.arity :]]
     return call_through_dispatcher(op.name, None, [*operands, *options])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._ir.program import Boxed, Kind, Program, infer_types, kinds_of, parse, unboxed
+from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
 from torch_elemwise._runtime.torch_private import assumed, known_equal, require
 
@@ -200,7 +201,7 @@ def triangle_layout(call: TriangleCall) -> Layout:
 
 
 def _followed(program: Program, inputs: Mapping[int, View]) -> dict[str, Any]:
-    """The strides and order of each step, as if they ran one by one."""
+    """The shape, strides and order of each step, as if they ran one by one."""
     views, found = {program.inputs[i]: view for i, view in inputs.items()}, {}
     for name, step in program.steps.items():
         operands = [views[x] for x in step.names() if x in views]
@@ -212,14 +213,18 @@ def _followed(program: Program, inputs: Mapping[int, View]) -> dict[str, Any]:
             require(len(before) == len(shape), message)
             for old, new in zip(before, shape, strict=True):
                 require(old == new, message)
+        if step.op in REDUCTIONS:
+            require(len(shape) != 0, f"elemwise.fused: the operand of {step.op} has no dimensions")
+            shape = [*shape[:-1], 1]
         if not operands:
             continue
-        order = {"contiguous": range(len(shape)), "channels_last": (0, 2, 3, 1)}.get(step.op, ())
+        is_contiguous = step.op == "contiguous" or step.op in REDUCTIONS
+        order = range(len(shape)) if is_contiguous else (0, 2, 3, 1) * (step.op == "channels_last")
         if order and len(order) == len(shape):
-            found[name] = dense_strides(shape, order), order
+            found[name] = shape, dense_strides(shape, order), order
         else:
-            found[name] = _strides(shape, operands, "tensors only")
-        views[name] = View(operands[0].device, tuple(shape), tuple(found[name][0]))
+            found[name] = shape, *_strides(shape, operands, "tensors only")
+        views[name] = View(operands[0].device, tuple(shape), tuple(found[name][1]))
     return found
 
 
@@ -249,13 +254,22 @@ def layouts_for(
     followed = _followed(program, views) if program.follows_strides else {}
     # The short cut of follow_strides.cpp, which shows in the strides of dimensions of size 1.
     is_turned = any(step.op == "channels_last" for step in program.steps.values())
-    if followed and not is_turned and all(is_dense(x, range(len(x.shape))) for x in views.values()):
-        followed = {}
+    stays = bool(followed) and not is_turned
+    stays = stays and all(is_dense(x, range(len(x.shape))) for x in views.values())
     layouts = []
     for output in program.outputs:
         sources = [view for i, view in views.items() if i in program.sources[output]]
-        shape = broadcast(name, [x.shape for x in sources])
-        strides, order = followed.get(output) or _strides(shape, sources, rule)
+        shape = (
+            followed[output][0]
+            if output in followed
+            else broadcast(name, [x.shape for x in sources])
+        )
+        if output in followed and not stays:
+            _, strides, order = followed[output]
+        elif program.has_reductions:
+            strides, order = dense_strides(shape), range(len(shape))
+        else:
+            strides, order = _strides(shape, sources, rule)
         layouts.append(Layout(shape, strides, order, types[output].result, _device(name, sources)))
     return layouts
 

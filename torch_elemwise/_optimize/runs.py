@@ -12,13 +12,20 @@ import torch
 from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
+from torch_elemwise._flow import norms, positions, reductions
 from torch_elemwise._flow.recipe import Follower, Line, Recipe
 from torch_elemwise._flow.views import COPIES, MAY_COPY, SPLITS, VIEWS
 from torch_elemwise._ir.program import Graph
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._ops.fake import dense_layout
 from torch_elemwise._optimize.memory import Writes, mutates, owns_its_operand
-from torch_elemwise._optimize.nodes import bytes_of, is_idle_cast, op_name, value_of
+from torch_elemwise._optimize.nodes import (
+    bytes_of,
+    is_idle_cast,
+    named_arguments,
+    op_name,
+    value_of,
+)
 from torch_elemwise._optimize.region import Region
 from torch_elemwise._optimize.report import Report
 from torch_elemwise._optimize.translate import (
@@ -34,10 +41,27 @@ from torch_elemwise._optimize.translate import (
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
 
+_SHORTEST_ROW = 32
+
 
 def _view_name(node: Node) -> str:
     namespace, _, name = op_name(node).partition("::")
-    return name if namespace == "aten" and (name in VIEWS or name == "detach") else ""
+    is_known = name == "detach" or (name in VIEWS and name not in positions.SPELLINGS)
+    return name if namespace == "aten" and is_known else ""
+
+
+def _reduces(node: Node) -> bool:
+    return _view_name(node) in reductions.SPELLINGS or _view_name(node) in norms.SPELLINGS
+
+
+def _has_fast_rows(node: Node) -> bool:
+    """Whether a reduction is of the kind that has been measured to be faster than PyTorch's."""
+    named, x = named_arguments(node), value_of(node.args[0])
+    dims = named.get("dim", -1 if "normalized_shape" in named else None)
+    dims = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims or ())}
+    is_last = bool(dims) and dims == set(range(x.dim() - len(dims), x.dim()))
+    is_long = is_last and x.stride(-1) == 1 and x.shape[-1] >= _SHORTEST_ROW
+    return is_long and x.is_cpu and x.is_floating_point()
 
 
 def moves_elements(node: Node) -> bool:
@@ -53,7 +77,8 @@ def _is_alias(node: Node) -> bool:
     """Whether its result may be, or be a view of, its first operand."""
     name = _view_name(node)
     is_view = bool(name) and (name not in COPIES or name in MAY_COPY)
-    return is_view or _is_a_part(node) or mutates(node) or is_idle_cast(node)
+    is_view |= _is_a_part(node) and not _reduces(node.args[0])  # type: ignore[arg-type]
+    return is_view or mutates(node) or is_idle_cast(node)
 
 
 def _is_static(value: Any) -> bool:
@@ -69,6 +94,8 @@ def _translation(node: Node, is_final: bool) -> Translation | None:
     Raises Skip for a node that cannot be in a run."""
     # Each new shape would be planned anew, which takes longer than it saves.
     if not all(_is_static(value_of(x)) for x in (node, *node.all_input_nodes)):
+        raise Skip
+    if _reduces(node) and not _has_fast_rows(node):
         raise Skip
     if moves_elements(node) or is_idle_cast(node) or is_program(node):
         check_tensors(node)
@@ -148,6 +175,8 @@ class _Run:
                 lines.append(Line("round", (slots[first],)))
             elif _view_name(node) not in SPLITS and not is_program(node):
                 lines.append(view(first, node.args[1]) if _is_a_part(node) else view(node))
+                if _reduces(first if _is_a_part(node) else node):
+                    lines.append(Line("round", (len(lines) - 1,)))
             slots[node] = len(lines) - 1
         return Recipe(lines, [slots[x] for x in results])
 

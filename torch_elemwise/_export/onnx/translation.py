@@ -77,6 +77,10 @@ class _Onnx(Portable):
             return _op.Mod(*handles, fmod=1)
         return getattr(_op, _RENAMED.get(op, op.removeprefix("logical_").capitalize()))(*handles)
 
+    def add_reduction(self, op: str, handle: Any, axis: int) -> Any:
+        reduce = getattr(_op, f"Reduce{op.removeprefix('a').capitalize()}")
+        return reduce(handle, _op.Constant(value_ints=[axis]), keepdims=1)
+
     def add_constant(self, tensor: Tensor) -> Any:
         return _op.Constant(value=ir.tensor(tensor.contiguous().numpy()))
 

@@ -75,6 +75,10 @@ class Layers(Portable):
             layer = self._net.add_unary(*handles, operation)
         return self._output(layer, op)
 
+    def add_reduction(self, op: str, handle: Any, axis: int) -> Any:
+        operation = getattr(trt.ReduceOperation, op.removeprefix("a").upper())
+        return self._output(self._net.add_reduce(handle, operation, 1 << axis, True), op)
+
     def add_constant(self, tensor: Tensor) -> Any:
         # This keeps the memory alive until the engine is built, and records it for refitting.
         return create_constant(self._context, tensor, self._next_name("constant"), None)

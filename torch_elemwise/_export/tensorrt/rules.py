@@ -62,6 +62,10 @@ class _DryRun(Portable):
         self.differences.update({op.removesuffix("_tanh")} & {"pow", "relu", "gelu"})
         return self._made(dtype)
 
+    def add_reduction(self, op: str, handle: Any, axis: int) -> Any:
+        self.differences.add("rounding")
+        return self._made()
+
     def add_constant(self, tensor: Tensor) -> Any:
         return self._made(tensor.dtype)
 

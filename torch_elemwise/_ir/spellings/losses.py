@@ -15,7 +15,7 @@ _LEAST_VARIANCE = 9.999999960041972e-13  # ATen's 1e-12, which is a float32
 
 def _unreduced(loss: Term, reduction: Term) -> Term:
     if not reduction.is_constant or reduction.value != 0:
-        raise Unfusable("it is a reduction, unless it is given reduction='none'")
+        raise Unfusable("it reduces its losses")
     return loss
 
 
@@ -113,10 +113,12 @@ def hinge_embedding_loss(input: Term, target: Term, margin: Any = 1, reduction: 
     return _unreduced(apart + where(target != -1, input, 0), reduction)
 
 
-def _hinge_embedding_loss(op: Speller, input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+def _hinge_embedding_loss(
+    op: Speller, input: Any, target: Any, margin: Any = 1, reduction: Any = MEAN
+) -> Any:
     """The target lends its strides, but gets no gradient."""
     spelling = spelled(hinge_embedding_loss, "target", "input")
-    return spelling(op, input, op("detach", target), *args, **kwargs)
+    return spelling(op, input, op("detach", target), margin, reduction)
 
 
 SPELLINGS = table_of(mse_loss, l1_loss, smooth_l1_loss, huber_loss, poisson_nll_loss)

@@ -1,0 +1,60 @@
+"""te.optimize and the backend on norms and softmax."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
+
+import torch_elemwise as te
+from tests.support.checks import short_name
+from tests.support.export_models import Lambda
+from tests.support.row_functions import FUNCTIONS, inputs, rms_norm
+
+TAKEN = {
+    "written out": rms_norm,
+    "layer_norm": lambda x, w: F.layer_norm(x + x, (40,), w),
+    "rms_norm": lambda x, w: F.rms_norm(x, (40,), w) * 2,
+    "softmax": lambda x, w: (x * 0.5 + w).softmax(-1),
+}
+
+
+def reducing_nodes(module):
+    return [
+        x
+        for x in module.graph.nodes
+        if any(n in str(x.target) for n in ("aten.mean", "norm.", "softmax."))
+    ]
+
+
+@pytest.mark.parametrize("name", TAKEN)
+def test_a_norm_is_fused_with_its_neighbours(name):
+    given = tuple(inputs(torch.float32))
+    exported = torch.export.export(Lambda(TAKEN[name]), given)
+    for program in (exported, exported.run_decompositions()):
+        module, report = te.optimize(program)
+        assert reducing_nodes(program)
+        assert not reducing_nodes(module)
+        assert report.groups == 1
+        torch.testing.assert_close(module(*given), TAKEN[name](*given))
+
+
+def test_other_dimensions_are_left_alone():
+    exported = torch.export.export(Lambda(lambda x, w: (x * w).softmax(0) * 2), tuple(inputs()))
+    assert reducing_nodes(te.optimize(exported)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=short_name)
+def test_every_function_keeps_its_meaning(dtype):
+    def everything(x, w):
+        return tree_leaves([f(x, w) for name, f in FUNCTIONS.items() if name != "many norms"])
+
+    given = tuple(x.requires_grad_(dtype == torch.float64) for x in inputs(dtype))
+    torch.compiler.reset()
+    optimized, _ = te.optimize(torch.export.export(Lambda(everything), given))
+    found = []
+    for run in (optimized, torch.compile(everything, backend="elemwise"), everything):
+        results = run(*given)
+        total = sum(x.sin().sum() for x in results if x.is_floating_point())
+        found.append((results, total.requires_grad and torch.autograd.grad(total, given)))
+    tolerance = 1e-9 if dtype == torch.float64 else 2**-5
+    torch.testing.assert_close(found[:2], [found[2]] * 2, rtol=tolerance, atol=tolerance)

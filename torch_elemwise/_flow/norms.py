@@ -1,0 +1,184 @@
+"""Softmax and the norms, with ATen's arguments. They are called as the entries of views.py are."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from torch_elemwise._flow import rows
+from torch_elemwise._flow.arguments import demand, integer, sizes_of
+from torch_elemwise._flow.reductions import Spelling, floats, largest
+from torch_elemwise._flow.rows import Rows
+from torch_elemwise._flow.tensors import Value
+from torch_elemwise._ir.table import compute_type
+from torch_elemwise._ir.terms import Term
+from torch_elemwise._ops.fake import dense_layout, dense_strides, same_shape
+from torch_elemwise._runtime import torch_private
+
+
+def log_probabilities(x: Rows) -> tuple[Term, Term]:
+    """They are the first less the second, which is the same along a row."""
+    shifted = x.terms - largest(x)
+    return shifted, shifted.exp().sum().log()
+
+
+def _softmax(input: Value, dim: Any, dtype: Any = None, *, records: bool) -> Value:
+    dtype = floats(dtype or rows.widened("softmax.int", input))
+    x = Rows(input, integer(dim), dtype, records)
+    powers = (x.terms - largest(x)).exp()
+    return rows.result(x.restored(powers * powers.sum().reciprocal()), dtype)
+
+
+def _log_softmax(input: Value, dim: Any, dtype: Any = None, *, records: bool) -> Value:
+    dtype = floats(dtype or rows.widened("log_softmax.int", input))
+    x = Rows(input, integer(dim), dtype, records)
+    shifted, log = log_probabilities(x)
+    return rows.result(x.restored(shifted - log), dtype)
+
+
+def _in_graphs(spelling: Spelling) -> Spelling:
+    return lambda input, dim, half_to_float, *, records: spelling(
+        input, dim, torch.float32 if half_to_float else None, records=records
+    )
+
+
+def _softmax_backward(g: Value, output: Value, dim: Any, dtype: Any, *, records: bool) -> Value:
+    y = Rows(output, dim, output.dtype, records)
+    seed = y.like(rows.read(g, output.dtype, records))
+    return rows.result(y.restored((seed - (seed * y.terms).sum()) * y.terms), dtype)
+
+
+def _log_softmax_backward(g: Value, output: Value, dim: Any, dtype: Any, *, records: bool) -> Value:
+    y = Rows(output, dim, output.dtype, records)
+    seed = y.like(rows.read(g, output.dtype, records))
+    return rows.result(y.restored(seed - y.terms.exp() * seed.sum()), dtype)
+
+
+def _last_dims(input: Value, normalized_shape: Any, dtype: torch.dtype, records: bool) -> Rows:
+    shape = sizes_of([normalized_shape])
+    fits = 0 < len(shape) <= input.rank and same_shape(input.shape[-len(shape) :], shape)
+    demand(fits, "the shape {} does not end in {}", input.shape, shape)
+    return Rows(input, list(range(-len(shape), 0)), floats(dtype), records)
+
+
+def _affine(x: Term, weight: Any, bias: Any, shape: Any, laid_out: Any, records: bool) -> Term:
+    """The parameters have `shape`, and meet `x` as `laid_out`."""
+
+    def parameter(value: Value) -> Term:
+        demand(
+            same_shape(value.shape, shape), "a parameter's shape is {}, not {}", value.shape, shape
+        )
+        return rows.reshaped(rows.read(value, value.dtype, records).to(x.dtype), laid_out)
+
+    if weight is not None and bias is not None:
+        return x.mul_add(parameter(weight), parameter(bias))
+    return (
+        x * parameter(weight) if weight is not None else x if bias is None else x + parameter(bias)
+    )
+
+
+def _check_parameters(dtype: torch.dtype, *parameters: Value | None) -> None:
+    """The norms take float32 parameters beside a half, and no other mix."""
+    dtypes = {x.dtype for x in parameters if x is not None}
+    is_widened = dtype == torch.float32 and torch.is_autocast_enabled("cuda")
+    fits = is_widened or dtypes <= {dtype} or dtypes == {compute_type(dtype)}
+    demand(fits, "the input is {}, and the parameters are {}", dtype, tuple(dtypes))
+
+
+def _standardized(x: Term, eps: Any) -> tuple[Term, Term, Term]:
+    """With the mean and the reciprocal of the deviation."""
+    mean, distances, squares = rows.centred(x)
+    scale = (squares / rows.length_of(x) + float(eps)).rsqrt()
+    return distances * scale, mean, scale
+
+
+def native_layer_norm(
+    input: Value, normalized_shape: Any, weight: Any, bias: Any, eps: Any, *, records: bool
+) -> list[Value]:
+    dtype, shape = rows.widened("layer_norm", input), sizes_of([normalized_shape])
+    _check_parameters(dtype, weight, bias)
+    x = _last_dims(input, shape, dtype, records)
+    normal, *statistics = _standardized(x.terms, eps)
+    y = x.restored(_affine(normal, weight, bias, shape, [x.length], records))
+    has_own_dtype = (
+        input.view.device.type == "cpu" and getattr(weight or bias, "dtype", dtype) == dtype
+    )
+    wide = dtype if has_own_dtype else compute_type(dtype)
+    return [rows.result(y, dtype), *[x.collapsed(rows.detached(s), True, wide) for s in statistics]]
+
+
+def _layer_norm(
+    input: Value,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enable: bool = True,
+    *,
+    records: bool,
+) -> Value:
+    return native_layer_norm(input, normalized_shape, weight, bias, eps, records=records)[0]
+
+
+def _rms_norm(
+    input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None, *, records: bool
+) -> Value:
+    dtype, shape = rows.widened("rms_norm", input), sizes_of([normalized_shape])
+    x = _last_dims(input, shape, dtype, records)
+    eps = torch.finfo(x.terms.dtype).eps if eps is None else float(eps)
+    normal = x.terms * (rows.mean(x.terms * x.terms) + eps).rsqrt()
+    y = x.restored(_affine(normal, weight, None, shape, [x.length], records))
+    keeps_layout = input.view.device.type == "cpu" and _rms_norm_keeps(
+        input.is_like_channels_last()
+    )
+    return rows.result(y, dtype, dense_layout(input.view, dtype).strides if keeps_layout else None)
+
+
+@functools.cache
+def _rms_norm_keeps(is_channels_last: bool) -> bool:
+    """Whether the CPU's gives the input's layout, in which releases of PyTorch differ."""
+    with torch_private.unobserved():
+        x = torch.ones(2, 2, 2, 2).permute((0, 3, 1, 2) if is_channels_last else (3, 2, 1, 0))
+        return torch.rms_norm(x, [2]).stride() == x.stride()
+
+
+def _group_norm(
+    input: Value,
+    num_groups: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enabled: bool = True,
+    *,
+    records: bool,
+) -> Value:
+    dtype, shape = floats(rows.widened("group_norm", input)), input.shape
+    fault = "the shape {} has no {} groups of channels"
+    demand(input.rank >= 2 and integer(num_groups) > 0, fault, shape, num_groups)
+    demand(shape[1] % num_groups == 0, fault, shape, num_groups)
+    _check_parameters(dtype, weight, bias)
+    grouped = (shape[0], num_groups, shape[1] // num_groups * math.prod(shape[2:]))
+    normal, _, _ = _standardized(rows.reshaped(rows.read(input, dtype, records), grouped), eps)
+    by_channel = (shape[1], *[1] * (input.rank - 2))
+    y = _affine(rows.reshaped(normal, shape), weight, bias, shape[1:2], by_channel, records)
+    is_turned = input.view.device.type == "cpu" and input.is_like_channels_last()
+    return rows.result(
+        y, dtype, dense_strides(shape, (0, *range(2, input.rank), 1)) if is_turned else None
+    )
+
+
+SPELLINGS: dict[str, Spelling] = {
+    "softmax": _softmax,
+    "special_softmax": _softmax,
+    "_softmax": _in_graphs(_softmax),
+    "_softmax_backward_data": _softmax_backward,
+    "log_softmax": _log_softmax,
+    "special_log_softmax": _log_softmax,
+    "_log_softmax": _in_graphs(_log_softmax),
+    "_log_softmax_backward_data": _log_softmax_backward,
+    "layer_norm": _layer_norm,
+    "native_layer_norm": native_layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
+}
