@@ -20,7 +20,14 @@ from torch_elemwise._runtime.extension import _C
 
 # Imported by device, so that a GPU machine needs no ONNX.
 TABLES = {
-    "cpu": ["elementwise_cases", "quantized_cases", "fused_cases", "flow_cases", "training_cases"],
+    "cpu": [
+        "elementwise_cases",
+        "quantized_cases",
+        "fused_cases",
+        "flow_cases",
+        "row_cases",
+        "training_cases",
+    ],
     "cuda": ["cuda_cases"],
 }
 LEAST_RATIO, LEAST_SHARE_OF_COPY = 0.7, 0.9

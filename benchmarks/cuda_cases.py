@@ -11,7 +11,7 @@ import torch.ao.quantization.fx._decomposed
 from torch import Tensor
 
 import torch_elemwise as te
-from benchmarks import flow_cases
+from benchmarks import flow_cases, row_cases
 from benchmarks.case import Case, Function, channels_last, short_name, values
 from benchmarks.chains import gpt2_gelu, normalised, rms_norm_tail, rope, swiglu
 
@@ -173,6 +173,16 @@ def views_cases(side: int) -> Iterator[Case]:
     yield replace(step, name="cuda/views AdamW step", targets={**step.targets, "copy": 0.85})
 
 
+def rows_cases(side: int) -> Iterator[Case]:
+    for name, (function, make, *_) in row_cases.FUNCTIONS.items():
+        length = min(side, 4096)
+        count = side**2 // length // (12 if "masked" in name else 1)
+        inputs = partial(make, count, length, torch.bfloat16)
+        yield replace(
+            case(f"rows {name}", inputs, te.fuse(function), function, copy=0.85), tolerance=3e-2
+        )
+
+
 def cases() -> Iterator[Case]:
     """An operand has at least twice the bytes of the L2 cache: 128 MiB beside an H100's 50."""
     cache_bytes, side = torch.cuda.get_device_properties().L2_cache_size, 128
@@ -183,3 +193,4 @@ def cases() -> Iterator[Case]:
     yield from int8_cases(side)
     yield from fused_cases(side)
     yield from views_cases(side)
+    yield from rows_cases(side)

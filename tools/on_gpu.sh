@@ -26,6 +26,7 @@ stage_build() {
 stage_calls() { shared_out python -m pytest tests/ops/test_cuda.py; }
 stage_ops() { shared_out python -m pytest tests/ops --ignore tests/ops/test_cuda.py; }
 stage_fused() { shared_out python -m pytest tests/fusion/test_{writes,fuse_values}.py; }
+stage_rows() { shared_out python -m pytest tests/fusion/test_{cuda_rows,row_text}.py; }
 stage_compile() { shared_out python -m pytest tests/*/test_*_on_gpu.py; }
 stage_bench() { has_gpu && python -m benchmarks --device cuda --out "$out" --compilers; }
 stage_inductor() { has_gpu && python -m benchmarks --device cuda --out "$out"; }
@@ -39,7 +40,7 @@ stage_sanitize() {
   done
 }
 
-[ $# -gt 0 ] || set -- build calls bench ops fused compile sanitize inductor
+[ $# -gt 0 ] || set -- build calls bench ops fused rows compile sanitize inductor
 for stage in "$@"; do
   declare -F "stage_$stage" >/dev/null || { echo "unknown stage: $stage" >&2; exit 2; }
 done
