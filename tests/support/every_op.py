@@ -124,6 +124,8 @@ def _functional_call(name, options, more=()):
         named = dict(zip(tensors, given, strict=True))
         if name == "binary_cross_entropy":
             named = {key: x.clamp(0, 1) for key, x in named.items()}
+        if name == "nll_loss":
+            named["target"] = torch.arange(len(given[0])) * 5 % given[0].shape[1]
         if options.get("inplace"):
             named["input"] = named["input"].clone()
         if name == "glu":

@@ -131,7 +131,8 @@ def _extreme(name: str) -> Callable[..., Any]:
     of_all, with_indices = getattr(torch, f"a{name}"), getattr(torch.ops.aten, name).dim
     pair = getattr(torch.return_types, name)
 
-    def rewrite(trace: Tracer, func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    def rewrite(trace: Tracer, func: Any, *given: Any, **kwargs: Any) -> Any:
+        input, args = given[0] if given else kwargs.get("input", kwargs.get("self")), given[1:]
         dim = args[0] if args else kwargs.get("dim", kwargs.get("axis"))
         if isinstance(dim, Tensor) or "other" in kwargs or kwargs.get("out") is not None:
             return NotImplemented
