@@ -202,7 +202,8 @@ def triangle_layout(call: TriangleCall) -> Layout:
 
 def _followed(program: Program, inputs: Mapping[int, View]) -> dict[str, Any]:
     """The shape, strides and order of each step, as if they ran one by one."""
-    views, found = {program.inputs[i]: view for i, view in inputs.items()}, {}
+    views = {program.inputs[i]: view for i, view in inputs.items()}
+    found: dict[str, Any] = {}
     for name, step in program.steps.items():
         operands = [views[x] for x in step.names() if x in views]
         shape = broadcast("fused", [x.shape for x in operands])

@@ -279,5 +279,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 def autocasts(op: str, device: torch.device) -> bool:
     """Whether autocast is on for the device, and has a rule for ATen's op of this name."""
     key = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}.get(device.type)
-    is_on = key is not None and torch.is_autocast_enabled(device.type)
-    return is_on and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
+    if key is None or not torch.is_autocast_enabled(device.type):
+        return False
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
