@@ -5,6 +5,7 @@ import torch
 
 table: list[dict[str, Any]]
 compute_types: dict[torch.dtype, torch.dtype]
+coded_dtypes: list[torch.dtype]
 statement_table: list[dict[str, Any]]
 gradients_bit: int
 tangents_bit: int
@@ -14,6 +15,8 @@ max_inputs: int
 max_outputs: int
 max_operands: int
 max_ops: int
+longest_span: int
+longest_spanned_row: int
 shares_memory: str
 
 def call(name: str, out: object, arguments: tuple[object, ...], /) -> Any: ...

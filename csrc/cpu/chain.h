@@ -13,7 +13,7 @@ struct Chain {
 
   struct Link {
     Op op;
-    DType dtype;  // float32, a half to round to, or bool
+    DType dtype;  // float32, a half or a byte to round to, or bool
     int8_t args[3];
     float constants[3];  // where an argument is kConstant
     int8_t result = -1;  // which of the chain's it is, if any

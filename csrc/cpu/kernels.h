@@ -75,9 +75,17 @@ struct TriangleArgs {
 };
 
 // What a reducing kernel computes. Each gives one element of the compute type for a row.
-enum Reducer : int8_t { kSum, kSumOfSquares, kLargest, kLargestMagnitude, kLeast, kReducerCount };
+enum Reducer : int8_t {
+  kSum,
+  kSumOfSquares,
+  kLargest,
+  kLargestMagnitude,
+  kLeast,
+  kPack,
+  kReducerCount
+};
 // Its rows are no longer than this.
-inline constexpr int64_t kReducedSpan = 1024;
+inline constexpr int64_t kReducedStretch = 1024;
 // A sum first subtracts its row's offset from each element, unless `offsets` has no data.
 using ReduceKernel = void (*)(char* totals, View in, View offsets, int64_t rows, int64_t cols);
 
@@ -94,7 +102,7 @@ struct KernelSet {
   CopyKernel copy[4];  // by log2 of the element size
   ZipKernel zip[4];    // likewise
   CopyKernel sum;      // adds rows of float32 to rows of float64, or each to one float64
-  ReduceKernel reduce[kReducerCount][kDTypeCount];  // for int64 and the floats
+  ReduceKernel reduce[kReducerCount][kDTypeCount];  // for int64 and the floats; kPack for bytes
   void (*triangle)(const TriangleArgs&);
   const StageSet& (*stages)();
 };

@@ -156,7 +156,7 @@ class Linker {
   void keep(int index, bool is_last) {
     const Link& link = chain_.links[index];
     Value& value = values_[accumulated_ = Chain::kFirstLink + index];
-    if (is_half(link.dtype) && value.last_use != 0) add(set_.round[int(link.dtype)], {});
+    if (is_rounded(link.dtype) && value.last_use != 0) add(set_.round[int(link.dtype)], {});
     if (link.result >= 0) {
       const Place result = in_view(chain_.input_count + link.result);
       add_move(is_last ? kNoMove : kStore, set_.store[int(result.dtype)][is_last], result);

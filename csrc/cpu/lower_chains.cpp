@@ -8,6 +8,8 @@ namespace {
 
 bool can_chain(const Program& program, const Node& node) {
   if (!node.is_step() || !has_stages(node.op)) return false;
+  if (node.op == Op::cast && is_integer(node.dtype) && size_of(node.dtype) == 1)
+    return compute_type(program.nodes[node.args[0]].dtype) == DType::kFloat32;
   if (info(node.op).family != Family::Logic && node.type != DType::kFloat32) return false;
   const auto loads = [&](NodeId arg) { return loads_as_float32(program.nodes[arg].dtype); };
   return std::all_of(node.args, node.args + node.arity(), loads);

@@ -43,16 +43,15 @@ struct Memory {
 // A phase on boxes of one size, wherever they lie.
 class PhaseJob {
  public:
-  // `first_dim` leaves out a row's dimensions, for values that are the same along it.
-  PhaseJob(const Phase& phase, const Loop& whole, const Box& box, int first_dim)
-      : phase_(phase), whole_(whole) {
+  PhaseJob(const Phase& phase, const Loop& whole, const Box& box) : phase_(phase), whole_(whole) {
+    const int first_dim = phase.first_dim();
     loop_.rank = whole.rank - first_dim;
     std::copy_n(box.sizes + first_dim, loop_.rank, loop_.sizes);
     for (const Holder& holder : phase.operands) {
       int64_t *const strides = loop_.operands[loop_.operand_count++].strides,
                      dense = size_of(holder.dtype);
       for (int dim = 0; dim < whole.rank; ++dim) {
-        const bool is_held = holder.kind == Holder::Kind::kBuffer || dim >= whole.row_rank;
+        const bool is_held = dim >= holder.first_dim;
         const int64_t stride = holder.kind == Holder::Kind::kOperand
                                    ? whole.operands[holder.index].strides[dim]
                                    : dense * is_held;

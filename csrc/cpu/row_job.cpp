@@ -1,7 +1,7 @@
 // Threads take *batches* of whole rows, which stay in the cache from the first round to the
 // outputs. A row too long for that, or one of too few to share out, is cut into pieces instead.
-// Either way a row is reduced in spans of kReducedSpan, whose results are added up pairwise in
-// float64. So the order depends on positions in the row alone.
+// Either way a row is reduced in stretches of kReducedStretch, whose results are added up pairwise
+// in float64. So the order depends on positions in the row alone.
 #include "cpu/row_job.h"
 
 #include <deque>
@@ -19,6 +19,7 @@ constexpr int64_t kFewestToShare = 1 << 14;
 constexpr int64_t kBatch = 1 << 15, kLongestWholeRow = 1 << 17, kPiece = 1 << 15;
 // Rows that lie side by side in memory are gathered this many at a time, for whole cache lines.
 constexpr int64_t kTransposedRows = 16;
+static_assert(kLongestSpannedRow <= kLongestWholeRow);
 constexpr int64_t kWidest = sizeof(double);
 
 // It stays with the thread, since fresh memory would be slow to map at each call.
@@ -43,7 +44,7 @@ Wide combined(Reducer reducer, const T* parts, int64_t count) {
   return a != a || (reducer == kLeast ? a < b : a > b) ? a : b;
 }
 
-// From the results of a row's spans to its total.
+// From the results of a row's stretches to its total.
 void combine(const Reduction& reduction, const char* parts, int64_t count, char* total) {
   const auto in = [&](auto zero, auto wide) {
     using T = decltype(zero);
@@ -65,7 +66,8 @@ class Rows {
         pool_(pool),
         length_(loop.row_length()),
         count_(loop.element_count() / length_),
-        is_cut_(length_ > kLongestWholeRow || (count_ < pool.threads && length_ >= 2 * kPiece)),
+        is_cut_(length_ > kLongestWholeRow ||
+                (count_ < pool.threads && length_ >= 2 * kPiece && !program.has_spans())),
         plan_(program, loop, !is_cut_) {
     if (!is_cut_) choose_batches();
   }
@@ -107,23 +109,21 @@ class Rows {
       box.sizes[cut_dim_] = std::min(extent_, size - box.origin[cut_dim_]);
       std::forward_list<PhaseJob>& known = jobs_[box.sizes[cut_dim_] != extent_];
       auto last = known.before_begin();
-      const auto run_phase = [&](const Phase& phase, int first_dim) {
-        if (phase.operands.size() == 0) return;
-        if (std::next(last) == known.end()) known.emplace_after(last, phase, loop_, box, first_dim);
-        ok &= (++last)->run(box, memory, kernels_);
+      const auto run_phases = [&](const std::vector<Phase>& phases) {
+        for (const Phase& phase : phases) {
+          if (std::next(last) == known.end()) known.emplace_after(last, phase, loop_, box);
+          ok &= (++last)->run(box, memory, kernels_);
+        }
       };
       for (const Round& round : plan_.rounds) {
-        run_phase(round.terms, 0);
-        run_phase(round.offsets, loop_.row_rank);
+        run_phases(round.phases);
         for (const Reduction& reduction : round.reductions) {
           int64_t row = 0;
           reduce_rows(reduction, box, cut_dim_, memory.locate(reduction.terms, loop_, box), memory,
                       row);
         }
       }
-      run_phase(plan_.elements, 0);
-      run_phase(plan_.summaries, loop_.row_rank);
-      run_phase(plan_.totals, loop_.row_rank);
+      run_phases(plan_.outputs);
     }
     return ok;
   }
@@ -146,48 +146,53 @@ class Rows {
     batch_rows_ *= extent_;
   }
 
-  // Gives a result for each span of `count` elements that follow each other.
-  void reduce_spans(const Reduction& reduction, char* terms, char* offset, int64_t count,
-                    char* parts) const {
+  // Gives a result for each stretch of `count` elements that follow each other.
+  void reduce_stretches(const Reduction& reduction, char* terms, char* offset, int64_t count,
+                        char* parts) const {
     const DType dtype = reduction.terms.dtype;
     const ReduceKernel kernel = kernels_.reduce[reduction.reducer][int(dtype)];
-    const int64_t whole = count / kReducedSpan, span_bytes = kReducedSpan * size_of(dtype);
+    const int64_t whole = count / kReducedStretch, stretch_bytes = kReducedStretch * size_of(dtype);
     const View offsets{offset, 0, reduction.totals.dtype, true};
-    kernel(parts, {terms, span_bytes, dtype, false}, offsets, whole, kReducedSpan);
-    if (count % kReducedSpan == 0) return;
+    kernel(parts, {terms, stretch_bytes, dtype, false}, offsets, whole, kReducedStretch);
+    if (count % kReducedStretch == 0) return;
     kernel(parts + whole * size_of(reduction.totals.dtype),
-           {terms + whole * span_bytes, 0, dtype, false}, offsets, 1, count % kReducedSpan);
+           {terms + whole * stretch_bytes, 0, dtype, false}, offsets, 1, count % kReducedStretch);
   }
 
-  // Gives a total for each row of a box, up to its dimension `dim`, from the `row`-th on.
+  // Gives a total for each row or span of a box, up to its dimension `dim`, from the `row`-th on.
   void reduce_rows(const Reduction& reduction, const Box& box, int dim, char* terms,
                    const Memory& memory, int64_t& row) const {
     const DType dtype = reduction.terms.dtype;
-    int64_t rows = box.sizes[dim], stride = length_ * size_of(dtype);
-    if (reduction.terms.kind == Kind::kBuffer) {
-      while (dim > loop_.row_rank) rows *= box.sizes[--dim];
-    } else {
-      stride = loop_.operands[reduction.terms.index].strides[dim];
-    }
+    const int innermost = reduction.totals.first_dim;
+    const int64_t length = loop_.count_before(innermost);
+    const auto stride_of = [&](int along) {
+      return reduction.terms.kind == Kind::kBuffer
+                 ? loop_.count_before(along) * size_of(dtype)
+                 : loop_.operands[reduction.terms.index].strides[along];
+    };
+    int64_t rows = box.sizes[dim];
+    while (dim > innermost && stride_of(dim) == stride_of(dim - 1) * box.sizes[dim - 1])
+      rows *= box.sizes[--dim];
+    const int64_t stride = stride_of(dim);
     const int64_t size = size_of(reduction.totals.dtype);
     const auto of_row = [&](const Holder& holder) {
       return holder.kind == Kind::kNone ? nullptr : memory.locate(holder, loop_, box) + row * size;
     };
-    if (dim == loop_.row_rank && length_ <= kReducedSpan) {
+    if (dim == innermost && length <= kReducedStretch) {
       kernels_.reduce[reduction.reducer][int(dtype)](
           of_row(reduction.totals), {terms, stride, dtype, false},
-          {of_row(reduction.offsets), size, reduction.totals.dtype, true}, rows, length_);
+          {of_row(reduction.offsets), size, reduction.totals.dtype, true}, rows, length);
       row += rows;
       return;
     }
     for (; rows != 0; --rows, terms += stride) {
-      if (dim != loop_.row_rank) {
+      if (dim != innermost) {
         reduce_rows(reduction, box, dim - 1, terms, memory, row);
         continue;
       }
-      alignas(kWidest) char parts[kLongestWholeRow / kReducedSpan * kWidest];
-      reduce_spans(reduction, terms, of_row(reduction.offsets), length_, parts);
-      combine(reduction, parts, ceil_div(length_, kReducedSpan), of_row(reduction.totals));
+      alignas(kWidest) char parts[kLongestWholeRow / kReducedStretch * kWidest];
+      reduce_stretches(reduction, terms, of_row(reduction.offsets), length_, parts);
+      combine(reduction, parts, ceil_div(length_, kReducedStretch), of_row(reduction.totals));
       ++row;
     }
   }
@@ -205,7 +210,7 @@ class Rows {
         box.sizes[dim] = count == unit ? std::max<int64_t>(fitting, 1) : 1;
         count *= box.sizes[dim];
       }
-      const auto job = std::make_unique<PhaseJob>(phase, loop_, box, 0);
+      const auto job = std::make_unique<PhaseJob>(phase, loop_, box);
       ok &= job->run(box, memory, kernels_, position - begin);
       position += count;
     }
@@ -215,16 +220,19 @@ class Rows {
   bool run_in_pieces(int64_t row) const {
     Box box(loop_);
     box.move_to(loop_, loop_.row_rank, row);
-    const int64_t spans = ceil_div(length_, kReducedSpan);
+    const int64_t stretches = ceil_div(length_, kReducedStretch);
     std::vector<double> totals(plan_.total_count), parts;
     const Memory shared{nullptr, reinterpret_cast<char*>(totals.data()), 0, kWidest};
     bool ok = true;
     for (const Round& round : plan_.rounds) {
-      if (round.offsets.operands.size() != 0)
-        ok &= std::make_unique<PhaseJob>(round.offsets, loop_, box, loop_.row_rank)
-                  ->run(box, shared, kernels_);
-      parts.resize(round.reductions.size() * spans);
-      const auto parts_of = [&](size_t i) { return reinterpret_cast<char*>(&parts[i * spans]); };
+      for (const Phase& phase : round.phases) {
+        if (phase.first_dim() != 0)
+          ok &= std::make_unique<PhaseJob>(phase, loop_, box)->run(box, shared, kernels_);
+      }
+      parts.resize(round.reductions.size() * stretches);
+      const auto parts_of = [&](size_t i) {
+        return reinterpret_cast<char*>(&parts[i * stretches]);
+      };
       ok &= pool_.run(ceil_div(length_, kPiece), 1, [&](int64_t first, int64_t last) {
         Memory memory = shared;
         memory.buffer_bytes = kPiece * kWidest + 64;
@@ -232,31 +240,31 @@ class Rows {
         bool is_ok = true;
         for (int64_t begin = first * kPiece; begin < last * kPiece; begin += kPiece) {
           const int64_t end = std::min(begin + kPiece, length_);
-          if (round.terms.operands.size() != 0)
-            is_ok &= fill_buffers(round.terms, box, begin, end, memory);
+          for (const Phase& phase : round.phases) {
+            if (phase.first_dim() == 0) is_ok &= fill_buffers(phase, box, begin, end, memory);
+          }
           for (size_t i = 0; i < round.reductions.size(); ++i) {
             const Reduction& reduction = round.reductions[i];
             const int64_t skipped = reduction.terms.kind == Kind::kOperand ? begin : 0;
-            reduce_spans(reduction,
-                         memory.locate(reduction.terms, loop_, box) +
-                             skipped * size_of(reduction.terms.dtype),
-                         reduction.offsets.kind == Kind::kNone
-                             ? nullptr
-                             : shared.locate(reduction.offsets, loop_, box),
-                         end - begin,
-                         parts_of(i) + begin / kReducedSpan * size_of(reduction.totals.dtype));
+            reduce_stretches(
+                reduction,
+                memory.locate(reduction.terms, loop_, box) +
+                    skipped * size_of(reduction.terms.dtype),
+                reduction.offsets.kind == Kind::kNone
+                    ? nullptr
+                    : shared.locate(reduction.offsets, loop_, box),
+                end - begin,
+                parts_of(i) + begin / kReducedStretch * size_of(reduction.totals.dtype));
           }
         }
         return is_ok;
       });
       for (size_t i = 0; i < round.reductions.size(); ++i)
-        combine(round.reductions[i], parts_of(i), spans,
+        combine(round.reductions[i], parts_of(i), stretches,
                 shared.locate(round.reductions[i].totals, loop_, box));
     }
-    for (const Phase* phase : {&plan_.elements, &plan_.summaries, &plan_.totals}) {
-      if (phase->operands.size() == 0) continue;
-      const auto made = std::make_unique<PhaseJob>(*phase, loop_, box,
-                                                   phase == &plan_.elements ? 0 : loop_.row_rank);
+    for (const Phase& phase : plan_.outputs) {
+      const auto made = std::make_unique<PhaseJob>(phase, loop_, box);
       const ProgramJob& job = made->at(box, shared, kernels_, 0, pool_.threads);
       ok &= pool_.run(job.task_count(), job.grain(),
                       [&](int64_t begin, int64_t end) { return job.run(begin, end); });
@@ -294,7 +302,8 @@ SmallVector<int64_t, 256> key_of(const Program& program, const Loop& loop, int t
     }
   }
   for (const Node& node : program.nodes) {
-    add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24);
+    add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
+        int64_t{node.span} << 32);
     if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
     for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
     if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);

@@ -14,6 +14,9 @@ struct Wanted {
 };
 using WantedList = SmallVector<Wanted>;
 
+// Along rows this long, a phase itself computes only once what stays the same.
+constexpr int64_t kLongRow = 64;
+
 class Planner {
  public:
   Planner(const Program& program, const Loop& loop, bool keeps_buffers, RowPlan& plan)
@@ -21,11 +24,14 @@ class Planner {
     int used = loop.operand_count;
     for (const Node& node : program.nodes) {
       const bool is_input = node.kind == Node::Kind::kInput;
-      held_.push_back(is_input ? Holder{Kind::kOperand, node.dtype, node.operand} : Holder());
+      int first_dim = is_input ? loop.first_varying_dim(node.operand) : loop.row_rank;
+      for (int i = 0; i < node.arity() && !node.is_reduction(); ++i)
+        first_dim = std::min(first_dim, first_dims_[node.args[i]]);
+      while (node.span != 0 && loop.count_before(first_dim) > node.span) --first_dim;
+      first_dims_.push_back(first_dim);
+      held_.push_back(is_input ? Holder{Kind::kOperand, node.dtype, node.operand, first_dim}
+                               : Holder());
       used += node.is_reduction();
-      bool varies = is_input && loop.varies_along_row(node.operand);
-      for (int i = 0; i < node.arity(); ++i) varies |= varies_[node.args[i]];
-      varies_.push_back(varies && !node.is_reduction());
     }
     room_ = keeps_buffers ? kMaxOperands - used : 0;
   }
@@ -37,18 +43,17 @@ class Planner {
       const Node& node = program_.nodes[id];
       if (!node.is_reduction() || rounds[id] != number) continue;
       const auto [reducer, source] = reducer_of(node);
-      const Holder totals{Kind::kTotals, node.type, plan_.total_count++};
+      const Holder totals = holder_in(known, id, first_dims_[id], node.type);
       if (node.op == Op::sum && is_offset(source, node.type)) {
         const NodeId* const args = program_.nodes[source].args;
         round.reductions.push_back({reducer, held_[args[0]], totals,
-                                    holder_in(offsets, args[1], Kind::kTotals, node.type)});
+                                    holder_in(offsets, args[1], loop_.row_rank, node.type)});
       } else {
         round.reductions.push_back({reducer, terms_of(source, node.type, buffered), totals, {}});
       }
-      known.push_back({id, totals});
     }
-    write(buffered, round.terms);
-    write(offsets, round.offsets);
+    add_phases(offsets, round.phases);
+    add_phases(buffered, round.phases);
     for (const auto& [id, holder] : buffered) {
       if (holder.dtype == program_.nodes[id].dtype && room_-- > 0) held_[id] = holder;
     }
@@ -56,22 +61,26 @@ class Planner {
   }
 
   void add_outputs() {
-    WantedList elements, summaries, totals;
-    for (int i = 0; i < int(program_.outputs.size()); ++i) {
-      const Node& node = program_.nodes[program_.outputs[i]];
-      (loop_.varies_along_row(i) ? elements
-       : node.is_reduction()     ? totals
-                                 : summaries)
-          .push_back({program_.outputs[i], {Kind::kOperand, node.dtype, i}});
+    for (int first_dim = 0; first_dim <= loop_.row_rank; ++first_dim) {
+      // A total is copied in a phase of its own, so that the others do not have it as an output
+      // too.
+      WantedList computed, totals;
+      for (int i = 0; i < int(program_.outputs.size()); ++i) {
+        const NodeId id = program_.outputs[i];
+        const Node& node = program_.nodes[id];
+        if (loop_.first_varying_dim(i) != first_dim) continue;
+        (node.is_reduction() ? totals : computed)
+            .push_back({id, {Kind::kOperand, node.dtype, i, first_dim}});
+      }
+      add_phases(computed, plan_.outputs);
+      add_phases(totals, plan_.outputs);
     }
-    write(elements, plan_.elements);
-    write(summaries, plan_.summaries);
-    write(totals, plan_.totals);
   }
 
  private:
   // A kernel can square its terms, or take their magnitudes, as it reads them.
   std::pair<Reducer, NodeId> reducer_of(const Node& node) const {
+    if (node.op == Op::pack) return {kPack, node.args[0]};
     const Node& source = program_.nodes[node.args[0]];
     if (source.is_step() && source.type == node.type && source.dtype == node.type) {
       const bool squares = short_form(program_, source) == Op::square ||
@@ -83,7 +92,7 @@ class Planner {
   }
 
   bool has_dense_rows(const Holder& holder) const {
-    if (holder.kind != Kind::kOperand) return holder.kind == Kind::kBuffer;
+    if (holder.kind != Kind::kOperand) return holder.kind == Kind::kBuffer && holder.first_dim == 0;
     int64_t stride = size_of(holder.dtype);
     for (int dim = 0; dim < loop_.row_rank; stride *= loop_.sizes[dim++]) {
       if (loop_.operands[holder.index].strides[dim] != stride) return false;
@@ -92,9 +101,12 @@ class Planner {
   }
 
   Holder terms_of(NodeId id, DType type, WantedList& buffered) {
-    const DType own = program_.nodes[id].dtype, dtype = compute_type(own) == type ? own : type;
+    const DType own = program_.nodes[id].dtype;
+    const bool is_read =
+        compute_type(own) == type || (own == DType::kInt8 && type == DType::kUInt8);
+    const DType dtype = is_read ? own : type;
     if (own == dtype && has_dense_rows(held_[id])) return held_[id];
-    return holder_in(buffered, id, Kind::kBuffer, dtype);
+    return holder_in(buffered, id, 0, dtype);
   }
 
   // Whether a node is a row in memory less one value, as the distances from a mean are.
@@ -103,36 +115,67 @@ class Planner {
     if (!node.is_step() || node.op != Op::sub || node.type != type || node.dtype != type)
       return false;
     const Holder& row = held_[node.args[0]];
-    return has_dense_rows(row) && compute_type(row.dtype) == type && !varies_[node.args[1]];
+    return has_dense_rows(row) && compute_type(row.dtype) == type &&
+           first_dims_[node.args[1]] == loop_.row_rank;
   }
 
-  Holder holder_in(WantedList& wanted, NodeId id, Kind kind, DType dtype) {
+  Holder holder_in(WantedList& wanted, NodeId id, int first_dim, DType dtype) {
     for (const auto& [other, holder] : wanted) {
       if (other == id && holder.dtype == dtype) return holder;
     }
-    wanted.push_back(
-        {id, {kind, dtype, (kind == Kind::kBuffer ? plan_.buffer_count : plan_.total_count)++}});
+    wanted.push_back({id, first_dim == loop_.row_rank
+                              ? Holder{Kind::kTotals, dtype, plan_.total_count++, first_dim}
+                              : Holder{Kind::kBuffer, dtype, plan_.buffer_count++, first_dim}});
     return wanted.end()[-1].holder;
   }
 
-  void write(const WantedList& outputs, Phase& phase) const {
-    if (outputs.size() == 0) return;
-    const auto count = NodeId(program_.nodes.size());
-    SmallVector<int, 64> is_needed(count), moved(count);
-    for (const auto& [id, holder] : outputs) {
-      is_needed[id] = true;
-      phase.operands.push_back(holder);
-    }
-    for (NodeId id = count - 1; id >= 0; --id) {
+  bool is_held(NodeId id) const { return held_[id].kind != Kind::kNone; }
+
+  SmallVector<int, 64> needed_for(const WantedList& outputs) const {
+    SmallVector<int, 64> is_needed(program_.nodes.size());
+    for (const auto& [id, holder] : outputs) is_needed[id] = true;
+    for (NodeId id = program_.nodes.size() - 1; id >= 0; --id) {
       const Node& node = program_.nodes[id];
-      if (!is_needed[id] || held_[id].kind != Kind::kNone) continue;
-      for (int i = 0; i < node.arity(); ++i) is_needed[node.args[i]] = true;
+      for (int i = 0; is_needed[id] && !is_held(id) && i < node.arity(); ++i)
+        is_needed[node.args[i]] = true;
     }
+    return is_needed;
+  }
+
+  // What is the same along a span or a short row is first computed in a phase of its own.
+  void add_phases(const WantedList& outputs, std::vector<Phase>& phases) {
+    if (outputs.size() == 0) return;
+    const int own = outputs[0].holder.first_dim;
+    const int last = loop_.row_rank - (loop_.row_length() >= kLongRow * loop_.count_before(own));
+    for (int first_dim = own + 1; first_dim <= last; ++first_dim) {
+      const SmallVector<int, 64> is_needed = needed_for(outputs);
+      WantedList hoisted;
+      for (NodeId id = 0; id < NodeId(is_needed.size()); ++id) {
+        const Node& user = program_.nodes[id];
+        for (int i = 0; is_needed[id] && !is_held(id) && first_dims_[id] <= own && i < user.arity();
+             ++i) {
+          const NodeId arg = user.args[i];
+          if (program_.nodes[arg].is_step() && !is_held(arg) && first_dims_[arg] == first_dim &&
+              room_-- > 0)
+            holder_in(hoisted, arg, first_dim, program_.nodes[arg].dtype);
+        }
+      }
+      add_phases(hoisted, phases);
+      for (const auto& [id, holder] : hoisted) held_[id] = holder;
+    }
+    write(outputs, phases.emplace_back());
+  }
+
+  void write(const WantedList& outputs, Phase& phase) const {
+    const auto count = NodeId(program_.nodes.size());
+    const SmallVector<int, 64> is_needed = needed_for(outputs);
+    SmallVector<int, 64> moved(count);
+    for (const auto& [id, holder] : outputs) phase.operands.push_back(holder);
     Program& part = phase.program;
     for (NodeId id = 0; id < count; ++id) {
       const Node& node = program_.nodes[id];
       if (!is_needed[id]) continue;
-      if (held_[id].kind != Kind::kNone) {
+      if (is_held(id)) {
         moved[id] = part.input(phase.operands.size(), node.dtype);
         phase.operands.push_back(held_[id]);
         continue;
@@ -152,9 +195,9 @@ class Planner {
   const Program& program_;
   const Loop& loop_;
   RowPlan& plan_;
-  SmallVector<Holder, 32> held_;  // for each node
-  SmallVector<bool, 32> varies_;  // along the row
-  int room_;                      // for buffers among a phase's operands
+  SmallVector<Holder, 32> held_;     // for each node
+  SmallVector<int, 32> first_dims_;  // as a Holder has it
+  int room_;                         // for buffers among a phase's operands
 };
 
 std::ostream& operator<<(std::ostream& out, const Holder& holder) {
@@ -162,11 +205,13 @@ std::ostream& operator<<(std::ostream& out, const Holder& holder) {
   return out << kNames[int(holder.kind)] << holder.index;
 }
 
-void print(std::ostream& out, const char* title, const Phase& phase) {
-  if (phase.operands.size() == 0) return;
-  out << title << ", on";
-  for (const Holder& holder : phase.operands) out << " [" << holder << "]";
-  out << "\n" << phase.program;
+std::ostream& operator<<(std::ostream& out, const std::vector<Phase>& phases) {
+  for (const Phase& phase : phases) {
+    out << "phase from dimension " << phase.first_dim() << ", on";
+    for (const Holder& holder : phase.operands) out << " [" << holder << "]";
+    out << "\n" << phase.program;
+  }
+  return out;
 }
 
 }  // namespace
@@ -181,20 +226,16 @@ RowPlan::RowPlan(const Program& program, const Loop& loop, bool keeps_buffers) {
 }
 
 std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
-  constexpr const char* kNames[] = {"sum", "sum of squares", "largest", "largest magnitude",
-                                    "least"};
+  constexpr const char* kNames[] = {"sum",   "sum of squares", "largest", "largest magnitude",
+                                    "least", "packing"};
   for (const Round& round : plan.rounds) {
-    print(out, "terms", round.terms);
-    print(out, "offsets", round.offsets);
+    out << round.phases;
     for (const auto& [reducer, terms, totals, offsets] : round.reductions) {
       out << totals << " = " << kNames[reducer] << " of " << terms;
       (offsets.kind == Kind::kNone ? out : out << " less " << offsets) << "\n";
     }
   }
-  print(out, "outputs for each element", plan.elements);
-  print(out, "outputs for each row", plan.summaries);
-  print(out, "totals as outputs", plan.totals);
-  return out;
+  return out << plan.outputs;
 }
 
 }  // namespace elemwise::cpu

@@ -14,19 +14,22 @@ struct Holder {
   enum class Kind : uint8_t {
     kNone,
     kOperand,  // of the whole loop
-    kBuffer,   // in the cache, with an element for each position
+    kBuffer,   // in the cache, with an element for each position or for each span
     kTotals,   // one for each row
   };
 
   Kind kind = Kind::kNone;
   DType dtype{};
   int index = 0;
+  int first_dim = 0;  // the values are the same along the dimensions before it
 };
 
-// A program without reductions. It may have no outputs, and then does nothing.
+// A program without reductions.
 struct Phase {
   Program program;
   SmallVector<Holder> operands;  // the outputs first
+
+  int first_dim() const { return operands[0].first_dim; }
 };
 
 struct Reduction {
@@ -36,8 +39,8 @@ struct Reduction {
 };
 
 struct Round {
-  Phase terms;  // fills the buffers that the reductions read, where they cannot read an operand
-  Phase offsets;
+  // They give the offsets, and fill buffers with the terms that cannot be read from an operand.
+  std::vector<Phase> phases;
   SmallVector<Reduction, 4> reductions;
 };
 
@@ -46,9 +49,8 @@ struct RowPlan {
   RowPlan(const Program& program, const Loop& loop, bool keeps_buffers);
 
   std::vector<Round> rounds;
-  // Outputs come last, since one may replace an input. They are those with an element for each
-  // position, those that are computed for each row, and those that are totals themselves.
-  Phase elements, summaries, totals;
+  // They come last, and those with the most elements first, since one may replace an input.
+  std::vector<Phase> outputs;
   int buffer_count = 0, total_count = 0;
 };
 

@@ -31,6 +31,9 @@ constexpr bool has_stages(Op op) {
   return info(op).cost == Cost::Cheap || info(op).arity == 1;
 }
 
+// Whether a link that gives this dtype holds more in the accumulator than the dtype does.
+constexpr bool is_rounded(DType dtype) { return is_half(dtype) || is_integer(dtype); }
+
 // What a stage's other arguments may be. Those of a ternary op take a bit each.
 enum StageForm { kFloat32s, kSingle, kFloat16s, kBFloat16s };
 
@@ -55,13 +58,14 @@ struct StageSet {
   StageFunction apply[kOpCount][3][4];
   StageFunction gate[kOpCount][2];     // [comparison][Gate]
   StageFunction load[kDTypeCount][2];  // [dtype][whether it is a single value]
-  StageFunction round[kDTypeCount];    // to a half's precision
+  StageFunction round[kDTypeCount];    // to what a half or a byte holds
   // [Move][whether on a single value], twice. It is null where the pair would make no sense.
   StageFunction moves[kMoveCount][2][kMoveCount][2];
   // [Move, up to kLoad][form][form, no less than the first]. The move is with the rounded product
   // of two operands.
   StageFunction product[kLoad + 1][4][4];
-  // [dtype][whether it is the last stage]. It stores float32, a half or bool, and adds to float64.
+  // [dtype][whether it is the last stage]. It stores float32, a half or a byte, and adds to
+  // float64.
   StageFunction store[kDTypeCount][2];
 };
 

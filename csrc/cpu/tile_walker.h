@@ -168,11 +168,16 @@ class TileWalker {
     const Strided& operand = loop_.operands[instruction.operand];
     int64_t sizes[kMaxRank], in_tensor[kMaxRank], in_buffer[kMaxRank];
     int rank = 0;
-    for (int64_t stride = size_of(instruction.dtype); rank < tiling_.col_dims; ++rank) {
-      sizes[rank] = remaining(rank);
-      in_tensor[rank] = operand.strides[rank];
-      in_buffer[rank] = stride;
-      stride *= sizes[rank];
+    int64_t stride = size_of(instruction.dtype);
+    for (int dim = 0; dim < tiling_.col_dims; stride *= remaining(dim++)) {
+      // Dimensions that only other operands keep apart are one here.
+      if (rank != 0 && operand.strides[dim] == in_tensor[rank - 1] * sizes[rank - 1]) {
+        sizes[rank - 1] *= remaining(dim);
+        continue;
+      }
+      sizes[rank] = remaining(dim);
+      in_tensor[rank] = operand.strides[dim];
+      in_buffer[rank++] = stride;
     }
     if (place.varies_by_row) {
       sizes[rank] = rows_;

@@ -65,10 +65,10 @@ void Loop::simplify(int leader) {
   rank = at_least_one_dim(*this, 0, join_dims(*this, 0, 0, rank));
 }
 
-void Loop::simplify_rows() {
+void Loop::simplify_rows(bool joins_row) {
   const int given = row_rank;
   order_dims(*this, given, 0);
-  row_rank = at_least_one_dim(*this, 0, join_dims(*this, 0, 0, given));
+  if (joins_row) row_rank = at_least_one_dim(*this, 0, join_dims(*this, 0, 0, given));
   rank = at_least_one_dim(*this, row_rank, join_dims(*this, row_rank, given, rank));
 }
 

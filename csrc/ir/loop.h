@@ -25,23 +25,20 @@ struct Loop {
 
   Loop() {}
 
-  int64_t element_count() const {
+  // Of the elements of the first `end` dimensions.
+  int64_t count_before(int end) const {
     int64_t count = 1;
-    for (int dim = 0; dim < rank; ++dim) count *= sizes[dim];
+    for (int dim = 0; dim < end; ++dim) count *= sizes[dim];
     return count;
   }
+  int64_t element_count() const { return count_before(rank); }
+  int64_t row_length() const { return count_before(row_rank); }
 
-  int64_t row_length() const {
-    int64_t length = 1;
-    for (int dim = 0; dim < row_rank; ++dim) length *= sizes[dim];
-    return length;
-  }
-
-  bool varies_along_row(int operand) const {
-    for (int dim = 0; dim < row_rank; ++dim) {
-      if (operands[operand].strides[dim] != 0) return true;
-    }
-    return false;
+  // The first dimension of a row along which an operand varies, or else `row_rank`.
+  int first_varying_dim(int operand) const {
+    int dim = 0;
+    while (dim < row_rank && operands[operand].strides[dim] == 0) ++dim;
+    return dim;
   }
 
   // A bit for each dimension.
@@ -54,7 +51,7 @@ struct Loop {
   void simplify(int leader = 0);
   // Likewise, but a row's dimensions keep their order. There is then at least one of them, and one
   // other.
-  void simplify_rows();
+  void simplify_rows(bool joins_row = true);
 };
 
 }  // namespace elemwise

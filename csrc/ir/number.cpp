@@ -29,7 +29,7 @@ Number load_native(const void* element) {
 }  // namespace
 
 Number Number::load(const void* element, DType dtype) {
-  switch (dtype) {
+  switch (uncoded(dtype)) {
 #define X(name, T, ...) \
   case DType::name:     \
     return load_native<T>(element);
@@ -59,7 +59,7 @@ double Number::to_double() const { return as<double>(); }
 int64_t Number::to_int64() const { return as<int64_t>(); }
 
 uint64_t Number::to_element(DType dtype) const {
-  switch (dtype) {
+  switch (uncoded(dtype)) {
 #define X(name, T, ...) \
   case DType::name:     \
     return scalar::bit_cast<scalar::Unsigned<T>>(as<T>());

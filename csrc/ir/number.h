@@ -15,6 +15,7 @@ class Number {
       : kind_(value > INT64_MAX ? Kind::kPastInt64 : Kind::kInteger), integer_(value) {}
   explicit Number(double value) : kind_(Kind::kReal), real_(value) {}
 
+  // An element of a coded dtype stays its code, here and in to_element.
   static Number load(const void* element, DType dtype);
 
   bool is_real() const { return kind_ == Kind::kReal; }

@@ -25,7 +25,9 @@ enum class Family : uint8_t {
   Function,  // unary, binary or an activation, but with no quantized form
   Test,      // gives bool, from one operand as it would be compared
   Bits,
+  // The families from here on have no public ops.
   Reduction,
+  Coding,
   Internal,
 };
 enum class Domain : uint8_t { Any, Numeric, Float, Integral, Integer };
@@ -54,6 +56,8 @@ constexpr const OpInfo& info(Op op) { return kOps[static_cast<int>(op)]; }
 constexpr bool has_formula(Op op) { return op < Op::dequantize; }
 
 constexpr bool reduces(Op op) { return info(op).family == Family::Reduction; }
+
+constexpr bool codes(Op op) { return info(op).family == Family::Coding; }
 
 constexpr bool compares(Op op) {
   return info(op).family == Family::Comparison || info(op).family == Family::Test;
@@ -90,6 +94,7 @@ constexpr bool accepts(Op op, DType type) {
 // Where an op accepts a type and has no kernel for it, it is a composite of other ops.
 constexpr bool has_kernel(Op op, DType type) {
   if (!has_formula(op) || !accepts(op, type)) return false;
+  if (codes(op)) return type == DType::kFloat32;
   if (op == Op::ceil || op == Op::floor || op == Op::round || op == Op::trunc || op == Op::sign)
     return is_float(type);
   return info(op).family != Family::Bits || type != DType::kBool;

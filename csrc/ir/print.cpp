@@ -10,6 +10,7 @@ std::ostream& operator<<(std::ostream& out, const Program& program) {
     if (node.kind == Node::Kind::kConstant) out << node.number().to_string();
     if (node.is_step()) out << info(node.op).name << " in " << name_of(node.type) << " of";
     for (int i = 0; i < node.arity(); ++i) out << " n" << node.args[i];
+    if (node.span != 0) out << " in spans of " << node.span;
     out << "\n";
   }
   out << "  outputs";

@@ -31,6 +31,7 @@ struct Node {
   DType type{};
   NodeId args[3]{};
   QuantRange range{};  // of a quantize step
+  int32_t span = 0;    // of a reduction over parts of a row; see passes/rounds.h
 
   bool is_step() const { return kind == Kind::kStep; }
   bool is_reduction() const { return is_step() && reduces(op); }
@@ -52,6 +53,10 @@ struct Program {
 
   bool has_reductions() const {
     return std::any_of(nodes.begin(), nodes.end(), [](const Node& x) { return x.is_reduction(); });
+  }
+
+  bool has_spans() const {
+    return std::any_of(nodes.begin(), nodes.end(), [](const Node& x) { return x.span != 0; });
   }
 
   NodeId input(int operand, DType dtype) { return append(Node::Kind::kInput, dtype, operand); }

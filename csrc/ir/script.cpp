@@ -85,6 +85,7 @@ class Parser {
       if (!tokens_.accept(name)) tokens_.fail_expecting("'" + name + "' or 'return'");
       tokens_.expect("=");
       script_.statements.push_back(read_call());
+      script_.has_spans |= script_.statements.back().options.span.has_value();
       script_.reduction_count += reduces(script_.statements.back().signature->op);
     }
     do {
@@ -176,7 +177,7 @@ class Parser {
   }
 
   std::optional<DType> as_dtype() const {
-    for (int i = 0; i < kDTypeCount; ++i) {
+    for (int i = 0; i < (script_.version == 1 ? kDTypeCount : kAllDTypeCount); ++i) {
       if (name_of(DType(i)) == tokens_.peek()) return DType(i);
     }
     return {};

@@ -34,6 +34,7 @@ struct Script {
 
   int version = 1;
   int input_count = 0, reduction_count = 0;
+  bool has_spans = false;
   std::vector<Statement> statements;
   std::vector<int> outputs;
 };

@@ -8,9 +8,9 @@ namespace {
 using Kind = Parameter::Kind;
 
 const char* family_name(Family family) {
-  constexpr const char* kNames[] = {"arithmetic", "comparison", "logic",   "add_activation",
-                                    "unary",      "activation", "ternary", "conversion",
-                                    "function",   "test",       "bits",    "reduction"};
+  constexpr const char* kNames[] = {
+      "arithmetic", "comparison", "logic", "add_activation", "unary",     "activation", "ternary",
+      "conversion", "function",   "test",  "bits",           "reduction", "coding"};
   return kNames[int(family)];
 }
 
@@ -64,7 +64,7 @@ void add_quantized_signatures(std::vector<Signature>& all) {
 std::vector<Signature> make_signatures() {
   std::vector<Signature> all;
   for (int i = 0; i < kOpCount; ++i) {
-    if (kOps[i].family == Family::Internal || reduces(Op(i))) continue;
+    if (kOps[i].family >= Family::Reduction) continue;
     all.push_back({kOps[i].name, family_name(kOps[i].family), Op(i), elementwise_parameters(Op(i)),
                    Signature::Kind::kElementwise,
                    !gives_bool(Op(i)) && accepts(Op(i), DType::kFloat32)});
@@ -90,10 +90,17 @@ const std::vector<Signature>& statement_signatures() {
   using Kind = Signature::Kind;
   const char *ternary = family_name(Family::Ternary), *conversion = family_name(Family::Conversion);
   const char* function = family_name(Family::Function);
+  const char *reduction = family_name(Family::Reduction), *coding = family_name(Family::Coding);
+  const Parameter span{"span", Parameter::Kind::kOptionalInt, "None", true, &Options::span};
   static const std::vector<Signature> all{
-      {"sum", family_name(Family::Reduction), Op::sum, {{"x"}}, Kind::kElementwise},
-      {"amax", family_name(Family::Reduction), Op::amax, {{"x"}}, Kind::kElementwise},
-      {"amin", family_name(Family::Reduction), Op::amin, {{"x"}}, Kind::kElementwise},
+      {"sum", reduction, Op::sum, {{"x"}}, Kind::kElementwise},
+      {"amax", reduction, Op::amax, {{"x"}, span}, Kind::kElementwise},
+      {"amin", reduction, Op::amin, {{"x"}, span}, Kind::kElementwise},
+      {"pack", reduction, Op::pack, {{"x"}, span}, Kind::kElementwise},
+      {"encode_e8m0", coding, Op::encode_e8m0, {{"x"}}, Kind::kElementwise},
+      {"decode_e8m0", coding, Op::decode_e8m0, {{"x"}}, Kind::kElementwise},
+      {"encode_e2m1", coding, Op::encode_e2m1, {{"x"}}, Kind::kElementwise},
+      {"decode_e2m1", coding, Op::decode_e2m1, {{"x"}}, Kind::kElementwise},
       {"copysign", function, Op::copysign, {{"x"}, {"y"}}, Kind::kElementwise},
       {"lgamma", function, Op::lgamma, {{"x"}}, Kind::kElementwise},
       {"digamma", function, Op::digamma, {{"x"}}, Kind::kElementwise},

@@ -13,7 +13,7 @@ namespace elemwise {
 struct Options {
   std::optional<DType> dtype;
   bool upper = true;
-  std::optional<int64_t> axis, quant_min, quant_max;
+  std::optional<int64_t> axis, quant_min, quant_max, span;
   std::string_view rounding = "half_even";
 };
 

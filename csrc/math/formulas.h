@@ -4,6 +4,7 @@
 
 #include "math/activation.h"
 #include "math/division.h"
+#include "math/minifloats.h"
 #include "math/power.h"
 #include "math/quantization.h"
 #include "math/special.h"
@@ -110,5 +111,14 @@ ELEMWISE_UNARY(inverse_root, 1 / half_power(x))
 ELEMWISE_TERNARY(bound, lesser(z, x <= y ? y : x))  // clamp, if no bound is NaN or -0
 ELEMWISE_BINARY(product_even, round_even(nan_to_zero(x* y)))
 ELEMWISE_BINARY(product_away, round_away(nan_to_zero(x* y)))
+
+ELEMWISE_UNARY(encode_e4m3, encode_minifloat<E4M3>(x))
+ELEMWISE_UNARY(decode_e4m3, decode_minifloat<E4M3>(x))
+ELEMWISE_UNARY(encode_e5m2, encode_minifloat<E5M2>(x))
+ELEMWISE_UNARY(decode_e5m2, decode_minifloat<E5M2>(x))
+ELEMWISE_UNARY(encode_e8m0, encode_e8m0(x))
+ELEMWISE_UNARY(decode_e8m0, decode_e8m0(x))
+ELEMWISE_UNARY(encode_e2m1, encode_minifloat<E2M1>(x))
+ELEMWISE_UNARY(decode_e2m1, decode_minifloat<E2M1>(x))
 
 }  // namespace elemwise::ELEMWISE_TARGET::formula

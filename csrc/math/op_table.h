@@ -96,6 +96,17 @@
   X(product_even,        2, Internal,      Float,    Refused, Cheap)    \
   X(product_away,        2, Internal,      Float,    Refused, Cheap)
 
+// Between float32 and the codes of minifloats.h.
+#define ELEMWISE_CODING_OPS(X)                                          \
+  X(encode_e4m3,         1, Coding,        Float,    Refused, Cheap)    \
+  X(decode_e4m3,         1, Coding,        Float,    Refused, Cheap)    \
+  X(encode_e5m2,         1, Coding,        Float,    Refused, Cheap)    \
+  X(decode_e5m2,         1, Coding,        Float,    Refused, Cheap)    \
+  X(encode_e8m0,         1, Coding,        Float,    Refused, Cheap)    \
+  X(decode_e8m0,         1, Coding,        Float,    Refused, Cheap)    \
+  X(encode_e2m1,         1, Coding,        Float,    Refused, Cheap)    \
+  X(decode_e2m1,         1, Coding,        Float,    Refused, Cheap)
+
 // Steps on (value, scale, zero point) that have no single formula; see passes/quantization.h.
 #define ELEMWISE_QUANTIZATION_OPS(X)                                    \
   X(dequantize,          3, Internal,      Float,    Refused, Cheap)    \
@@ -122,10 +133,12 @@
 #define ELEMWISE_REDUCTION_OPS(X)                                       \
   X(sum,                 1, Reduction,     Any,      Refused, Cheap)    \
   X(amax,                1, Reduction,     Any,      Refused, Cheap)    \
-  X(amin,                1, Reduction,     Any,      Refused, Cheap)
+  X(amin,                1, Reduction,     Any,      Refused, Cheap)    \
+  X(pack,                1, Reduction,     Integer,  Refused, Cheap)
 // clang-format on
 
-#define ELEMWISE_FORMULA_OPS(X) ELEMWISE_PUBLIC_OPS(X) ELEMWISE_INTERNAL_OPS(X)
+#define ELEMWISE_FORMULA_OPS(X) \
+  ELEMWISE_PUBLIC_OPS(X) ELEMWISE_INTERNAL_OPS(X) ELEMWISE_CODING_OPS(X)
 #define ELEMWISE_OPS(X)   \
   ELEMWISE_FORMULA_OPS(X) \
   ELEMWISE_QUANTIZATION_OPS(X) ELEMWISE_COMPOSITE_OPS(X) ELEMWISE_REDUCTION_OPS(X)

@@ -37,6 +37,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::dict compute_types;
   for (int i = 0; i < kDTypeCount; ++i)
     compute_types[to_python(to_torch(DType(i)))] = to_python(to_torch(compute_type(DType(i))));
+  py::list coded;
+  for (int i = kDTypeCount; i < kAllDTypeCount; ++i) coded.append(to_python(to_torch(DType(i))));
+  module.attr("coded_dtypes") = coded;
   module.attr("compute_types") = compute_types;
   module.def("keep_plans", keep_plans);
   bind_short_cuts(module);

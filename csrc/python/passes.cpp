@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "passes/rounds.h"
 #include "python/bindings.h"
 #include "python/plain_calls.h"
 #include "torch/gradients.h"
@@ -106,6 +107,8 @@ void bind_passes(py::module_& module) {
   bind<geometry_of<true>>(module, "plain_geometry_of", METH_O);
   bind<run_passes>(module, "run_passes", METH_FASTCALL);
   module.def("make_passes", torch::wrap_pybind_function(make_passes));
+  module.attr("longest_span") = kLongestSpan;
+  module.attr("longest_spanned_row") = kLongestSpannedRow;
   module.attr("shares_memory") = kSharesMemory;
   // Each is (the address, the shape, the strides, the size of an element).
   using Row = std::tuple<int64_t, Sizes, Sizes, int64_t>;

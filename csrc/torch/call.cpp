@@ -4,7 +4,7 @@ namespace elemwise {
 namespace {
 
 #define X(name, T, bytes, text, torch_name) c10::ScalarType::torch_name,
-constexpr c10::ScalarType kTorchTypes[] = {ELEMWISE_DTYPES(X)};
+constexpr c10::ScalarType kTorchTypes[] = {ELEMWISE_ALL_DTYPES(X)};
 #undef X
 
 const char* kind_of(c10::ScalarType type) {
@@ -17,7 +17,8 @@ const char* kind_of(c10::ScalarType type) {
 c10::ScalarType to_torch(DType dtype) { return kTorchTypes[int(dtype)]; }
 
 DType Call::checked_dtype(c10::ScalarType type, const char* what) const {
-  for (int i = kDTypeCount - 1; i >= 0; --i) {
+  if (type == c10::kFloat) return DType::kFloat32;
+  for (int i = 0; i < kAllDTypeCount; ++i) {
     if (kTorchTypes[i] == type) return DType(i);
   }
   ELEMWISE_CHECK_AS(NotImplementedError, false, *this, what, " has the ", kind_of(type),

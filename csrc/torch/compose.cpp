@@ -68,6 +68,7 @@ Composition::Value Composition::apply(const Script::Statement& statement) {
   if (step.op != Op::cast) step.dtype = compute_type(step.dtype);
 
   if (step.is_reduction()) {
+    step.span = call.span.value_or(0);
     result.node = id;
     result.has_dims = true;
   } else if (std::all_of(call.begin(), call.end(), std::mem_fn(&Operand::is_by_value))) {

@@ -67,6 +67,11 @@ void choose_types(const Call& call, Step& step) {
   if (family == Family::Logic) {
     step.dtype = DType::kBool;
     choose_logic_type(step);
+  } else if (family == Family::Coding) {
+    step.dtype = step.type = DType::kFloat32;
+  } else if (step.op == Op::pack) {
+    ELEMWISE_CHECK_AS(TypeError, is_integer(step.operands[0].dtype), call, "x must be an integer");
+    step.dtype = step.type = DType::kUInt8;
   } else if (family == Family::Reduction) {
     step.dtype = result_dtype(call, step);
     step.dtype = is_float(step.dtype) ? step.dtype : DType::kInt64;

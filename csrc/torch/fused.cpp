@@ -54,6 +54,9 @@ FusedCall::FusedCall(std::string_view text, size_t input_count)
     : call(fused_signature()), parsed_(parsed(text)) {
   ELEMWISE_CHECK(input_count == size_t(script().input_count), call, "the program takes ",
                  script().input_count, " inputs, but got ", input_count);
+  ELEMWISE_CHECK_AS(
+      ValueError, !script().has_spans, call,
+      "span= stands only in the passes that a fused function prints, which cannot be run as text");
   destinations.resize(script().outputs.size());
 }
 

@@ -165,7 +165,7 @@ c10::SmallVector<at::Tensor, 4> Passes::run(c10::ArrayRef<Given> inputs) const {
     for (const Access& output : pass.outputs) add_operand(loop, output, buffer_of(output));
     add_inputs(loop);
     loop.row_rank = pass.row_rank;
-    pass.row_rank == 0 ? loop.simplify() : loop.simplify_rows();
+    pass.row_rank == 0 ? loop.simplify() : loop.simplify_rows(!programs[i].has_spans());
     run_checked(call, device, programs[i], loop);
   }
   return made;

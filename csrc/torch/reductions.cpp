@@ -67,6 +67,8 @@ class Execution {
       ELEMWISE_CHECK(!shape.empty(), call_, "the operand of ", name, " has no dimensions");
       ELEMWISE_CHECK(node.op == Op::sum || shape.back() != 0, call_, "the rows of ", name,
                      " are empty");
+      ELEMWISE_CHECK(node.op != Op::pack || shape.back() == 2, call_,
+                     "the rows of pack must have 2 elements, not ", shape.back());
       shape.back() = 1;
     }
     return shape;

@@ -83,7 +83,7 @@ def test_an_engine_is_not_built_for_a_range_without_the_example(tmp_path):
         te.tensorrt.export_engine(exported, args, tmp_path / "model.engine")
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.uint16, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.uint16, torch.float8_e5m2fnuz], ids=str)
 def test_a_fused_cast_names_a_dtype_that_is_not_supported(dtype):
     with pytest.raises(NotImplementedError, match=f"{short_name(dtype)}, which is not supported"):
         te.fuse(lambda x: te.cast(x, dtype))(torch.ones(2))

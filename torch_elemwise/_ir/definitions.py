@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from torch_elemwise._ir.table import CODED_DTYPES
 from torch_elemwise._ir.terms import Term, apply, where
 
 
@@ -149,6 +150,10 @@ def hardswish(x: Term) -> Term:
 
 
 def cast(x: Term, dtype: torch.dtype) -> Term:
+    if x.dtype != dtype and (x.dtype in CODED_DTYPES or dtype in CODED_DTYPES):
+        x = x.to(torch.float32)
+        if dtype == torch.float8_e4m3fn:  # which not every target saturates
+            x = where(x > 448, 448, where(x < -448, -448, x))
     if dtype == torch.bool:
         return x if x.dtype == dtype else x != 0
     if not x.is_float or dtype.is_floating_point:

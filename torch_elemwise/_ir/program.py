@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_elemwise._ir.table import OPS, REDUCTIONS, STEPS
+from torch_elemwise._ir.table import CODED_DTYPES, OPS, REDUCTIONS, STEPS
 from torch_elemwise._runtime.extension import _C
 
 # The name of a value, a number, or None for an operand that is left out.
@@ -157,6 +157,7 @@ class Graph:
         names = {name: f"x{i}" for i, name in enumerate(inputs)}
         ops = {self.steps[name].op for name in steps}
         is_plain = len(steps) <= _C.max_ops and all(x in OPS and OPS[x].version == 1 for x in ops)
+        is_plain &= not any(self.steps[x].options.get("dtype") in CODED_DTYPES for x in steps)
         # The versions give the same strides where there is only one step or one input.
         version = (
             1 if is_plain and not (self.follows_strides and min(len(steps), len(inputs)) > 1) else 2

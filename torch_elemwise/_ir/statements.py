@@ -1,6 +1,6 @@
 """The rules of the ops that exist only as statements of program text; docs/program-text.md."""
 
-from torch_elemwise._ir import definitions
+from torch_elemwise._ir import definitions, minifloats
 from torch_elemwise._ir import derivatives as d
 from torch_elemwise._ir.rules import define
 from torch_elemwise._ir.table import STEPS, Rule
@@ -32,3 +32,6 @@ STEPS["digamma"].rule = Rule((lambda g, r, x: g * d.trigamma(x),))
 # These partials serve only for tangents. A gradient depends on the shapes; see _flow/gradient.py.
 STEPS["sum"].rule = Rule((d.tangent_of_sum,), linear_in=[(1,)])
 STEPS["amax"].rule = STEPS["amin"].rule = Rule((d.tangent_of_extreme,))
+STEPS["pack"].rule = Rule((None,))
+for _name in ("encode_e2m1", "decode_e2m1", "encode_e8m0", "decode_e8m0"):
+    STEPS[_name].rule = Rule((None,), getattr(minifloats, _name))

@@ -72,8 +72,11 @@ OPS = {row["name"]: _op(**row) for row in _C.table}
 # Also the ops that only program text has.
 STEPS = OPS | {row["name"]: _op(**row) for row in _C.statement_table}
 REDUCTIONS = frozenset(name for name, op in STEPS.items() if op.is_reduction)
-DTYPES = tuple(_C.compute_types)
+# The floats of 8 and 4 bits, which can be cast and moved, but have no arithmetic.
+CODED_DTYPES = tuple(_C.coded_dtypes)
+_COMPUTE_TYPES = _C.compute_types | dict.fromkeys(CODED_DTYPES, torch.float32)
+DTYPES = tuple(_COMPUTE_TYPES)
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
-    return _C.compute_types.get(dtype, dtype)
+    return _COMPUTE_TYPES.get(dtype, dtype)

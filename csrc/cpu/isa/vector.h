@@ -51,6 +51,16 @@ ELEMWISE_INLINE void store(void* to, V value) {
   memcpy(to, &value, sizeof value);
 }
 
+template <class V, size_t... kLane>
+ELEMWISE_INLINE V lane_numbers(std::index_sequence<kLane...>) {
+  return V{kLane...};
+}
+
+template <class V>
+ELEMWISE_INLINE V lane_numbers() {
+  return lane_numbers<V>(std::make_index_sequence<kLanes<V>>());
+}
+
 // Lane i of the result is lane Pattern::source(i) of a followed by b.
 template <class Pattern, class V, size_t... kLane>
 ELEMWISE_INLINE V shuffle(V a, V b, std::index_sequence<kLane...>) {

@@ -79,6 +79,8 @@ constexpr cpu::KernelSet make_kernel_set(const char* name,
   add_reduce_kernels<cpu::kLargest>(set);
   add_reduce_kernels<cpu::kLargestMagnitude>(set);
   add_reduce_kernels<cpu::kLeast>(set);
+  set.reduce[cpu::kPack][int(DType::kUInt8)] = set.reduce[cpu::kPack][int(DType::kInt8)] =
+      pack_kernel;
   set.triangle = triangle_kernel;
   set.stages = stage_set;
   return set;

@@ -72,7 +72,7 @@ bool map_kernel(const KernelArgs& args) {
   using WithNumbers = Form<Repeats::kAllButFirst>;
   [[maybe_unused]] constexpr DType kFloat16 = DType::kFloat16, kBFloat16 = DType::kBFloat16,
                                    kFloat32 = DType::kFloat32;
-  if constexpr (info(kOp).cost == Cost::Costly) {
+  if constexpr (info(kOp).cost == Cost::Costly || codes(kOp)) {
     return map_in_form<kOp, Formula, T>(args);
   } else if constexpr (!kIsSame<T, float> || gives_bool(kOp)) {
     return map_in_form<kOp, Formula, T, Dense, WithNumbers>(args);

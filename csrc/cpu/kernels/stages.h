@@ -171,9 +171,18 @@ struct Stages<std::index_sequence<kPart...>> {
     }
   }
 
+  // As a cast to a byte gives it.
+  template <DType kDType>
+  static ELEMWISE_INLINE I32 truncated(F32 x) {
+    if constexpr (kDType == DType::kInt8) x = nan_to_zero(x);
+    x = lesser(greater(x, splat<F32>(min_of(kDType))), splat<F32>(max_of(kDType)));
+    return __builtin_convertvector(x, I32);
+  }
+
   template <DType kDType>
   static void round(ELEMWISE_STAGE) {
     const auto rounded = [&](F32 x) ELEMWISE_LAMBDA {
+      if constexpr (is_integer(kDType)) return to_float32(truncated<kDType>(x));
       if (kDType == DType::kBFloat16) return F32(round_to_bfloat16(x) & 0xffff0000);
       uint16_t halves[kLanes<F32>];
       store_float16(halves, x);
@@ -184,12 +193,20 @@ struct Stages<std::index_sequence<kPart...>> {
 
   template <DType kDType>
   static ELEMWISE_INLINE void store_half(char* to, const F32* parts) {
-    if constexpr (kDType == DType::kBool) {
-      const auto pair = [&](int i) ELEMWISE_LAMBDA {
-        return narrow<int16_t>(I32(parts[i] != 0), I32(parts[i + 1] != 0));
-      };
-      const I8 bools = narrow<int8_t>(pair(0), pair(kPerHalf - 2)) & 1;
-      memcpy(to, &bools, kHalf);
+    if constexpr (size_of(kDType) == 1) {
+      I32 words[kPerHalf];
+      ELEMWISE_UNROLL
+      for (int i = 0; i < kPerHalf; ++i) {
+        if constexpr (kDType == DType::kBool) {
+          words[i] = I32(parts[i] != 0);
+        } else {
+          words[i] = truncated<kDType>(parts[i]);
+        }
+      }
+      const I32 four[] = {words[0], words[1], words[kPerHalf - 2], words[kPerHalf - 1]};
+      I8 bytes = to_bytes<kDType != DType::kUInt8>(four);
+      if constexpr (kDType == DType::kBool) bytes &= 1;
+      memcpy(to, &bytes, kHalf);
     } else {
       ELEMWISE_UNROLL
       for (int i = 0; i < kPerHalf; ++i) {
@@ -285,8 +302,9 @@ template <DType kDType>
 void add_dtype_stages(cpu::StageSet& set) {
   set.load[int(kDType)][0] = erased(ChainStages::load<kDType, false>);
   set.load[int(kDType)][1] = erased(ChainStages::load<kDType, true>);
-  if constexpr (is_half(kDType)) set.round[int(kDType)] = erased(ChainStages::round<kDType>);
-  if constexpr (!is_integer(kDType)) add_store_stages<kDType>(set);
+  if constexpr (cpu::is_rounded(kDType))
+    set.round[int(kDType)] = erased(ChainStages::round<kDType>);
+  add_store_stages<kDType>(set);
 }
 
 // Casts of functions are not constant expressions, so this is filled when it is first needed.

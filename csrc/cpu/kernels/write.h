@@ -21,6 +21,14 @@ ELEMWISE_INLINE I16 to_bfloat16(F32 a, F32 b) {
   return narrow<int16_t>(I32(round_to_bfloat16(a)) >> 16, I32(round_to_bfloat16(b)) >> 16);
 }
 
+// Of four vectors whose lanes fit in int8, or else in uint8.
+template <bool kSigned>
+ELEMWISE_INLINE I8 to_bytes(const I32* x) {
+  constexpr int16_t kBias = kSigned ? 0 : 128;
+  const I16 low = narrow<int16_t>(x[0], x[1]), high = narrow<int16_t>(x[2], x[3]);
+  return narrow<int8_t>(low - kBias, high - kBias) ^ int8_t(kBias);
+}
+
 template <DType kDType>
 ELEMWISE_INLINE void store_halves(char* row, int64_t start, const Block<F32>& block) {
   uint16_t* const to = reinterpret_cast<uint16_t*>(row) + start;

@@ -54,8 +54,9 @@ class Writer {
     return node.kind == Node::Kind::kConstant ? constant(node.number(), node.dtype) : values_[id];
   }
 
-  Value step(Op op, DType type, DType dtype, std::initializer_list<Value> args) {
-    Recipe::Step step{op, type, {}, {Node::Kind::kStep, dtype, uint16_t(recipe_.steps.size())}};
+  Value step(Op op, DType type, DType dtype, std::initializer_list<Value> args, uint16_t span = 0) {
+    Recipe::Step step{
+        op, type, {}, {Node::Kind::kStep, dtype, uint16_t(recipe_.steps.size())}, span};
     std::copy(args.begin(), args.end(), step.args);
     recipe_.steps.push_back(step);
     return step.result;
@@ -65,7 +66,7 @@ class Writer {
     Value args[3] = {};
     for (int i = 0; i < node.arity(); ++i) args[i] = argument(node.args[i]);
     if (node.op != Op::quantize_by)
-      return step(node.op, node.type, node.dtype, {args[0], args[1], args[2]});
+      return step(node.op, node.type, node.dtype, {args[0], args[1], args[2]}, node.span);
     const Op product = node.range.ties_away ? Op::product_away : Op::mul;
     const Number range(int64_t(uint32_t(node.range.min) | uint64_t(node.range.max) << 32));
     return step(Op::quantize, node.type, node.dtype,

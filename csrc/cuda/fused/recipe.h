@@ -23,12 +23,16 @@ struct Recipe {
     DType type;
     Value args[3];
     Value result;
+    uint16_t span;
   };
 
   // For a program with reductions; see kernels/rows.h. Otherwise all are 0.
   struct Rows {
     uint32_t rank, row_rank, group;
-    uint32_t varying;  // a bit for each operand that varies along a row
+    // These have a bit for each operand: it varies along a row; it does so by equal steps.
+    uint32_t varying, linear;
+    // For each operand, the positions that share an element, if that is a power of two, or 1.
+    uint16_t units[kMaxOperands];
   };
 
   Rows rows{};

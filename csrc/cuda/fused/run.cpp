@@ -1,9 +1,11 @@
 // Plans and launches a fused program.
+#include <memory>
 #include <stdexcept>
 #include <vector>
 
 #include "cuda/fused/loader.h"
 #include "ir/ceil_div.h"
+#include "passes/rounds.h"
 
 namespace elemwise::cuda {
 namespace {
@@ -19,7 +21,46 @@ void check_room(size_t bytes) {
 }
 
 // The threads that share a row. It depends on the length alone, since it sets the order of a sum.
-uint32_t group_for(int64_t length) { return length <= 64 ? 8 : length <= 1024 ? 32 : kThreads; }
+uint32_t group_for(int64_t length) {
+  if (length > 64) return length <= 1024 ? 32 : kThreads;
+  return length > 32 ? 8 : length > 16 ? 4 : length > 8 ? 2 : 1;
+}
+
+// A thread that packed a single pair would load too little at a time. So pairs become the spans of
+// a longer row, for which the next dimension is cut in two.
+void join_pairs(Program& program, Loop& loop) {
+  for (Node& node : program.nodes) node.span = node.is_reduction() ? 2 : 0;
+  const int64_t size = loop.sizes[1], inner = std::min<int64_t>(size & -size, kLongestSpan / 2);
+  const auto insert = [&](int64_t* values, int64_t outer) {
+    std::copy_backward(values + 2, values + loop.rank, values + loop.rank + 1);
+    values[2] = outer;
+  };
+  insert(loop.sizes, size / inner);
+  loop.sizes[1] = inner;
+  for (int i = 0; i < loop.operand_count; ++i) {
+    int64_t* const strides = loop.operands[i].strides;
+    if (size == 1) strides[1] = 1;  // or else an output would pass for one of the whole row
+    insert(strides, strides[1] * inner);
+  }
+  ++loop.rank;
+  ++loop.row_rank;
+}
+
+// Notes how an operand goes along a row, and gives the step of one that is linear.
+int64_t describe_operand(const Loop& loop, int operand, Recipe::Rows& rows) {
+  const int64_t* const strides = loop.operands[operand].strides;
+  const int first = loop.first_varying_dim(operand);
+  const int64_t unit = loop.count_before(first);
+  const bool varies = first < loop.row_rank,
+             has_unit = varies && unit <= kLongestSpan && (unit & (unit - 1)) == 0;
+  bool is_linear = has_unit;
+  for (int dim = first + 1; dim < loop.row_rank; ++dim)
+    is_linear &= strides[dim] == strides[dim - 1] * loop.sizes[dim - 1];
+  rows.varying |= uint32_t{varies} << operand;
+  rows.linear |= uint32_t{is_linear} << operand;
+  rows.units[operand] = has_unit ? unit : 1;
+  return strides[is_linear ? first : 0];
+}
 
 template <class Index>
 void submit_with(const Recipe& recipe, const Request& request) {
@@ -43,17 +84,24 @@ void submit_with(const Recipe& recipe, const Request& request) {
 }  // namespace
 
 void run_rows(const Program& program, const Loop& loop, const Context& context) {
+  const auto packs_row = [](const Node& node) { return node.op == Op::pack && node.span == 0; };
+  if (std::any_of(program.nodes.begin(), program.nodes.end(), packs_row)) {
+    Program joined = program;
+    const auto longer = std::make_unique<Loop>(loop);
+    join_pairs(joined, *longer);
+    return run_rows(joined, *longer, context);
+  }
   Recipe recipe(program, loop.operand_count);
   const int64_t length = loop.row_length(), count = loop.element_count() / length;
-  recipe.rows = {uint32_t(loop.rank), uint32_t(loop.row_rank), group_for(length), 0};
+  recipe.rows = {uint32_t(loop.rank), uint32_t(loop.row_rank), group_for(length), 0, 0, {}};
   // The fields of a RowKernel.
   std::vector<int64_t> parameters{count, length};
   parameters.insert(parameters.end(), loop.sizes, loop.sizes + loop.rank);
   for (int i = 0; i < loop.operand_count; ++i) {
     const Strided& operand = loop.operands[i];
-    recipe.rows.varying |= uint32_t{loop.varies_along_row(i)} << i;
     parameters.push_back(reinterpret_cast<intptr_t>(operand.data));
-    parameters.insert(parameters.end(), operand.strides, operand.strides + loop.rank);
+    parameters.push_back(describe_operand(loop, i, recipe.rows));
+    parameters.insert(parameters.end(), operand.strides + 1, operand.strides + loop.rank);
   }
   for (size_t i = 0; i < recipe.constants.size(); i += 2)
     parameters.push_back(recipe.constants[i] | uint64_t{recipe.constants[i + 1]} << 32);

@@ -77,7 +77,9 @@ class RowWriter {
         facts.round = std::max(facts.round, of(step.args[i]).round);
         facts.varies |= of(step.args[i]).varies;
       }
-      steps_.push_back(reduces(step.op) ? Facts{facts.round + 1, false} : facts);
+      steps_.push_back(ends_round(step) ? Facts{facts.round + 1, false}
+                       : step.span != 0 ? Facts{facts.round, true}
+                                        : facts);
       rounds_ = std::max(rounds_, steps_.back().round);
     }
   }
@@ -115,6 +117,8 @@ class RowWriter {
     bool varies;
   };
 
+  static bool ends_round(const Recipe::Step& step) { return reduces(step.op) && step.span == 0; }
+
   size_t operand_of(const Value& input) const { return recipe_.outputs.size() + input.position; }
 
   Facts of(const Value& value) const {
@@ -126,40 +130,80 @@ class RowWriter {
     out_ << "const auto " << step.result << " = " << step << ";\n";
   }
 
-  // Opens the loop over runs and the one over a run's elements, and computes `wanted` in them.
-  void open_loops(const std::vector<Value>& wanted, const std::string& declarations) {
-    std::vector<bool> inputs(recipe_.inputs.size()), steps(recipe_.steps.size());
+  // The template arguments with which a Row reads or writes an operand.
+  std::string form_of(const Value& value, size_t operand) const {
+    return std::string("<") + type_name(value.dtype) + ", " +
+           std::to_string(recipe_.rows.units[operand]) +
+           (recipe_.rows.linear >> operand & 1 ? ", true>" : ", false>");
+  }
+
+  struct Needs {
+    std::vector<bool> inputs, steps;
+  };
+
+  // What varies along the row among the values that `wanted` are made from.
+  Needs needs_of(const std::vector<Value>& wanted, bool looks_behind_spans) const {
+    Needs needs{std::vector<bool>(recipe_.inputs.size()), std::vector<bool>(recipe_.steps.size())};
     const auto need = [&](const Value& value) {
       if (of(value).varies)
-        (value.kind == Node::Kind::kInput ? inputs : steps)[value.position] = true;
+        (value.kind == Node::Kind::kInput ? needs.inputs : needs.steps)[value.position] = true;
     };
     std::for_each(wanted.begin(), wanted.end(), need);
-    for (size_t i = steps.size(); i-- != 0;) {
+    for (size_t i = needs.steps.size(); i-- != 0;) {
       const Recipe::Step& step = recipe_.steps[i];
-      if (steps[i]) std::for_each(step.args, step.args + info(step.op).arity, need);
+      if (needs.steps[i] && (step.span == 0 || looks_behind_spans))
+        std::for_each(step.args, step.args + info(step.op).arity, need);
     }
-    out_ << "for (auto at = row.first(); at.count > 0; at = row.after(at)) {\n" << declarations;
-    for (const Value& input : recipe_.inputs) {
-      if (inputs[input.position])
-        out_ << "const auto run_of_" << input << " = row.template read<" << type_name(input.dtype)
-             << ">(" << operand_of(input) << ", at);\n";
-    }
+    return needs;
+  }
+
+  // Opens the loop over a run's elements, and computes `wanted` in it.
+  void open_elements(const std::vector<Value>& wanted) {
+    const Needs needs = needs_of(wanted, false);
     out_ << (recipe_.is_long() ? "ELEMWISE_ROLLED" : "ELEMWISE_UNROLLED")
          << "\nfor (int i = 0; i < kRun; ++i) {\n";
     for (const Value& input : recipe_.inputs) {
-      if (inputs[input.position])
+      if (needs.inputs[input.position])
         out_ << "const auto " << input << " = run_of_" << input << ".get(i);\n";
     }
     for (const Recipe::Step& step : recipe_.steps) {
-      if (steps[step.result.position]) write_step(step);
+      if (!needs.steps[step.result.position]) continue;
+      if (step.span == 0) {
+        write_step(step);
+      } else {
+        out_ << "const auto " << step.result << " = run_of_" << step.result << "[i];\n";
+      }
     }
+  }
+
+  // Opens the loop over runs, and then that over the elements. A reduction over spans takes a loop
+  // of its own between the two.
+  void open_loops(const std::vector<Value>& wanted, const std::string& declarations) {
+    const Needs needs = needs_of(wanted, true);
+    out_ << "for (auto at = row.first(); row.goes_on(at); at = row.after(at)) {\n" << declarations;
+    for (const Value& input : recipe_.inputs) {
+      if (needs.inputs[input.position])
+        out_ << "const auto run_of_" << input << " = row.template read"
+             << form_of(input, operand_of(input)) << "(" << operand_of(input) << ", at);\n";
+    }
+    for (const Recipe::Step& step : recipe_.steps) {
+      if (step.span == 0 || !needs.steps[step.result.position]) continue;
+      const char* const type = type_name(step.type);
+      out_ << type << " run_of_" << step.result << "[kRun];\n";
+      open_elements({step.args[0]});
+      out_ << "run_of_" << step.result << "[i] = converted<" << type << ">(" << step.args[0]
+           << ");\n}\n"
+           << "reduce_spans<reducer::" << info(step.op).name << "_op, " << step.span << ">(run_of_"
+           << step.result << ");\n";
+    }
+    open_elements(wanted);
   }
 
   void write_round(int round) {
     std::vector<Recipe::Step> reductions;
     std::vector<Value> terms;
     for (const Recipe::Step& step : recipe_.steps) {
-      if (!reduces(step.op) || of(step.result).round != round) continue;
+      if (!ends_round(step) || of(step.result).round != round) continue;
       reductions.push_back(step);
       terms.push_back(step.args[0]);
       out_ << "Total<reducer::" << info(step.op).name << "_op, " << type_name(step.type)
@@ -187,9 +231,11 @@ class RowWriter {
         continue;
       }
       wanted.push_back(output);
-      declarations += std::string("Run<") + type_name(output.dtype) + "> out" + index + ";\n";
+      declarations += std::string("Run<") + type_name(output.dtype) + ", " +
+                      std::to_string(recipe_.rows.units[i]) + "> out" + index + ";\n";
       sets += "out" + index + ".set(i, " + name + ");\n";
-      writes += "row.write(" + index + ", at, out" + index + ");\n";
+      writes +=
+          "row.template write" + form_of(output, i) + "(" + index + ", at, out" + index + ");\n";
     }
     if (wanted.empty()) return;
     open_loops(wanted, declarations);

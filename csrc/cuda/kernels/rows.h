@@ -14,12 +14,15 @@ namespace elemwise::cuda {
 
 inline constexpr int kRun = 8;
 
-template <class T>
-struct alignas(sizeof(T) == 1 ? 8 : 16) Run {
-  Raw<sizeof(T)> elements[kRun] = {};
+// The elements of a run in an operand, where each `kUnit` positions share one.
+template <class T, int kUnit, int kCount = kUnit < kRun ? kRun / kUnit : 1>
+struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Run {
+  static constexpr int kElements = kCount;
 
-  ELEMWISE_INLINE T get(int i) const { return from_raw<T>(elements[i]); }
-  ELEMWISE_INLINE void set(int i, T x) { elements[i] = to_raw(x); }
+  Raw<sizeof(T)> elements[kCount] = {};
+
+  ELEMWISE_INLINE T get(int i) const { return from_raw<T>(elements[i / kUnit]); }
+  ELEMWISE_INLINE void set(int i, T x) { elements[i / kUnit] = to_raw(x); }
 };
 
 namespace reducer {
@@ -27,10 +30,31 @@ namespace reducer {
 struct sum_op : formula::add_op {};
 struct amax_op : formula::maximum_op {};
 struct amin_op : formula::minimum_op {};
+struct pack_op {
+  static ELEMWISE_INLINE uint8_t apply(uint8_t a, uint8_t b) { return (a & 15) | b << 4; }
+};
 
 }  // namespace reducer
 
-// One thread's part of a reduction.
+// Gives each position the result of its span. All threads of a warp must call it together.
+template <class Reducer, int kSpan, class T>
+__device__ __forceinline__ void reduce_spans(T (&run)[kRun]) {
+  constexpr int kOwn = kSpan < kRun ? kSpan : kRun;
+  ELEMWISE_UNROLLED
+  for (int first = 0; first < kRun; first += kOwn) {
+    T result = run[first];
+    ELEMWISE_UNROLLED
+    for (int i = 1; i < kOwn; ++i) result = Reducer::apply(result, run[first + i]);
+    if constexpr (kSpan > kRun) {
+      for (int distance = kSpan / kRun / 2; distance != 0; distance /= 2)
+        result = Reducer::apply(result, T(__shfl_xor_sync(~0u, result, distance)));
+    }
+    ELEMWISE_UNROLLED
+    for (int i = 0; i < kOwn; ++i) run[first + i] = result;
+  }
+}
+
+// One thread's part of a reduction over a whole row.
 template <class Reducer, class T>
 class Total {
   static constexpr bool kSums = kIsSame<Reducer, reducer::sum_op>;
@@ -77,7 +101,7 @@ struct RowKernel {
 
   struct Operand {
     char* data;
-    int64_t strides[kRank];
+    int64_t strides[kRank];  // the first is the step of a linear operand; see Recipe::Rows
   };
 
   int64_t row_count, length, sizes[kRank];
@@ -116,57 +140,71 @@ struct RowKernel {
     ELEMWISE_INLINE At first() const { return run_at(member * kRun); }
     ELEMWISE_INLINE At after(At at) const { return run_at(at.position + kGroup * kRun); }
 
-    ELEMWISE_INLINE char* address(int operand, int64_t position) const {
+    // The same for all threads of a warp, which a reduction over spans needs.
+    ELEMWISE_INLINE bool goes_on(At at) const {
+      return at.position - member * kRun < kernel.length;
+    }
+
+    ELEMWISE_INLINE char* start(int operand) const {
       return kernel.operands[operand].data +
-             kernel.template offset<kRowRank, kRank>(operand, index) +
-             kernel.template offset<0, kRowRank>(operand, position);
+             kernel.template offset<kRowRank, kRank>(operand, index);
+    }
+
+    template <class T, int kUnit, bool kIsLinear>
+    ELEMWISE_INLINE Raw<sizeof(T)>* element(int operand, uint64_t position) const {
+      const int64_t offset = kIsLinear
+                                 ? int64_t(position / kUnit) * kernel.operands[operand].strides[0]
+                                 : kernel.template offset<0, kRowRank>(operand, position);
+      return reinterpret_cast<Raw<sizeof(T)>*>(start(operand) + offset);
     }
 
     // The run's address if one vector access takes all of it, or else null.
-    template <class T>
-    ELEMWISE_INLINE Run<T>* whole(int operand, At at) const {
-      char* const start = address(operand, at.position);
+    template <class T, int kUnit, bool kIsLinear>
+    ELEMWISE_INLINE Run<T, kUnit>* whole(int operand, At at) const {
+      void* const first = element<T, kUnit, kIsLinear>(operand, at.position);
       const bool is_dense = at.count == kRun && kernel.operands[operand].strides[0] == sizeof(T) &&
-                            (kRowRank == 1 || kernel.sizes[0] % kRun == 0);
-      const bool is_aligned = reinterpret_cast<uintptr_t>(start) % alignof(Run<T>) == 0;
-      return is_dense && is_aligned ? reinterpret_cast<Run<T>*>(start) : nullptr;
+                            (kIsLinear || kernel.sizes[0] % kRun == 0);
+      const bool is_aligned = reinterpret_cast<uintptr_t>(first) % alignof(Run<T, kUnit>) == 0;
+      return is_dense && is_aligned ? static_cast<Run<T, kUnit>*>(first) : nullptr;
     }
 
-    template <class T>
-    ELEMWISE_INLINE Raw<sizeof(T)>& element(int operand, int64_t position) const {
-      return *reinterpret_cast<Raw<sizeof(T)>*>(address(operand, position));
-    }
-
-    template <class T>
-    ELEMWISE_INLINE Run<T> read(int operand, At at) const {
-      if (const Run<T>* const run = whole<T>(operand, at)) return *run;
-      Run<T> run;
+    template <class T, int kUnit, bool kIsLinear>
+    ELEMWISE_INLINE Run<T, kUnit> read(int operand, At at) const {
+      if (const auto* const run = whole<T, kUnit, kIsLinear>(operand, at)) return *run;
+      Run<T, kUnit> run;
       ELEMWISE_UNROLLED
-      for (int i = 0; i < kRun; ++i) {
-        if (i < at.count) run.elements[i] = element<T>(operand, at.position + i);
+      for (int i = 0; i < run.kElements; ++i) {
+        if (i * kUnit < at.count)
+          run.elements[i] = *element<T, kUnit, kIsLinear>(operand, at.position + i * kUnit);
       }
       return run;
     }
 
-    template <class T>
-    ELEMWISE_INLINE void write(int operand, At at, const Run<T>& run) const {
-      if (Run<T>* const target = whole<T>(operand, at)) return void(*target = run);
+    template <class T, int kUnit, bool kIsLinear>
+    __device__ __forceinline__ void write(int operand, At at, const Run<T, kUnit>& run) const {
+      if constexpr (kUnit >
+                    kRun) {  // several threads have the element, and may have read its place
+        __syncwarp();
+        if (at.position % kUnit != 0) return;
+      }
+      if (auto* const target = whole<T, kUnit, kIsLinear>(operand, at)) return void(*target = run);
       ELEMWISE_UNROLLED
-      for (int i = 0; i < kRun; ++i) {
-        if (i < at.count) element<T>(operand, at.position + i) = run.elements[i];
+      for (int i = 0; i < Run<T, kUnit>::kElements; ++i) {
+        if (i * kUnit < at.count)
+          *element<T, kUnit, kIsLinear>(operand, at.position + i * kUnit) = run.elements[i];
       }
     }
 
     template <class T>
     ELEMWISE_INLINE T read_once(int operand) const {
-      return from_raw<T>(exists() ? element<T>(operand, 0) : 0);
+      return from_raw<T>(exists() ? load_raw<sizeof(T)>(start(operand)) : 0);
     }
 
     // It may replace an input, which the other threads must have read.
     template <class T>
     __device__ __forceinline__ void write_once(int operand, T x) const {
       __syncwarp();
-      if (member == 0 && exists()) element<T>(operand, 0) = to_raw(x);
+      if (member == 0 && exists()) *element<T, 1, true>(operand, 0) = to_raw(x);
     }
 
     // Every thread of the group gets the same bits, since each step is commutative.
