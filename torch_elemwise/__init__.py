@@ -4,6 +4,7 @@
 from torch_elemwise._export.decompose import decompose
 from torch_elemwise._export.tensorrt import report as _support
 from torch_elemwise._export.tensorrt.report import tensorrt_support
+from torch_elemwise._flow.block_ops import dequantize_blocks, fake_quantize_blocks, quantize_blocks
 from torch_elemwise._fusion.function import fuse
 from torch_elemwise._integration import pickles as _pickles
 from torch_elemwise._integration import registration as _registration
@@ -23,13 +24,16 @@ __version__ = "0.1.0"
 __all__ = [
     "ElementWiseOperation",
     "decompose",
+    "dequantize_blocks",
     "elementwise_binary",
+    "fake_quantize_blocks",
     "floordiv",
     "fuse",
     "op_and",
     "op_or",
     "op_xor",
     "optimize",
+    "quantize_blocks",
     "tensorrt_support",
 ]
 

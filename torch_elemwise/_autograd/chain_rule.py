@@ -8,7 +8,7 @@ import torch
 
 from torch_elemwise._ir import quantization, stages
 from torch_elemwise._ir.program import Kind, Step
-from torch_elemwise._ir.table import STEPS, compute_type
+from torch_elemwise._ir.table import CODED_DTYPES, STEPS, compute_type
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ir.typed import TypedGraph
 
@@ -32,6 +32,11 @@ class Plan(NamedTuple):
     seeds: tuple[str, ...]
     results: tuple[str | None, ...]  # names or ZERO
     saved: tuple[tuple[str, int], ...]  # each name that is read, and its place in (*inputs, result)
+
+
+def as_gradient(g: Term, dtype: torch.dtype) -> Term:
+    """Of a value of `dtype`. PyTorch rounds it to that, which is too coarse to skip in 8 bits."""
+    return g.to(dtype).to(torch.float32) if dtype in CODED_DTYPES else g
 
 
 class _Chain(TypedGraph):
@@ -68,8 +73,10 @@ class _Chain(TypedGraph):
         if op.is_quantized:
             return self._quantization_partial(g.to(dtype), step, position)
         partial = op.rule.partials[position]
-        if partial is None or op.family == "conversion":
-            return partial and g
+        if partial is None:
+            return None
+        if op.family == "conversion":
+            return as_gradient(g, self.types[str(step.operands[position])].result)
         operands = [
             None
             if atom is None
@@ -120,7 +127,7 @@ class _Chain(TypedGraph):
 def _accumulate(totals: dict[str, Term | None], name: str, term: Term | None) -> None:
     total = totals.get(name)
     if total is not None and term is not None:
-        dtype = compute_type(torch.promote_types(total.dtype, term.dtype))
+        dtype = torch.promote_types(compute_type(total.dtype), compute_type(term.dtype))
         term = total.to(dtype) + term.to(dtype)
     totals[name] = total if term is None else term
 

@@ -41,6 +41,8 @@ class ATen(Lowering):
             tensors = [x.to(devices[0]) for x in tensors]
         if op == "cast":
             return tensors[0].to(dtype)
+        if op == "pack":
+            return tensors[0][..., :1] & 15 | tensors[0][..., 1:] << 4
         if op in REDUCTIONS:
             return getattr(torch, op)(tensors[0], -1, True)
         if op == "trunc_divide":

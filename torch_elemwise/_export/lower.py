@@ -16,6 +16,7 @@ The primitives take operands of one dtype, never a half, and broadcast:
     gt ge lt le eq ne                    on any dtype
     logical_and, _or, _xor, _not         on bool
     sum amax amin                        over the last dimension, which stays; on floats and int64
+    pack                                 likewise, on pairs of uint8
     where                                a bool, and two values
     cast                                 between any dtypes; a float fits the integer dtype
 """

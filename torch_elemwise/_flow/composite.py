@@ -25,7 +25,11 @@ def _apply(node: Node, operands: Sequence[Tensor]) -> Tensor:
         return torch.arange(node.shape[0], dtype=node.dtype, device=node.device)
     if node.op == "cat":
         return torch.cat(list(operands), node.detail)
+    if node.op == "call":
+        return node.detail(*operands)
     x = operands[0]
+    if node.op == "result":
+        return x[node.detail]
     if node.op in ("narrow", "scatter"):
         dim, start, step = node.detail
         count = (node.operands[1] if node.op == "scatter" else node).shape[dim]
@@ -49,7 +53,19 @@ def _memory_of(node: Node) -> Node | None:
     """The node whose new tensor it is the whole of, if there is one."""
     while node.op in ("permute", "reshape", "bitcast"):
         node = node.operands[0]
-    return node if node.is_step or node.op == "cat" else None
+    return node if node.is_step or node.op in ("cat", "result") else None
+
+
+def _in_turns(roots: Sequence[Node]) -> list[tuple[list[Node], list[Node]]]:
+    """Steps, and then the other nodes that need no later step."""
+    turns: list[tuple[list[Node], list[Node]]] = []
+    turn_of: dict[Node, int] = {}
+    for node in in_order(roots):
+        earliest = [turn_of[x] + (node.is_step and not x.is_step) for x in node.sources()]
+        turn = turn_of[node] = max(earliest, default=0)
+        turns += [([], [])] * (turn == len(turns))
+        turns[turn][not node.is_step].append(node)
+    return turns
 
 
 def compute(inputs: Sequence[Any], results: Sequence[tuple[Node, Layout]]) -> list[Tensor]:
@@ -57,21 +73,24 @@ def compute(inputs: Sequence[Any], results: Sequence[tuple[Node, Layout]]) -> li
     graph, names, values = Graph(), dict[Node, str](), dict[str, Any]()
 
     def values_of(wanted: Sequence[Node]) -> list[Any]:
-        missing = [names[x] for x in wanted if names[x] not in values]
+        missing = list(dict.fromkeys(names[x] for x in wanted if names[x] not in values))
         run_stages(split(graph, missing), found := dict(values))
         values.update({name: found[name] for name in missing})
         return [values[names[x]] for x in wanted]
 
     roots = [node for node, _ in results]
-    for node in in_order(roots):
-        if node.is_step:
+    for steps, others in _in_turns(roots):
+        for node in steps:
             atoms = [names[x] if isinstance(x, Node) else x for x in node.operands]
             names[node] = graph.add(node.op, atoms, node.detail)
-            continue
-        is_given = node.op in ("input", "number")
-        value = inputs[node.detail] if is_given else _apply(node, values_of(node.operands))
-        names[node] = graph.input()
-        values[names[node]] = value
+        # Together, so that they share their work.
+        read = {x for node in others for x in node.operands}
+        values_of([x for x in steps if x in read])
+        for node in others:
+            is_given = node.op in ("input", "number")
+            value = inputs[node.detail] if is_given else _apply(node, values_of(node.operands))
+            names[node] = graph.input()
+            values[names[node]] = value
 
     tensors, taken = [], {None}
     for (node, layout), value in zip(results, values_of(roots), strict=True):

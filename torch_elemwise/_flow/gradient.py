@@ -44,7 +44,10 @@ def _shares(node: Node, seed: Node, wanted: Collection[Node]) -> Iterator[tuple[
         for part in node.operands:
             yield part, nodes.narrowed(seed, node.detail, start, part.shape[node.detail])
             start += part.shape[node.detail]
-    elif node.op in ("cast", "expand"):
+    elif node.op == "cast":
+        (operand,) = node.operands
+        yield operand, chain_rule.as_gradient(nodes.term(seed), operand.dtype).value
+    elif node.op == "expand":
         yield node.operands[0], seed
     elif node.op in ("amax", "amin"):  # equal extremes share it
         is_extreme = nodes.term(node.operands[0]) == nodes.term(node)

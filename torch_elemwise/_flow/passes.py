@@ -5,7 +5,7 @@ steps on slices of the inputs, and the parts of a cat are loops that write parts
 Loops of one shape then share a pass, which reads their common inputs once.
 
 A reduction is done in the loop that reads it, if the axes along which it stays the same there
-make up its row. Otherwise it is stored.
+make up its row, or a span of that; see csrc/passes/rounds.h. Otherwise it is stored.
 """
 
 import math
@@ -80,6 +80,14 @@ def _moved(access: Access | None, node: Node) -> Access | None:
     return None if found is None else access._replace(strides=found)
 
 
+def _behind_bitcast(target: tuple[Node, Access]) -> tuple[Node, Access]:
+    """Its operand can be written to the same bytes."""
+    node, access = target
+    if node.op != "bitcast":
+        return target
+    return node.operands[0], access._replace(dtype=node.operands[0].dtype)
+
+
 def _count(node: Node) -> int:
     return math.prod(node.shape)
 
@@ -99,6 +107,7 @@ class _Loop:
         self._input_names: dict[Access, str] = {}
         self._names: dict[tuple[Node, Place], str] = {}
         self._zeros: set[str] = set()
+        self._reductions: dict[Node, Axes] = {}  # the axes that each runs over
 
     def name_of(self, root: Node, place: Place) -> str:
         """Raises if the node cannot be computed at that place in this loop."""
@@ -130,18 +139,48 @@ class _Loop:
         fits = math.prod(self.axes[axis] for axis in free) == length
         if not self.row and (fits or not free):
             raise Rows(node, free)
-        if not fits or free != self.row:
+        if not fits:
             raise Store(node)
+        if free != self.row and not self._has_span(node, free, self.row):
+            if all(self._has_span(*x, free) for x in self._reductions.items()) and self._reductions:
+                raise Rows(node, free)
+            raise Store(node)
+        self._reductions[node] = free
         try:
-            terms = self.name_of(operand, places.along_row(place, self.axes, self.row))
+            terms = self.name_of(operand, places.along_row(place, self.axes, free))
         except Cut as cut:
             raise Store(operand) if cut.axis in self.row else cut from None
         except Store as wanted:
             # As for the mean of a loss: the terms are values of other rows, and so are few.
             is_of_rows = wanted.node.op in REDUCTIONS and _count(wanted.node) == _count(operand)
             raise Store(operand) if is_of_rows else wanted from None
-        self.dtypes[name := self.graph.add(node.op, [terms], {})] = node.dtype
+        options = {} if free == self.row else {"span": length}
+        self.dtypes[name := self.graph.add(node.op, [terms], options)] = node.dtype
         return name
+
+    def _has_span(self, reduction: Node, own: Axes, row: Axes) -> bool:
+        """Whether a reduction over some axes can run within that row."""
+        length = reduction.operands[0].shape[-1]
+        is_short = math.prod(self.axes[axis] for axis in row) <= _C.longest_spanned_row
+        is_inner = len(own) < len(row) and own == row[-len(own) :]
+        return is_short and is_inner and reduction.op != "sum" and _C.longest_span % length == 0
+
+    def place_of(self, root: Node) -> Place | None:
+        """A place that covers a node, if it follows element by element from one that is here."""
+        count, ends = _count(root), [(), *self._reductions.values()]
+
+        def alike(node: Node) -> list[Node]:
+            is_plain = node.op in ("reshape", "bitcast") or (
+                node.is_step and node.op not in REDUCTIONS
+            )
+            return [x for x in node.needed() if is_plain and _count(x) == count]
+
+        behind = set(in_order([root], alike))
+        for node, place in self._names:
+            is_computed = node in behind and node not in self._accesses
+            if is_computed and places.free_axes(place, self.axes) in ends:
+                return places.covering(node.shape, place, self.axes, root.shape)
+        return None
 
     def _input(self, access: Access) -> str:
         if access not in self._input_names:
@@ -227,6 +266,7 @@ class _Planner:
                 known[node] = found
 
     def compute(self, targets: Sequence[tuple[Node, Access]], is_summed: bool = False) -> None:
+        targets = list(map(_behind_bitcast, targets))
         roots = [node for node, _ in targets]
         while True:
             self._find_accesses(roots)
@@ -240,9 +280,15 @@ class _Planner:
 
     def _loops_for(self, targets: Sequence[tuple[Node, Access]], is_summed: bool) -> list[_Loop]:
         loops: dict[tuple[Axes, torch.device, Axes], _Loop] = {}
-        reduces = {x: any(y.op in REDUCTIONS for y in self._behind([x])) for x, _ in targets}
-        # Those without reductions come last, and join any loop of their shape.
-        for node, target in sorted(targets, key=lambda item: not reduces[item[0]]):
+        reduces = {x: sum(y.op in REDUCTIONS for y in self._behind([x])) for x, _ in targets}
+        # Those with fewer reductions or elements come later, and may join the loop of an earlier.
+        for node, target in sorted(
+            targets, key=lambda x: (-reduces[x[0]], -_count(x[0]) * bool(reduces[x[0]]))
+        ):
+            if any(
+                _joins(loop, node, target) for loop in loops.values() if loop.row and loop.outputs
+            ):
+                continue
             pending: list[Any] = [(*places.everywhere(node.shape), ())] * (0 not in node.shape)
             count = 0
             while pending:
@@ -312,6 +358,18 @@ class _Planner:
             if getattr(self.buffers[access.buffer], "device", None) != loop.device:
                 raise NotImplementedError("te.fuse: a value that is stored is on another device")
         return found
+
+
+def _joins(loop: _Loop, node: Node, target: Access) -> bool:
+    """Makes a node one more output of a loop, if that computes its values already."""
+    place = loop.place_of(node) if node.device == loop.device else None
+    if place is None:
+        return False
+    try:
+        loop.outputs.append((target.at(place, loop.axes), loop.name_of(node, place)))
+    except (Cut, Divide, Rows, Store):
+        return False
+    return True
 
 
 def _fits(graph: Graph, outputs: Sequence[str]) -> bool:

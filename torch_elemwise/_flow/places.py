@@ -5,7 +5,9 @@ The loop's dimensions are its *axes*. An *index* is an offset and then a factor 
 the loop has to change, and one of the exceptions here says how.
 """
 
+import contextlib
 import itertools
+import math
 from collections.abc import Sequence
 
 from torch_elemwise._flow.nodes import Node, resized
@@ -119,12 +121,10 @@ def _in_a_part(node: Node, place: Place, axes: Axes) -> tuple[Node, Place]:
     raise Cut(axis, max(axes[axis] + excess // -index[axis + 1], 1))
 
 
-def _before_reshape(node: Node, place: Place, axes: Axes) -> Place:
-    """The position among all elements, written as a number whose digits are the old indices."""
-    (operand,) = node.operands
-    position = flattened(place, dense_strides(node.shape), axes)
+def _in_shape(position: Index, shape: Sequence[int], axes: Axes) -> Place | None:
+    """A position among all elements, written as a number whose digits are a shape's indices."""
     found = []
-    for size, unit in zip(operand.shape[::-1], dense_strides(operand.shape)[::-1], strict=True):
+    for size, unit in zip(shape[::-1], dense_strides(shape)[::-1], strict=True):
         found.append(index := tuple([term // unit % size for term in position]))
         if _last(index, axes) < size:
             continue
@@ -132,8 +132,20 @@ def _before_reshape(node: Node, place: Place, axes: Axes) -> Place:
             inner = unit * size // factor if index[axis + 1] else 0  # the steps until it carries
             if 1 < inner < extent and extent % inner == 0 and inner * factor == unit * size:
                 raise Divide(axis, inner)
-        raise Store(operand)
+        return None
     return tuple(found[::-1])
+
+
+def covering(own: Sequence[int], place: Place, axes: Axes, shape: Sequence[int]) -> Place | None:
+    """The same place in another shape, if it has each element once along its varying axes."""
+    position, unit = flattened(place, dense_strides(own), axes), 1
+    for factor, size in sorted(x for x in zip(position[1:], axes, strict=True) if x[0]):
+        if factor != unit:
+            return None
+        unit *= size
+    with contextlib.suppress(Divide):
+        return _in_shape(position, shape, axes) if unit == math.prod(own) else None
+    return None
 
 
 def operands_at(node: Node, place: Place, axes: Axes) -> list[tuple[Node, Place]]:
@@ -151,5 +163,8 @@ def operands_at(node: Node, place: Place, axes: Axes) -> list[tuple[Node, Place]
     elif node.op == "permute":
         place = tuple([place[node.detail.index(dim)] for dim in range(len(place))])
     elif node.op == "reshape":
-        place = _before_reshape(node, place, axes)
+        position = flattened(place, dense_strides(node.shape), axes)
+        if (before := _in_shape(position, node.operands[0].shape, axes)) is None:
+            raise Store(node.operands[0])
+        place = before
     return [(x, _broadcast(place, x.shape, axes)) for x in node.needed()]

@@ -1,13 +1,14 @@
 """A recipe lists what a function does with tensors, for any shapes. Following it gives a flow."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_elemwise._flow import nodes
+from torch_elemwise._flow import blocks, nodes
 from torch_elemwise._flow.nodes import CPU, Node
 from torch_elemwise._flow.tensors import Value
 from torch_elemwise._flow.views import COPIES, SPLITS, VIEWS
@@ -94,7 +95,9 @@ class Number(NamedTuple):
 class Follower:
     """Follows a recipe's lines for some inputs, and keeps the value of each."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_ops_whole: bool = False) -> None:
+        """If so, an op of the block formats stays one node."""
+        self._keeps_ops_whole = keeps_ops_whole
         self.values: list[Any] = []
         self.inputs: list[Any] = []
         self._last: tuple[Line | None, Any] = None, None
@@ -130,9 +133,11 @@ class Follower:
             return self._results_of(line)
         except NotImplementedError as error:
             raise cannot_fuse(line.op or line.name, str(error), line.place) from None
-        except (RuntimeError, IndexError, ValueError) as error:
-            cause = str(error).removeprefix("elemwise.fused: ").rstrip(".")
-            raise type(error)(f"te.fuse: in {line.op or line.name}, {cause}.{line.place}") from None
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+            if not line.op:
+                raise
+            cause = re.sub(r"^elemwise\.\w+: ", "", str(error)).rstrip(".")
+            raise type(error)(f"te.fuse: in {line.op}, {cause}.{line.place}") from None
 
     def _results_of(self, line: Line) -> Any:
         def look_up(slot: int) -> Any:
@@ -150,7 +155,14 @@ class Follower:
         try:
             found = VIEWS[line.name](*args, **kwargs)
         except (TypeError, AttributeError):
+            if line.name in blocks.SPELLINGS:  # whose schemas have no other forms
+                raise
             raise NotImplementedError("this form of it cannot be fused") from None
+        if self._keeps_ops_whole and line.name in blocks.SPELLINGS:
+            whole = blocks.as_one_call(
+                line.name, found if line.name in SPLITS else [found], args, kwargs
+            )
+            return whole if line.name in SPLITS else whole[0]
         # Under no_grad a view is detached, but these two may give back the tensor itself.
         earlier = [] if line.records else [x for x in self.values if isinstance(x, Value)]
         itself = earlier if line.name in ("flatten", "broadcast_tensors") else []

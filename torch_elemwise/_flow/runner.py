@@ -51,9 +51,11 @@ def _check_writes(inputs: Sequence[Any], written: Sequence[int], recorded: Seque
 class _Shaped:
     """A recipe for inputs of given shapes and strides."""
 
-    def __init__(self, recipe: Recipe, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, recipe: Recipe, inputs: Sequence[Any], keeps_ops_whole: bool = False
+    ) -> None:
         lines, outputs, has_writes, _ = recipe
-        follower = Follower().follow_all(lines, inputs)
+        follower = Follower(keeps_ops_whole).follow_all(lines, inputs)
         tensors = {i: x for i, x in enumerate(follower.inputs) if isinstance(x, Value)}
         written = {i: x for i, x in tensors.items() if x.memory.is_written and has_writes}
         self._written = list(written)
@@ -117,8 +119,9 @@ class _Shaped:
 class Runner:
     """Takes a value for each of the recipe's inputs, and gives those of some of its lines."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, lines = recipe, recipe.lines
+    def __init__(self, recipe: Recipe, is_an_op: bool = False) -> None:
+        """The recipe of an op is what that op decomposes to."""
+        self.recipe, lines, self._is_an_op = recipe, recipe.lines, is_an_op
         self._shaped: dict[Any, _Shaped] = {}
         views = [line for line in lines if line.name in VIEWS]
         read = slots_in([x for line in views for x in (*line.args, *dict(line.kwargs).values())])
@@ -133,6 +136,8 @@ class Runner:
             with torch.enable_grad():
                 return self(inputs)
         geometry = key = _plain_geometry_of(inputs)
+        if geometry is None and torch.compiler.is_exporting() and not self._is_an_op:
+            return _Shaped(self.recipe, inputs, keeps_ops_whole=True)(inputs, None)
         if key is None or self._sizes:
             key = self._key_of(inputs)
         shaped = self._shaped.get(key)

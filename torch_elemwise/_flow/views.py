@@ -1,6 +1,6 @@
 """What PyTorch's views, cat and their kin come to, by the names that they share with ATen's ops.
 
-Reductions and the ops that depend on positions need shapes too, and so share the tables at the end.
+Reductions, block formats and ops on positions need shapes too, and so share the tables at the end.
 Each takes the call's arguments, with a Value for each tensor, and raises as PyTorch would where the
 shapes do not fit. Those that may copy also take `records`: whether gradients are enabled.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torch_elemwise._flow import nodes, norms, positions, reductions
+from torch_elemwise._flow import blocks, nodes, norms, positions, reductions
 from torch_elemwise._flow.arguments import demand, dim_of, integer, sizes_of
 from torch_elemwise._flow.nodes import Move, Node, Shape, resized
 from torch_elemwise._flow.tensors import Value
@@ -328,6 +328,7 @@ SPLITS: dict[str, Spelling] = {
     **reductions.WITH_SEVERAL_RESULTS,
     "native_layer_norm": norms.native_layer_norm,
     **positions.WITH_INDICES,
+    **blocks.WITH_SEVERAL_RESULTS,
 }
 # Of those that follow, these copy only where no strides give the shape.
 MAY_COPY = ("flatten", "reshape", "reshape_as")
@@ -347,6 +348,7 @@ COPIES: dict[str, Spelling] = {
     **reductions.SPELLINGS,
     **norms.SPELLINGS,
     **positions.SPELLINGS,
+    **blocks.SPELLINGS,
 }
 VIEWS: dict[str, Spelling] = {
     **SPLITS,

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_elemwise._flow import block_ops
 from torch_elemwise._fusion.bytecode import Path, reads_of
 from torch_elemwise._fusion.tape import is_known, name_of
 from torch_elemwise._ops import FUNCTIONS
@@ -33,6 +34,7 @@ _PURE = (
     *(AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError),
     *(Tensor, torch.finfo, torch.iinfo, torch.is_tensor, torch.promote_types),
     *FUNCTIONS.values(),
+    *block_ops.FUNCTIONS.values(),
     *[value for name, value in vars(math).items() if callable(value) and name[0] != "_"],
 )
 _PURE_IDS = frozenset(map(id, _PURE))

@@ -20,6 +20,7 @@ from torch_elemwise._flow.recipe import resolved, slots_in
 from torch_elemwise._flow.views import VIEWS
 from torch_elemwise._fusion.refusals import Place, shown, written_as
 from torch_elemwise._fusion.rewrites import FUNCTIONALS, REWRITES
+from torch_elemwise._ir.formats import BLOCK_OPS
 from torch_elemwise._ir.program import parse
 from torch_elemwise._ir.spellings import is_bitwise, look_up
 from torch_elemwise._ir.table import OPS
@@ -152,7 +153,7 @@ def is_known(name: str) -> bool:
 def name_of(function: Any) -> str:
     """That of a spelling, a view, one of our ops, or metadata. Any other function has none."""
     if (name := torch_private.name_if_ours(function)) is not None:
-        if name in OPS and OPS[name].is_triangle:
+        if name in BLOCK_OPS or (name in OPS and OPS[name].is_triangle):
             return name
         return OURS + name if name in OVERLOADS else ""
     if isinstance(function, types.MethodWrapperType) and function.__name__ == "__get__":

@@ -188,7 +188,7 @@ class Shapes:
         self._catch_up()
         try:
             found = self._follower.results_of(line)
-        except (RuntimeError, IndexError, ValueError) as error:
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise error if isinstance(error, NotImplementedError) else Rejected(error) from None
         values = found if view.name in SPLITS else [found]
         if any(x.dtype not in DTYPES for x in values):

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 
 from torch_elemwise._export.aten import ATen, expand
 from torch_elemwise._integration.cuda_graphs import capturable_triangle, run_capturably
-from torch_elemwise._ir.program import infer_types, kinds_of, parse, unboxed
-from torch_elemwise._ir.table import OPS, STEPS, compute_type
+from torch_elemwise._ir.program import Program, Types, infer_types, kinds_of, parse, unboxed
+from torch_elemwise._ir.table import CODED_DTYPES, OPS, STEPS, compute_type
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
 from torch_elemwise._ops.fake import layouts_of, travels_by_value
@@ -39,9 +39,8 @@ class _ForTriton(ATen):
         return super().emit(op, operands, dtype)
 
 
-def _rounds_within(call: ProgramCall) -> bool:
+def _rounds_within(program: Program, types: Mapping[str, Types]) -> bool:
     """Whether a step reads a value that was cast to a half. Inductor would skip that cast."""
-    program, types = parse(call.text), infer_types(call.text, kinds_of(call.inputs))
     read = {name for step in program.steps.values() for name in step.names()}
     casts = [x for x in read & program.steps.keys() if program.steps[x].op in _ROUNDING]
     return any(types[x].result != compute_type(types[x].result) for x in casts)
@@ -54,7 +53,10 @@ def _is_inlined(call: ProgramCall) -> bool:
         isinstance(x, int) and x >= 2**63 for step in steps for x in step.operands
     ):
         return False
-    if _rounds_within(call):
+    types = infer_types(call.text, kinds_of(call.inputs))
+    if _rounds_within(parse(call.text), types) or any(
+        x.result in CODED_DTYPES for x in types.values()
+    ):
         return False
     # Quantized ops have no such device: they are exact to the bit, and generated code need not be.
     choices = {STEPS[step.op].rule.inlined_on for step in steps}

@@ -6,6 +6,7 @@ import torch
 
 from torch_elemwise._autograd.functions import record
 from torch_elemwise._autograd.plain import plan_backward
+from torch_elemwise._flow import block_ops
 from torch_elemwise._flow.programs import Reducing
 from torch_elemwise._integration import inductor
 from torch_elemwise._integration.after_import import after_import
@@ -32,6 +33,11 @@ def register() -> None:
         torch.library.register_vmap(overload, partial(batched_call, name), lib=_library)
         if name not in FUNCTIONS:
             _library.impl(name, partial(unfused_call, name), "Batched")
+    for name, schema in block_ops.SCHEMAS.items():
+        _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            _library.impl(name, partial(block_ops.kernel, name), key)
+        torch_private.route_packet(name, block_ops.FUNCTIONS[name])
     _C.set_recorder(partial(record, Reducing))
     _C.set_planner(plan_backward)
     after_import("torch._inductor.compile_fx", inductor.register)
