@@ -26,6 +26,7 @@ TABLES = {
         "fused_cases",
         "flow_cases",
         "row_cases",
+        "format_cases",
         "training_cases",
     ],
     "cuda": ["cuda_cases"],

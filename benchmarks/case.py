@@ -30,6 +30,7 @@ class Case:
     # Dense, large, and with too little arithmetic to matter, so that a copy is its yardstick.
     memory_bound: bool = False
     # For results that eager makes from half intermediates: the distance allowed, over their norm.
+    # Of integers, it is the share that may differ.
     tolerance: float | None = None
     # Further peers, each made from the inputs. One named "dense" is only a yardstick: a simpler
     # case of our own, with another result.

@@ -49,7 +49,10 @@ class Measurement:
 
 def as_tensors(result: object) -> list[Tensor]:
     results = result if isinstance(result, (list, tuple)) else [result]
-    tensors = map(torch.as_tensor, results)
+    tensors = [
+        x.view(torch.uint8) if x.itemsize == 1 and x.is_floating_point() else x
+        for x in map(torch.as_tensor, results)
+    ]
     return [x.int_repr() if x.is_quantized else x.clone() for x in tensors]
 
 
@@ -61,7 +64,8 @@ def agree(ours: Tensor, theirs: Tensor, steps: int, distance: float | None) -> b
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
     if not ours.is_floating_point():
-        return (ours.long() - theirs.long()).abs().max().item() <= steps
+        is_off = (ours.long() - theirs.long()).abs() > steps
+        return is_off.sum().item() <= (distance or 0) * ours.numel()
     if distance is not None:
         return bool((ours.float() - theirs).norm() <= distance * theirs.float().norm())
     tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-5)

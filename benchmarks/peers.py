@@ -50,8 +50,8 @@ def onnx_session(model: bytes, inputs: Sequence[Tensor]) -> Runner:
         session = onnxruntime.InferenceSession(model, options)
     except (errors.NotImplemented, errors.InvalidGraph, errors.Fail) as error:
         raise Unavailable("no kernel") from error
-    if any("bfloat16" in entry.type for entry in session.get_outputs()):
-        raise Unavailable("returns no bfloat16 arrays")
+    if any("bfloat16" in entry.type or "float8" in entry.type for entry in session.get_outputs()):
+        raise Unavailable("returns no arrays of bfloat16 or float8")
     feed = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=False)}
     return lambda: session.run(None, feed)
 
@@ -63,8 +63,11 @@ _models: dict[str, bytes] = {}
 def onnxruntime(case: Case, inputs: Sequence[Tensor]) -> Runner:
     if case.trains:
         raise Unavailable("does not train")
-    if any(x.dtype == torch.bfloat16 or not x.is_contiguous() for x in inputs):
-        raise Unavailable("takes neither strided nor bfloat16 arrays")
+    if any(
+        x.dtype == torch.bfloat16 or "float8" in str(x.dtype) or not x.is_contiguous()
+        for x in inputs
+    ):
+        raise Unavailable("takes no strided arrays, and none of bfloat16 or float8")
     if case.name not in _models:
         try:
             with contextlib.redirect_stderr(io.StringIO()):
