@@ -121,7 +121,7 @@ def test_the_backend_takes_the_backward_ops(dtype):
         found.append((results, gradients, {x for x in seen.names if x.endswith("_backward")}))
     assert_alike(calls, found[0][0], found[1][0])
     assert_alike(calls[:3], found[0][1], found[1][1])
-    assert found[0][2] <= {"select_backward"} < found[1][2]
+    assert found[0][2] <= {"select_backward", "nll_loss_backward"} < found[1][2]
 
 
 def test_the_backend_takes_the_gradient_of_a_mean():

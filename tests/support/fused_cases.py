@@ -72,7 +72,7 @@ def matrix(dtype, seed):
 
 
 def selector(seed):
-    return torch.randint(64, (ROWS, COLS), generator=torch.Generator().manual_seed(seed)).byte()
+    return torch.randint(128, (ROWS, COLS), generator=torch.Generator().manual_seed(seed)).byte()
 
 
 def scale(seed):
@@ -84,7 +84,7 @@ def zero_point(seed):
 
 
 def choose(which, results):
-    assert len(results) <= 64
+    assert len(results) <= 128
     which = which % len(results)
     chosen = results[0]
     for i, result in enumerate(results):
@@ -102,9 +102,9 @@ def every_op(dtype):
     def apply(name, x, y, z):
         if name == "where":
             return te.where(x > y, y, z)
-        if name in ("floor_divide", "remainder") and not dtype.is_floating_point:
+        if name in ("floor_divide", "remainder", "fmod") and not dtype.is_floating_point:
             y = te.where(y == 0, 1, y)
-        if name in ("sin", "cos"):  # larger angles go to a library, which differs on a GPU
+        if name in ("sin", "cos", "tan"):  # larger angles go to a library, which differs on a GPU
             x = te.clamp(te.cast(x, dtype if dtype.is_floating_point else float32), -1e5, 1e5)
         return getattr(te, name)(*[x, y, z][: OPS[name].arity])
 

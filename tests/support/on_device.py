@@ -12,6 +12,9 @@ from torch_elemwise._runtime.extension import _C
 
 # These may reach the C library, whose last bit differs from CUDA's.
 USE_THE_LIBRARY = {"sin", "cos", "tan", "qsin", "qcos"}
+# These are written in other ops, so they are compiled as fused programs are.
+COMPOSITES = {"asinh", "acosh", "atanh", "atan2", "elu", "fmod", "isfinite", "isinf"}
+COMPOSITES |= {"logaddexp", "logsigmoid", "mish"}
 
 
 class Mirror:
@@ -67,7 +70,7 @@ def mirrored(call, device):
         mirror = Mirror(device)
         with generated_sources() as sources:
             result = call(name, mirror(out, by_value_if_0_dim=False), tuple(map(mirror, arguments)))
-        assert not sources, f"{name} needs NVRTC"
+        assert name in COMPOSITES or not sources, f"{name} needs NVRTC"
         if name not in USE_THE_LIBRARY:
             assert_same_bits(result, expected)
         return mirror, result
@@ -76,7 +79,7 @@ def mirrored(call, device):
         expected = call(name, None, arguments)
         if expected is NotImplemented:
             return expected
-        if device == "cuda":
+        if device == "cuda" and name not in COMPOSITES:
             with wide_indices():
                 run(name, out, arguments, expected)
         mirror, result = run(name, out, arguments, expected)
@@ -98,7 +101,10 @@ def mirrored_fused(call_fused, device, unchecked=USE_THE_LIBRARY):
         results = call_fused(tuple(map(Mirror(device), inputs)), program, weak)
         if unchecked.isdisjoint(re.findall(r"(\w+)\(", program)):
             for result, wanted in zip(results, expected, strict=True):
-                assert_same_bits(result, wanted)
+                if "sum(" in program:  # each device adds in an order of its own
+                    torch.testing.assert_close(result.cpu(), wanted, equal_nan=True)
+                else:
+                    assert_same_bits(result, wanted)
         return tuple(result.cpu() for result in results)
 
     return call_on_device

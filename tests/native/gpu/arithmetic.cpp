@@ -234,13 +234,14 @@ void define_float() {
                [](T a, T b) { return a > b || b != b || (a == b && std::signbit(b)) ? a : b; });
 }
 
-// For CUDA's own fmodf, which corrects whatever error the approximate ones have.
+// For CUDA's own fmodf and tan, which correct whatever error the approximate ones have.
 void define_for_the_math_library() {
   define_alias("div.approx.f32", "div.rn.f32", 3);
   define<float>("rcp.approx.ftz.f32", [](float a) {
     const auto flushed = [](float x) { return std::abs(x) < 0x1p-126f ? x * 0 : x; };
     return flushed(1 / flushed(a));
   });
+  define<double>("rcp.approx.ftz.f64", [](double a) { return double{1 / static_cast<float>(a)}; });
   define<float, float, float>("fma.rz.f32", [](volatile float a, float b, float c) {
     std::fesetround(FE_TOWARDZERO);
     const volatile float result = std::fma(a, b, c);
