@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # On a machine with a GPU: builds, tests, sanitizes and benchmarks, with no network.
-#   tools/on_gpu.sh FOLDER [build] [calls] [bench] [ops] [fused] [compile] [sanitize] [inductor]
+#   tools/on_gpu.sh FOLDER [build] [calls] [bench] [ops] [fused] [rows] [compile] [sanitize] [inductor]
 # It uses the python on PATH. Every stage runs if none is named, and each ends within 8 minutes.
 set -uo pipefail
 packages="torch setuptools ninja numpy scipy mpmath pytest hypothesis matplotlib"
@@ -26,7 +26,7 @@ stage_build() {
 stage_calls() { shared_out python -m pytest tests/ops/test_cuda.py; }
 stage_ops() { shared_out python -m pytest tests/ops --ignore tests/ops/test_cuda.py; }
 stage_fused() { shared_out python -m pytest tests/fusion/test_{writes,fuse_values}.py; }
-stage_rows() { shared_out python -m pytest tests/fusion/test_{cuda_rows,row_text}.py; }
+stage_rows() { shared_out python -m pytest tests/fusion/test_{cuda_rows,row_text}.py tests/formats; }
 stage_compile() { shared_out python -m pytest tests/*/test_*_on_gpu.py; }
 stage_bench() { has_gpu && python -m benchmarks --device cuda --out "$out" --compilers; }
 stage_inductor() { has_gpu && python -m benchmarks --device cuda --out "$out"; }

@@ -72,7 +72,8 @@ def count(word, log):
 
 def test_the_cuda_tests_pass_and_launch_every_kernel(environment, tmp_path):
     log, launched = run_stages(environment, tmp_path, "calls", "ops", "fused", "rows", "compile")
-    everywhere = python("-m", "pytest", "-q", "--collect-only", "-m", "cuda").stdout
+    examples = {"ELEMWISE_EXAMPLES": environment["ELEMWISE_EXAMPLES"]}
+    everywhere = python("-m", "pytest", "-q", "--collect-only", "-m", "cuda", **examples).stdout
     marked = int(re.search(r"(\d+)/\d+ tests collected", everywhere)[1])
     assert count("passed", log) + count("skipped", log) == marked, "the script misses some tests"
     assert count("passed", log) > 0.95 * marked

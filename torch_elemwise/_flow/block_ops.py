@@ -20,12 +20,16 @@ Block = int | Sequence[int] | None
 # As in the other schemas, no tensor is keyword-only.
 _PARAMETERS = "Tensor? zero_point=None, Tensor? tensor_scale=None"
 _OF_REALS = f"(Tensor x, str format, int[1]? block=None, Tensor? scale=None, {_PARAMETERS})"
-SCHEMAS = {
+_SCHEMAS = {
     "quantize_blocks": f"{_OF_REALS} -> (Tensor, Tensor)",
     "dequantize_blocks": "(Tensor data, Tensor scale, str format, int[1]? block=None, "
     f"{_PARAMETERS}, ScalarType? dtype=None) -> Tensor",
     "fake_quantize_blocks": f"{_OF_REALS} -> Tensor",
 }
+_library = torch.library.Library("elemwise", "FRAGMENT")
+for _name, _schema in _SCHEMAS.items():
+    _library.define(_name + _schema, tags=[torch.Tag.pt2_compliant_tag])
+OVERLOADS = {name: getattr(torch.ops.elemwise, name).default for name in _SCHEMAS}
 _plain_geometry_of = _C.plain_geometry_of
 
 
@@ -57,15 +61,20 @@ def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def _is_tensor(value: Any) -> bool:
+    """Or what stands for one while a function is traced."""
+    return not is_number(value) and hasattr(value, "__torch_function__")
+
+
 def _tensor(op: str, name: str, value: Any) -> Any:
-    if not hasattr(value, "__torch_function__"):
+    if not _is_tensor(value):
         raise TypeError(f"elemwise.{op}: {name} must be a tensor, not {type(value).__name__}")
     return value
 
 
 def _scale(op: str, name: str, value: Any) -> Any:
     """A number becomes a 0-dim CPU tensor, in a way that leaves it an input of a program."""
-    if value is None or (hasattr(value, "__torch_function__") and not is_number(value)):
+    if value is None or _is_tensor(value):
         return value
     if isinstance(value, bool):
         raise TypeError(f"elemwise.{op}: {name} must not be bool")
@@ -77,7 +86,7 @@ def _scale(op: str, name: str, value: Any) -> Any:
 
 
 def _zero_point(op: str, value: Any, format: str) -> Any:
-    if value is None or (hasattr(value, "__torch_function__") and not is_number(value)):
+    if value is None or _is_tensor(value):
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         kind = type(value).__name__
@@ -96,7 +105,7 @@ def _call(name: str, *arguments: Any) -> Any:
         tuple([x for x in arguments if hasattr(x, "__torch_function__")])
     ):
         return kernel(name, *arguments)
-    return getattr(torch.ops.elemwise, name).default(*arguments)
+    return OVERLOADS[name](*arguments)
 
 
 def _call_on_reals(

@@ -33,8 +33,7 @@ def register() -> None:
         torch.library.register_vmap(overload, partial(batched_call, name), lib=_library)
         if name not in FUNCTIONS:
             _library.impl(name, partial(unfused_call, name), "Batched")
-    for name, schema in block_ops.SCHEMAS.items():
-        _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    for name in block_ops.OVERLOADS:
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
             _library.impl(name, partial(block_ops.kernel, name), key)
         torch_private.route_packet(name, block_ops.FUNCTIONS[name])
