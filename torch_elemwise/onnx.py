@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from torch_elemwise._export.files import staged as _staged
-from torch_elemwise._ops.calls import OVERLOADS as _OVERLOADS
+from torch_elemwise._export.originals import with_original_graphs as _with_original_graphs
 
 try:
     import onnxscript as _onnxscript  # noqa: F401
@@ -18,7 +18,7 @@ except ModuleNotFoundError as error:
         "pip install onnx onnxscript"
     ) from error
 
-from torch_elemwise._export.onnx import translation as _translation
+from torch_elemwise._export.onnx import tables as _tables
 
 __all__ = ["export", "translation_table"]
 
@@ -27,8 +27,7 @@ _DEFAULT_OPSET = 20
 
 def translation_table(opset_version: int = _DEFAULT_OPSET) -> dict[Any, Callable[..., Any]]:
     """The ``custom_translation_table`` for a ``torch.onnx.export`` call with this opset."""
-    table = {op: _translation.translation(name, opset_version) for name, op in _OVERLOADS.items()}
-    return table | {torch.ops.aten.scalar_tensor.default: _translation.scalar_tensor}
+    return _tables.table(opset_version, weights={})
 
 
 def export(
@@ -46,17 +45,27 @@ def export(
             "torch_elemwise.onnx.export cannot take dynamo=False: the TorchScript exporter has no "
             "translations of our ops"
         )
-    opset_version = options.pop("opset_version", None) or _DEFAULT_OPSET
-    table = translation_table(opset_version) | (options.pop("custom_translation_table", None) or {})
-    with _staged(path) as draft:
-        program = torch.onnx.export(
-            model,
-            args,
-            draft,
-            dynamo=True,
-            opset_version=opset_version,
-            custom_translation_table=table,
-            **options,
-        )
-    assert program is not None
-    return program
+    chosen = options.pop("opset_version", None)
+    own = options.pop("custom_translation_table", None) or {}
+
+    def written(opset_version: int, weights: dict[str, torch.Tensor] | None) -> Any:
+        table = _tables.table(opset_version, weights) | own
+        with _staged(path) as draft, _tables.dtypes_known(opset_version):
+            return torch.onnx.export(
+                model,
+                args,
+                draft,
+                dynamo=True,
+                opset_version=opset_version,
+                custom_translation_table=table,
+                **options,
+            )
+
+    with _with_original_graphs(model) as model:
+        try:
+            return written(chosen or _DEFAULT_OPSET, None)
+        except torch.onnx.OnnxExporterError as error:
+            if not _tables.needs_weights(error):
+                raise
+        needed, weights = _tables.needs_of(model, args, options.get("kwargs"))
+        return written(chosen or needed, weights)

@@ -12,6 +12,8 @@ _TYPES = {
         *((name, name.upper()) for name in ("bool", "uint8", "int8", "int16", "int32", "int64")),
         *(("float16", "FLOAT16"), ("bfloat16", "BFLOAT16")),
         *(("float32", "FLOAT"), ("float64", "DOUBLE")),
+        *(("float8_e4m3fn", "FLOAT8E4M3FN"), ("float8_e5m2", "FLOAT8E5M2")),
+        ("float8_e8m0fnu", "FLOAT8E8M0"),
     ]
 }
 _DTYPES = {its: ours for ours, its in _TYPES.items()}

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tests.support import format_oracle
+
 DTYPES = {
     "BOOL": torch.bool,
     "UINT8": torch.uint8,
@@ -21,7 +23,12 @@ DTYPES = {
     "HALF": torch.float16,
     "BF16": torch.bfloat16,
     "FLOAT": torch.float32,
+    "FP8": torch.float8_e4m3fn,
+    # Elements of 4 bits are held one by one.
+    "INT4": torch.int16,
+    "FP4": torch.float64,
 }
+_FORMATS = {"FP8": "fp8_e4m3", "INT4": "int4", "FP4": "nvfp4"}
 
 
 def _divide(x, y):
@@ -133,12 +140,18 @@ def _along_axis(layer, x, scale):
     if scale.numel() == 1:
         return scale.reshape(())
     assert x.is_weights, "only weights may have a scale for each channel"
+    if scale.dim() > 1:
+        length, rest = divmod(x.shape[layer.axis], scale.shape[layer.axis])
+        assert rest == 0, "a short block"
+        return scale.repeat_interleave(length, layer.axis)
     assert scale.shape == (x.shape[layer.axis],)
     return scale.reshape(-1, *[1] * (x.dim() - 1 - layer.axis))
 
 
 def _quantize(layer, x, scale, zero_point=None):
     assert zero_point is None or not zero_point.any()
+    if layer.to_type.name == "FP8":
+        return (x / _along_axis(layer, x, scale)).clamp(-448, 448).to(DTYPES["FP8"])
     steps = (x / _along_axis(layer, x, scale)).round().clamp(-128, 127)
     return steps.nan_to_num(-128).to(torch.int8)
 
@@ -226,6 +239,14 @@ class Network:
         count = self._definition.num_outputs
         return [values[self._definition.get_output(i).name] for i in range(count)]
 
+    def _codes(self, layer):
+        """TensorRT does not give back weights that NumPy has no dtype for."""
+        data, kind = (
+            self._owner.ctx.weight_refit_map[f"{layer.name} CONSTANT"],
+            layer.get_output(0).dtype.name,
+        )
+        return torch.from_numpy(format_oracle.levels_of(data, _FORMATS[kind])).to(DTYPES[kind])
+
     def _evaluate(self, layer, kind, values):
         sources = [x and x.name for x in map(layer.get_input, range(layer.num_inputs))]
         if not all(name in values for name in filter(None, sources)):
@@ -234,6 +255,8 @@ class Network:
         layer.__class__ = getattr(self._trt, class_name)
         output = layer.get_output(0)
         is_weights = all(values[name].is_weights for name in filter(None, sources))
+        if kind == "CONSTANT" and output.dtype.name in _FORMATS:
+            function = self._codes
         result = function(layer, *map(values.get, sources))
         values[output.name] = _checked(output, result, is_weights)
         return True

@@ -17,6 +17,10 @@ from torch_elemwise._ops.fake import layouts_of
 _ON_ONE_DEVICE = ("logical", "pow", "atan2", "logaddexp", "copysign")
 
 
+def reduced(op: str, x: Tensor) -> Tensor:
+    return x[..., :1] & 15 | x[..., 1:] << 4 if op == "pack" else getattr(torch, op)(x, -1, True)
+
+
 class ATen(Lowering):
     # Autograd would not follow their steps through a zero.
     whole_ops = ("fmod", "asinh", "acosh", "atanh", "atan2", "logaddexp")
@@ -41,10 +45,8 @@ class ATen(Lowering):
             tensors = [x.to(devices[0]) for x in tensors]
         if op == "cast":
             return tensors[0].to(dtype)
-        if op == "pack":
-            return tensors[0][..., :1] & 15 | tensors[0][..., 1:] << 4
         if op in REDUCTIONS:
-            return getattr(torch, op)(tensors[0], -1, True)
+            return reduced(op, tensors[0])
         if op == "trunc_divide":
             return torch.div(tensors[0], tensors[1], rounding_mode="trunc")
         if op == "fmod":

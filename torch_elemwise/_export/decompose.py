@@ -5,6 +5,7 @@ from functools import partial
 from torch.export import ExportedProgram
 
 from torch_elemwise._export.aten import decomposition
+from torch_elemwise._flow import block_ops
 from torch_elemwise._ops.calls import OVERLOADS
 
 
@@ -19,4 +20,5 @@ def decompose(exported: ExportedProgram) -> ExportedProgram:
             f"te.decompose takes the result of torch.export.export, not {type(exported).__name__}"
         )
     table = {op: partial(decomposition, name) for name, op in OVERLOADS.items()}
+    table |= {op: partial(block_ops.kernel, name) for name, op in block_ops.OVERLOADS.items()}
     return exported.run_decompositions(table)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._export import emulations
+from torch_elemwise._export.aten import reduced
 from torch_elemwise._export.functions import FUNCTIONS
 from torch_elemwise._export.lower import Lowering
 from torch_elemwise._ir.table import OPS, REDUCTIONS, compute_type
@@ -23,6 +24,11 @@ Shape = tuple[int | None, ...]  # None for a size that is known only at run time
 NARROW = (torch.uint8, torch.int8, torch.int16)
 # TensorRT's API promises no cast between uint8 and other integers.
 UINT8_CARRIER = torch.float32
+_SMALL_WEIGHTS = (torch.int8, torch.float8_e4m3fn)  # which both targets hold as they are
+
+
+class Unexportable(Exception):
+    """Why the target cannot hold a call, and what to change."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -76,7 +82,7 @@ def _folded(op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
     if op == "cast":
         return tensors[0].to(dtype)
     if op in REDUCTIONS:
-        return getattr(torch, op)(tensors[0], -1, True)
+        return reduced(op, tensors[0])
     if op == "trunc_divide":
         return torch.div(tensors[0], tensors[1], rounding_mode="trunc")
     if op == "fmod":
@@ -128,6 +134,13 @@ class Network(Lowering):
     def add_unsqueeze(self, handle: Any, axes: list[int]) -> Any:
         raise NotImplementedError
 
+    def add_reshape(self, handle: Any, sizes: list[int]) -> Any:
+        """A size of 0 stands for the handle's own at that place."""
+        raise NotImplementedError
+
+    def add_gather(self, handle: Any, indices: Any, axis: int) -> Any:
+        raise NotImplementedError
+
     def add_scalar(self, handle: Any) -> Any:
         """A tensor of one element, with no dimensions."""
         raise NotImplementedError
@@ -153,6 +166,32 @@ class Network(Lowering):
             axes = [*range(end - wire.rank), *range(end, rank)]
             wire.forms[dtype, rank] = self.add_unsqueeze(handle, axes) if axes else handle
         return wire.forms[dtype, rank]
+
+    def wired(self, x: Term) -> Term:
+        """What is computed from the result is left to the network, which keeps weights small."""
+        if not is_known(x) or not shape_of(x):
+            return x
+        dtype, shape = x.dtype if x.dtype in _SMALL_WEIGHTS else held_as(x.dtype), shape_of(x)
+        return Term(
+            self, Wire(self._constant(x, dtype, len(shape)), dtype, len(shape), shape), x.dtype
+        )
+
+    def reshaped(self, x: Term, shape: Shape) -> Term:
+        """Sizes that are not known keep their places."""
+        dtype = held_as(x.dtype)
+        handle = self.add_reshape(self.handle(x, dtype, len(shape_of(x))), [n or 0 for n in shape])
+        return Term(self, Wire(handle, dtype, len(shape), shape), x.dtype)
+
+    def gathered(self, x: Term, indices: Tensor, dim: int, rank: int) -> Term:
+        """`x` is first given the rank."""
+        shape, dtype = [*[1] * (rank - len(shape_of(x))), *shape_of(x)], held_as(x.dtype)
+        if is_known(x):
+            return self.known(
+                known_tensor(x)[(None,) * (rank - len(shape_of(x)))].index_select(dim, indices)
+            )
+        shape[dim] = len(indices)
+        handle = self.add_gather(self.handle(x, dtype, rank), self.add_constant(indices), dim)
+        return Term(self, Wire(handle, dtype, rank, tuple(shape)), x.dtype)
 
     def _converted(self, wire: Wire, dtype: torch.dtype) -> Any:
         ends = {wire.dtype, dtype}
@@ -192,8 +231,11 @@ class Network(Lowering):
             return self._cast(x, dtype)
         if op == "fmod":
             return self.fmod(x, y)
+        if op == "pack":
+            code, weights = x.to(torch.float32), torch.tensor([1.0, 16.0], device="cpu")
+            return ((code - (code / 16).floor() * 16) * self.known(weights)).sum().to(dtype)
         if op in REDUCTIONS:
-            return self._reduced(op, x)
+            return self.reduced(op, x, len(shape_of(x)) - 1)
         if op in FUNCTIONS:
             return FUNCTIONS[op](*operands)
         if op.startswith("bitwise_"):
@@ -211,14 +253,14 @@ class Network(Lowering):
             return self._compared(op, x, y)
         return self.layer(op, operands, dtype)
 
-    def _reduced(self, op: str, x: Term) -> Term:
-        shape = (*shape_of(x)[:-1], 1)
-        handle = self.add_reduction(op, self.handle(x, x.dtype, len(shape)), len(shape) - 1)
+    def reduced(self, op: str, x: Term, dim: int) -> Term:
+        shape = (*shape_of(x)[:dim], 1, *shape_of(x)[dim + 1 :])
+        handle = self.add_reduction(op, self.handle(x, x.dtype, len(shape)), dim)
         result = Term(self, Wire(handle, x.dtype, len(shape), shape), x.dtype)
         if op == "sum" or not x.is_float:
             return result
         # The runtimes' extremes may pass over a NaN.
-        return where((x != x).to(x.dtype).sum() > 0, math.nan, result)
+        return where(self.reduced("sum", (x != x).to(x.dtype), dim) > 0, math.nan, result)
 
     def _divided(self, x: Term, y: Term) -> Term:
         """TensorRT-RTX would multiply by the reciprocal of a divisor that broadcasts."""

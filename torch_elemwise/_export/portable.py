@@ -1,10 +1,12 @@
 """Whole calls of our ops as layers: the choices that the TensorRT and ONNX back ends share."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from torch_elemwise._export import emulations
 from torch_elemwise._export.network import (
@@ -17,6 +19,7 @@ from torch_elemwise._export.network import (
     known_tensor,
     shape_of,
 )
+from torch_elemwise._ir.formats import FORMATS, Format
 from torch_elemwise._ir.program import Boxed, unboxed
 from torch_elemwise._ir.table import STEPS
 from torch_elemwise._ir.terms import Term, where
@@ -30,6 +33,14 @@ class Scale(NamedTuple):
 
     term: Term
     axis: int | None  # None for one scale for the whole tensor
+    format: Format = FORMATS["int8"]
+    zero_point: Term | None = None  # which is known, and broadcasts to the scale
+    block: int = 0  # if not 0, the scale has the operand's shape but along the axis
+
+    def sizes(self) -> list[int]:
+        """The shape in which layers take it, with -1 for a size that is not known."""
+        sizes = [-1 if size is None else size for size in shape_of(self.term)]
+        return sizes if self.block else [] if self.axis is None else [math.prod(sizes)]
 
 
 def _with_trailing(x: Term, count: int) -> Term:
@@ -53,11 +64,19 @@ class Portable(Network):
         raise NotImplementedError
 
     def add_quantize(self, handle: Any, scale: Scale) -> Any:
-        """From float32 to int8."""
+        """From float32 to the scale's format."""
         raise NotImplementedError
 
     def add_dequantize(self, handle: Any, scale: Scale) -> Any:
-        """From int8 to float32."""
+        """From the scale's format to float32."""
+        raise NotImplementedError
+
+    def add_codes(self, data: Tensor, format: Format, shape: Sequence[Any]) -> Any:
+        """A constant for a dequantize layer. `shape` counts each element of a pair."""
+        raise NotImplementedError
+
+    def takes_blocks(self, x: Term, scale: Scale, quantizes: bool) -> bool:
+        """Whether there is such a layer for an op of the block formats."""
         raise NotImplementedError
 
     def suits_layer(self, scale: Term) -> bool:
@@ -81,7 +100,7 @@ class Portable(Network):
     def call(self, call: ProgramCall | TriangleCall) -> Any:
         """The handles of what the call's schema returns. The operands are terms."""
         if isinstance(call, TriangleCall):
-            return self._handles([self._triangle(*call[1:])], call[1:4])[0]
+            return self.handles_of([self._triangle(*call[1:])], call[1:4])[0]
         inputs = list(map(unboxed, call.inputs))
         terms = list(map(_with_trailing, inputs, call.trailing([len(shape_of(x)) for x in inputs])))
         kinds = [
@@ -89,10 +108,10 @@ class Portable(Network):
             for x, given in zip(terms, call.inputs, strict=True)
         ]
         return call.packed(
-            self._handles(self.run(call.text, [x.value for x in terms], kinds), inputs)
+            self.handles_of(self.run(call.text, [x.value for x in terms], kinds), inputs)
         )
 
-    def _handles(self, results: Sequence[Term], inputs: Sequence[Any]) -> list[Any]:
+    def handles_of(self, results: Sequence[Term], inputs: Sequence[Any]) -> list[Any]:
         taken = [x.value.handle for x in inputs if x is not None and not is_known(x)]
         for result in results:
             taken.append(self._finished(result, taken))
@@ -101,6 +120,8 @@ class Portable(Network):
     def _finished(self, x: Term, taken: Sequence[Any]) -> Any:
         """A handle of its own, with the dtype and rank of `x`."""
         shape = shape_of(x)
+        if is_known(x) and x.dtype == torch.float4_e2m1fn_x2:
+            return self.add_codes(x.value, FORMATS["mxfp4"], (*shape[:-1], x.value.shape[-1] * 2))
         if is_known(x) or (not shape and x.value.rank):
             dtype = held_as(x.dtype)
             if is_known(x):

@@ -233,6 +233,15 @@ prelu_kernel_backward = torch.ops.aten._prelu_kernel_backward.default
 check_metadata = torch.ops.aten._assert_tensor_metadata.default
 
 
+def checks_inputs(node: torch.fx.Node) -> bool:
+    """Whether it is the call with which an exported module guards its inputs' shapes."""
+    return node.op == "call_module" and node.target == "_guards_fn"
+
+
+def sets_grad_mode(target: object) -> bool:
+    return getattr(target, "__name__", "") == "wrap_with_set_grad_enabled"
+
+
 def is_composite(op: Any) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
@@ -282,3 +291,30 @@ def autocasts(op: str, device: torch.device) -> bool:
     if key is None or not torch.is_autocast_enabled(device.type):
         return False
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
+
+
+@contextlib.contextmanager
+def onnx_exporter_with(types: dict[torch.dtype, Any], ir_version: int) -> Iterator[None]:
+    """Meanwhile it knows more dtypes, and its files have at least this version of ONNX's format."""
+    from unittest import mock
+
+    from torch.onnx._internal.exporter import _constants, _core
+
+    version = max(ir_version, _constants.ONNX_IR_VERSION)
+    with (
+        mock.patch.dict(_core._TORCH_DTYPE_TO_ONNX, types),
+        mock.patch.object(_constants, "ONNX_IR_VERSION", version),
+    ):
+        yield
+
+
+def implementation_of(op: Any) -> Callable[..., Any]:
+    """The one in other ops, of an op that has the same for every device."""
+    keys = torch._C.DispatchKey
+    key = keys.CompositeImplicitAutograd if is_composite(op) else keys.CompositeExplicitAutograd
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # or a mode would call the op anew
+            return op._op_dk(key, *args, **kwargs)
+
+    return call

@@ -1,17 +1,28 @@
 """The functions that torch.onnx.export calls for our ops."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from onnxscript import ir, opset18, opset20
+from onnxscript import ir
+from onnxscript.onnx_opset import opset18, opset19, opset20, opset21, opset23, opset24
 from torch import Tensor
 
 from torch_elemwise._export import emulations
-from torch_elemwise._export.network import UINT8_CARRIER, Wire, is_known, known_tensor, static_shape
+from torch_elemwise._export.aten import reduced
+from torch_elemwise._export.blocks import BlockCall, lower_blocks
+from torch_elemwise._export.network import (
+    UINT8_CARRIER,
+    Unexportable,
+    Wire,
+    is_known,
+    known_tensor,
+    static_shape,
+)
 from torch_elemwise._export.onnx import doubles
 from torch_elemwise._export.portable import Portable, Scale
+from torch_elemwise._ir.formats import Format
 from torch_elemwise._ir.program import Step
 from torch_elemwise._ir.table import OPS
 from torch_elemwise._ir.terms import Term, where
@@ -29,7 +40,19 @@ _TYPES = {
     torch.bfloat16: ir.DataType.BFLOAT16,
     torch.float32: ir.DataType.FLOAT,
     torch.float64: ir.DataType.DOUBLE,
+    torch.float8_e4m3fn: ir.DataType.FLOAT8E4M3FN,
+    torch.float8_e5m2: ir.DataType.FLOAT8E5M2,
+    torch.float8_e8m0fnu: ir.DataType.FLOAT8E8M0,
+    torch.float4_e2m1fn_x2: ir.DataType.FLOAT4E2M1,
 }
+# The first opset with each of the later dtypes, and that with blocks and integers of 4 bits.
+OPSET_OF_DTYPE: dict[torch.dtype, Any] = {
+    torch.float8_e4m3fn: opset19,
+    torch.float8_e5m2: opset19,
+    torch.float4_e2m1fn_x2: opset23,
+    torch.float8_e8m0fnu: opset24,
+}
+OPSET_OF_BLOCKS: Any = opset21
 _DTYPES = {int(onnx_type): dtype for dtype, onnx_type in _TYPES.items()}
 # The other ops have their own name, capitalized.
 _RENAMED = {
@@ -56,9 +79,23 @@ _ONLY_MOVE |= {"Slice", "Gather", "Split", "Tile", "Cast", "Dropout"}
 _WEIGHT_PREFIXES = ("p_", "b_", "c_")
 
 
+def _type_of(format: Format) -> ir.DataType:
+    return {"int4": ir.DataType.INT4, "uint4": ir.DataType.UINT4}.get(format.name) or _TYPES[
+        format.dtype
+    ]
+
+
+def _opset_of(scale: Scale) -> Any:
+    if scale.format.dtype == torch.float4_e2m1fn_x2:
+        return opset23
+    is_later = scale.block or scale.format.is_packed
+    return OPSET_OF_BLOCKS if is_later else OPSET_OF_DTYPE.get(scale.format.dtype, _op)
+
+
 class _Onnx(Portable):
     def __init__(self, opset_version: int) -> None:
         super().__init__()
+        self._opset_version = opset_version
         self.activations = Portable.activations if opset_version >= 20 else ("relu",)
         self._may_quantize = True
 
@@ -66,9 +103,18 @@ class _Onnx(Portable):
         if _NUMBER in value.meta:
             return self.known(value.meta[_NUMBER])
         dtype, shape = _DTYPES[value.dtype], static_shape(value.shape)
+        self._opset_with(dtype)
+        if dtype == torch.float4_e2m1fn_x2:  # ONNX counts each element of a pair
+            shape = (*shape[:-1], shape[-1] and shape[-1] // 2)
         # TensorRT's parser allows uint8 only at the model's inputs and outputs.
         handle, held = (value.meta[_WIDE], UINT8_CARRIER) if _WIDE in value.meta else (value, dtype)
         return Term(self, Wire(handle, held, len(shape), shape), dtype)
+
+    def _opset_with(self, dtype: torch.dtype) -> Any:
+        opset = OPSET_OF_DTYPE.get(dtype, _op)
+        if opset.version > max(self._opset_version, _op.version):
+            raise Unexportable(f"{dtype} needs an opset_version of {opset.version} or more")
+        return opset
 
     def add_layer(self, op: str, handles: Sequence[Any], dtype: torch.dtype) -> Any:
         if op in ("gelu", "gelu_tanh"):
@@ -82,7 +128,22 @@ class _Onnx(Portable):
         return reduce(handle, _op.Constant(value_ints=[axis]), keepdims=1)
 
     def add_constant(self, tensor: Tensor) -> Any:
-        return _op.Constant(value=ir.tensor(tensor.contiguous().numpy()))
+        return self._raw(tensor, tensor.dtype, _TYPES[tensor.dtype], tensor.shape)
+
+    def add_codes(self, data: Tensor, format: Format, shape: Sequence[Any]) -> Any:
+        return self._raw(data, format.dtype, _type_of(format), shape)
+
+    def _raw(
+        self, tensor: Tensor, dtype: torch.dtype, kind: ir.DataType, shape: Sequence[int]
+    ) -> Any:
+        """ONNX lays out every dtype as we do, pairs included."""
+        data = tensor.contiguous().flatten().view(torch.uint8).numpy()
+        value = (
+            ir.PackedTensor(data, kind, shape=shape)
+            if kind.bitwidth < 8
+            else ir.tensor(data.view(kind.numpy()).reshape(tuple(shape)))
+        )
+        return self._opset_with(dtype).Constant(value=value)
 
     def add_cast(self, wire: Wire, dtype: torch.dtype) -> Any:
         handle, source = wire.handle, wire.handle.producer()
@@ -90,13 +151,21 @@ class _Onnx(Portable):
         if wire.dtype == torch.int8 and wire.rank and may_be_weights:
             # The only node that TensorRT lets read int8 weights.
             handle = self.add_dequantize(handle, Scale(Term(self, 1.0, torch.float32), None))
-        result = _op.Cast(handle, to=_TYPES[dtype])
+        opset = max(map(self._opset_with, (wire.dtype, dtype)), key=lambda x: x.version)
+        overflows = {"saturate": 0} if dtype in (torch.float8_e5m2, torch.float8_e8m0fnu) else {}
+        result = opset.Cast(handle, to=_TYPES[dtype], **overflows)
         if (wire.dtype, dtype) == (UINT8_CARRIER, torch.uint8):
             result.meta[_WIDE] = handle
         return result
 
     def add_unsqueeze(self, handle: Any, axes: list[int]) -> Any:
         return _op.Unsqueeze(handle, _op.Constant(value_ints=axes))
+
+    def add_reshape(self, handle: Any, sizes: list[int]) -> Any:
+        return _op.Reshape(handle, _op.Constant(value_ints=sizes))
+
+    def add_gather(self, handle: Any, indices: Any, axis: int) -> Any:
+        return _op.Gather(handle, indices, axis=axis)
 
     def add_scalar(self, handle: Any) -> Any:
         return _op.Reshape(handle, self.add_constant(torch.zeros(0, dtype=torch.int64)))
@@ -105,22 +174,47 @@ class _Onnx(Portable):
         size = _op.Gather(_op.Shape(wire.handle), _op.Constant(value_int=dim))
         return _op.Range(_op.Constant(value_int=0), size, _op.Constant(value_int=1))
 
-    def _parameters(self, scale: Scale) -> list[Any]:
-        """The scale and zero point. With the latter left out, ONNX Runtime may assume uint8."""
-        term = scale.term
-        shape = [] if scale.axis is None else [max(getattr(term.value, "shape", ()))]
+    def _scales(self, scale: Scale) -> Any:
+        term, sizes = scale.term, scale.sizes()
         if is_known(term):
-            values = self.add_constant(known_tensor(term).float().reshape(shape))
-        else:
-            values = _op.Cast(term.value.handle, to=ir.DataType.FLOAT)
-            values = _op.Reshape(values, self.add_constant(torch.tensor(shape, dtype=torch.int64)))
-        return [values, self.add_constant(torch.zeros(shape, dtype=torch.int8))]
+            return self.add_constant(known_tensor(term).float().reshape(sizes))
+        if scale.block:
+            return self.handle(term, torch.float32, len(sizes))
+        values = _op.Cast(term.value.handle, to=ir.DataType.FLOAT)
+        return _op.Reshape(values, self.add_constant(torch.tensor(sizes, dtype=torch.int64)))
+
+    def _zero_points(self, scale: Scale) -> Any:
+        """With none, ONNX Runtime may assume uint8 for a layer without blocks."""
+        sizes, format = scale.sizes(), scale.format
+        if scale.zero_point is None and (scale.block or -1 in sizes or not format.is_integer):
+            return None
+        values = torch.zeros(()) if scale.zero_point is None else known_tensor(scale.zero_point)
+        codes = values.to(torch.int8).expand(scale.term.value.shape if sizes else values.shape)
+        if format.is_packed:
+            codes = torch.nn.functional.pad(codes.flatten(), (0, codes.numel() % 2))
+            codes = reduced("pack", codes.view(-1, 2))
+        return self.add_codes(codes, format, sizes)
 
     def add_quantize(self, handle: Any, scale: Scale) -> Any:
-        return _op.QuantizeLinear(handle, *self._parameters(scale), axis=scale.axis)
+        zero_points, opset = self._zero_points(scale), _opset_of(scale)
+        options: dict[str, Any] = {"block_size": scale.block} if scale.block else {}
+        if zero_points is None:
+            opset = max(opset, OPSET_OF_BLOCKS, key=lambda x: x.version)
+            options["output_dtype"] = int(_type_of(scale.format))
+        return opset.QuantizeLinear(
+            handle, self._scales(scale), zero_points, axis=scale.axis, **options
+        )
 
     def add_dequantize(self, handle: Any, scale: Scale) -> Any:
-        return _op.DequantizeLinear(handle, *self._parameters(scale), axis=scale.axis)
+        options = {"block_size": scale.block} if scale.block else {}
+        parameters = self._scales(scale), self._zero_points(scale)
+        return _opset_of(scale).DequantizeLinear(handle, *parameters, axis=scale.axis, **options)
+
+    def takes_blocks(self, x: Term, scale: Scale, quantizes: bool) -> bool:
+        if scale.zero_point is not None and -1 in scale.sizes():
+            return False
+        is_offered = self._opset_version >= max(_opset_of(scale).version, OPSET_OF_BLOCKS.version)
+        return is_offered and (not quantizes or is_known(x) or self.takes_quantize_layer(x))
 
     def suits_layer(self, scale: Term) -> bool:
         if is_known(scale):
@@ -201,6 +295,27 @@ def translation(name: str, opset_version: int) -> Callable[..., Any]:
     def translate(*args: Any, **kwargs: Any) -> Any:
         graph = _Onnx(opset_version)
         return graph.call(read_call(name, args, kwargs, _DTYPES.get).map(graph.term))
+
+    translate.__name__ = f"elemwise_{name}"
+    return translate
+
+
+def block_translation(
+    name: str, opset_version: int, weights: Mapping[str, Tensor]
+) -> Callable[..., Any]:
+    """`weights` has the values of the graph's inputs of these names, which the exporter hides."""
+
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        graph, call = _Onnx(opset_version), BlockCall.of(name, args, kwargs)
+
+        def term(value: Any) -> Term:
+            origin = value
+            while origin.producer() is not None and origin.producer().op_type == "Identity":
+                origin = origin.producer().inputs[0]
+            is_weights = origin.producer() is None and origin.name in weights
+            return graph.known(weights[origin.name]) if is_weights else graph.term(value)
+
+        return lower_blocks(graph, call.map(term)._replace(dtype=_DTYPES.get(call.dtype)))
 
     translate.__name__ = f"elemwise_{name}"
     return translate

@@ -21,6 +21,7 @@ from torch_elemwise._export.tensorrt.rules import (
     lower,
     results_of,
 )
+from torch_elemwise._flow import block_ops
 from torch_elemwise._ir.terms import Term
 from torch_elemwise._ops.calls import OVERLOADS
 
@@ -89,7 +90,7 @@ def _quantized_weights(node: fx.Node) -> list[fx.Node]:
 
 
 def register() -> None:
-    for overload in OVERLOADS.values():
+    for overload in (*OVERLOADS.values(), *block_ops.OVERLOADS.values()):
         dynamo_tensorrt_converter(
             overload,
             capability_validator=_converts,

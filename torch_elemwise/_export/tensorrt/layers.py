@@ -3,6 +3,7 @@
 torch-tensorrt's own helpers are avoided because they promote otherwise than PyTorch does.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,11 @@ from torch_tensorrt.dynamo.conversion.converter_utils import create_constant
 # isort: split
 import tensorrt as trt  # importing torch_tensorrt has pointed this name at its own flavour
 
-from torch_elemwise._export.network import UINT8_CARRIER, Wire, known_tensor
-from torch_elemwise._export.portable import Portable, Scale
+from torch_elemwise._export.network import UINT8_CARRIER, Wire, is_known, known_tensor
+from torch_elemwise._export.portable import Scale
+from torch_elemwise._export.tensorrt.rules import TensorRT
+from torch_elemwise._ir.formats import FORMATS, Format
+from torch_elemwise._ir.terms import Term
 
 _BINARY = {
     "add": trt.ElementWiseOperation.SUM,
@@ -41,7 +45,12 @@ _ACTIVATIONS = {
 _STRICT = {"ge": "gt", "le": "lt"}
 
 
-class Layers(Portable):
+def _type_of(format: Format) -> Any:
+    by_dtype = {torch.int8: trt.int8, torch.uint8: trt.int4, torch.float8_e4m3fn: trt.fp8}
+    return by_dtype.get(format.dtype, trt.fp4)
+
+
+class Layers(TensorRT):
     def __init__(self, context: Any, name: str) -> None:
         super().__init__()
         self._context, self._net, self._name, self._count = context, context.net, name, 0
@@ -80,10 +89,28 @@ class Layers(Portable):
         return self._output(self._net.add_reduce(handle, operation, 1 << axis, True), op)
 
     def add_constant(self, tensor: Tensor) -> Any:
+        if tensor.dtype == torch.float8_e4m3fn:
+            return self.add_codes(tensor, FORMATS["fp8_e4m3"], tensor.shape)
         # This keeps the memory alive until the engine is built, and records it for refitting.
         return create_constant(self._context, tensor, self._next_name("constant"), None)
 
+    def add_codes(self, data: Tensor, format: Format, shape: Sequence[Any]) -> Any:
+        data = data.contiguous()
+        weights = trt.Weights(_type_of(format), data.data_ptr(), math.prod(shape))
+        layer = self._net.add_constant(tuple(shape), weights)
+        handle = self._output(layer, "codes")
+        self._context.record_weight(f"{layer.name} CONSTANT", data)
+        return handle
+
     def add_cast(self, wire: Wire, dtype: torch.dtype) -> Any:
+        if torch.float8_e4m3fn in (wire.dtype, dtype):  # which only these layers convert
+            unit = Scale(Term(self, 1.0, torch.float32), None, FORMATS["fp8_e4m3"])
+            if dtype == torch.float8_e4m3fn:
+                return self.add_quantize(self._converted(wire, torch.float32), unit)
+            wide = Wire(
+                self.add_dequantize(wire.handle, unit), torch.float32, wire.rank, wire.shape
+            )
+            return self._converted(wide, dtype)
         target = torch_tensorrt.dtype._from(dtype).to(trt.DataType)
         return self._output(self._net.add_cast(wire.handle, target), "cast")
 
@@ -93,28 +120,39 @@ class Layers(Portable):
     def add_unsqueeze(self, handle: Any, axes: list[int]) -> Any:
         return self._output(self._net.add_unsqueeze(handle, self._integers(axes)), "unsqueeze")
 
-    def add_scalar(self, handle: Any) -> Any:
+    def add_reshape(self, handle: Any, sizes: list[int]) -> Any:
         layer = self._net.add_shuffle(handle)
-        layer.reshape_dims = ()
-        return self._output(layer, "scalar")
+        layer.reshape_dims = sizes
+        return self._output(layer, "reshape")
+
+    def add_gather(self, handle: Any, indices: Any, axis: int) -> Any:
+        return self._output(self._net.add_gather(handle, indices, axis), "gather")
+
+    def add_scalar(self, handle: Any) -> Any:
+        return self.add_reshape(handle, [])
 
     def add_positions(self, wire: Wire, dim: int) -> Any:
         shape = self._output(self._net.add_shape(wire.handle), "shape")
-        size = self._output(self._net.add_gather(shape, self._integers([dim]), 0), "size")
+        size = self.add_gather(shape, self._integers([dim]), 0)
         layer = self._net.add_fill((1,), trt.FillOperation.LINSPACE, trt.int64)
         for index, handle in enumerate([size, self._integers(0), self._integers([1])]):
             layer.set_input(index, handle)
         return self._output(layer, "positions")
 
     def _scaled(self, add: Any, handle: Any, scale: Scale, dtype: Any, kind: str) -> Any:
-        values = known_tensor(scale.term).float().reshape(() if scale.axis is None else -1)
-        layer = add(handle, self.add_constant(values), dtype)
+        if is_known(scale.term):
+            values = self.add_constant(known_tensor(scale.term).float().reshape(scale.sizes()))
+        else:
+            values = scale.term.value.handle
+        layer = add(handle, values, dtype)
         if scale.axis is not None:
             layer.axis = scale.axis
         return self._output(layer, kind)
 
     def add_quantize(self, handle: Any, scale: Scale) -> Any:
-        return self._scaled(self._net.add_quantize, handle, scale, trt.int8, "quantize")
+        return self._scaled(
+            self._net.add_quantize, handle, scale, _type_of(scale.format), "quantize"
+        )
 
     def add_dequantize(self, handle: Any, scale: Scale) -> Any:
         return self._scaled(self._net.add_dequantize, handle, scale, trt.float32, "dequantize")

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Iterator
 
-from torch import Tensor, fx
+from torch import fx
 from torch.export import ExportedProgram
 
 from torch_elemwise._export.tensorrt.rules import DIFFERENCES, Rules
+from torch_elemwise._export.weights import weights_of
 from torch_elemwise._runtime.torch_private import name_if_ours
 
 _IN_CONTROL_FLOW = (
@@ -58,17 +59,6 @@ def _our_nodes(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
             yield node, op
 
 
-def _weights(exported: ExportedProgram) -> dict[str, Tensor]:
-    signature = exported.graph_signature
-    stored = {**exported.state_dict, **exported.constants}
-    mutated = set(signature.buffers_to_mutate.values())
-    return {
-        spec.arg.name: value
-        for spec in signature.input_specs
-        if spec.target not in mutated and isinstance(value := stored.get(spec.target or ""), Tensor)
-    }
-
-
 def tensorrt_support(exported: ExportedProgram) -> SupportReport:
     """Says which of our nodes convert to TensorRT, and where its values may differ from ours.
 
@@ -81,7 +71,7 @@ def tensorrt_support(exported: ExportedProgram) -> SupportReport:
         )
     # As torch-tensorrt sees it: no mutation, and no subgraphs for no_grad or autocast.
     exported = exported.run_decompositions({})
-    rules, nodes = Rules(_weights(exported)), []
+    rules, nodes = Rules(weights_of(exported)), []
     for node, op in _our_nodes(exported.graph_module):
         if rules.folded(node) is not None:
             nodes.append(NodeSupport(node.name, op, None))

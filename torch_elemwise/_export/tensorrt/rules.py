@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from torch_elemwise._export.blocks import BlockCall, lower_blocks
 from torch_elemwise._export.emulations import FMOD_QUOTIENT_BITS
-from torch_elemwise._export.network import Wire, static_shape
+from torch_elemwise._export.network import Unexportable, Wire, is_known, shape_of, static_shape
 from torch_elemwise._export.portable import Portable, Scale
+from torch_elemwise._ir.formats import BLOCK_OPS, Format
 from torch_elemwise._ir.table import OPS
 from torch_elemwise._ir.terms import Term
 from torch_elemwise._ops.calls import read_call
@@ -19,7 +21,14 @@ MAX_RANK = 8
 REFUSALS = {
     torch.float64: "TensorRT has no float64; use float32",
     torch.int16: "TensorRT has no int16; use int32 or int8",
+    torch.float8_e5m2: "TensorRT has no float8_e5m2; use float8_e4m3fn",
+    **{
+        dtype: f"TensorRT takes {dtype} only in weights; use te.fake_quantize_blocks"
+        for dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+    },
 }
+# The lengths of block that the dequantize layer takes for weights, by the dtype of their data.
+_BLOCKS = {torch.uint8: (64, 128), torch.float4_e2m1fn_x2: (16,)}
 DIFFERENCES = {
     "rounding": "rounded as TensorRT's own functions are, not within our bounds",
     "pow": "a negative, zero or infinite base has TensorRT's special values",
@@ -40,11 +49,21 @@ class Verdict(NamedTuple):
     has_dequantize_layer: bool = False
 
 
-class _RefusedError(Exception):
-    pass
+class TensorRT(Portable):
+    def takes_blocks(self, x: Term, scale: Scale, quantizes: bool) -> bool:
+        format, shape = scale.format, shape_of(x)
+        if scale.zero_point is not None or not is_known(scale.term) or format.name == "uint4":
+            return False
+        if not scale.block:
+            has_type = format.dtype in (torch.int8, torch.float8_e4m3fn)
+            return has_type and (scale.axis is None or (is_known(x) and not quantizes))
+        if quantizes or not is_known(x) or len(shape) != 2:
+            return False
+        is_whole = x.value.shape[-1] * 2 % scale.block == 0
+        return is_whole and scale.block in _BLOCKS.get(format.dtype, ())
 
 
-class _DryRun(Portable):
+class _DryRun(TensorRT):
     def __init__(self) -> None:
         super().__init__()
         self.differences: set[str] = set()
@@ -53,7 +72,7 @@ class _DryRun(Portable):
     def _made(self, *dtypes: torch.dtype) -> object:
         for dtype in dtypes:
             if dtype in REFUSALS:
-                raise _RefusedError(REFUSALS[dtype])
+                raise Unexportable(REFUSALS[dtype])
         return object()
 
     def add_layer(self, op: str, handles: Sequence[Any], dtype: torch.dtype) -> Any:
@@ -73,6 +92,17 @@ class _DryRun(Portable):
         return self._made(wire.dtype, dtype)
 
     def add_unsqueeze(self, handle: Any, axes: list[int]) -> Any:
+        return self._made()
+
+    def add_reshape(self, handle: Any, sizes: list[int]) -> Any:
+        if len(sizes) > MAX_RANK:
+            raise Unexportable(f"its blocks need a rank above {MAX_RANK}; merge dimensions")
+        return self._made()
+
+    def add_gather(self, handle: Any, indices: Any, axis: int) -> Any:
+        return self._made()
+
+    def add_codes(self, data: Tensor, format: Format, shape: Sequence[Any]) -> Any:
         return self._made()
 
     def add_scalar(self, handle: Any) -> Any:
@@ -146,6 +176,9 @@ def lower(target: Portable, node: fx.Node, term_of: Callable[[fx.Node], Term]) -
     assert name is not None
     with real_tensors():
         terms: dict[fx.Node, Any] = {source: term_of(source) for source in node.all_input_nodes}
+        if name in BLOCK_OPS:
+            call = BlockCall.of(name, node.args, node.kwargs)
+            return lower_blocks(target, call.map(terms.__getitem__))
         return target.call(read_call(name, node.args, node.kwargs).map(terms.__getitem__))
 
 
@@ -185,8 +218,10 @@ class Rules:
 
         try:
             lower(run, node, term_of)
-        except _RefusedError as refusal:
+        except Unexportable as refusal:
             return Verdict(str(refusal))
+        if name_if_ours(node.target) in ("quantize_blocks", "fake_quantize_blocks"):
+            run.differences.add("ties")
         differences = tuple(key for key in DIFFERENCES if key in run.differences)
         return Verdict(None, differences, run.has_dequantize_layer)
 
