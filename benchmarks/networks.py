@@ -40,8 +40,8 @@ def decode(model: nn.Module, tokens: Tensor) -> tuple[nn.Module, tuple[object, .
     return Decode(model), (tokens[:, -1:], past)
 
 
-def quantized(model: nn.Module, image: Tensor, style: str = "x86") -> nn.Module:
-    """With torchao's PT2E flow, calibrated on the image."""
+def quantized(model: nn.Module, image: Tensor, style: str = "x86", **options: bool) -> nn.Module:
+    """With torchao's PT2E flow, calibrated on the image. The options are the quantizer's."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
     from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
@@ -49,11 +49,11 @@ def quantized(model: nn.Module, image: Tensor, style: str = "x86") -> nn.Module:
     if style == "x86":
         quantizer, config = (
             x86.X86InductorQuantizer(),
-            x86.get_default_x86_inductor_quantization_config(),
+            x86.get_default_x86_inductor_quantization_config(**options),
         )
     else:
         quantizer = xnnpack.XNNPACKQuantizer()
-        config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+        config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, **options)
     # Unless the export is strict, the x86 quantizer finds nothing to quantize on torch 2.11.
     exported = torch.export.export(model, (image,), strict=True)
     prepared = prepare_pt2e(exported.module(), quantizer.set_global(config))

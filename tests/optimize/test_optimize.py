@@ -221,7 +221,7 @@ def test_the_report():
 
     _, report = check(function, *pair())
     assert str(report).splitlines() == [
-        "pointwise nodes                  6",
+        "nodes considered                 6",
         "  replaced                       3",
         "groups fused                     1",
         "bytes of memory traffic saved  480  in each call",

@@ -13,6 +13,7 @@ from benchmarks import networks
 from tests.support.graphs import Of, left, ours
 from tests.support.onnx_runtime import run
 from tests.support.tensorrt_setup import engines_recorded, needs_rtx
+from torch_elemwise._optimize.runs import reduces
 
 CONFIGS = {
     "gpt2": transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=99),
@@ -48,7 +49,7 @@ def test_prefill_at_other_lengths(name):
     model, inputs = networks.prefill(language_model(name), torch.randint(99, (1, 9)))
     module, report = te.optimize(export(model, inputs, dynamic_shapes=[{1: Dim.AUTO}]))
     assert report.groups >= 2
-    assert report.skipped.total() == len(left(module))
+    assert report.skipped.total() == len(left(module)) + sum(map(reduces, module.graph.nodes))
     assert not {"aten.tanh.default", "aten.silu.default", "aten.rsqrt.default"} & {*left(module)}
     for length in (9, 40):
         tokens = torch.randint(99, (1, length))
@@ -83,10 +84,8 @@ def resnet():
 def test_resnet():
     model, image = resnet()
     module, _ = te.optimize(export(model, (image,)))
-    # Each `hidden += residual` and the ReLU after it.
-    assert (
-        module.code.count(r"t0 = add(x0, x1)\nt1 = update(x0, t0)\nt2 = relu(t1)\nreturn t2") == 3
-    )
+    # Each `hidden += residual` and each ReLU goes with the batch norm before it.
+    assert not any(op in module.code for op in ("aten.add", "aten.relu"))
     assert distance(module(image), model(image)) < 1e-4
 
 

@@ -11,6 +11,7 @@ from torch_elemwise._flow.arguments import demand, integer, sizes_of
 from torch_elemwise._flow.reductions import Spelling, floats, largest
 from torch_elemwise._flow.rows import Rows
 from torch_elemwise._flow.tensors import Value
+from torch_elemwise._ir.speller import Unfusable
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._ir.terms import Term
 from torch_elemwise._ops.fake import dense_layout, dense_strides, same_shape
@@ -62,14 +63,16 @@ def _last_dims(input: Value, normalized_shape: Any, dtype: torch.dtype, records:
     return Rows(input, list(range(-len(shape), 0)), floats(dtype), records)
 
 
+def _parameter(value: Value, dtype: torch.dtype, shape: Any, laid_out: Any, records: bool) -> Term:
+    demand(same_shape(value.shape, shape), "a parameter's shape is {}, not {}", value.shape, shape)
+    return rows.reshaped(rows.read(value, value.dtype, records).to(dtype), laid_out)
+
+
 def _affine(x: Term, weight: Any, bias: Any, shape: Any, laid_out: Any, records: bool) -> Term:
     """The parameters have `shape`, and meet `x` as `laid_out`."""
 
     def parameter(value: Value) -> Term:
-        demand(
-            same_shape(value.shape, shape), "a parameter's shape is {}, not {}", value.shape, shape
-        )
-        return rows.reshaped(rows.read(value, value.dtype, records).to(x.dtype), laid_out)
+        return _parameter(value, x.dtype, shape, laid_out, records)
 
     if weight is not None and bias is not None:
         return x.mul_add(parameter(weight), parameter(bias))
@@ -168,6 +171,38 @@ def _group_norm(
     )
 
 
+def _batch_norm(
+    input: Value,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+    cudnn_enabled: bool,
+    *,
+    records: bool,
+) -> Value:
+    if training or running_mean is None or running_var is None:
+        raise Unfusable("only the inference form, with running statistics, can be fused")
+    dtype, shape = floats(input.dtype), input.shape
+    demand(input.rank >= 2, "the shape {} has no channels", shape)
+    _check_parameters(dtype, weight, bias, running_mean, running_var)
+    x, by_channel = rows.read(input, dtype, records), (shape[1], *[1] * (input.rank - 2))
+    mean, variance = (
+        _parameter(value, x.dtype, shape[1:2], by_channel, records)
+        for value in (running_mean, running_var)
+    )
+    scale = (variance + float(eps)).rsqrt()
+    scale = _affine(scale, weight, None, shape[1:2], by_channel, records)
+    y = _affine((x - mean) * scale, None, bias, shape[1:2], by_channel, records)
+    is_turned = input.is_like_channels_last()
+    return rows.result(
+        y, dtype, dense_strides(shape, (0, *range(2, input.rank), 1)) if is_turned else None
+    )
+
+
 SPELLINGS: dict[str, Spelling] = {
     "softmax": _softmax,
     "special_softmax": _softmax,
@@ -181,4 +216,5 @@ SPELLINGS: dict[str, Spelling] = {
     "native_layer_norm": native_layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
+    "batch_norm": _batch_norm,
 }

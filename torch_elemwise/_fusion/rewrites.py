@@ -179,7 +179,7 @@ def _never(*operands: Any) -> bool:
 
 
 _ACTIVATIONS = """celu elu glu mish rrelu selu softsign tanhshrink threshold softmax softmin
-log_softmax layer_norm rms_norm group_norm normalize"""
+log_softmax layer_norm rms_norm group_norm batch_norm normalize"""
 _LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits gaussian_nll_loss
 hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss poisson_nll_loss
 smooth_l1_loss soft_margin_loss cross_entropy nll_loss multilabel_soft_margin_loss"""

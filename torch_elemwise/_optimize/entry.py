@@ -8,24 +8,35 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from torch_elemwise._export.originals import remember_graph
+from torch_elemwise._optimize.freezing.freeze import freeze_weights
+from torch_elemwise._optimize.nodes import op_name
 from torch_elemwise._optimize.report import Report
-from torch_elemwise._optimize.rewrite import rewrite
+from torch_elemwise._optimize.rewrite import remove_idle_nodes, rewrite
 from torch_elemwise._optimize.splits import DECOMPOSITIONS, split_nodes
 from torch_elemwise._runtime import torch_private
 
 
-def optimize(exported: ExportedProgram) -> tuple[GraphModule, Report]:
+def optimize(exported: ExportedProgram, *, freeze: bool = False) -> tuple[GraphModule, Report]:
     """A module that computes what ``exported`` does, with its elementwise work on our ops.
 
     Chains of pointwise ops become fused programs, and PT2E's quantize and dequantize nodes become
     quantized ops. The module shares its parameters with ``exported``, which is not changed. Print
     the report to see what was fused, and what was left alone and why.
+
+    ``freeze=True`` treats the weights as constants, for inference. It folds batch norms and
+    constant subgraphs, packs weights, and runs PT2E's layers on PyTorch's int8 kernels.
     """
     if not isinstance(exported, ExportedProgram):
         raise TypeError(
             f"te.optimize takes the result of torch.export.export, not {type(exported).__name__}"
         )
     module, report = exported.module(), Report()
+    if any(op_name(node).startswith("quantized_decomposed::") for node in module.graph.nodes):
+        remember_graph(module)
+    if freeze:
+        remove_idle_nodes(module.graph)
+        freeze_weights(module, report)
     split_nodes(module.graph)
     rewrite(module, report)
     return module, report

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from torch_elemwise._optimize.nodes import named_arguments, op_name, value_of
-from torch_elemwise._optimize.region import Region
+from torch_elemwise._optimize.region import Submodule
 from torch_elemwise._runtime import torch_private
 
 _ALWAYS_NEW = ("conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm")
@@ -18,18 +18,21 @@ def subgraphs_of(node: Node) -> dict[str, GraphModule]:
     return {x: child for x in names if isinstance(child := getattr(owner, x, None), GraphModule)}
 
 
-def _region_of(node: Node) -> Region | None:
+def _submodule_of(node: Node) -> Submodule | None:
     owner = node.graph.owning_module
     found = owner.get_submodule(str(node.target)) if owner and node.op == "call_module" else None
-    return found if isinstance(found, Region) else None
+    return found if isinstance(found, Submodule) else None
 
 
 def mutates(node: Node) -> bool:
     schema = torch_private.schema_of(node.target)
     if schema is not None:
-        return schema.is_mutable or "batch_norm" in schema.name or "instance_norm" in schema.name
-    if (region := _region_of(node)) is not None:
-        return region.has_writes
+        is_norm = "batch_norm" in schema.name or "instance_norm" in schema.name
+        return schema.is_mutable or (is_norm and named_arguments(node).get("training", True))
+    if (submodule := _submodule_of(node)) is not None:
+        return submodule.has_writes
+    if torch_private.checks_inputs(node):
+        return False
     # Nothing is known of other modules, subgraphs and functions, unless they deal only in sizes.
     is_call = node.op.startswith("call") and getattr(node.target, "__name__", "") != "getitem"
     return is_call and any(isinstance(value_of(x), Tensor) for x in node.all_input_nodes)
@@ -37,8 +40,10 @@ def mutates(node: Node) -> bool:
 
 def gives_new_memory(node: Node) -> bool:
     """Whether a node only reads its operands, and returns no view of them."""
-    if (region := _region_of(node)) is not None:
-        return not region.has_writes
+    if (submodule := _submodule_of(node)) is not None:
+        return not submodule.has_writes
+    if torch_private.checks_inputs(node):
+        return True
     schema = torch_private.schema_of(node.target)
     if schema is None or schema.is_mutable or any(result.alias_info for result in schema.returns):
         return False
@@ -96,12 +101,21 @@ class Writes:
         # The module's next call may come before this one's backward pass.
         state = {self._root(node) for node in nodes if node.op == "get_attr"}
         self._last |= dict.fromkeys(state & self._last.keys(), len(nodes))
+        results = [x for node in nodes if node.op == "output" for x in node.all_input_nodes]
+        self._returned = set(map(self._root, results))
 
     def _root(self, node: Node) -> Node:
         while (parent := self._parents.get(node, node)) is not node:
             self._parents[node] = self._parents.get(parent, parent)
             node = parent
         return node
+
+    def reach(self, node: Node) -> bool:
+        return self._root(node) in self._last
+
+    def is_returned(self, node: Node) -> bool:
+        """Whether the caller may get its memory."""
+        return self._root(node) in self._returned
 
     def come_after(self, node: Node, operand: Node) -> bool:
         return self._last.get(self._root(operand), -1) > self._positions[node]

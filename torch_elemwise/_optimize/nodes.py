@@ -1,10 +1,11 @@
-"""Reads the nodes of an ATen graph."""
+"""Reads and makes the nodes of an ATen graph."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx import Node
 
 from torch_elemwise._ir.table import compute_type
@@ -41,12 +42,50 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return {"input" if name == "self" else name: value for name, value in given.items()}
 
 
+def all_arguments(node: Node) -> dict[str, Any]:
+    """With the defaults too, in the schema's order."""
+    named, arguments = named_arguments(node), torch_private.schema_of(node.target).arguments
+    names = ["input" if x.name == "self" else x.name for x in arguments]
+    return {
+        name: named.get(name, x.default_value) for name, x in zip(names, arguments, strict=True)
+    }
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def add_call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node, with its example."""
+    node = graph.call_function(op, args, kwargs)
+    node.meta["val"] = op(*fx.node.map_arg(args, value_of), **kwargs)
+    return node
+
+
+def splice(node: Node, steps: fx.Graph, inputs: Sequence[Any]) -> None:
+    """Puts the nodes of another graph in the place of one."""
+    given = dict(zip(steps.find_nodes(op="placeholder"), inputs, strict=True))
+    with node.graph.inserting_before(node):
+        results: Any = node.graph.graph_copy(steps, given)
+    if isinstance(results, Node):
+        node.replace_all_uses_with(results)
+    for user in list(node.users):
+        user.replace_all_uses_with(results[user.args[1]])
+        node.graph.erase_node(user)
+    node.graph.erase_node(node)
+
+
 def is_idle_cast(node: Node) -> bool:
     """Whether it returned its operand at export. Under autocast it may yet convert."""
     if op_name(node) not in ("aten::to", "aten::type_as") or named_arguments(node).get("copy"):
         return False
     source, result = value_of(node.args[0]), value_of(node)
     return isinstance(source, Tensor) and result is not None and source.dtype == result.dtype
+
+
+def is_quantization(node: Node) -> bool:
+    name = op_name(node)
+    return name.startswith(("quantized_decomposed::", "torchao::")) or "fake_quantize_per" in name
 
 
 def is_cheaper_to_repeat(node: Node) -> bool:

@@ -12,7 +12,13 @@ from torch_elemwise._flow.runner import MAX_GEOMETRIES, runner_of
 from torch_elemwise._runtime.extension import _C
 
 
-class Region(nn.Module):
+class Submodule(nn.Module):
+    """One that the pass has made. Its results are new tensors, unless it has writes."""
+
+    has_writes = False
+
+
+class Region(Submodule):
     """Runs a recipe where that is sure to keep PyTorch's meaning, and otherwise `apart`.
 
     That module has the same nodes, with only the pointwise ones fused. So it is also what export,

@@ -3,29 +3,42 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from torch.fx import Node
+
+from torch_elemwise._optimize.nodes import op_name
+
 
 @dataclass
 class Report:
     """Printing it gives a table."""
 
     groups: int = 0
-    # The pointwise nodes that became ours, or went because they did nothing.
+    # The pointwise, reduction and quantization nodes that became ours, or did nothing.
     replaced: int = 0
     # For one call, with the sizes of the example inputs.
     bytes_saved: int = 0
-    # The number of pointwise nodes left alone, by op and reason.
+    # The number of nodes left alone, by op and reason.
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # With freeze: the nodes that were computed in advance, and the layers with packed weights.
+    folded: int = 0
+    packed: int = 0
 
     def __str__(self) -> str:
         rows = [
-            ("pointwise nodes", f"{self.replaced + self.skipped.total():,}", ""),
+            ("nodes considered", f"{self.replaced + self.skipped.total():,}", ""),
             ("  replaced", f"{self.replaced:,}", ""),
             ("groups fused", f"{self.groups:,}", ""),
             ("bytes of memory traffic saved", f"{self.bytes_saved:,}", "in each call"),
         ]
+        frozen = [("nodes folded into constants", self.folded), ("layers packed", self.packed)]
+        rows += [(label, f"{count:,}", "") for label, count in frozen if count]
         rows += [
             (f"skipped {op}", f"{count:,}", reason)
             for (op, reason), count in self.skipped.most_common()
         ]
         labels, counts = (max(len(row[column]) for row in rows) for column in (0, 1))
         return "\n".join(f"{a:{labels}}  {b:>{counts}}  {c}".rstrip() for a, b, c in rows)
+
+
+def skip(report: Report, node: Node, reason: object) -> None:
+    report.skipped[op_name(node).replace("::", "."), str(reason)] += 1

@@ -7,18 +7,20 @@ import torch
 from torch import fx
 from torch.fx import GraphModule, Node
 
+from torch_elemwise._optimize.inline import inline_quantization
 from torch_elemwise._optimize.memory import Writes, mutates, owns_its_operand, subgraphs_of
 from torch_elemwise._optimize.nodes import (
     is_cheaper_to_repeat,
     is_idle_cast,
+    is_quantization,
     named_arguments,
     op_name,
     value_of,
 )
 from torch_elemwise._optimize.partition import partition
 from torch_elemwise._optimize.replace import Replacement, is_faster_alone
-from torch_elemwise._optimize.report import Report
-from torch_elemwise._optimize.runs import moves_elements, replace_runs
+from torch_elemwise._optimize.report import Report, skip
+from torch_elemwise._optimize.runs import moves_elements, reduces, replace_runs, why_not_fast
 from torch_elemwise._optimize.translate import (
     PER_CHANNEL,
     Skip,
@@ -32,7 +34,7 @@ from torch_elemwise._runtime import torch_private
 _WRITTEN_LATER = "a later write would change a tensor that our backward pass reads"
 
 
-def _remove_idle_nodes(graph: fx.Graph) -> None:
+def remove_idle_nodes(graph: fx.Graph) -> None:
     """Dropout that is off, and export's checks of intermediates, which keep them in memory."""
     for node in graph.nodes:
         if op_name(node) == "aten::dropout":
@@ -96,7 +98,7 @@ class _Pass:
         if op_name(node).startswith("elemwise::"):
             self.report.replaced += 1
         elif node not in self.repeats:
-            self.report.skipped[op_name(node).replace("::", "."), str(reason)] += 1
+            skip(self.report, node, reason)
 
     def _consider(self, node: Node, since_barrier: set[Node]) -> None:
         try:
@@ -208,9 +210,15 @@ def rewrite(module: GraphModule, report: Report, is_final: bool = False) -> None
     A final graph, as torch.compile makes, runs only with the dtypes that it was traced with, and
     autograd does not record it.
     """
-    _remove_idle_nodes(module.graph)
+    reported = inline_quantization(module.graph, report, is_final)
+    remove_idle_nodes(module.graph)
     returned = set() if is_final else _returned(module.graph)
     replace_runs(
         module, report, is_final, returned, lambda apart: _Pass(apart, Report(), is_final).run()
     )
     _Pass(module, report, is_final).run()
+    for node in (x for x in module.graph.nodes if x not in reported and not is_pointwise(x)):
+        if reduces(node):
+            skip(report, node, why_not_fast(node) or "alone, it is as fast in PyTorch")
+        elif is_quantization(node):
+            skip(report, node, "we have no such op")

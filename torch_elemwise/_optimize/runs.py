@@ -50,18 +50,22 @@ def _view_name(node: Node) -> str:
     return name if namespace == "aten" and is_known else ""
 
 
-def _reduces(node: Node) -> bool:
+def reduces(node: Node) -> bool:
     return _view_name(node) in reductions.SPELLINGS or _view_name(node) in norms.SPELLINGS
 
 
-def _has_fast_rows(node: Node) -> bool:
-    """Whether a reduction is of the kind that has been measured to be faster than PyTorch's."""
+def why_not_fast(node: Node) -> str | None:
+    """None for a reduction of the kind that has been measured to be faster than PyTorch's."""
     named, x = named_arguments(node), value_of(node.args[0])
+    if not (_is_static(x) and x.is_cpu and x.is_floating_point()):
+        return "only floats of static shapes on the CPU are reduced"
+    if _view_name(node) == "batch_norm":
+        return "it is in training" if mutates(node) else None
     dims = named.get("dim", -1 if "normalized_shape" in named else None)
     dims = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims or ())}
     is_last = bool(dims) and dims == set(range(x.dim() - len(dims), x.dim()))
     is_long = is_last and x.stride(-1) == 1 and x.shape[-1] >= _SHORTEST_ROW
-    return is_long and x.is_cpu and x.is_floating_point()
+    return None if is_long else f"it does not reduce last dimensions of {_SHORTEST_ROW} or more"
 
 
 def moves_elements(node: Node) -> bool:
@@ -77,7 +81,7 @@ def _is_alias(node: Node) -> bool:
     """Whether its result may be, or be a view of, its first operand."""
     name = _view_name(node)
     is_view = bool(name) and (name not in COPIES or name in MAY_COPY)
-    is_view |= _is_a_part(node) and not _reduces(node.args[0])  # type: ignore[arg-type]
+    is_view |= _is_a_part(node) and not reduces(node.args[0])  # type: ignore[arg-type]
     return is_view or mutates(node) or is_idle_cast(node)
 
 
@@ -95,14 +99,15 @@ def _translation(node: Node, is_final: bool) -> Translation | None:
     # Each new shape would be planned anew, which takes longer than it saves.
     if not all(_is_static(value_of(x)) for x in (node, *node.all_input_nodes)):
         raise Skip
-    if _reduces(node) and not _has_fast_rows(node):
+    if reduces(node) and why_not_fast(node):
         raise Skip
     if moves_elements(node) or is_idle_cast(node) or is_program(node):
         check_tensors(node)
         return None
     if op_name(node) in ("aten::copy", "aten::copy_"):
         return translate_copy(node)
-    is_known = is_pointwise(node) or is_result_of_a_program(node)
+    is_filled = op_name(node) in ("aten::zeros_like", "aten::ones_like", "aten::full_like")
+    is_known = is_pointwise(node) or is_result_of_a_program(node) or is_filled
     if not is_known or op_name(node).startswith("quantized_decomposed"):
         raise Skip
     return translate(node, is_final)
@@ -121,6 +126,17 @@ class _Run:
         while node in self.nodes and _is_alias(node) and isinstance(node.args[0], Node):
             node = node.args[0]
         return node
+
+    def hides(self, write: Any) -> bool:
+        """Whether it writes to a tensor that the run has made and that nothing else reads."""
+        target = write.args[0]
+        while target in self.nodes and len(target.users) == 1:
+            if not _is_alias(target):
+                return True
+            if _view_name(target) not in ("view", "reshape"):
+                break
+            target = target.args[0]
+        return False
 
     def is_read_later(self, node: Node) -> bool:
         return not node.users.keys() <= self.nodes.keys()
@@ -175,7 +191,7 @@ class _Run:
                 lines.append(Line("round", (slots[first],)))
             elif _view_name(node) not in SPLITS and not is_program(node):
                 lines.append(view(first, node.args[1]) if _is_a_part(node) else view(node))
-                if _reduces(first if _is_a_part(node) else node):
+                if reduces(first if _is_a_part(node) else node):
                     lines.append(Line("round", (len(lines) - 1,)))
             slots[node] = len(lines) - 1
         return Recipe(lines, [slots[x] for x in results])
@@ -248,7 +264,7 @@ def replace_runs(
     for run in (x for x in _runs(nodes, returned, is_final) if x.gains()):
         last = next(reversed(run.nodes))
         has_writes = any(map(mutates, run.nodes))
-        results = _results_of(run, has_writes)
+        results = _results_of(run)
         if results is not None and (recipe := _checked_recipe(run, results)):
             # Our backward pass computes from the inputs again, where PyTorch's may not read them.
             meets_a_write = has_writes or any(writes.come_after(last, x) for x in run.inputs)
@@ -257,7 +273,7 @@ def replace_runs(
     for run, results, recipe, allows_gradients in reversed(chosen):
         rewrite(apart := run.as_module(results))
         report.groups += 1
-        report.replaced += sum(map(is_pointwise, run.nodes))
+        report.replaced += sum(is_pointwise(x) or reduces(x) for x in run.nodes)
         before = sum(bytes_of(x) for node in run.work() for x in {node, *node.all_input_nodes})
         report.bytes_saved += max(before - sum(map(bytes_of, (*run.inputs, *results))), 0)
         dtypes = [value_of(x).dtype for x in run.inputs]
@@ -285,12 +301,13 @@ def _checked_recipe(run: _Run, results: Sequence[Node]) -> Recipe | None:
     return recipe
 
 
-def _results_of(run: _Run, has_writes: bool) -> list[Node] | None:
+def _results_of(run: _Run) -> list[Node] | None:
     """The new tensors that later nodes read, or None if a view of one cannot be made again."""
     results: dict[Node, None] = {}
     pending = [x for x in run.nodes if run.is_read_later(x)]
+    has_writes = any(mutates(x) and not run.hides(x) for x in run.nodes)
     for node in pending:
-        if not _is_alias(node):
+        if not _is_alias(node) or (mutates(node) and run.hides(node)):
             results[node] = None
         elif has_writes and (_view_name(node) in MAY_COPY or is_idle_cast(node)):
             return None  # for other strides or dtypes it is a copy, of the values at its own time

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from torch_elemwise._ir.table import compute_type
-from torch_elemwise._optimize.nodes import value_of
+from torch_elemwise._optimize.nodes import add_call, value_of
 from torch_elemwise._runtime import torch_private
 
 aten = torch.ops.aten
@@ -88,12 +88,7 @@ _IN_EXPORTED: dict[Any, Call] = {aten.glu.default: _glu, aten.prelu.default: _pr
 
 def split_nodes(graph: fx.Graph) -> None:
     """Of an exported graph."""
-
-    def call(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = graph.call_function(op, args, kwargs)
-        node.meta["val"] = op(*fx.node.map_arg(args, value_of), **kwargs)
-        return node
-
+    call = functools.partial(add_call, graph)
     for node in [x for x in graph.nodes if x.target in _IN_EXPORTED and value_of(x) is not None]:
         with graph.inserting_before(node):
             node.replace_all_uses_with(_IN_EXPORTED[node.target](call, *node.args, **node.kwargs))

@@ -1,0 +1,1 @@
+"""te.optimize(freeze=True): what can be done once the weights are constants."""
