@@ -22,6 +22,7 @@ struct Chain {
     // Unless this is kNoMove, `op` adds or subtracts args[0] and args[1] * args[2].
     Move product = kNoMove;
 
+    bool ends_in_bytes() const { return cpu::ends_in_bytes(op, dtype); }
     int arity() const { return product == kNoMove ? info(op).arity : 3; }
   };
 

@@ -7,11 +7,15 @@ namespace {
 
 using Link = Chain::Link;
 
-bool has_one_user(const Chain& chain, int index) {
+int count_users(const Chain& chain, int index) {
   int count = 0;
   for (const Link& link : chain.links)
     count += std::count(link.args, link.args + link.arity(), Chain::kFirstLink + index);
-  return count == 1 && chain.links[index].result < 0;
+  return count;
+}
+
+bool has_one_user(const Chain& chain, int index) {
+  return count_users(chain, index) == 1 && chain.links[index].result < 0;
 }
 
 void remove_link(Chain& chain, int index) {
@@ -83,6 +87,33 @@ int absorb_product(Chain& chain, int index) {
   return index - 1;
 }
 
+// A code is better decoded from its byte.
+int absorb_widening(Chain& chain, int index) {
+  Link& link = chain.links[index];
+  if (!codes(link.op) || link.args[0] < Chain::kFirstLink) return -1;
+  const int cast_index = link.args[0] - Chain::kFirstLink;
+  const Link& cast = chain.links[cast_index];
+  if (cast.op != Op::cast || cast.dtype != DType::kFloat32 || !has_one_user(chain, cast_index))
+    return -1;
+  link.args[0] = cast.args[0];
+  link.constants[0] = cast.constants[0];
+  return cast_index;
+}
+
+// A cast that is only stored, of a rounded value or a code.
+int absorb_source_of_bytes(Chain& chain, int index) {
+  Link& cast = chain.links[index];
+  if (cast.op != Op::cast || cast.args[0] < Chain::kFirstLink || count_users(chain, index) != 0)
+    return -1;
+  const int source_index = cast.args[0] - Chain::kFirstLink;
+  const Link& source = chain.links[source_index];
+  if (!ends_in_bytes(source.op, cast.dtype) || source.dtype != DType::kFloat32 ||
+      !has_one_user(chain, source_index))
+    return -1;
+  cast = {source.op, cast.dtype, {source.args[0]}, {source.constants[0]}, cast.result};
+  return source_index;
+}
+
 }  // namespace
 
 void merge_links(Chain& chain) {
@@ -90,6 +121,8 @@ void merge_links(Chain& chain) {
     int absorbed = absorb_relu(chain, i);
     if (absorbed < 0) absorbed = absorb_comparison(chain, i);
     if (absorbed < 0) absorbed = absorb_product(chain, i);
+    if (absorbed < 0) absorbed = absorb_source_of_bytes(chain, i);
+    if (absorbed < 0) absorbed = absorb_widening(chain, i);
     if (absorbed < 0) continue;
     remove_link(chain, absorbed);
     --i;

@@ -127,13 +127,15 @@ class Linker {
       if (link.op == Op::mul &&
           (first.dtype == DType::kFloat32 || is_readable(link.op, link.args[held])))
         return multiply(kLoad, first, place_of(link, 1 - held));
+      if (first.dtype == DType::kUInt8 && !first.is_single && set_.from_bytes[int(link.op)])
+        return add(set_.from_bytes[int(link.op)], {first});
       load(first);
     }
     if (link.product != kNoMove) {
       multiply(link.product, place_of(link, 1), place_of(link, 2));
     } else if (link.gate != kNoGate) {
       add(set_.gate[int(link.op)][link.gate], {place_of(link, 1), constant(link, 0)});
-    } else if (link.op != Op::cast) {
+    } else if (link.op != Op::cast && !link.ends_in_bytes()) {
       apply(link, held);
     }
   }
@@ -159,6 +161,7 @@ class Linker {
     if (is_rounded(link.dtype) && value.last_use != 0) add(set_.round[int(link.dtype)], {});
     if (link.result >= 0) {
       const Place result = in_view(chain_.input_count + link.result);
+      if (link.ends_in_bytes()) return add(set_.to_bytes[int(link.op)][is_last], {result});
       add_move(is_last ? kNoMove : kStore, set_.store[int(result.dtype)][is_last], result);
       value.copy = ~result.view;
       if (result.dtype == DType::kFloat32) return;

@@ -34,6 +34,13 @@ constexpr bool has_stages(Op op) {
 // Whether a link that gives this dtype holds more in the accumulator than the dtype does.
 constexpr bool is_rounded(DType dtype) { return is_half(dtype) || is_integer(dtype); }
 
+// Whether a stage does both the op and a cast of its result to the dtype.
+constexpr bool ends_in_bytes(Op op, DType dtype) {
+  if (op == Op::round) return dtype == DType::kInt8;
+  return dtype == DType::kUInt8 &&
+         (op == Op::encode_e4m3 || op == Op::encode_e5m2 || op == Op::encode_e2m1);
+}
+
 // What a stage's other arguments may be. Those of a ternary op take a bit each.
 enum StageForm { kFloat32s, kSingle, kFloat16s, kBFloat16s };
 
@@ -67,6 +74,9 @@ struct StageSet {
   // [dtype][whether it is the last stage]. It stores float32, a half or a byte, and adds to
   // float64.
   StageFunction store[kDTypeCount][2];
+  // An op together with the load of its operand from uint8, or with the store of its result as a
+  // byte. Few ops have these.
+  StageFunction from_bytes[kOpCount], to_bytes[kOpCount][2];
 };
 
 }  // namespace elemwise::cpu

@@ -31,7 +31,7 @@ struct Minifloat : Format {
 
 // Rounds to even. NaN gets the code with all bits set but the sign's, or 0 in E2M1, which has none.
 template <class Format, class V>
-ELEMWISE_INLINE V encode_minifloat(V x) {
+ELEMWISE_INLINE Unsigned<V> code_of(V x) {
   using F = Minifloat<Format>;
   using Bits = Unsigned<V>;
   const V size = lesser(magnitude(x), splat<V>(F::kLimit));
@@ -43,10 +43,15 @@ ELEMWISE_INLINE V encode_minifloat(V x) {
   const Bits is_nan = x != x ? ~Bits{} : Bits{};
   const Bits sign = to_bits(x) >> 31 << F::kSignPosition, rounded = to_bits(size + shift);
   if constexpr (kIsSame<Format, E2M1>) {
-    return from_small_integer<V>(((rounded & (F::kSign - 1)) | sign) & ~is_nan);
+    return ((rounded & (F::kSign - 1)) | sign) & ~is_nan;
   } else {
-    return from_small_integer<V>(((rounded | is_nan) & (F::kSign - 1)) | sign);
+    return ((rounded | is_nan) & (F::kSign - 1)) | sign;
   }
+}
+
+template <class Format, class V>
+ELEMWISE_INLINE V encode_minifloat(V x) {
+  return from_small_integer<V>(code_of<Format>(x));
 }
 
 // Bits above the sign's are ignored.

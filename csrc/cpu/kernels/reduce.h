@@ -67,6 +67,13 @@ struct RowReducer {
 
   // The partial results of a row, folded down to one register.
   static ELEMWISE_INLINE V partials_of(const char* row, V offset, int64_t cols, char* tail) {
+    if (kComparesBits && cols <= kPartials && cols % kLanes<V> == 0) {  // a block of a format
+      V largest = term(row, 0, offset);
+      ELEMWISE_UNROLL
+      for (int i = 1; i < kRegisters; ++i)
+        if (i * kLanes<V> < cols) largest = combined(largest, term(row, i, offset));
+      return largest;
+    }
     const int64_t whole = cols / kPartials * kPartials, rest = cols - whole;
     const char* const last =
         rest % kLanes<V> == 0 ? row + whole * kSize : copy_of(row + whole * kSize, rest, tail);

@@ -232,6 +232,53 @@ struct Stages<std::index_sequence<kPart...>> {
     store_half<kDType>(to.at[1], parts + kPerHalf);
     if constexpr (!kIsLast) next(stage, row, col, value...);
   }
+
+  // `Format` is void for a rounding to int8.
+  template <class Format, bool kIsLast>
+  static void store_codes(ELEMWISE_STAGE) {
+    const F32 parts[] = {value...};
+    const Halves to(stage->operands[0], row, col);
+    ELEMWISE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const F32* const own = parts + half * kPerHalf;
+      const F32 four[] = {own[0], own[1], own[kPerHalf - 2], own[kPerHalf - 1]};
+      I32 words[4] = {};
+      I8 bytes;
+      if constexpr (std::is_void_v<Format>) {
+        bytes = round_to_int8(four, words, I16{});
+      } else {
+        ELEMWISE_UNROLL
+        for (int i = 0; i < 4; ++i) words[i] = I32(code_of<Format>(four[i]));
+        bytes = to_bytes<false>(words);
+      }
+      memcpy(to.at[half], &bytes, kHalf);
+    }
+    if constexpr (!kIsLast) next(stage, row, col, value...);
+  }
+
+  // A code's fields, put in their places in a float16, give its value but for a power of 2.
+  template <class Format>
+  static void load_codes(const Stage* stage, int64_t row, int64_t col, Accumulated<kPart>...) {
+    using U16 = Vec<uint16_t>;
+    constexpr int kUnusedBits = 5 - Format::kExponentBits;
+    constexpr float kFactor = 1 << (16 - (1 << (Format::kExponentBits - 1)));
+    const Halves from(stage->operands[0], row, col);
+    uint16_t halves[kBlock];
+    ELEMWISE_UNROLL
+    for (int i = 0; i < kBlock; i += kLanes<U16>) {
+      const U16 top = load_bytes_widened(from.at[i / kHalf] + i % kHalf)
+                      << (15 - Minifloat<Format>::kSignPosition);
+      U16 bits = U16(I16(top) >> kUnusedBits) & uint16_t(0x8000 | 0x7fff >> kUnusedBits);
+      if constexpr (kIsSame<Format, E4M3>) bits |= U16((top & 0x7f00) == 0x7f00);
+      ELEMWISE_TARGET::store(halves + i, bits);
+    }
+    next(stage, row, col, (load_float16(halves + kPart * kLanes<F32>) * kFactor)...);
+  }
+
+  static ELEMWISE_INLINE Vec<uint16_t> load_bytes_widened(const char* from) {
+    return __builtin_convertvector(ELEMWISE_TARGET::load<Vec<uint8_t, kVectorBytes / 2>>(from),
+                                   Vec<uint16_t>);
+  }
 #undef ELEMWISE_STAGE
 
   template <class V>
@@ -307,6 +354,14 @@ void add_dtype_stages(cpu::StageSet& set) {
   add_store_stages<kDType>(set);
 }
 
+template <class Format>
+void add_code_stages(cpu::StageSet& set, Op encode, Op decode = Op::cast) {
+  set.to_bytes[int(encode)][0] = erased(ChainStages::store_codes<Format, false>);
+  set.to_bytes[int(encode)][1] = erased(ChainStages::store_codes<Format, true>);
+  if constexpr (!std::is_void_v<Format>)
+    set.from_bytes[int(decode)] = erased(ChainStages::load_codes<Format>);
+}
+
 // Casts of functions are not constant expressions, so this is filled when it is first needed.
 inline const cpu::StageSet& stage_set() {
   static const cpu::StageSet stages = [] {
@@ -326,6 +381,10 @@ inline const cpu::StageSet& stage_set() {
     add_dtype_stages<DType::kBFloat16>(set);
     add_dtype_stages<DType::kFloat32>(set);
     add_store_stages<DType::kFloat64>(set);
+    add_code_stages<void>(set, Op::round);
+    add_code_stages<E4M3>(set, Op::encode_e4m3, Op::decode_e4m3);
+    add_code_stages<E5M2>(set, Op::encode_e5m2, Op::decode_e5m2);
+    add_code_stages<E2M1>(set, Op::encode_e2m1, Op::decode_e2m1);
     add_two_operand_stages(
         set, std::make_index_sequence<sizeof set.moves / sizeof(cpu::StageFunction)>(),
         std::make_index_sequence<sizeof set.product / sizeof(cpu::StageFunction)>());
