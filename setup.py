@@ -41,21 +41,43 @@ def sources(*patterns: str) -> list[str]:
     return [str(path.relative_to(ROOT)) for path in found]
 
 
-def host_flags() -> list[str]:
+def host_flags(visibility: str = "hidden") -> list[str]:
     flags = (ROOT / "csrc" / "compile_flags.txt").read_text().split()
-    flags += ["-g0", "-fopenmp", "-fvisibility=hidden"]
+    flags += ["-g0", "-fopenmp", f"-fvisibility={visibility}"]
     # As system headers, torch's do not draw the warnings that are meant for our sources.
     flags += [f"-isystem{path}" for path in cpp_extension.include_paths()]
     return [*flags, "-Werror"] if WERROR else flags
 
 
-def cpu_extension() -> Extension:
+def without_python(library: Extension) -> Extension:
+    library.libraries.remove("torch_python")
+    library.extra_link_args += [f"-Wl,-soname,{library.name.split('.')[-1]}.so", "-Wl,-z,defs"]
+    return library
+
+
+def main_library() -> Extension:
+    """The Python module calls into it, but its own calls stay direct."""
+    library = cpp_extension.CppExtension(
+        "torch_elemwise.libelemwise",
+        sources("cpu/**/*.cpp", "torch/*.cpp", "passes/*.cpp", "ir/*.cpp"),
+        include_dirs=[str(ROOT / "csrc")],
+        extra_compile_args=[
+            *host_flags("default"),
+            "-fvisibility-inlines-hidden",
+            "-fno-semantic-interposition",
+        ],
+        extra_link_args=["-fopenmp", "-ldl", "-Wl,-Bsymbolic-functions"],
+    )
+    return without_python(library)
+
+
+def python_module() -> Extension:
     return cpp_extension.CppExtension(
         "torch_elemwise._C",
-        sources("python/all.cpp", "cpu/**/*.cpp", "torch/*.cpp", "passes/*.cpp", "ir/*.cpp"),
+        sources("python/all.cpp"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args=host_flags(),
-        extra_link_args=["-fopenmp"],
+        extra_link_args=["-fopenmp", "-Wl,-rpath,$ORIGIN"],
     )
 
 
@@ -123,7 +145,7 @@ def cuda_extensions() -> list[Extension]:
         os.environ["TORCH_CUDA_ARCH_LIST"] = re.sub(r"(\d[a-z]?)$", r"\1+PTX", architectures)
     device_flags = (ROOT / "csrc" / "cuda" / "compile_flags.txt").read_text().split()
     extension = cpp_extension.CUDAExtension(
-        "torch_elemwise._cuda",
+        "torch_elemwise.libelemwise_cuda",
         sources("cuda/*.cu", "cuda/**/*.cpp", *SHARED_WITH_CUDA),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={
@@ -131,13 +153,19 @@ def cuda_extensions() -> list[Extension]:
             "nvcc": [*device_flags, *(["-Werror=all-warnings"] if WERROR else [])],
         },
     )
-    return [extension]
+    return [without_python(extension)]
 
 
 class BuildExtension(cpp_extension.BuildExtension):
     """Also writes the torch version, which importing checks, and the stub."""
 
+    def get_ext_filename(self, name: str) -> str:
+        is_library = name.split(".")[-1].startswith("lib")
+        return f"{name.replace('.', '/')}.so" if is_library else super().get_ext_filename(name)
+
     def build_extension(self, extension: Extension) -> None:
+        if extension.name == "torch_elemwise._C":
+            extension.extra_objects = [self.get_ext_fullpath("torch_elemwise.libelemwise")]
         # An editable install would use a temporary folder, and compile everything each time.
         self.build_temp = f"{BUILD_FOLDER}/{extension.name}"
         super().build_extension(extension)
@@ -155,8 +183,8 @@ class BuildExtension(cpp_extension.BuildExtension):
                 "(on Debian or Ubuntu: sudo apt-get install python3-dev)"
             )
         super().run()
-        cuda_library = Path(self.get_ext_fullpath("torch_elemwise._cuda"))
-        if len(self.extensions) == 1:
+        cuda_library = Path(self.get_ext_fullpath("torch_elemwise.libelemwise_cuda"))
+        if len(self.extensions) == 2:
             cuda_library.unlink(missing_ok=True)  # left by an earlier build, and now out of step
         cuda_library.with_name("_built_with.txt").write_text(torch.__version__)
         if not self.inplace:
@@ -177,7 +205,7 @@ if is_older(TORCH_MINOR, OLDEST_TORCH):
 
 setup(
     install_requires=[f"torch=={TORCH_MINOR}.*"],
-    ext_modules=[cpu_extension(), *cuda_extensions()],
+    ext_modules=[main_library(), python_module(), *cuda_extensions()],
     cmdclass={"build_ext": BuildExtension},
     # Objects built for one torch must not be linked for another. Forcing leaves it to ninja what
     # is stale; setuptools would overlook new flags and architectures.

@@ -19,6 +19,7 @@ from torch_elemwise._ops.tensorrt_names import (
 )
 from torch_elemwise._optimize.entry import optimize
 from torch_elemwise._optimize.report import Report as _Report
+from torch_elemwise._runtime.extension import library_path
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "fake_quantize_blocks",
     "floordiv",
     "fuse",
+    "library_path",
     "op_and",
     "op_or",
     "op_xor",

@@ -1,6 +1,5 @@
-// The CUDA library's Python module, which hands its runner to the main one.
+// The CUDA library's one symbol, which the main library looks up.
 #include <c10/cuda/CUDAStream.h>
-#include <pybind11/pybind11.h>
 
 #include "cuda/fused/compiler.h"
 #include "cuda/request.h"
@@ -14,10 +13,6 @@ namespace {
 class CudaRunner final : public Runner {
  public:
   explicit CudaRunner(bool always_wide) : always_wide_(always_wide) {}
-
-  uintptr_t address() const {
-    return reinterpret_cast<uintptr_t>(static_cast<const Runner*>(this));
-  }
 
  private:
   Context context(std::ostream* plan) const {
@@ -38,19 +33,10 @@ class CudaRunner final : public Runner {
 
 }  // namespace
 
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+extern "C" C10_EXPORT const CudaLibrary* elemwise_cuda_library() {
   static const CudaRunner runner(false), wide_runner(true);
-  module.attr("runner") = runner.address();
-  // For tests: the kernels with 64-bit indices at any size, and what NVRTC makes of a source.
-  module.attr("wide_runner") = wide_runner.address();
-  module.def("compile", [](const std::string& source, int architecture) {
-    std::string code;
-    {
-      const pybind11::gil_scoped_release unlocked;
-      code = compile(source, architecture);
-    }
-    return pybind11::bytes(code);
-  });
+  static const CudaLibrary library{&runner, &wide_runner, compile};
+  return &library;
 }
 
 }  // namespace elemwise::cuda

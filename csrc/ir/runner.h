@@ -3,6 +3,7 @@
 #pragma once
 
 #include <iosfwd>
+#include <string>
 
 #include "ir/program.h"
 #include "ir/triangle.h"
@@ -17,6 +18,14 @@ class Runner {
 
  protected:
   ~Runner() = default;
+};
+
+// What the function `elemwise_cuda_library` of the CUDA library gives.
+struct CudaLibrary {
+  const Runner* runner;
+  // For tests: the kernels with 64-bit indices at any size, and what NVRTC makes of a source.
+  const Runner* wide_runner;
+  std::string (*compile)(const std::string& source, int architecture);
 };
 
 }  // namespace elemwise

@@ -50,9 +50,17 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_walk(module);
   bind_watches(module);
   module.def("instruction_set", cpu_instruction_set);
-  // It travels as an address, since it comes from another library.
-  module.def("set_cuda_runner",
-             [](uintptr_t runner) { set_cuda_runner(reinterpret_cast<const Runner*>(runner)); });
+  // These two are for tests.
+  module.def("use_wide_cuda_indices", use_wide_cuda_indices);
+  module.def("compile_for_cuda", [](const std::string& source, int architecture) {
+    std::string code;
+    {
+      const py::gil_scoped_release unlocked;
+      TORCH_CHECK(cuda_library(), "this build has no CUDA library");
+      code = cuda_library()->compile(source, architecture);
+    }
+    return py::bytes(code);
+  });
 }
 
 }  // namespace elemwise

@@ -20,15 +20,8 @@ py::object as_argument(const c10::IValue& value, bool is_dtype = false) {
   return py::reinterpret_borrow<py::object>(to_python(value.toScalarType()));
 }
 
-}  // namespace
-
-py::object record(py::handle name, py::handle arguments, int64_t weak, py::handle result,
-                  bool has_tangents) {
-  return recorder(name, arguments, weak, result, has_tangents);
-}
-
-c10::IValue record(const Signature* signature, c10::ArrayRef<c10::IValue> arguments,
-                   const c10::IValue& result, bool has_tangents) {
+c10::IValue record_call(const Signature* signature, c10::ArrayRef<c10::IValue> arguments,
+                        const c10::IValue& result, bool has_tangents) {
   const py::gil_scoped_acquire locked;
   py::tuple values(arguments.size() - 1);
   for (size_t i = 0; i < values.size(); ++i) {
@@ -40,7 +33,15 @@ c10::IValue record(const Signature* signature, c10::ArrayRef<c10::IValue> argume
   return recorded.cast<std::vector<at::Tensor>>();
 }
 
+}  // namespace
+
+py::object record(py::handle name, py::handle arguments, int64_t weak, py::handle result,
+                  bool has_tangents) {
+  return recorder(name, arguments, weak, result, has_tangents);
+}
+
 void bind_recorder(py::module_& module) {
+  set_recorder(record_call);
   module.def("set_recorder", [](py::object function) { recorder = function.release(); });
 }
 

@@ -4,7 +4,10 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <dlfcn.h>
+
 #include <atomic>
+#include <filesystem>
 #include <mutex>
 #include <sstream>
 
@@ -14,7 +17,14 @@
 namespace elemwise {
 namespace {
 
-const Runner* on_cuda = nullptr;
+bool uses_wide_indices = false;
+
+// Found at loading, since this library's own path may be relative to the working folder.
+const std::string kCudaPath = [] {
+  Dl_info own;
+  dladdr(&uses_wide_indices, &own);
+  return std::filesystem::absolute(own.dli_fname).replace_filename("libelemwise_cuda.so").string();
+}();
 
 std::atomic<bool> keeps_plans = false;
 std::mutex plans_lock;
@@ -35,7 +45,7 @@ template <class... Work>
 auto run_with_guard(c10::Device device, const Work&... work) {
   if (device.is_cpu()) return cpu_runner().run(work...);
   const c10::DeviceGuard guard(device);
-  return on_cuda->run(work...);
+  return (uses_wide_indices ? cuda_library()->wide_runner : cuda_library()->runner)->run(work...);
 }
 
 void check_divisors(const Call& call, bool were_nonzero) {
@@ -49,7 +59,7 @@ void check_device(const Call& call) {
   ELEMWISE_CHECK_AS(NotImplementedError, device.is_cpu() || device.is_meta() || device.is_cuda(),
                     call, "there are no kernels for tensors on ", device);
   ELEMWISE_CHECK(
-      !device.is_cuda() || on_cuda != nullptr, call, "got a tensor on ", device,
+      !device.is_cuda() || cuda_library() != nullptr, call, "got a tensor on ", device,
       ", but torch_elemwise was built without CUDA. With nvcc on PATH, run in its source folder: "
       "ELEMWISE_CUDA=1 pip install --no-build-isolation --no-deps --force-reinstall .");
 }
@@ -86,6 +96,16 @@ std::vector<std::string> keep_plans(bool on) {
   return std::exchange(plans, {});
 }
 
-void set_cuda_runner(const Runner* runner) { on_cuda = runner; }
+const CudaLibrary* cuda_library() {
+  static const CudaLibrary* const library = []() -> const CudaLibrary* {
+    if (!std::filesystem::exists(kCudaPath)) return nullptr;
+    void* const handle = dlopen(kCudaPath.c_str(), RTLD_NOW | RTLD_LOCAL);
+    TORCH_CHECK(handle, "elemwise: the CUDA kernels failed to load: ", dlerror());
+    return reinterpret_cast<const CudaLibrary* (*)()>(dlsym(handle, "elemwise_cuda_library"))();
+  }();
+  return library;
+}
+
+void use_wide_cuda_indices(bool on) { uses_wide_indices = on; }
 
 }  // namespace elemwise

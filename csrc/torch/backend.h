@@ -22,7 +22,9 @@ void run_apart_checked(const Call& call, const Program& program, c10::ArrayRef<L
 // call.
 std::vector<std::string> keep_plans(bool on);
 
-// The CUDA library installs its runner so.
-void set_cuda_runner(const Runner* runner);
+// Loads it, from beside this library, at the first call. Null if it was not built.
+const CudaLibrary* cuda_library();
+// For tests.
+void use_wide_cuda_indices(bool on);
 
 }  // namespace elemwise

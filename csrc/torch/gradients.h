@@ -23,7 +23,10 @@ struct GradientNeeds {
 
 // Gives a call's result its history. `arguments` are in the order of the op's schema; `signature`
 // is null for `fused`.
-c10::IValue record(const Signature* signature, c10::ArrayRef<c10::IValue> arguments,
-                   const c10::IValue& result, bool has_tangents);
+using Recorder = c10::IValue (*)(const Signature* signature, c10::ArrayRef<c10::IValue> arguments,
+                                 const c10::IValue& result, bool has_tangents);
+
+// Without one, as in a program that has no Python, a call that needs a gradient raises.
+void set_recorder(Recorder recorder);
 
 }  // namespace elemwise

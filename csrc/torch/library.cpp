@@ -18,6 +18,8 @@ using torch::jit::Stack;
 constexpr const char* kFusedSchema =
     "fused(Tensor[] inputs, str program, *, int weak=0) -> Tensor[]";
 
+Recorder record = nullptr;
+
 struct Form {
   const Signature& signature;
   bool has_out;
@@ -100,6 +102,9 @@ class AutogradKernel final : public c10::OperatorKernel {
     const c10::ArrayRef<c10::IValue> given =
         torch::jit::last(*stack, op.schema().arguments().size());
     const GradientNeeds needs = needs_of(given);
+    TORCH_CHECK(!needs || record, op.schema().name(),
+                ": gradients need the Python package torch_elemwise; for inference, use "
+                "c10::InferenceMode or torch::NoGradGuard");
     const Stack arguments = needs ? given.vec() : Stack();
     {
       const at::AutoDispatchBelowADInplaceOrView guard;
@@ -139,6 +144,8 @@ torch::CppFunction boxed(Key key, Argument argument) {
 }
 
 }  // namespace
+
+void set_recorder(Recorder recorder) { record = recorder; }
 
 TORCH_LIBRARY(elemwise, library) {
   // Every device and layout reaches the kernel, which refuses what it cannot do by name.

@@ -28,7 +28,7 @@ def cuobjdump(*arguments):
 
 @functools.cache
 def library_ptx():
-    return cuobjdump("-ptx", extension._cuda.__file__)
+    return cuobjdump("-ptx", extension.CUDA_LIBRARY)
 
 
 @functools.cache

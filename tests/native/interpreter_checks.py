@@ -19,7 +19,7 @@ fused = te.fuse(lambda x, y: x * y + 1)
 
 
 def ptx_of(source):
-    return extension._cuda.compile(source, 91)
+    return extension._C.compile_for_cuda(source, 91)
 
 
 def with_headers(source, seen):

@@ -24,7 +24,7 @@ CHECKSUM_BYTES = 40
 
 
 def compile_for(architecture, source=SOURCE):
-    return extension._cuda.compile(source, architecture)
+    return extension._C.compile_for_cuda(source, architecture)
 
 
 @pytest.fixture(autouse=True)
@@ -62,12 +62,12 @@ def test_a_copy_of_the_package_shares_the_cache_unless_its_headers_differ(folder
     copy = shutil.copytree(Path(torch_elemwise.__file__).parent, tmp_path / "torch_elemwise")
     code = f"""
 from torch_elemwise._runtime import extension
-assert extension._cuda.__file__.startswith({str(tmp_path)!r})
-print(extension._cuda.compile({SOURCE!r}, 90).hex())
+assert str(extension.CUDA_LIBRARY).startswith({str(tmp_path)!r})
+print(extension._C.compile_for_cuda({SOURCE!r}, 90).hex())
 """
     assert bytes.fromhex(python("-c", code, cwd=tmp_path).stdout) == compile_for(90)
     assert len(list(folder.iterdir())) == 1
-    (library,) = copy.glob("_cuda.*.so")
+    (library,) = copy.glob("libelemwise_cuda.so")
     library.write_bytes(library.read_bytes().replace(b"built into NVRTC", b"BUILT INTO NVRTC"))
     python("-c", code, cwd=tmp_path)
     assert len(list(folder.iterdir())) == 2

@@ -51,15 +51,15 @@ def local_bytes(path):
 
 def compile_generated(source, path):
     start = time.thread_time()
-    path.write_bytes(extension._cuda.compile(source, 90))
+    path.write_bytes(extension._C.compile_for_cuda(source, 90))
     seconds = time.thread_time() - start
-    ptx = extension._cuda.compile(source, 91)  # which the stand-in has asked for already
+    ptx = extension._C.compile_for_cuda(source, 91)  # which the stand-in has asked for already
     return Compiled(ptx.decode(), local_bytes(path)["elemwise_fused"], seconds)
 
 
 @pytest.fixture(scope="module")
 def built_kernels():
-    local = local_bytes(extension._cuda.__file__)
+    local = local_bytes(extension.CUDA_LIBRARY)
     if not local:
         pytest.skip("needs a build for sm_90")
     entries = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", interpreted.library_ptx(), re.DOTALL))
@@ -102,6 +102,7 @@ def count_16_byte(operation, code):
 @pytest.mark.skipif(os.environ.get("ELEMWISE_CUDA") == "0", reason="ELEMWISE_CUDA=0")
 def test_the_library_is_built_and_loads():
     assert HAS_CUDA
+    assert extension._C.compile_for_cuda('extern "C" __global__ void nothing() {}', 90)
 
 
 def test_no_spills_and_no_local_memory(hot_kernels):

@@ -7,7 +7,6 @@ import torch
 
 from tests.support.checks import assert_same_bits
 from torch_elemwise._ops import dispatch
-from torch_elemwise._runtime import extension
 from torch_elemwise._runtime.extension import _C
 
 # These may reach the C library, whose last bit differs from CUDA's.
@@ -44,11 +43,11 @@ class Mirror:
 @contextlib.contextmanager
 def wide_indices():
     """CUDA calls take the kernels with 64-bit indices, which otherwise need gigabytes."""
-    _C.set_cuda_runner(extension._cuda.wide_runner)
+    _C.use_wide_cuda_indices(True)
     try:
         yield
     finally:
-        _C.set_cuda_runner(extension._cuda.runner)
+        _C.use_wide_cuda_indices(False)
 
 
 @contextlib.contextmanager

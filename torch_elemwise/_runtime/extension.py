@@ -1,6 +1,5 @@
 """Loads the compiled extensions, after checking that they match the installed torch."""
 
-import importlib.util
 from pathlib import Path
 
 import torch
@@ -35,9 +34,13 @@ BUILT_WITH = _built_with()
 
 from torch_elemwise import _C  # noqa: E402
 
-HAS_CUDA = bool(torch.version.cuda and importlib.util.find_spec("torch_elemwise._cuda"))
-if HAS_CUDA:
-    _cuda = importlib.import_module("torch_elemwise._cuda")
-    _C.set_cuda_runner(_cuda.runner)
+CUDA_LIBRARY = PACKAGE / "libelemwise_cuda.so"
+HAS_CUDA = bool(torch.version.cuda) and CUDA_LIBRARY.exists()
 
-__all__ = ["BUILT_WITH", "HAS_CUDA", "PACKAGE", "_C"]
+
+def library_path() -> str:
+    """The path of the shared library that registers the ops with libtorch. It needs no Python."""
+    return str(PACKAGE / "libelemwise.so")
+
+
+__all__ = ["BUILT_WITH", "CUDA_LIBRARY", "HAS_CUDA", "PACKAGE", "_C", "library_path"]
