@@ -1,4 +1,4 @@
-"""One of the two processes of test_distributed.py: python -m ... RANK STORE_FILE"""
+"""One of the processes of test_distributed.py: python -m ... RANK COUNT STORE_FILE"""
 
 import itertools
 import sys
@@ -102,6 +102,12 @@ def reductions():
     assert check(te.fuse(lambda x: x.softmax(-1)), [x], [Shard(0)]) == Shard(0)
 
 
+def block_formats():
+    x = torch.randn(4, 64).requires_grad_()
+    check_all_placements(lambda x: te.fake_quantize_blocks(x, "mxfp8"), [x], backward=True)
+    check_all_placements(lambda x: te.quantize_blocks(x, "int4", 32), [x.detach()])
+
+
 def triangles():
     x = torch.randn(3, 5, 7, requires_grad=True)
     for diagonal in (0, 2, -3, 2**63 - 1, -(2**63)):
@@ -153,20 +159,45 @@ def data_parallel():
     torch.testing.assert_close([p.grad for p in layer.parameters()], expected)
 
 
+def on_a_square_mesh():
+    mesh = init_device_mesh("cpu", (2, 2))
+    x, y = torch.randn(5, 6).double().requires_grad_(), torch.randn(6).double().requires_grad_()
+    functions = [
+        te.mul,
+        te.fuse(lambda x, y: (F.silu(x) * y + 1).softmax(-1)),
+        lambda x, y: te.tril(te.add(x, y), 1, fill=2.0),
+    ]
+    of_x = itertools.product([Replicate(), Shard(0), Shard(1), Partial()], repeat=2)
+    of_y = itertools.cycle(itertools.product([Replicate(), Shard(0)], repeat=2))
+    for function, placements in itertools.product(functions, zip(of_x, of_y, strict=False)):
+        given = []
+        for whole, own in zip((x, y), placements, strict=True):
+            summed = [place if place.is_partial() else Replicate() for place in own]
+            part = DTensor.from_local(whole.detach() / 2 ** own.count(Partial()), mesh, summed)
+            given.append(part.redistribute(mesh, own).requires_grad_())
+        found, expected = function(*given).full_tensor(), function(x, y)
+        torch.testing.assert_close(found, expected, msg=str(placements))
+        gradients = [g.full_tensor() for g in torch.autograd.grad(found.sin().sum(), given)]
+        torch.testing.assert_close(gradients, torch.autograd.grad(expected.sin().sum(), (x, y)))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
-    MESH = init_device_mesh("cpu", (2,))
-    for part in (
+    rank, count = map(int, sys.argv[1:3])
+    dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=count)
+    MESH = init_device_mesh("cpu", (count,))
+    on_a_line = (
         every_op,
         fused_and_quantized,
         views_and_writes,
         reductions,
+        block_formats,
         triangles,
         what_needs_no_communication,
         compiled,
         data_parallel,
-    ):
+    )
+    for part in on_a_line if count == 2 else [on_a_square_mesh]:
         part()
         print(part.__name__, flush=True)
     dist.barrier()

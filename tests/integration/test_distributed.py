@@ -1,15 +1,18 @@
-"""DTensor and DDP, by value, in two processes on loopback."""
+"""DTensor and DDP, by value, in several processes on loopback."""
 
 import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.as_a_user import ROOT
 
 
-def test_two_processes(tmp_path):
+@pytest.mark.parametrize(("count", "last"), [(2, "data_parallel"), (4, "on_a_square_mesh")])
+def test_processes(count, last, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
+    logs = [tmp_path / f"{rank}.log" for rank in range(count)]
     processes = []
     for rank, log in enumerate(logs):
         command = [
@@ -17,6 +20,7 @@ def test_two_processes(tmp_path):
             "-m",
             "tests.integration.distributed_worker",
             str(rank),
+            str(count),
             tmp_path / "store",
         ]
         with log.open("w") as output:
@@ -28,5 +32,5 @@ def test_two_processes(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
-    assert all("data_parallel" in log.read_text() for log in logs)
+    assert codes == [0] * count, "\n".join(log.read_text()[-3000:] for log in logs)
+    assert all(last in log.read_text() for log in logs)

@@ -18,19 +18,27 @@ INTERFACE = (ROOT / "tests/saved/interface_eeaf7ec.txt").read_text().splitlines(
 PICKLE = ROOT / "tests/saved/pickle_eeaf7ec.pt"
 
 
-def described(path):
+def described(line):
+    """Without the keywords that have been added since, which no older call passes."""
+    path = re.match(r"[\w.]+", line)[0]
     value = te
     for name in path.split(".")[1:]:
         value = getattr(value, name)
     if isinstance(value, te.ElementWiseOperation):
         return f"{path} = {value.value}"
     parameters = inspect.signature(value).parameters.values()
+    is_optional = [x.kind == x.KEYWORD_ONLY and x.default is not x.empty for x in parameters]
+    parameters = [
+        x
+        for x, may_go in zip(parameters, is_optional, strict=True)
+        if not may_go or f" {x.name}=" in line
+    ]
     return path + str(inspect.Signature([x.replace(annotation=x.empty) for x in parameters]))
 
 
 def check_names(lines):
     assert lines
-    assert [described(re.match(r"[\w.]+", line)[0]) for line in lines] == lines
+    assert [described(line) for line in lines] == lines
 
 
 def test_names_and_signatures():

@@ -1,7 +1,4 @@
-"""The model behind tests/saved/*.pt2, which later releases must go on loading.
-
-A new format version adds a file: python -m tools.save_program tests/saved/version_N.pt2
-"""
+"""The model behind tests/saved/version_1.pt2, which later releases must go on loading."""
 
 import torch
 import torch.nn.functional as F
