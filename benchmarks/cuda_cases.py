@@ -11,7 +11,7 @@ import torch.ao.quantization.fx._decomposed
 from torch import Tensor
 
 import torch_elemwise as te
-from benchmarks import flow_cases, row_cases
+from benchmarks import flow_cases, format_cases, row_cases
 from benchmarks.case import Case, Function, channels_last, short_name, values
 from benchmarks.chains import gpt2_gelu, normalised, rms_norm_tail, rope, swiglu
 
@@ -183,6 +183,25 @@ def rows_cases(side: int) -> Iterator[Case]:
         )
 
 
+def formats_cases(side: int) -> Iterator[Case]:
+    for format, length in [("int8", 128), ("fp8_e4m3", 128), ("mxfp8", 32), ("nvfp4", 16)]:
+        yield case(
+            f"formats to {format}",
+            lambda: [values(side, side, dtype=torch.bfloat16)],
+            partial(te.quantize_blocks, format=format, block=length),
+            partial(format_cases.quantize, format=format, length=length),
+            copy=0.8,
+        )
+    for format, length in [("int4", 128), ("mxfp8", 32), ("nvfp4", 16)]:
+        yield case(
+            f"formats from {format}",
+            partial(format_cases.stored, format, length, side, side),
+            partial(format_cases.from_bytes, format=format, block=length, dtype=torch.bfloat16),
+            partial(format_cases.dequantize, format=format, length=length, dtype=torch.bfloat16),
+            copy=0.8,
+        )
+
+
 def cases() -> Iterator[Case]:
     """An operand has at least twice the bytes of the L2 cache: 128 MiB beside an H100's 50."""
     cache_bytes, side = torch.cuda.get_device_properties().L2_cache_size, 128
@@ -194,3 +213,4 @@ def cases() -> Iterator[Case]:
     yield from fused_cases(side)
     yield from views_cases(side)
     yield from rows_cases(side)
+    yield from formats_cases(side)

@@ -14,6 +14,7 @@ from benchmarks.case import Case, Function, short_name, values
 from benchmarks.row_cases import rms_norm, rows_and_weights
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
+E2M1 = torch.float4_e2m1fn_x2
 DTYPES = (torch.float32, torch.bfloat16)
 ACTIVATIONS = [(1, 4096), (128, 768), (1000, 4096)]
 
@@ -37,7 +38,7 @@ def to_e2m1(x: Tensor) -> Tensor:
 
 
 def from_e2m1(data: Tensor) -> Tensor:
-    codes = unpacked(data.view(torch.uint8))
+    codes = unpacked(data)
     rest = (codes & 7).float()
     size = torch.where(rest <= 4, rest / 2, torch.where(rest == 7, 6.0, rest - 2))
     return torch.where(codes >= 8, -size, size)
@@ -105,8 +106,15 @@ def _activation_cases() -> Iterator[Case]:
         )
 
 
-def _stored(format: str, length: int, count: int, width: int) -> list[Tensor]:
-    return list(te.quantize_blocks(values(count, width), format, length))
+def stored(format: str, length: int, count: int, width: int) -> list[Tensor]:
+    """Pairs of E2M1 come as bytes, since Inductor cannot take their dtype."""
+    data, scale = te.quantize_blocks(values(count, width), format, length)
+    return [data.view(torch.uint8) if data.dtype == E2M1 else data, scale]
+
+
+def from_bytes(data: Tensor, scale: Tensor, format: str, block: int, dtype: torch.dtype) -> Tensor:
+    data = data.view(E2M1) if format.endswith("fp4") else data
+    return te.dequantize_blocks(data, scale, format, block, dtype=dtype)
 
 
 def _weight_cases() -> Iterator[Case]:
@@ -124,8 +132,8 @@ def _weight_cases() -> Iterator[Case]:
             )
         yield case(
             f"formats/from {title}",
-            partial(_stored, format, length, count, width),
-            partial(te.dequantize_blocks, format=format, block=length, dtype=dtype),
+            partial(stored, format, length, count, width),
+            partial(from_bytes, format=format, block=length, dtype=dtype),
             partial(dequantize, format=format, length=length, dtype=dtype),
         )
 

@@ -1,78 +1,91 @@
-"""Time te.optimize on pretrained models: python -m benchmarks.models [FILTER]"""
+"""Time te.optimize on whole models: python -m benchmarks.models [FILTER]"""
 
 from __future__ import annotations
 
 import argparse
-import copy
 import logging
 import re
 import statistics
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.fx import GraphModule, Interpreter, Node
 
 import torch_elemwise as te
-from benchmarks import networks
+import torch_elemwise.onnx
+from benchmarks import networks, peers
 from benchmarks.measure import interleave
-from torch_elemwise._optimize.translate import is_pointwise
+from torch_elemwise._runtime.packed_kernels import has_int8_kernels, int8_sums_saturate
 
-TOKENS = 128
-SAMPLES = 12
-Maker = Callable[[], tuple[nn.Module, tuple[Any, ...]]]
+TOKENS, SAMPLES, ROUNDS = 128, 24, 7
 
 
-def language_model(form: Callable[..., Any], name: str, dtype: torch.dtype) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    return form(model, torch.randint(model.config.vocab_size, (1, TOKENS)))
+class Subject(NamedTuple):
+    model: nn.Module
+    inputs: tuple[Any, ...]
+    original: nn.Module | None = None  # in float32, where the model is quantized
 
 
-def resnet(is_quantized: bool) -> Any:
-    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    model, image = networks.Logits(model), torch.randn(1, 3, 224, 224)
-    return networks.quantized(model, image) if is_quantized else model, (image,)
+def language_model(form: Callable[..., Any], name: str) -> Subject:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return Subject(*form(model, torch.randint(model.config.vocab_size, (1, TOKENS))))
 
 
-def makers() -> Iterator[tuple[str, Maker]]:
-    for title, name, dtype in [
-        ("distilgpt2", "distilbert/distilgpt2", torch.float32),
-        ("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", torch.bfloat16),
+def from_timm(name: str, pretrained: bool) -> Subject:
+    import timm
+
+    model = timm.create_model(name, pretrained=pretrained).eval().requires_grad_(False)
+    if not pretrained:
+        with torch.no_grad():  # or the activations would vanish
+            for _ in range(30):
+                model.train()(networks.crops(2))
+    return Subject(model.eval(), (networks.crops(1),))
+
+
+def from_transformers(kind: Any, name: str, make_input: Callable[[], Tensor]) -> Subject:
+    return Subject(networks.Logits(kind.from_pretrained(name)), (make_input(),))
+
+
+def quantized(make: Callable[[], Subject], **options: bool) -> Subject:
+    model, inputs, _ = make()
+    options["reduce_range"] = has_int8_kernels() and int8_sums_saturate()
+    return Subject(networks.quantized(model, inputs[0], **options), inputs, model)
+
+
+def subjects() -> Iterator[tuple[str, Callable[[], Subject]]]:
+    for title, name in [
+        ("distilgpt2", "distilbert/distilgpt2"),
+        ("SmolLM2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ]:
         for form in (networks.prefill, networks.decode):
-            yield f"{title} {form.__name__}", partial(language_model, form, name, dtype)
-    yield "ResNet-50", partial(resnet, False)
-    yield "ResNet-50 PT2E", partial(resnet, True)
-
-
-class PointwiseClock(Interpreter):
-    """Adds up the time in pointwise nodes, PyTorch's and ours."""
-
-    seconds = 0.0
-
-    def run_node(self, node: Node) -> Any:
-        if not (is_pointwise(node) or str(node.target).startswith("elemwise.")):
-            return super().run_node(node)
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        start = time.perf_counter()
-        result = node.target(*args, **kwargs)
-        self.seconds += time.perf_counter() - start
-        return result
-
-
-def pointwise_seconds(modules: Sequence[GraphModule], inputs: Sequence[Any]) -> list[float]:
-    def once(module: GraphModule) -> float:
-        clock = PointwiseClock(module)
-        clock.run(*inputs)
-        return clock.seconds
-
-    rounds = [list(map(once, modules)) for _ in range(5)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+            yield f"{title} {form.__name__}", partial(language_model, form, name)
+    images, texts = (
+        transformers.AutoModelForImageClassification,
+        transformers.AutoModelForSequenceClassification,
+    )
+    yield (
+        "ViT",
+        partial(
+            from_transformers, images, "google/vit-base-patch16-224", partial(networks.crops, 1)
+        ),
+    )
+    yield "MobileNetV3", partial(from_timm, "mobilenetv3_large_100", False)
+    for depth in (18, 50):
+        yield (
+            f"PT2E ResNet-{depth}",
+            partial(quantized, partial(from_timm, f"resnet{depth}.a1_in1k", True)),
+        )
+    yield "PT2E MobileNetV2", partial(quantized, partial(from_timm, "mobilenetv2_100", False))
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    bert = partial(from_transformers, texts, name, partial(torch.randint, 1000, 9999, (1, TOKENS)))
+    yield "PT2E dynamic DistilBERT", partial(quantized, bert, is_dynamic=True)
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
@@ -80,68 +93,87 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     return function(), time.perf_counter() - start
 
 
-def describe_agreement(
-    model: nn.Module, inputs: Sequence[Any], stock: nn.Module, ours: nn.Module
-) -> str:
-    """Over several inputs, since one token's distance is mostly chance."""
+def describe_agreement(modules: dict[str, Any], inputs: Sequence[Any]) -> Iterator[str]:
+    """With the exported graph, over several inputs."""
     first, *rest = inputs
-    fresh = torch.randn_like if first.is_floating_point() else lambda x: torch.randint_like(x, 9999)
-    samples = [fresh(first) for _ in range(SAMPLES)]
+    samples = [
+        networks.crops(1) if first.is_floating_point() else torch.randint_like(first, 1000, 9999)
+        for _ in range(SAMPLES)
+    ]
 
-    def logits(module: nn.Module, *others: Any) -> Tensor:
-        results = [module(sample, *others) for sample in samples]
-        return torch.cat([x[0] if isinstance(x, tuple) else x for x in results]).float()
+    def logits(module: Any) -> Tensor:
+        results = [module(sample, *rest) for sample in samples]
+        return torch.cat([x[0] if isinstance(x, tuple) else x for x in results])
 
-    expected, found = logits(stock, *rest), logits(ours, *rest)
-    if expected.equal(found):
-        return "identical"
-    if next(model.parameters()).dtype == torch.float32:
-        return f"relative distance {(found - expected).norm() / expected.norm():.1e}"
-    wide = [[(k.float(), v.float()) for k, v in past] for past in rest]
-    truth = logits(copy.deepcopy(model).float(), *wide)
-    ours_off, stock_off = ((x - truth).norm() / truth.norm() for x in (found, expected))
-    return f"distance from a float32 run {ours_off:.4f}, the original's {stock_off:.4f}"
+    expected = logits(modules["exported"])
+    for name in (x for x in ("frozen", "inductor") if x in modules):
+        found = logits(modules[name])
+        distance = (found - expected).norm() / expected.norm()
+        same = (found.argmax(-1) == expected.argmax(-1)).sum()
+        yield f"{name}: distance {distance:.1e}, {same} of {SAMPLES} answers the same"
 
 
-def measure(make: Maker, with_inductor: bool) -> None:
-    torch.manual_seed(0)
-    model, inputs = make()
-    exported, export_seconds = timed(lambda: torch.export.export(model, inputs))
-    (optimized, report), pass_seconds = timed(lambda: te.optimize(exported))
-    modules = {"ours": optimized, "exported": exported.module(), "eager": model}
-    start_up = f"export {export_seconds:.1f} s, te.optimize {pass_seconds:.2f} s"
-    if with_inductor:
-        torch.compiler.reset()
-        modules["inductor"] = torch.compile(model, dynamic=False)
-        start_up += f", Inductor {timed(lambda: modules['inductor'](*inputs))[1]:.0f} s"
-    times, _ = interleave(
-        {name: partial(module, *inputs) for name, module in modules.items()}, "cpu", 7
-    )
-    before, after = pointwise_seconds([modules["exported"], optimized], inputs)
+def frozen_by_inductor(model: nn.Module, inputs: Sequence[Any]) -> Callable[..., Any]:
+    torch.compiler.reset()
+    compiled = torch.compile(model, dynamic=False)
+    with torch._inductor.config.patch(freezing=True):
+        compiled(*inputs)
+    return compiled
 
-    print(report)
-    print(f"start-up: {start_up}")
-    print(f"result: {describe_agreement(model, inputs, modules['exported'], optimized)}")
-    print(f"pointwise: {before * 1e3:.2f} ms, then {after * 1e3:.2f} ms ({before / after:.2f}x)")
+
+def print_times(runners: dict[str, Callable[[], Any]], ours: str) -> None:
+    times, _ = interleave(runners, "cpu", ROUNDS)
     for name, series in times.items():
-        ratio = statistics.median(t / o for t, o in zip(series, times["ours"], strict=True))
-        print(f"{name:9} {statistics.median(series) * 1e3:7.1f} ms  {ratio:.2f}x", flush=True)
+        ratio = statistics.median(t / o for t, o in zip(series, times[ours], strict=True))
+        print(f"  {name:12} {statistics.median(series) * 1e3:7.1f} ms  {ratio:.2f}x", flush=True)
+
+
+def in_onnx_runtime(model: Any, inputs: tuple[Any, ...]) -> Callable[[], Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        te.onnx.export(model, inputs, path, external_data=False, verbose=False)
+        return peers.onnx_session(path.read_bytes(), inputs)
+
+
+def measure(make: Callable[[], Subject], arguments: argparse.Namespace) -> None:
+    torch.manual_seed(0)
+    model, inputs, original = make()
+    exported = torch.export.export(model, inputs)
+    (frozen, report), seconds = timed(lambda: te.optimize(exported, freeze=True))
+    print(f"{report}\nte.optimize takes {seconds:.1f} s")
+    modules = {
+        "frozen": frozen,
+        "optimized": te.optimize(exported)[0],
+        "exported": exported.module(),
+    }
+    modules["float32"] = original or model
+    for threads in arguments.threads:
+        torch.set_num_threads(threads)
+        if not arguments.no_inductor:
+            modules["inductor"], seconds = timed(partial(frozen_by_inductor, model, inputs))
+            print(f"Inductor takes {seconds:.0f} s")
+        print(f"{threads} thread(s)")
+        print_times({name: partial(module, *inputs) for name, module in modules.items()}, "frozen")
+    print(*describe_agreement(modules, inputs), sep="\n")
+    if arguments.onnx and original:
+        forms = {"ours in ONNX": frozen, "stock export": exported}
+        print_times({name: in_onnx_runtime(x, inputs) for name, x in forms.items()}, "ours in ONNX")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", type=re.compile)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1])
     parser.add_argument("--no-inductor", action="store_true", help="it compiles for minutes")
+    parser.add_argument("--onnx", action="store_true", help="also time quantized models' exports")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    torch.compiler.config.force_disable_caches = True  # start-up times are those of a first run
-    for name, make in makers():
+    for name, make in subjects():
         if arguments.filter.search(name):
             print(f"\n{name}")
-            measure(make, not arguments.no_inductor)
+            measure(make, arguments)
 
 
 if __name__ == "__main__":

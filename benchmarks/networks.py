@@ -40,6 +40,18 @@ def decode(model: nn.Module, tokens: Tensor) -> tuple[nn.Module, tuple[object, .
     return Decode(model), (tokens[:, -1:], past)
 
 
+def crops(count: int) -> Tensor:
+    """Random parts of Matplotlib's sample photograph, as ImageNet's models take them."""
+    from matplotlib import cbook, image
+
+    pixels = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg")))
+    scaled = ((pixels / 255 - 0.45) / 0.225).permute(2, 0, 1)[None]
+    parts = [
+        scaled[..., y : y + 400, x : x + 400] for y, x in torch.randint(112, (count, 2)).tolist()
+    ]
+    return nn.functional.interpolate(torch.cat(parts), (224, 224), mode="area").contiguous()
+
+
 def quantized(model: nn.Module, image: Tensor, style: str = "x86", **options: bool) -> nn.Module:
     """With torchao's PT2E flow, calibrated on the image. The options are the quantizer's."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e

@@ -46,6 +46,24 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(capped, targets)
 
 
+def rms_norm_to_fp8(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return te.quantize_blocks(rms_norm(x, weight), "fp8_e4m3", 128)
+
+
+def swiglu_to_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
+    gate, up = x.chunk(2, -1)
+    return te.quantize_blocks(F.silu(gate) * up, "nvfp4")
+
+
+def check(function: Callable[..., Any], found: Any, expected: Any) -> None:
+    formats = {rms_norm_to_fp8: ("fp8_e4m3", 128), swiglu_to_nvfp4: ("nvfp4", 16)}
+    if function not in formats:
+        return torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    # A last bit of the norm or of the activation can move a value near a tie to the next code.
+    found, expected = (te.dequantize_blocks(*x, *formats[function]) for x in (found, expected))
+    assert torch.isclose(found, expected).float().mean() > 0.99
+
+
 def microseconds(function: Callable[..., Any], inputs: list[Tensor]) -> float:
     timer = Timer("function(*inputs)", globals={"function": function, "inputs": inputs})
     return timer.blocked_autorange(min_run_time=0.2).median * 1e6
@@ -68,11 +86,13 @@ def main() -> None:
             qk_norm_and_rope: [x.view(1, tokens, 12, 64), weight[:64], angles.cos(), angles.sin()],
             causal_softmax: [torch.randn(12, tokens, tokens)],
             cross_entropy: [torch.randn(tokens, 32_000), torch.randint(32_000, (tokens,))],
+            rms_norm_to_fp8: [x, weight],
+            swiglu_to_nvfp4: [torch.randn(tokens, 3072)],
         }
     print(f"{'kernel':18}{'passes':>7}{'eager, us':>12}{'fused, us':>12}")
     for function, inputs in kernels.items():
         fused = te.fuse(function)
-        torch.testing.assert_close(fused(*inputs), function(*inputs), rtol=1e-4, atol=1e-4)
+        check(function, fused(*inputs), function(*inputs))
         passes = str(fused).count("\npass ") or 1
         eager, ours = microseconds(function, inputs), microseconds(fused, inputs)
         print(f"{function.__name__:18}{passes:7}{eager:12.1f}{ours:12.1f}{eager / ours:7.1f}x")

@@ -9,12 +9,12 @@ from benchmarks.case import Case, values
 from tests.support.as_a_user import python
 
 
-@pytest.mark.parametrize("demo", ["optimize_demo", "gpt2_demo"])
+@pytest.mark.parametrize("demo", ["quantized_demo", "optimize_demo", "gpt2_demo"])
 def test_demo_with_no_network(demo, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     output = python(f"examples/{demo}.py", "--rounds=1", **offline).stdout
     assert "random weights" in output
-    assert "same tokens: True" in output
+    assert "same tokens: True" in output or "Same answer: True" in output
 
 
 def test_llm_kernels():
@@ -22,7 +22,8 @@ def test_llm_kernels():
         line.split() for line in python("examples/llm_kernels.py", "--tokens=4").stdout.splitlines()
     ]
     passes = {row[0]: int(row[1]) for row in rows[1:]}
-    assert len(passes) == 6
+    assert len(passes) == 8
+    assert passes["rms_norm_to_fp8"] == passes["swiglu_to_nvfp4"] == 1
     assert passes["add_rms_norm"] == passes["layer_norm"] == passes["causal_softmax"] == 1
 
 
