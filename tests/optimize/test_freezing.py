@@ -79,6 +79,17 @@ def test_a_float_network():
     assert te.optimize(exported)[1].packed == 0
 
 
+@pytest.mark.parametrize("activation", [nn.Identity(), F.relu, F.relu6, F.hardswish, F.silu])
+@pytest.mark.parametrize("added", [None, (2, 3, 5, 5), (3, 1, 1)], ids=str)
+def test_what_follows_a_convolution(activation, added):
+    convolution = nn.Conv2d(3, 3, 1)
+    model = Of(lambda x, y: activation(convolution(x) if added is None else y + convolution(x)))
+    model.convolution, inputs = convolution, (torch.randn(2, 3, 5, 5) * 9, torch.randn(added or 1))
+    module, report = te.optimize(export(model, inputs), freeze=True)
+    assert report.packed == 1
+    torch.testing.assert_close(module(*inputs), model(*inputs), check_stride=True)
+
+
 def test_other_shapes_copies_exports_and_gradients():
     model, x = Network(), torch.randn(2, 3, 32, 32)
     module, _ = te.optimize(export(model, (x,), dynamic_shapes=[{0: Dim.AUTO}]), freeze=True)

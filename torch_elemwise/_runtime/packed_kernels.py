@@ -40,12 +40,12 @@ def convolution(
     stride, padding, dilation, groups = window
     settings, (name, numbers) = (padding, stride, dilation, groups), activation
     packed = _ops.mkldnn._reorder_convolution_weight(weight, *settings, shape)
-    op = _ops.mkldnn._convolution_pointwise
+    op, after_sum = _ops.mkldnn._convolution_pointwise, None if name == "none" else name
 
     def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is None:
             return op.default(x, packed, bias, *settings, name, numbers, "")
-        return op.binary(x, residual, packed, bias, *settings, "add", 1.0, name, numbers, "")
+        return op.binary(x, residual, packed, bias, *settings, "add", 1.0, after_sum, numbers, "")
 
     return kernel
 
