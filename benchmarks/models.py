@@ -155,7 +155,7 @@ def measure(make: Callable[[], Subject], arguments: argparse.Namespace) -> None:
         print(f"{threads} thread(s)")
         print_times({name: partial(module, *inputs) for name, module in modules.items()}, "frozen")
     print(*describe_agreement(modules, inputs), sep="\n")
-    if arguments.onnx and original:
+    if arguments.onnx and original and "choose_qparams" not in exported.graph_module.code:
         forms = {"ours in ONNX": frozen, "stock export": exported}
         print_times({name: in_onnx_runtime(x, inputs) for name, x in forms.items()}, "ours in ONNX")
 
@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("filter", nargs="?", default="", type=re.compile)
     parser.add_argument("--threads", type=int, nargs="+", default=[1])
     parser.add_argument("--no-inductor", action="store_true", help="it compiles for minutes")
-    parser.add_argument("--onnx", action="store_true", help="also time quantized models' exports")
+    parser.add_argument("--onnx", action="store_true", help="also time static PT2E's exports")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

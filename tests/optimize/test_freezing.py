@@ -90,6 +90,16 @@ def test_what_follows_a_convolution(activation, added):
     torch.testing.assert_close(module(*inputs), model(*inputs), check_stride=True)
 
 
+def test_weights_are_packed_again_for_other_threads(set_threads):
+    model, x = nn.Conv2d(3, 4, 1), torch.randn(1, 3, 4, 4)
+    (layer,) = layers(te.optimize(export(model, (x,)), freeze=True)[0], FloatLayer)
+    first = layer.kernel()
+    assert layer.kernel() is first
+    set_threads(torch.get_num_threads() + 1)
+    torch.testing.assert_close(layer(x), model(x))
+    assert layer.kernel() is not first
+
+
 def test_other_shapes_copies_exports_and_gradients():
     model, x = Network(), torch.randn(2, 3, 32, 32)
     module, _ = te.optimize(export(model, (x,), dynamic_shapes=[{0: Dim.AUTO}]), freeze=True)
@@ -193,6 +203,12 @@ def test_each_int8_layer_is_within_a_step(style, options):
         layer.register_forward_hook(compare)
     for given in (x, x * 3):
         assert distance(module(given), exported.module()(given)) < 0.02
+
+
+def test_a_dynamic_model_exports_though_the_stock_one_does_not(tmp_path):
+    exported, x = quantized("x86", is_dynamic=True)
+    te.onnx.export(te.optimize(exported)[0], (x,), tmp_path / "ours.onnx", verbose=False)
+    assert distance(run(tmp_path / "ours.onnx", [x])[0], exported.module()(x)) < 0.02
 
 
 @pytest.mark.parametrize("freeze", [False, True])

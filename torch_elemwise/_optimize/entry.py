@@ -10,10 +10,11 @@ from torch.fx import GraphModule
 
 from torch_elemwise._export.originals import remember_graph
 from torch_elemwise._optimize.freezing.freeze import freeze_weights
-from torch_elemwise._optimize.nodes import op_name
+from torch_elemwise._optimize.nodes import is_quantization, op_name
 from torch_elemwise._optimize.report import Report
 from torch_elemwise._optimize.rewrite import remove_idle_nodes, rewrite
 from torch_elemwise._optimize.splits import DECOMPOSITIONS, split_nodes
+from torch_elemwise._optimize.translate import PER_CHANNEL, PER_TENSOR
 from torch_elemwise._runtime import torch_private
 
 
@@ -32,7 +33,8 @@ def optimize(exported: ExportedProgram, *, freeze: bool = False) -> tuple[GraphM
             f"te.optimize takes the result of torch.export.export, not {type(exported).__name__}"
         )
     module, report = exported.module(), Report()
-    if any(op_name(node).startswith("quantized_decomposed::") for node in module.graph.nodes):
+    quantizers = {op_name(node) for node in module.graph.nodes if is_quantization(node)}
+    if quantizers and quantizers <= {*PER_CHANNEL, *PER_TENSOR}:  # the exporter knows no others
         remember_graph(module)
     if freeze:
         remove_idle_nodes(module.graph)

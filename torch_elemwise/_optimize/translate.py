@@ -23,7 +23,7 @@ from torch_elemwise._optimize.nodes import CASTS, named_arguments, op_name, valu
 from torch_elemwise._runtime.extension import HAS_CUDA
 
 PER_CHANNEL = tuple(f"quantized_decomposed::{x}_per_channel" for x in ("quantize", "dequantize"))
-_PER_TENSOR = tuple(f"quantized_decomposed::{x}_per_tensor" for x in ("quantize", "dequantize"))
+PER_TENSOR = tuple(f"quantized_decomposed::{x}_per_tensor" for x in ("quantize", "dequantize"))
 _FMA = "prims::fma"  # Dynamo writes addcmul_ and its kin with this
 # They have spellings, for te.fuse, but in a graph they save no pass.
 _WITHOUT_ARITHMETIC = {"clone", "contiguous", "copy", "cpu", "detach", "fill", "positive", "zero"}
@@ -50,7 +50,7 @@ def is_pointwise(node: Node) -> bool:
         return False
     if namespace == "elemwise":
         return base in OPS and not OPS[base].is_triangle
-    if name in (*CASTS, *PER_CHANNEL, *_PER_TENSOR, _FMA):
+    if name in (*CASTS, *PER_CHANNEL, *PER_TENSOR, _FMA):
         return True
     if namespace != "aten" or (base in ("min", "max") and "other" not in named_arguments(node)):
         return False
@@ -173,7 +173,7 @@ def _spell(op: Speller, node: Node, operand: Callable[[Any], Any], is_final: boo
     if namespace == "elemwise" or is_result_of_a_program(node):
         return _ours(op, node, operand)
     named = {key: operand(value) for key, value in named_arguments(node).items()}
-    if name in _PER_TENSOR:
+    if name in PER_TENSOR:
         return _per_tensor(op, base.partition("_")[0], named)
     if name in CASTS:
         return _cast(op, node, named["input"])

@@ -51,6 +51,7 @@ class Layer(Submodule):
     weight: Tensor
     bias: Tensor | None
     _dtype: torch.dtype  # of the input
+    _kernel: tuple[int, Any] = 0, None
 
     def __init__(
         self,
@@ -73,13 +74,17 @@ class Layer(Submodule):
     def _ordinary(self, x: Tensor, *others: Any) -> Tensor:
         raise NotImplementedError
 
-    @functools.cached_property
     def kernel(self) -> Any:
-        return self._packed()
+        """The best packing depends on the number of threads, and with another oneDNN would
+        rearrange the weight at each call."""
+        threads, kernel = self._kernel
+        if threads != torch.get_num_threads():
+            self._kernel = _, kernel = torch.get_num_threads(), self._packed()
+        return kernel
 
     def __getstate__(self) -> dict[str, Any]:
         """What is packed suits one processor, and cannot be copied."""
-        return {key: value for key, value in vars(self).items() if key != "kernel"}
+        return {key: value for key, value in vars(self).items() if key != "_kernel"}
 
     def forward(self, x: Tensor, *others: Any) -> Tensor:
         if is_dynamo_compiling() or _C.plain_geometry_of((x,)) is None:
@@ -95,7 +100,7 @@ class Layer(Submodule):
             or torch.is_autocast_enabled("cpu")
         ):
             return self._ordinary(x, *others)
-        return self.kernel(x, *others)
+        return self.kernel()(x, *others)
 
     def _applied(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.window is None:

@@ -214,7 +214,7 @@ class Packer:
 
     def _replace(self, taken: list[Node], layer: Layer, inputs: list[Any]) -> None:
         graph, last = self._module.graph, taken[-1]
-        layer.kernel  # noqa: B018 (packs now, and not at the first call)
+        layer.kernel()  # packs now, and not at the first call
         self._module.add_submodule(name := f"packed_{taken[0].name}", layer)
         with graph.inserting_before(last):
             call = graph.call_module(name, tuple(inputs))
