@@ -33,8 +33,9 @@ def unpacked(data: Tensor) -> Tensor:
 
 def to_e2m1(x: Tensor) -> Tensor:
     size = x.abs()
-    code = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4))
-    return packed((code.round().clamp(max=7) + 8 * x.signbit()).to(torch.uint8).flatten(-2))
+    steps = (size * torch.where(size < 2, 2, torch.where(size < 4, 1, 0.5))).round()
+    code = steps + torch.where(size < 2, 0, torch.where(size < 4, 2, 4))
+    return packed((code.clamp(max=7) + 8 * x.signbit()).to(torch.uint8).flatten(-2))
 
 
 def from_e2m1(data: Tensor) -> Tensor:
