@@ -1,4 +1,4 @@
-"""Three calls in a row give what eager PyTorch gives, through all three ways in.
+"""Three calls in a row give what eager PyTorch gives, through each way in.
 
 ELEMWISE_MODELS multiplies the number of models.
 """
@@ -22,7 +22,8 @@ def observe(run, model, arguments, has_autocast):
     leaves = [x for x in (*given[:2], *model.parameters()) if x.requires_grad]
     with torch.autocast("cpu", enabled=has_autocast):
         results = run(*given)
-    state = [*model.buffers(), *[x for x in [getattr(model, "last", None)] if x is not None]]
+    buffers = [x for name, x in model.named_buffers() if not name.startswith("frozen_")]
+    state = [*buffers, *[x for x in [getattr(model, "last", None)] if x is not None]]
     tensors = [*results, *given[:2], *state]
     seen = {
         "values": [x.detach().clone() for x in tensors],
@@ -93,7 +94,7 @@ def compiled(seed):
     return compare((run, model), (reference, plain), seed, True)
 
 
-def optimized(seed):
+def optimized(seed, freeze=False):
     kind, example = model_class(seed, has_python=False), next(calls(seed, False))[0]
     try:
         programs = [torch.export.export(kind(), example()) for _ in range(2)]
@@ -104,18 +105,25 @@ def optimized(seed):
         check = torch.ops.aten._assert_tensor_metadata.default
         for node in program.graph.find_nodes(op="call_function", target=check):
             program.graph.erase_node(node)
-    module, plain = te.optimize(programs[0])[0], programs[1].module()
+    module, plain = te.optimize(programs[0], freeze=freeze)[0], programs[1].module()
     return compare((module, module), (plain, plain), seed, False)
 
 
-@pytest.mark.parametrize(("way", "count"), [(fused, 300), (optimized, 40), (compiled, 8)])
+@torch.no_grad()
+def frozen(seed):
+    return optimized(seed, freeze=True)
+
+
+@pytest.mark.parametrize(
+    ("way", "count"), [(fused, 300), (optimized, 40), (frozen, 40), (compiled, 8)]
+)
 def test_generated_models(way, count):
     outcomes = Counter()
     for seed in range(count * SCALE):
         try:
             outcomes[way(seed)] += 1
         except (Exception, pytest.fail.Exception) as error:
-            source = model_class(seed, way is not optimized, way is fused)().source
+            source = model_class(seed, way in (fused, compiled), way is fused)().source
             raise AssertionError(f"seed {seed}:\n{source}") from error
     print(way.__name__, dict(outcomes))
     assert outcomes["agrees"] >= 0.4 * outcomes.total()

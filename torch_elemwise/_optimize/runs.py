@@ -42,6 +42,8 @@ from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
 
 _SHORTEST_ROW = 32
+# PyTorch's own backward kernels for these are faster than our derived ones.
+_FASTER_BACKWARD = ("layer_norm", "softmax")
 
 
 def _view_name(node: Node) -> str:
@@ -268,7 +270,8 @@ def replace_runs(
         if results is not None and (recipe := _checked_recipe(run, results)):
             # Our backward pass computes from the inputs again, where PyTorch's may not read them.
             meets_a_write = has_writes or any(writes.come_after(last, x) for x in run.inputs)
-            chosen.append((run, results, recipe, not meets_a_write))
+            trains_slowly = any(_view_name(x).endswith(_FASTER_BACKWARD) for x in run.nodes)
+            chosen.append((run, results, recipe, not (meets_a_write or trains_slowly)))
     # From the last, so that the inputs of each are still in the graph.
     for run, results, recipe, allows_gradients in reversed(chosen):
         rewrite(apart := run.as_module(results))
