@@ -32,6 +32,15 @@ class Weights(torch.nn.Module):
         return x * te.dequantize_blocks(self.data, self.scale, *self.settings, **given)
 
 
+class Trained(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(spread_values(6, 128, seed=2))
+
+    def forward(self, x):
+        return x * te.fake_quantize_blocks(self.weight, "int4", 64)
+
+
 def assert_equal(found, expected):
     for x, y in zip(found, expected, strict=True):
         assert (x.dtype, x.shape) == (y.dtype, y.shape)
@@ -115,6 +124,10 @@ GIVEN = {"scale": torch.rand(6, 4) + 0.1, "zero_point": torch.arange(24).view(6,
         (Weights("int8"), "INT8"),
         (Weights("int4", 48), "INT4"),
         (Weights("uint4", 32, **GIVEN), "UINT4"),
+        (Weights("uint4", (3, 32), **{key: x[:2] for key, x in GIVEN.items()}), "UINT4"),
+        (Weights("int8", scale=GIVEN["scale"][:, :1], zero_point=torch.tensor(-3)), "INT8"),
+        (Weights("int4", 32, scale=torch.tensor(0.5), zero_point=torch.arange(4)), "INT4"),
+        (Trained(), "INT4"),
         (Weights("int4", 32, **GIVEN), None),  # INT4 cannot hold these zero points
         (Weights("fp8_e4m3", (4, 64)), "FLOAT8E4M3FN"),
         (Weights("fp8_e5m2"), "FLOAT8E5M2"),
@@ -182,6 +195,7 @@ def for_tensorrt(x):
         (Weights("fp8_e4m3"), 1),
         (Weights("int4", 64), 1),
         (Weights("nvfp4", tensor_scale=torch.tensor(0.037)), 2),
+        (Trained(), 1),
         (Weights("int4", 48), 0),
         (Weights("uint4", 32, **GIVEN), 0),
         (Weights("mxfp4"), 0),

@@ -169,6 +169,8 @@ class _Blocks:
             return x
 
         length = self._lengths[last] if last in varying else blocking.shape[last]
+        if zero_point is not None and shape_of(zero_point):
+            zero_point = laid_out(zero_point)
         return Scale(laid_out(unit), last, self._format, zero_point, length)
 
     def _stored(self, scale: block_formulas.Scale) -> Term | None:
@@ -181,9 +183,17 @@ class _Blocks:
             return None
         if self._format.has_tensor_scale:
             x = self._formulas(self._spread).scaled(x, self._spread_scale(scale))
-        handle = target.add_quantize(target.handle(x, _FLOAT, self._rank), found)
-        wire = Wire(handle, self._format.dtype, self._rank, self._blocking.shape)
-        return Term(target, wire, self._format.dtype)
+        return self._elements(
+            target.add_quantize(target.handle(x, _FLOAT, self._rank), found), self._format.dtype
+        )
+
+    def _elements(self, handle: Any, dtype: torch.dtype = _FLOAT) -> Term:
+        """One for each real value, also where `dtype` stands for pairs."""
+        return Term(self._target, Wire(handle, dtype, self._rank, self._blocking.shape), dtype)
+
+    def _widened(self, stored: Term) -> Term:
+        """From the target's own type of 4 bits."""
+        return self._elements(self._target.add_cast(stored.value, _FLOAT))
 
     def _spread_scale(self, scale: block_formulas.Scale) -> block_formulas.Scale:
         return scale._replace(value=self._spread(scale.value))
@@ -197,10 +207,7 @@ class _Blocks:
         return self._formulas(self._spread).levels(codes) * unit
 
     def _from_layer(self, handle: Any, found: Scale) -> Term:
-        wire = Wire(
-            self._target.add_dequantize(handle, found), _FLOAT, self._rank, self._blocking.shape
-        )
-        return Term(self._target, wire, _FLOAT)
+        return self._elements(self._target.add_dequantize(handle, found))
 
     def _packed(self, codes: Term) -> Term:
         *leading, last = shape_of(codes)
@@ -221,24 +228,11 @@ class _Blocks:
     def quantized(self) -> list[Term]:
         scale, kept = self._scale()
         data = self._stored(scale)
-        if data is None and self._format.dtype == _E2M1:
-            levels = self._of_blocks.levels(self._codes(scale))
-            data = levels.to(_E2M1)
+        if self._format.dtype == torch.uint8:
+            data = self._packed(self._codes(scale) if data is None else self._widened(data))
         elif data is None:
             data = self._codes(scale)
-        elif self._format.is_packed and self._format.is_integer:
-            data = Term(
-                self._target,
-                Wire(
-                    self._target.add_cast(data.value, _FLOAT),
-                    _FLOAT,
-                    self._rank,
-                    self._blocking.shape,
-                ),
-                _FLOAT,
-            )
-        if self._format.is_packed and self._format.is_integer:
-            data = self._packed(data)
+            data = self._of_blocks.levels(data).to(_E2M1) if self._format.is_packed else data
         is_byte = self._call.scale is None and self._format.scale_dtype == _E8M0
         return [data, scale.value.to(_E8M0) if is_byte else kept]
 
@@ -252,10 +246,7 @@ class _Blocks:
             handle = target.add_codes(data.value, self._format, self._blocking.shape)
             return self._from_layer(handle, self._with_stored_scale(found))
         if data.dtype == _E2M1 and not is_known(data):
-            wire = Wire(
-                target.add_cast(data.value, _FLOAT), _FLOAT, self._rank, self._blocking.shape
-            )
-            return Term(target, wire, _FLOAT) * self._spread(self._of_blocks.unit(scale))
+            return self._widened(data) * self._spread(self._of_blocks.unit(scale))
         return self._reals(
             self._unpacked(data) if self._format.is_packed else target.wired(data), scale
         )
