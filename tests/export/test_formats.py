@@ -74,11 +74,13 @@ def stored(x):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, te.fuse], ids=["plain", "fused"])
 def test_saved_and_decomposed(wrap, tmp_path):
+    scaled_by = "mxfp8" if torch.__version__ >= "2.14" else "fp8_e5m2"  # 2.11 cannot save E8M0
+
     def function(x):
         return [
             *stored(x)[1:],
             te.fake_quantize_blocks(x, "nvfp4"),
-            *te.quantize_blocks(x, "mxfp8")[1:],
+            te.dequantize_blocks(*te.quantize_blocks(x, scaled_by), scaled_by),
         ]
 
     torch.export.save(export(Lambda(wrap(function)), (X,)), tmp_path / "formats.pt2")

@@ -16,6 +16,7 @@ from torch_elemwise._ir.program import Program, Types, infer_types, kinds_of, pa
 from torch_elemwise._ir.table import CODED_DTYPES, OPS, STEPS, compute_type
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
+from torch_elemwise._ops.dispatch import call_fused
 from torch_elemwise._ops.fake import layouts_of, travels_by_value
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import PACKAGE
@@ -23,6 +24,8 @@ from torch_elemwise._runtime.extension import PACKAGE
 # Up to this many elements on the CPU, the cost of one more call outweighs a faster formula.
 _SMALL = 1 << 12
 _ROUNDING = ("cast", "rounded", "update")
+# AOTInductor 2.11 hands an op the wrong dtype, such as int16 for int8. It is right in 2.14.
+_MISREADS_DTYPES = torch.__version__ < "2.14"
 
 
 class _ForTriton(ATen):
@@ -68,6 +71,12 @@ def _is_inlined(call: ProgramCall) -> bool:
     return True
 
 
+def _with_dtype_in_text(call: ProgramCall) -> Any:
+    if call.op is None or not any(x.type.startswith("ScalarType") for x in call.op.parameters):
+        return NotImplemented
+    return layouts_of(call)[0].given_to(call_fused(call.laid_out(), call.text)[0])
+
+
 def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
     call = read_call(name, args, kwargs)
     is_captured = torch_private.inductor_uses_cuda_graphs()
@@ -77,7 +86,7 @@ def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if is_captured and (result := run_capturably(call)) is not None:
         return result
     if not _is_inlined(call):
-        return NotImplemented
+        return _with_dtype_in_text(call) if _MISREADS_DTYPES else NotImplemented
     return expand(call, _ForTriton if any(unboxed(x).is_cuda for x in call.inputs) else ATen)
 
 
