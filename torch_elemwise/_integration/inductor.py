@@ -24,8 +24,6 @@ from torch_elemwise._runtime.extension import PACKAGE
 # Up to this many elements on the CPU, the cost of one more call outweighs a faster formula.
 _SMALL = 1 << 12
 _ROUNDING = ("cast", "rounded", "update")
-# AOTInductor 2.11 hands an op the wrong dtype, such as int16 for int8. It is right in 2.14.
-_MISREADS_DTYPES = torch.__version__ < "2.14"
 
 
 class _ForTriton(ATen):
@@ -86,7 +84,11 @@ def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if is_captured and (result := run_capturably(call)) is not None:
         return result
     if not _is_inlined(call):
-        return _with_dtype_in_text(call) if _MISREADS_DTYPES else NotImplemented
+        return (
+            _with_dtype_in_text(call)
+            if torch_private.inductor_misreads_dtypes()
+            else NotImplemented
+        )
     return expand(call, _ForTriton if any(unboxed(x).is_cuda for x in call.inputs) else ATen)
 
 

@@ -161,6 +161,13 @@ def inductor_uses_cuda_graphs() -> bool:
     return config.triton.cudagraphs
 
 
+def inductor_misreads_dtypes() -> bool:
+    """A package from AOTInductor 2.11 hands an op int16 for int8, and so on. 2.14 is right."""
+    from torch._inductor.virtualized import V
+
+    return torch.__version__ < "2.14" and V.aot_compilation is True
+
+
 def call_in_inductor(op: Any, is_read_at_launch: Callable[[torch.Tensor], bool]) -> None:
     """Inductor is to call the op itself, and to capture no graph where it reads such a tensor."""
     from torch._inductor import lowering
