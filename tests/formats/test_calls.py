@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_elemwise as te
-from tests.support.checks import NO_GPU
+from tests.support.checks import NO_GPU, allocated_by
 from tests.support.format_oracle import (
     COMPUTED,
     E4M3,
@@ -94,6 +94,16 @@ def test_the_scale_of_dequantize_has_its_true_gradient():
     products = torch.from_numpy(levels_of(data, "int4")).float() * X
     expected = torch.stack([part.sum(1) for part in products.split(24, 1)], 1)
     torch.testing.assert_close(torch.autograd.grad(result, scale, X)[0], expected)
+
+
+@pytest.mark.parametrize("format", COMPUTED)
+@pytest.mark.parametrize("block", [None, 100, (128, 128)], ids=str)
+def test_only_the_results_are_allocated(format, block):
+    x = spread_values(256, 512)
+    data, scale = te.quantize_blocks(x, format, block)
+    te.dequantize_blocks(data, scale, format, block)  # whose plan keeps a few bytes
+    assert allocated_by(lambda: te.quantize_blocks(x, format, block)) == data.nbytes + scale.nbytes
+    assert allocated_by(lambda: te.dequantize_blocks(data, scale, format, block)) == x.nbytes
 
 
 FEEDERS = {"norm": rms_norm, "gate": lambda x, w: F.silu(x) * w}

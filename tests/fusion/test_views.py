@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_elemwise as te
 from benchmarks.flow_cases import FUNCTIONS, chunked_swiglu, lstm_gates, rope, rope_inputs
-from tests.support.checks import assert_same_bits
+from tests.support.checks import allocated_by, assert_same_bits
 from tests.support.generated_flows import SHAPES, view_of
 from torch_elemwise._flow import views
 from torch_elemwise._runtime.plans import plan_of
@@ -18,12 +18,6 @@ from torch_elemwise._runtime.plans import plan_of
 def passes_of(function, *inputs):
     function(*inputs)
     return plan_of(function, *inputs).count("program\n")
-
-
-def allocated_by(function):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        function()
-    return sum(max(x.self_cpu_memory_usage, 0) for x in profile.events())
 
 
 def test_each_view_gives_pytorchs_result_or_its_error():

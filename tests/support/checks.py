@@ -122,3 +122,9 @@ def is_defined(name, *dtypes):
     except RuntimeError:
         return False
     return True
+
+
+def allocated_by(function):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    return sum(max(x.self_cpu_memory_usage, 0) for x in profile.events())
