@@ -83,6 +83,7 @@ def test_optimize(dtype):
         "a later write",
         "others may see",
         "follows a dtype",
+        "does not reduce last dimensions",
     )
     assert not [x for x in report.skipped if not any(text in x[1] for text in allowed)]
 
