@@ -18,7 +18,9 @@ SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize
 
 def built_objects(patterns):
     """What setup.py made of these sources, which saves compiling them again."""
-    build = f"build/torch-{torch.__version__}-{sys.implementation.cache_tag}/torch_elemwise._C"
+    build = (
+        f"build/torch-{torch.__version__}-{sys.implementation.cache_tag}/torch_elemwise.libelemwise"
+    )
     sources = [
         path.relative_to(ROOT) for pattern in patterns for path in sorted(ROOT.glob(pattern))
     ]
