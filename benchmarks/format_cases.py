@@ -28,7 +28,7 @@ def packed(codes: Tensor) -> Tensor:
 
 
 def unpacked(data: Tensor) -> Tensor:
-    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
+    return torch.stack((data & data.new_full((), 15), data >> 4), -1).flatten(-2)
 
 
 def to_e2m1(x: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def to_e2m1(x: Tensor) -> Tensor:
 
 def from_e2m1(data: Tensor) -> Tensor:
     codes = unpacked(data)
-    rest = (codes & 7).float()
+    rest = (codes & codes.new_full((), 7)).float()
     size = torch.where(rest <= 4, rest / 2, torch.where(rest == 7, 6.0, rest - 2))
     return torch.where(codes >= 8, -size, size)
 
@@ -66,7 +66,7 @@ def quantize(x: Tensor, format: str, length: int) -> tuple[Tensor, Tensor]:
 
 def dequantize(data: Tensor, scale: Tensor, format: str, length: int, dtype: torch.dtype) -> Tensor:
     if format == "int4":
-        data = (unpacked(data) ^ 8).float() - 8
+        data = (unpacked(data) ^ data.new_full((), 8)).float() - 8
     elif format.endswith("fp4"):
         data = from_e2m1(data)
     if scale.dtype == E8M0:
