@@ -70,13 +70,13 @@ def test_a_float_network():
     exported = export(model, (x,))
     before, weights = str(exported), copy.deepcopy(model.state_dict())
     module, report = te.optimize(exported, freeze=True)
-    assert (report.packed, len(layers(module, FloatLayer))) == (5, 5)
+    assert (report._packed, len(layers(module, FloatLayer))) == (5, 5)
     assert not any(op in module.code for op in ("batch_norm", "relu", "hardswish", "aten.add"))
     for given in (x, x.contiguous(memory_format=torch.channels_last)):
         assert distance(module(given), model(x)) < 1e-5
     assert str(exported) == before
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
-    assert te.optimize(exported)[1].packed == 0
+    assert te.optimize(exported)[1]._packed == 0
 
 
 @pytest.mark.parametrize("activation", [nn.Identity(), F.relu, F.relu6, F.hardswish, F.silu])
@@ -86,7 +86,7 @@ def test_what_follows_a_convolution(activation, added):
     model = Of(lambda x, y: activation(convolution(x) if added is None else y + convolution(x)))
     model.convolution, inputs = convolution, (torch.randn(2, 3, 5, 5) * 9, torch.randn(added or 1))
     module, report = te.optimize(export(model, inputs), freeze=True)
-    assert report.packed == 1
+    assert report._packed == 1
     torch.testing.assert_close(module(*inputs), model(*inputs), check_stride=True)
 
 
@@ -132,8 +132,8 @@ class Stateful(nn.Module):
 def test_writes_strides_and_returned_constants():
     model, x = Stateful(), torch.randn(2, 3, 6, 6)
     module, report = te.optimize(export(copy.deepcopy(model), (x.clone(),)), freeze=True)
-    assert report.packed == 1
-    assert report.folded >= 1
+    assert report._packed == 1
+    assert report._folded >= 1
     for _ in range(3):
         found, expected = module(x.clone()), model(x.clone())
         torch.testing.assert_close(found, expected, check_stride=True)

@@ -20,8 +20,8 @@ class Report:
     # The number of nodes left alone, by op and reason.
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
     # With freeze: the nodes that were computed in advance, and the layers with packed weights.
-    folded: int = 0
-    packed: int = 0
+    _folded: int = field(default=0, init=False, repr=False)
+    _packed: int = field(default=0, init=False, repr=False)
 
     def __str__(self) -> str:
         rows = [
@@ -30,7 +30,7 @@ class Report:
             ("groups fused", f"{self.groups:,}", ""),
             ("bytes of memory traffic saved", f"{self.bytes_saved:,}", "in each call"),
         ]
-        frozen = [("nodes folded into constants", self.folded), ("layers packed", self.packed)]
+        frozen = [("nodes folded into constants", self._folded), ("layers packed", self._packed)]
         rows += [(label, f"{count:,}", "") for label, count in frozen if count]
         rows += [
             (f"skipped {op}", f"{count:,}", reason)

@@ -99,11 +99,11 @@ def freeze_weights(module: GraphModule, report: Report) -> None:
         writes = Writes(list(graph.nodes), ())
         constants = Constants(module, writes)
         for node in graph.find_nodes(op="call_function", target=aten.batch_norm.default):
-            report.folded += not writes.reach(node) and _fold_batch_norm(node, constants)
+            report._folded += not writes.reach(node) and _fold_batch_norm(node, constants)
         pools = prepare_pairs(graph, constants, writes)
         packer = Packer(module, constants, writes, report)
         packer.run()
-        report.folded += constants.fold()
+        report._folded += constants.fold()
         follow_layouts(graph, packer.convolutions | pools, writes)
     read = {node.target for node in graph.find_nodes(op="get_attr")}
     for name, _ in list(module.named_buffers(recurse=False)):

@@ -224,7 +224,7 @@ class Packer:
             graph.erase_node(node)
         if layer.window is not None:
             self.convolutions.add(call)
-        self._report.packed += 1
+        self._report._packed += 1
         self._report.replaced += len(taken) - 1
 
 
