@@ -78,16 +78,26 @@ ELEMWISE_INLINE V floor_quotient(V x, V y) {
   }
 }
 
+// Python's own steps, whose roundings show in a large quotient.
+template <class V>
+ELEMWISE_OUTLINE V floor_divide_by_residue(V x, V y) {
+  const V residue = exact_fmod(x, y), quotient = x / y;
+  V near_integer = (x - residue) / y;
+  near_integer = has_opposite_sign(residue, y) ? near_integer - 1 : near_integer;
+  const V below = floor(near_integer);
+  const V nearest = near_integer - below > Lane<V>(0.5) ? below + 1 : below;
+  return y == 0 ? quotient : (near_integer == 0 ? flip_sign(V{}, quotient) : nearest);
+}
+
 // An integer zero divisor gives 0.
 template <class V>
 ELEMWISE_INLINE V floor_divide(V x, V y) {
   if constexpr (kIsFloat<V>) {
-    const V residue = exact_fmod(x, y), quotient = x / y;
-    V near_integer = (x - residue) / y;
-    near_integer = has_opposite_sign(residue, y) ? near_integer - 1 : near_integer;
-    const V below = floor(near_integer);
-    const V nearest = near_integer - below > Lane<V>(0.5) ? below + 1 : below;
-    return y == 0 ? quotient : (near_integer == 0 ? flip_sign(V{}, quotient) : nearest);
+    // This is too high by one if the division rounded up to an integer, which the FMA reveals.
+    const V guess = floor(x / y), residue = fma(-guess, y, x);
+    const auto rare = (magnitude(guess) >= constant<V>(0x1p21f, 0x1p50)) | (residue != residue);
+    if (ELEMWISE_UNLIKELY(any(rare))) return floor_divide_by_residue(x, y);
+    return has_opposite_sign(residue, y) ? guess - 1 : guess;
   } else {
     return y == 0 ? V{} : floor_quotient(x, y == 0 ? splat<V>(1) : y);
   }
