@@ -42,7 +42,7 @@ def finish_interrupted_mode_switches(interrupt: BaseException) -> None:
     """PyTorch sets a mode aside in a generator, which would put it back when it is collected."""
     for frame, _ in traceback.walk_tb(interrupt.__traceback__):
         if frame.f_code is contextlib._GeneratorContextManager.__exit__.__code__:
-            frame.clear()
+            frame.f_locals["self"].gen.close()
 
 
 def sees_torch_functions(kind: Any) -> bool:
