@@ -76,10 +76,10 @@ def hides_derivatives() -> bool:
 
 
 def first_partial(result: Any) -> float:
-    """The derivative of an op on one element by its first operand, without autograd's engine."""
+    """The derivative of an op on one element by the operand that needs one, without the engine."""
     with torch.no_grad():
         found = result.grad_fn(torch.ones_like(result))
-    return (found[0] if isinstance(found, tuple) else found).item()
+    return next(x for x in (found if isinstance(found, tuple) else [found]) if x is not None).item()
 
 
 @contextlib.contextmanager

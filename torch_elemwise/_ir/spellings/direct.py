@@ -85,6 +85,11 @@ def _share_at_a_tie(function: Callable[..., Any], has_tensor_bounds: bool, *boun
         return torch_private.first_partial(function(x, *others))
 
 
+def _clamp_below(min: torch.Tensor, input: torch.Tensor, max: torch.Tensor) -> torch.Tensor:
+    """Some releases give `min` no gradient where it equals `max`."""
+    return torch.clamp(input, min, max)
+
+
 def clamp(op: Speller, input: Any, min: Any = None, max: Any = None) -> Any:
     if not op.dtype.is_floating_point:
         return op("clamp", input, min, max)
@@ -94,6 +99,9 @@ def clamp(op: Speller, input: Any, min: Any = None, max: Any = None) -> Any:
         min, max = (None if x is None else op("cast", x, dtype=op.dtype) for x in (min, max))
     if name == "clamp_split" and (min is None or max is None):
         return op("minimum", input, max) if min is None else op("maximum", input, min)
+    if is_tensor(min) and is_tensor(max) and not _share_at_a_tie(_clamp_below, True, -1, 0):
+        min, max = (op("cast", x, dtype=op.dtype) for x in (min, max))
+        min = op("where", op("eq", min, max), op("detach", min), min)
     return op(name, input, min, max)
 
 
