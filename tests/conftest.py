@@ -64,6 +64,11 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def device(request, monkeypatch):
     name = getattr(request, "param", "cpu")
     if name != "cpu":
