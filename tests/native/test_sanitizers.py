@@ -21,14 +21,16 @@ OTHERS = [
     "tests/integration/test_generated_flows.py::test_generated_flows[in_passes-400]",
 ]
 
+# An AVX-512 processor runs some steps on the AVX2 kernels, and most other machines run only those.
+SETS = ["avx512", "avx2"] if _C.instruction_set() == "avx512" else [_C.instruction_set()]
+
 
 @functools.cache
 def library():
     """The instruction sets that will not run are linked as they are."""
-    selected = f"csrc/cpu/isa/{_C.instruction_set()}.cpp"
     sources = [
         "csrc/python/all.cpp",
-        selected,
+        *(f"csrc/cpu/isa/{name}.cpp" for name in SETS),
         *(f"csrc/{x}/*.cpp" for x in ("torch", "cpu", "passes", "ir")),
     ]
     unused = native_build.built_objects(["csrc/cpu/isa/*.cpp"])
@@ -49,26 +51,32 @@ def library():
         sources,
         flags=flags,
         libraries=[*libraries, "-lc10", "-ltorch_cpu", "-ltorch_python"],
-        built=[path for path in unused if path.stem != _C.instruction_set()],
+        built=[path for path in unused if path.stem not in SETS],
     )
 
 
-def run(*arguments):
+def run(instruction_set, *arguments):
     result = native_build.python_under_sanitizers(
         *("-m", "tests.native.sanitized", library(), "-qxs", "-p", "no:cacheprovider", *arguments),
         ELEMWISE_EXAMPLES=os.environ.get("ELEMWISE_EXAMPLES", "60"),
+        **({} if instruction_set == SETS[0] else {"ATEN_CPU_CAPABILITY": instruction_set}),
     )
     return result.returncode, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("tests", [PROPERTY_TESTS, OTHERS], ids=["property", "others"])
-def test_under_sanitizers(tests):
-    status, output = run(*tests)
+@pytest.mark.parametrize(
+    ("instruction_set", "tests"),
+    [*[(name, PROPERTY_TESTS) for name in SETS], (SETS[0], OTHERS)],
+    ids=[*SETS, "others"],
+)
+def test_under_sanitizers(instruction_set, tests):
+    status, output = run(instruction_set, *tests)
     assert status == 0, output[-6000:]
     assert int(re.search(r"(\d+) passed", output)[1]) > 5
 
 
-def test_a_read_past_the_end_is_caught(tmp_path):
+@pytest.mark.parametrize("instruction_set", SETS)
+def test_a_read_past_the_end_is_caught(instruction_set, tmp_path):
     (test := tmp_path / "test_overrun.py").write_text("""
 import torch, torch_elemwise as te
 def test():
@@ -76,7 +84,7 @@ def test():
     x.untyped_storage().resize_(3000)
     te.neg(x)
 """)
-    status, output = run(test)
+    status, output = run(instruction_set, test)
     assert status != 0
     # A 64-byte read that is partly inside is reported under another name than narrower ones.
     assert re.search(r"AddressSanitizer: .*\nREAD of size \d+.*\n.*elemwise::", output)
