@@ -26,9 +26,12 @@ class Replay:
         """`pack` makes the function's result of the program's."""
         self.run, self.text, self.pack, self._watches = plan.run, plan.text, pack, watches
         self.reads_shapes = trace.reads_shapes
-        self._geometry = _geometry_of(values.given) if trace.reads_shapes else None
-        if self.reads_shapes and self._geometry is None:
+        geometry = _geometry_of(values.given) if trace.reads_shapes else None
+        if self.reads_shapes and geometry is None:
             raise NotRepeatable
+        # A replay is looked up by its arguments' shapes, so only other tensors' need a check.
+        watched = values.given[len(values.given) - len(watches) :]
+        self._geometry = geometry if any(isinstance(x, Tensor) for x in watched) else None
         places: dict[int, list[int]] = {}
         for position, value in enumerate(values.now):
             if isinstance(value, Tensor):
@@ -57,12 +60,12 @@ class Replay:
         # Takes what a call is given, and gives the program's inputs, or None if the function might
         # now do something else.
         self.inputs: Callable[[tuple[Any, ...]], Any] = self._derive_inputs
-        if not (self._twins or self._later or self._pinned or self.reads_shapes):
+        if not (self._twins or self._later or self._pinned or self._geometry):
             self.inputs = functools.partial(_read_watched, watches, self._positions)
 
     def _derive_inputs(self, given: tuple[Any, ...]) -> tuple[Any, ...] | None:
         found = _read_watched(self._watches, None, given)
-        if found is None or (self.reads_shapes and _geometry_of(found) != self._geometry):
+        if found is None or (self._geometry and _geometry_of(found) != self._geometry):
             return None
         values = [*found, *self._later]
         read = values.__getitem__
