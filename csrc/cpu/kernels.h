@@ -45,6 +45,16 @@ constexpr bool loads_as_float32(DType dtype) {
   return size_of(dtype) == 1 || compute_type(dtype) == DType::kFloat32;
 }
 
+// Whether the kernel of `op` in the compute type `type` converts `from` as it loads. In other types
+// than float32, each further dtype would add much to the build, so only the common ones are taken.
+constexpr bool loads(Op op, DType from, DType type) {
+  if (type == DType::kFloat32) return loads_as_float32(from);
+  if (from == type || op == Op::cast || info(op).cost == Cost::Costly) return false;
+  if (op == Op::where) return from == DType::kBool;
+  return (from == DType::kInt32 && type == DType::kInt64) ||
+         (from == DType::kFloat32 && type == DType::kFloat64);
+}
+
 // How far ahead of its place a walk over rows should prefetch, in bytes. Short rows may lie far
 // apart, and what follows one in memory is then not what comes next.
 constexpr int64_t prefetch_distance(int64_t rows, int64_t row_bytes, int64_t row_stride) {

@@ -87,6 +87,13 @@ void Lowering::select(NodeId id, Instruction& call) {
     // The sign bit of a half can be changed without a round trip through float32.
     map("sign bit", node.op == Op::neg ? Op::add : Op::bitwise_and, DType::kInt16);
     call.add(constant(node.op == Op::neg ? 0x8000 : 0x7fff, DType::kInt16));
+  } else if (chooses_halves(program_, node)) {
+    map("raw", Op::where, DType::kInt16);
+    for (int i : {1, 2}) {
+      const Node& value = program_.nodes[call.args[i]];
+      if (value.kind != Node::Kind::kConstant) continue;
+      call.args[i] = constant(int16_t(value.number().to_element(call.dtype)), DType::kInt16);
+    }
   } else if (node.op == Op::dequantize) {
     call.use("dequantize", kernels_.dequantize);
   } else if (node.op == Op::cast && from == node.dtype) {

@@ -18,7 +18,7 @@ bool can_chain(const Program& program, const Node& node) {
 // Whether a step's own kernel works on bytes, or on the bits of a half.
 bool is_better_alone(const Program& program, const Node& node) {
   const bool moves_bits = node.op == Op::cast || node.op == Op::neg || node.op == Op::abs;
-  return node.type != DType::kFloat32 ||
+  return node.type != DType::kFloat32 || chooses_halves(program, node) ||
          (moves_bits && is_half(node.dtype) && program.nodes[node.args[0]].dtype == node.dtype);
 }
 

@@ -12,6 +12,16 @@ inline int position_in(const NodeId* ids, int count, NodeId id) {
   return count;
 }
 
+// Whether a step is a `where` by bools, between halves of its own dtype or constants.
+inline bool chooses_halves(const Program& program, const Node& node) {
+  const auto is_half_or_constant = [&](NodeId id) {
+    return program.nodes[id].dtype == node.dtype || program.nodes[id].kind == Node::Kind::kConstant;
+  };
+  return node.op == Op::where && is_half(node.dtype) &&
+         program.nodes[node.args[0]].dtype == DType::kBool &&
+         std::all_of(node.args + 1, node.args + 3, is_half_or_constant);
+}
+
 // The nodes of a chain, which grows backwards from its last step.
 struct Group {
   int depth;

@@ -34,7 +34,7 @@ uint64_t offset_bits(const Loop& loop, const int64_t* strides, const char* data,
 }  // namespace
 
 bool CpuTarget::loads(Op op, DType from, DType type) const {
-  return has_formula(op) && type == DType::kFloat32 && loads_as_float32(from);
+  return has_formula(op) && cpu::loads(op, from, type);
 }
 
 // PT2E keeps 8-bit zero points in int64 tensors, so the dtype alone would not do.

@@ -47,7 +47,11 @@ def test_a_plan_goes_from_the_program_down_to_the_kernels():
     ("function", "arguments", "expected"),
     [
         (te.add, (x.half(), q), ["map(add)"]),  # converted as they are loaded
-        (te.add, (q.int(), q.long()), ["convert", "map(add)"]),
+        (te.add, (q.int(), q.long()), ["map(add)"]),
+        (te.mul, (x, x.double()), ["map(mul)"]),
+        (te.add, (q.short(), q.long()), ["convert", "map(add)"]),
+        (te.where, (x > 0, q.long(), 3), ["map(where)"]),
+        (te.where, (x > 0, x.half(), 0.1), ["raw(where)"]),
         (te.pow, (x, 2), ["map(square)"]),
         (te.pow, (x, -0.5), ["map(inverse_root)"]),
         (te.clamp, (x, 0, 6), ["map(bound)"]),

@@ -97,6 +97,38 @@ def test_rounding_to_half_at_every_tie(dtype):
     assert_within(te.cast(x, dtype), *[oracle.cast(x, dtype)] * 2, [x])
 
 
+def test_a_bfloat16_op_rounds_as_a_cast_does():
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    for factor in (1, 1.5, 1 + 2**-8, 1 + 2**-8 + 2**-23, 1 - 2**-9, 3 * 2**-130):
+        assert_same_bits(te.mul(x, factor), te.cast(te.mul(x.float(), factor), x.dtype))
+    assert_same_bits(te.add(x, x.roll(999)), te.cast(te.add(x.float(), x.roll(999)), x.dtype))
+    # NaNs that a carry would turn into 0, and that have no payload in their high half.
+    for bits in (0x7FFFFFFF, -1, 0x7F800001):
+        nan = torch.tensor(bits, dtype=torch.int32).view(torch.float32)
+        for op in (te.add, te.maximum):
+            assert op(x, nan).isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=short_name)
+def test_floor_divide_next_to_whole_quotients(dtype):
+    bits = 24 if dtype == torch.float32 else 53
+    quotients = (2 ** torch.linspace(-2, bits + 2, 4000, dtype=dtype)).round()
+    y = torch.randn(4000, dtype=dtype)
+    for x in (quotients * y, -quotients * y):
+        for near in (x, x.nextafter(x * 2), x.nextafter(x * 0)):
+            check("floor_divide", near, y)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+def test_where_by_bools_of_any_byte(dtype):
+    x, y = random_values(dtype, 3 * 131).view(3, -1), random_values(dtype, 131, seed=1)
+    mask = (torch.randint(256, x.shape) * (torch.rand(x.shape) < 0.5)).byte()
+    for part in (mask, mask[:, :1], mask[0]):
+        for other in (y, y[:1], part.bool()):
+            expected = torch.where(part != 0, x, other)
+            assert_same_bits(te.where(part.view(torch.bool), x, other), expected)
+
+
 def is_refused(name, operands):
     """Whether the contract makes this call an error on account of an integer number."""
     dtype = oracle.result_dtype(name, operands)

@@ -12,6 +12,13 @@ using cpu::View;
 template <class T>
 using Register = Vec<std::conditional_t<kIsSame<T, bool>, uint8_t, T>>;
 
+template <class T>
+constexpr DType dtype_of() {
+#define X(dtype, Native, ...) kIsSame<T, Native> ? DType::dtype:
+  return ELEMWISE_NATIVE_DTYPES(X) DType{};
+#undef X
+}
+
 template <class V>
 struct Block {
   static constexpr int kRegisters = sizeof(Lane<V>) >= 4 ? 4 : kLanes<V> < cpu::kMaxBlock ? 2 : 1;
@@ -60,6 +67,9 @@ struct Form {
   static constexpr bool kKnowsDTypes = true;
   static constexpr Repeats kRepeats = kRepeatsOfForm;
   static constexpr DType kIn = kInOfForm, kOut = kOutOfForm;
+  // A block's registers then take turns to hold the even and the odd elements of one in memory, so
+  // that no element has to move to another lane.
+  static constexpr bool kIsInterleaved = kIn == DType::kBFloat16 && kOut == kIn;
 };
 
 struct AnyForm : Form<Repeats::kAny> {

@@ -7,15 +7,22 @@
 
 namespace elemwise::ELEMWISE_TARGET {
 
+// Whether bfloat16 operands give a result that needs no rounding.
+constexpr bool is_exact(Op op) {
+  return op == Op::minimum || op == Op::maximum || op == Op::clamp || op == Op::relu ||
+         op == Op::sign || op == Op::floor || op == Op::ceil || op == Op::round || op == Op::trunc;
+}
+
 template <Op kOp, class T, class Assumed>
 ELEMWISE_INLINE bool fits(const KernelArgs& args) {
-  constexpr bool kConverts = kIsSame<T, float>;
-  bool fits = !kConverts || gives_bool(kOp) || args.out.dtype == Assumed::kOut;
+  constexpr bool kIsFloat32 = kIsSame<T, float>;
+  bool fits = !kIsFloat32 || gives_bool(kOp) || args.out.dtype == Assumed::kOut;
   for (int i = 0; i < info(kOp).arity; ++i) {
     const View& view = args.in[i];
     fits &= Assumed::kRepeats == Repeats::kAny ||
             view.repeated == (Assumed::kRepeats == Repeats::kAllButFirst && i > 0);
-    fits &= !kConverts || view.repeated || view.dtype == Assumed::kIn;
+    fits &= view.repeated ||
+            (kIsFloat32 ? view.dtype == Assumed::kIn : !cpu::loads(kOp, view.dtype, dtype_of<T>()));
   }
   return fits;
 }
@@ -30,20 +37,25 @@ ELEMWISE_OUTLINE bool map_rows(const KernelArgs& args, std::index_sequence<kInpu
   const int64_t cols = args.cols;
   const View out = args.out;
   decltype(V{} == 0) zero_divisor{};
-  Reader<T> readers[] = {args.in[kInput]...};
+  Reader<T, kOp, Assumed> readers[] = {args.in[kInput]...};
 
   for (char* to = out.data;; to += out.row_stride) {
     for_each_block(cols, Block<V>::kElements, [&](int64_t start) ELEMWISE_LAMBDA {
       if constexpr (info(kOp).cost == Cost::Costly) (readers[kInput].prefetch(start), ...);
-      const Block<V> in[] = {readers[kInput].template read<Assumed, kInput>(start)...};
+      const Block<V> in[] = {readers[kInput].template read<kInput>(start)...};
       Block<decltype(Formula::apply(in[kInput].part[0]...))> result;
       ELEMWISE_UNROLL
       for (int i = 0; i < Block<V>::kRegisters; ++i) {
         if constexpr (kChecksDivisor) zero_divisor |= in[1].part[i] == 0;
         result.part[i] = Formula::apply(in[kInput].part[i]...);
       }
-      if constexpr (gives_bool(kOp)) {
+      if constexpr (gives_bool(kOp) && Assumed::kIsInterleaved) {
+        store_interleaved(to + start, result);
+      } else if constexpr (gives_bool(kOp)) {
         store_masks(to + start, result);
+      } else if constexpr (Assumed::kIsInterleaved) {
+        constexpr bool kIsExact = is_exact(kOp) && Assumed::kRepeats == Repeats::kNone;
+        store_interleaved<kIsExact>(to + 2 * start, result);
       } else {
         store_values<T, Assumed>(to, out.dtype, start, result);
       }
@@ -72,18 +84,23 @@ bool map_kernel(const KernelArgs& args) {
   using WithNumbers = Form<Repeats::kAllButFirst>;
   [[maybe_unused]] constexpr DType kFloat16 = DType::kFloat16, kBFloat16 = DType::kBFloat16,
                                    kFloat32 = DType::kFloat32;
-  if constexpr (info(kOp).cost == Cost::Costly || codes(kOp)) {
+  if constexpr (info(kOp).cost == Cost::Costly && kIsSame<T, float>) {
+    return map_in_form<kOp, Formula, T, Form<Repeats::kNone, kBFloat16>>(args);
+  } else if constexpr (info(kOp).cost == Cost::Costly || codes(kOp)) {
     return map_in_form<kOp, Formula, T>(args);
-  } else if constexpr (!kIsSame<T, float> || gives_bool(kOp)) {
+  } else if constexpr (!kIsSame<T, float>) {
     return map_in_form<kOp, Formula, T, Dense, WithNumbers>(args);
   } else if constexpr (kOp == Op::cast) {
     return map_in_form<
         kOp, Formula, T, Form<Repeats::kNone, kFloat16, kFloat32>,
         Form<Repeats::kNone, kBFloat16, kFloat32>, Form<Repeats::kNone, DType::kUInt8, kFloat32>,
         Form<Repeats::kNone, kFloat32, kFloat16>, Form<Repeats::kNone, kFloat32, kBFloat16>>(args);
+  } else if constexpr (info(kOp).arity == 1) {
+    return map_in_form<kOp, Formula, T, Dense, Form<Repeats::kNone, kBFloat16>,
+                       Form<Repeats::kNone, kFloat16>>(args);
   } else {
-    return map_in_form<kOp, Formula, T, Dense, WithNumbers, Form<Repeats::kAny, kBFloat16>,
-                       Form<Repeats::kAny, kFloat16>>(args);
+    return map_in_form<kOp, Formula, T, Dense, WithNumbers, Form<Repeats::kNone, kBFloat16>,
+                       Form<Repeats::kAny, kBFloat16>, Form<Repeats::kAny, kFloat16>>(args);
   }
 }
 

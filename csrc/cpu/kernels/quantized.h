@@ -111,10 +111,10 @@ inline bool lookup_kernel(const KernelArgs& args) {
   const View out = args.out;
   const int64_t cols = args.cols;
   int64_t rows = args.rows;
-  Reader<uint8_t> reader(args.in[0]);
+  Reader<uint8_t, Op::cast, AnyForm> reader(args.in[0]);
   for (char* to = out.data;; to += out.row_stride, reader.next_row()) {
     for_each_block(cols, Block<U8>::kElements, [&](int64_t start) ELEMWISE_LAMBDA {
-      const Block<U8> in = reader.read<AnyForm, 0>(start);
+      const Block<U8> in = reader.read<0>(start);
       const auto result = Block<U8>::of([&](int i) ELEMWISE_LAMBDA { return table(in.part[i]); });
       store_values<uint8_t, AnyForm>(to, DType::kUInt8, start, result);
     });

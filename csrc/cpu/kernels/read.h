@@ -34,10 +34,37 @@ ELEMWISE_INLINE F32 load_as_float32(const char* from, int part) {
   }
 }
 
-// Walks the rows of a kernel's input.
-template <class T>
+// A register of elements that are half as wide in memory.
+template <class V, class Narrow>
+ELEMWISE_INLINE V load_from_narrower(const char* from) {
+  return __builtin_convertvector(load<Vec<Narrow, kVectorBytes / 2>>(from), V);
+}
+
+// A register of bools, as 0 and 1.
+template <class V>
+ELEMWISE_INLINE V load_bools(const char* from) {
+  using Bits = Unsigned<V>;
+  Bits bytes;
+  if constexpr (sizeof(Lane<V>) == 1) {
+    bytes = load<Bits>(from);
+  } else if constexpr (sizeof(Lane<V>) == 2) {
+    bytes = load_from_narrower<Bits, uint8_t>(from);
+  } else if constexpr (sizeof(Lane<V>) == 4) {
+    bytes = Bits(load_widened(reinterpret_cast<const uint8_t*>(from)));
+  } else {
+    const auto all = load<typename Integers<kLanes<V>>::Unsigned>(from);
+    bytes = splat<Bits>(all) & splat<Bits>(0xff) << 8 * lane_numbers<Bits>();
+  }
+  return V(Bits(bytes != 0) & Bits(splat<V>(1)));
+}
+
+// Walks the rows of an input of the kernel of `kOp`.
+template <class T, Op kOp, class Assumed>
 class Reader {
   using V = Register<T>;
+  using Narrow = Conditional<kIsFloat<V>, float, int32_t>;
+  static constexpr bool kLoadsBools = cpu::loads(kOp, DType::kBool, dtype_of<T>()),
+                        kLoadsNarrow = cpu::loads(kOp, dtype_of<Narrow>(), dtype_of<T>());
 
  public:
   ELEMWISE_INLINE Reader(const View& view)
@@ -61,7 +88,7 @@ class Reader {
 
   // Cases are ruled out by `if constexpr`: inlining them for the optimizer to remove would double
   // the time that a build takes.
-  template <class Assumed, size_t kInput>
+  template <size_t kInput>
   ELEMWISE_INLINE Block<V> read(int64_t start) const {
     if constexpr (Assumed::kRepeats == Repeats::kAny) {
       if (ELEMWISE_UNLIKELY(repeated_)) return repeated();
@@ -74,17 +101,42 @@ class Reader {
       }
       return from<Assumed::kIn>(start);
     } else {
-      const char* const at = data_ + start * sizeof(T);
-      return Block<V>::of([&](int i)
-                              ELEMWISE_LAMBDA { return normalized(load<V>(at + i * sizeof(V))); });
+      if constexpr (kLoadsBools && !Assumed::kKnowsDTypes) {
+        if (dtype_ == DType::kBool)
+          return each(start, 1, [&](const char* at) ELEMWISE_LAMBDA { return load_bools<V>(at); });
+      }
+      if constexpr (kLoadsNarrow && !Assumed::kKnowsDTypes) {
+        if (dtype_ == dtype_of<Narrow>())
+          return each(start, sizeof(Narrow), [&](const char* at) ELEMWISE_LAMBDA {
+            return load_from_narrower<V, Narrow>(at);
+          });
+      }
+      return each(start, sizeof(T),
+                  [&](const char* at) ELEMWISE_LAMBDA { return normalized(load<V>(at)); });
     }
   }
 
  private:
   ELEMWISE_INLINE void load_value() {
-    const bool converts = kIsSame<T, float> && ELEMWISE_UNLIKELY(dtype_ != DType::kFloat32);
-    value_ =
-        normalized(converts ? splat<V>(load_one(data_, dtype_)) : splat<V>(load<Lane<V>>(data_)));
+    Lane<V> value;
+    if constexpr (kIsSame<T, float>) {
+      value = ELEMWISE_UNLIKELY(dtype_ != DType::kFloat32) ? load_one(data_, dtype_)
+                                                           : load<float>(data_);
+      if (Assumed::kIsInterleaved && value != value) value = not_a_number<float>();  // a quiet one
+    } else if (kLoadsBools && dtype_ == DType::kBool) {
+      value = *data_ != 0;
+    } else if (kLoadsNarrow && dtype_ == dtype_of<Narrow>()) {
+      value = load<Narrow>(data_);
+    } else {
+      value = load<Lane<V>>(data_);
+    }
+    value_ = normalized(splat<V>(value));
+  }
+
+  template <class Load>
+  ELEMWISE_INLINE Block<V> each(int64_t start, int size, Load one) const {
+    const char* const at = data_ + start * size;
+    return Block<V>::of([&](int i) ELEMWISE_LAMBDA { return one(at + i * kLanes<V> * size); });
   }
 
   // A bool tensor that views other data can hold any byte.
@@ -100,7 +152,14 @@ class Reader {
   template <DType kDType>
   ELEMWISE_INLINE Block<V> from(int64_t start) const {
     const char* const at = data_ + start * size_of(kDType);
-    return Block<V>::of([&](int i) ELEMWISE_LAMBDA { return load_as_float32<kDType>(at, i); });
+    return Block<V>::of([&](int i) ELEMWISE_LAMBDA {
+      if constexpr (Assumed::kIsInterleaved) {
+        const U32 pairs = load<U32>(at + i / 2 * sizeof(U32));
+        return F32(i % 2 == 0 ? pairs << 16 : pairs & 0xffff0000);
+      } else {
+        return load_as_float32<kDType>(at, i);
+      }
+    });
   }
 
   ELEMWISE_INLINE Block<V> converted(int64_t start) const {

@@ -266,18 +266,13 @@ struct Stages<std::index_sequence<kPart...>> {
     uint16_t halves[kBlock];
     ELEMWISE_UNROLL
     for (int i = 0; i < kBlock; i += kLanes<U16>) {
-      const U16 top = load_bytes_widened(from.at[i / kHalf] + i % kHalf)
+      const U16 top = load_from_narrower<U16, uint8_t>(from.at[i / kHalf] + i % kHalf)
                       << (15 - Minifloat<Format>::kSignPosition);
       U16 bits = U16(I16(top) >> kUnusedBits) & uint16_t(0x8000 | 0x7fff >> kUnusedBits);
       if constexpr (kIsSame<Format, E4M3>) bits |= U16((top & 0x7f00) == 0x7f00);
       ELEMWISE_TARGET::store(halves + i, bits);
     }
     next(stage, row, col, (load_float16(halves + kPart * kLanes<F32>) * kFactor)...);
-  }
-
-  static ELEMWISE_INLINE Vec<uint16_t> load_bytes_widened(const char* from) {
-    return __builtin_convertvector(ELEMWISE_TARGET::load<Vec<uint8_t, kVectorBytes / 2>>(from),
-                                   Vec<uint16_t>);
   }
 #undef ELEMWISE_STAGE
 

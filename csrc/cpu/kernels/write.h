@@ -29,6 +29,46 @@ ELEMWISE_INLINE I8 to_bytes(const I32* x) {
   return narrow<int8_t>(low - kBias, high - kBias) ^ int8_t(kBias);
 }
 
+struct EvenThenOddLane {
+  static constexpr uint16_t source(size_t lane) { return lane + lane % 2 * kLanes<I16>; }
+};
+
+// The low half of each lane of one vector, with the high half of that lane of another.
+ELEMWISE_INLINE I16 joined_halves(U32 low, U32 high) {
+  if constexpr (kVectorBytes == 16) return I16((low & 0xffff) | (high & 0xffff0000));
+  return shuffle<EvenThenOddLane>(I16(low), I16(high));
+}
+
+// Rounds in 16-bit lanes, which does twice as many at a time. A NaN must show in its high half, as
+// a quiet one does.
+template <bool kIsExact>
+ELEMWISE_INLINE I16 interleaved_bfloat16(F32 even, F32 odd) {
+  using U16 = Unsigned<I16>;
+  const I16 high = joined_halves(U32(even) >> 16, U32(odd));
+  if constexpr (kIsExact) return high;
+  const I16 low = joined_halves(U32(even), U32(odd) << 16);
+  const I16 rounds_up = ((low | (high & 1)) ^ int16_t{INT16_MIN}) > 0;
+  // The maxima undo the carry out of a NaN that is all ones.
+  return greater(I16(greater(U16(high) - U16(rounds_up), U16(high))), high);
+}
+
+template <bool kIsExact>
+ELEMWISE_INLINE void store_interleaved(char* to, const Block<F32>& block) {
+  prefetch_output<sizeof block / 2>(to);
+  store_in_order(to, U8(interleaved_bfloat16<kIsExact>(block.part[0], block.part[1])));
+  store_in_order(to + kVectorBytes,
+                 U8(interleaved_bfloat16<kIsExact>(block.part[2], block.part[3])));
+}
+
+// Likewise, of masks that become bools.
+ELEMWISE_INLINE void store_interleaved(char* to, const Block<I32>& masks) {
+  prefetch_output<Block<I32>::kElements>(to);
+  const auto joined = [&](int i) ELEMWISE_LAMBDA {
+    return joined_halves(U32(masks.part[i]), U32(masks.part[i + 1]));
+  };
+  store(to, narrow<int8_t>(joined(0), joined(2)) & 1);
+}
+
 template <DType kDType>
 ELEMWISE_INLINE void store_halves(char* row, int64_t start, const Block<F32>& block) {
   uint16_t* const to = reinterpret_cast<uint16_t*>(row) + start;
