@@ -88,16 +88,28 @@ struct TriangleArgs {
 enum Reducer : int8_t {
   kSum,
   kSumOfSquares,
+  kSumOfProducts,
+  kMoments,  // both the sum and the sum of squares
   kLargest,
   kLargestMagnitude,
   kLeast,
   kPack,
   kReducerCount
 };
-// Its rows are no longer than this.
+constexpr bool adds_up(Reducer reducer) { return reducer <= kMoments; }
+
+// A reducing kernel's rows are no longer than this.
 inline constexpr int64_t kReducedStretch = 1024;
-// A sum first subtracts its row's offset from each element, unless `offsets` has no data.
-using ReduceKernel = void (*)(char* totals, View in, View offsets, int64_t rows, int64_t cols);
+
+struct ReduceArgs {
+  int64_t rows, cols;
+  char* totals[2];  // only kMoments has a second
+  View terms;
+  // Of the compute type. A sum of products has its factors here. Any other sum has no data, or an
+  // offset for each row, which it first subtracts from each term.
+  View others;
+};
+using ReduceKernel = void (*)(const ReduceArgs&);
 
 struct KernelSet {
   const char* name;

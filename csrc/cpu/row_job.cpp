@@ -37,19 +37,23 @@ Wide combined(Reducer reducer, const T* parts, int64_t count) {
   if (count == 1) return *parts;
   const Wide a = combined<T, Wide>(reducer, parts, count / 2),
              b = combined<T, Wide>(reducer, parts + count / 2, count - count / 2);
-  if (reducer <= kSumOfSquares) {
+  if (adds_up(reducer)) {
     if constexpr (std::is_integral_v<T>) return Wide(uint64_t(a) + uint64_t(b));
     return a + b;
   }
   return a != a || (reducer == kLeast ? a < b : a > b) ? a : b;
 }
 
-// From the results of a row's stretches to its total.
-void combine(const Reduction& reduction, const char* parts, int64_t count, char* total) {
+// From the results of a row's stretches to its totals. Only kMoments has `squares`.
+void combine(const Reduction& reduction, const char* parts, const char* squares, int64_t count,
+             char* const* totals) {
   const auto in = [&](auto zero, auto wide) {
     using T = decltype(zero);
-    *reinterpret_cast<T*>(total) =
-        T(combined<T, decltype(wide)>(reduction.reducer, reinterpret_cast<const T*>(parts), count));
+    for (int i = 0; i <= int(reduction.reducer == kMoments); ++i) {
+      const auto* const own = reinterpret_cast<const T*>(i == 0 ? parts : squares);
+      *reinterpret_cast<T*>(totals[i]) =
+          T(combined<T, decltype(wide)>(reduction.reducer, own, count));
+    }
   };
   const DType type = reduction.totals.dtype;
   type == DType::kFloat32   ? in(0.0f, 0.0)
@@ -146,17 +150,44 @@ class Rows {
     batch_rows_ *= extent_;
   }
 
-  // Gives a result for each stretch of `count` elements that follow each other.
-  void reduce_stretches(const Reduction& reduction, char* terms, char* offset, int64_t count,
-                        char* parts) const {
-    const DType dtype = reduction.terms.dtype;
-    const ReduceKernel kernel = kernels_.reduce[reduction.reducer][int(dtype)];
-    const int64_t whole = count / kReducedStretch, stretch_bytes = kReducedStretch * size_of(dtype);
-    const View offsets{offset, 0, reduction.totals.dtype, true};
-    kernel(parts, {terms, stretch_bytes, dtype, false}, offsets, whole, kReducedStretch);
-    if (count % kReducedStretch == 0) return;
-    kernel(parts + whole * size_of(reduction.totals.dtype),
-           {terms + whole * stretch_bytes, 0, dtype, false}, offsets, 1, count % kReducedStretch);
+  // Gives results for each stretch of `args.cols` elements, which are one row or part of one.
+  void reduce_stretches(const Reduction& reduction, ReduceArgs args) const {
+    const ReduceKernel kernel = kernel_of(reduction);
+    const int64_t size = size_of(reduction.totals.dtype), rest = args.cols % kReducedStretch;
+    args.rows = args.cols / kReducedStretch;
+    args.cols = kReducedStretch;
+    args.terms.row_stride = kReducedStretch * size_of(args.terms.dtype);
+    args.others.row_stride = args.others.repeated ? 0 : kReducedStretch * size;
+    kernel(args);
+    if (rest == 0) return;
+    for (char*& totals : args.totals) totals += args.rows * size;
+    args.terms.data += args.rows * args.terms.row_stride;
+    args.others.data += args.rows * args.others.row_stride;
+    args.rows = 1;
+    args.cols = rest;
+    kernel(args);
+  }
+
+  ReduceKernel kernel_of(const Reduction& reduction) const {
+    return kernels_.reduce[reduction.reducer][int(reduction.terms.dtype)];
+  }
+
+  // For one row of `cols` terms, which is the `row`-th of a box.
+  ReduceArgs args_of(const Reduction& reduction, const Box& box, const Memory& memory, int64_t row,
+                     char* terms, int64_t cols) const {
+    const DType type = reduction.totals.dtype;
+    const bool multiplies = reduction.reducer == kSumOfProducts;
+    const int64_t size = size_of(type), others_stride = multiplies ? length_ * size : size;
+    const auto at = [&](const Holder& holder, int64_t stride) {
+      return holder.kind == Kind::kNone ? nullptr
+                                        : memory.locate(holder, loop_, box) + row * stride;
+    };
+    const Holder& second = reduction.reducer == kMoments ? reduction.squares : reduction.totals;
+    return {1,
+            cols,
+            {at(reduction.totals, size), at(second, size)},
+            {terms, 0, reduction.terms.dtype, false},
+            {at(reduction.others, others_stride), others_stride, type, !multiplies}};
   }
 
   // Gives a total for each row or span of a box, up to its dimension `dim`, from the `row`-th on.
@@ -174,14 +205,11 @@ class Rows {
     while (dim > innermost && stride_of(dim) == stride_of(dim - 1) * box.sizes[dim - 1])
       rows *= box.sizes[--dim];
     const int64_t stride = stride_of(dim);
-    const int64_t size = size_of(reduction.totals.dtype);
-    const auto of_row = [&](const Holder& holder) {
-      return holder.kind == Kind::kNone ? nullptr : memory.locate(holder, loop_, box) + row * size;
-    };
     if (dim == innermost && length <= kReducedStretch) {
-      kernels_.reduce[reduction.reducer][int(dtype)](
-          of_row(reduction.totals), {terms, stride, dtype, false},
-          {of_row(reduction.offsets), size, reduction.totals.dtype, true}, rows, length);
+      ReduceArgs args = args_of(reduction, box, memory, row, terms, length);
+      args.rows = rows;
+      args.terms.row_stride = stride;
+      kernel_of(reduction)(args);
       row += rows;
       return;
     }
@@ -190,9 +218,10 @@ class Rows {
         reduce_rows(reduction, box, dim - 1, terms, memory, row);
         continue;
       }
-      alignas(kWidest) char parts[kLongestWholeRow / kReducedStretch * kWidest];
-      reduce_stretches(reduction, terms, of_row(reduction.offsets), length_, parts);
-      combine(reduction, parts, ceil_div(length_, kReducedStretch), of_row(reduction.totals));
+      alignas(kWidest) char parts[2][kLongestWholeRow / kReducedStretch * kWidest];
+      const ReduceArgs whole = args_of(reduction, box, memory, row, terms, length_);
+      reduce_stretches(reduction, {1, length_, {parts[0], parts[1]}, whole.terms, whole.others});
+      combine(reduction, parts[0], parts[1], ceil_div(length_, kReducedStretch), whole.totals);
       ++row;
     }
   }
@@ -229,9 +258,9 @@ class Rows {
         if (phase.first_dim() != 0)
           ok &= std::make_unique<PhaseJob>(phase, loop_, box)->run(box, shared, kernels_);
       }
-      parts.resize(round.reductions.size() * stretches);
-      const auto parts_of = [&](size_t i) {
-        return reinterpret_cast<char*>(&parts[i * stretches]);
+      parts.resize(2 * round.reductions.size() * stretches);
+      const auto parts_of = [&](size_t i, int result) {
+        return reinterpret_cast<char*>(&parts[(2 * i + result) * stretches]);
       };
       ok &= pool_.run(ceil_div(length_, kPiece), 1, [&](int64_t first, int64_t last) {
         Memory memory = shared;
@@ -246,22 +275,21 @@ class Rows {
           for (size_t i = 0; i < round.reductions.size(); ++i) {
             const Reduction& reduction = round.reductions[i];
             const int64_t skipped = reduction.terms.kind == Kind::kOperand ? begin : 0;
-            reduce_stretches(
-                reduction,
-                memory.locate(reduction.terms, loop_, box) +
-                    skipped * size_of(reduction.terms.dtype),
-                reduction.offsets.kind == Kind::kNone
-                    ? nullptr
-                    : shared.locate(reduction.offsets, loop_, box),
-                end - begin,
-                parts_of(i) + begin / kReducedStretch * size_of(reduction.totals.dtype));
+            char* const terms = memory.locate(reduction.terms, loop_, box) +
+                                skipped * size_of(reduction.terms.dtype);
+            ReduceArgs args = args_of(reduction, box, memory, 0, terms, end - begin);
+            const int64_t done = begin / kReducedStretch * size_of(reduction.totals.dtype);
+            for (int result : {0, 1}) args.totals[result] = parts_of(i, result) + done;
+            reduce_stretches(reduction, args);
           }
         }
         return is_ok;
       });
-      for (size_t i = 0; i < round.reductions.size(); ++i)
-        combine(round.reductions[i], parts_of(i), stretches,
-                shared.locate(round.reductions[i].totals, loop_, box));
+      for (size_t i = 0; i < round.reductions.size(); ++i) {
+        const Reduction& reduction = round.reductions[i];
+        combine(reduction, parts_of(i, 0), parts_of(i, 1), stretches,
+                args_of(reduction, box, shared, 0, nullptr, 0).totals);
+      }
     }
     for (const Phase& phase : plan_.outputs) {
       const auto made = std::make_unique<PhaseJob>(phase, loop_, box);

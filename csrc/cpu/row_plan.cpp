@@ -46,11 +46,24 @@ class Planner {
       const Holder totals = holder_in(known, id, first_dims_[id], node.type);
       if (node.op == Op::sum && is_offset(source, node.type)) {
         const NodeId* const args = program_.nodes[source].args;
-        round.reductions.push_back({reducer, held_[args[0]], totals,
-                                    holder_in(offsets, args[1], loop_.row_rank, node.type)});
+        round.reductions.push_back({reducer,
+                                    held_[args[0]],
+                                    totals,
+                                    holder_in(offsets, args[1], loop_.row_rank, node.type),
+                                    {}});
+      } else if (const int factor = reducer == kSum ? factor_in(source, node.type) : -1;
+                 factor >= 0 && room_-- > 0) {
+        const NodeId* const args = program_.nodes[source].args;
+        round.reductions.push_back({kSumOfProducts,
+                                    terms_of(args[1 - factor], node.type, buffered),
+                                    totals,
+                                    terms_of(args[factor], node.type, buffered),
+                                    {}});
       } else {
-        round.reductions.push_back({reducer, terms_of(source, node.type, buffered), totals, {}});
+        round.reductions.push_back(
+            {reducer, terms_of(source, node.type, buffered), totals, {}, {}});
       }
+      join_moments(round.reductions);
     }
     add_phases(offsets, round.phases);
     add_phases(buffered, round.phases);
@@ -117,6 +130,41 @@ class Planner {
     const Holder& row = held_[node.args[0]];
     return has_dense_rows(row) && compute_type(row.dtype) == type &&
            first_dims_[node.args[1]] == loop_.row_rank;
+  }
+
+  // If a node is a product that a reducing kernel should take, which argument is to be its factors.
+  // Buffering that costs no more than buffering the product, and later phases can read it again.
+  int factor_in(NodeId id, DType type) const {
+    const Node& node = program_.nodes[id];
+    if (!node.is_step() || node.op != Op::mul || node.type != type || node.dtype != type ||
+        is_held(id))
+      return -1;
+    const auto is_buffered = [&](NodeId arg) {
+      const Node& source = program_.nodes[arg];
+      return source.is_step() && source.dtype == type && first_dims_[arg] == 0;
+    };
+    for (int factor : {0, 1}) {
+      const NodeId other = node.args[1 - factor];
+      const bool is_read =
+          has_dense_rows(held_[other]) && compute_type(program_.nodes[other].dtype) == type;
+      if (is_buffered(node.args[factor]) && (is_read || is_buffered(other))) return factor;
+    }
+    return -1;
+  }
+
+  // If the last reduction and an earlier one sum the same terms and their squares, they become one.
+  static void join_moments(SmallVector<Reduction, 4>& reductions) {
+    const Reduction& last = reductions.end()[-1];
+    for (Reduction& earlier : reductions) {
+      const auto [least, most] = std::minmax(earlier.reducer, last.reducer);
+      if (least != kSum || most != kSumOfSquares || earlier.terms != last.terms ||
+          earlier.others != last.others)
+        continue;
+      const bool is_sum = earlier.reducer == kSum;
+      earlier = {kMoments, last.terms, is_sum ? earlier.totals : last.totals, last.others,
+                 is_sum ? last.totals : earlier.totals};
+      return reductions.pop_back();
+    }
   }
 
   Holder holder_in(WantedList& wanted, NodeId id, int first_dim, DType dtype) {
@@ -226,13 +274,17 @@ RowPlan::RowPlan(const Program& program, const Loop& loop, bool keeps_buffers) {
 }
 
 std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
-  constexpr const char* kNames[] = {"sum",   "sum of squares", "largest", "largest magnitude",
-                                    "least", "packing"};
+  constexpr const char* kNames[] = {"sum",     "sum of squares",    "sum",   "moments",
+                                    "largest", "largest magnitude", "least", "packing"};
   for (const Round& round : plan.rounds) {
     out << round.phases;
-    for (const auto& [reducer, terms, totals, offsets] : round.reductions) {
-      out << totals << " = " << kNames[reducer] << " of " << terms;
-      (offsets.kind == Kind::kNone ? out : out << " less " << offsets) << "\n";
+    for (const auto& [reducer, terms, totals, others, squares] : round.reductions) {
+      out << totals;
+      if (reducer == kMoments) out << " and " << squares;
+      out << " = " << kNames[reducer] << " of " << terms;
+      if (others.kind != Kind::kNone)
+        out << (reducer == kSumOfProducts ? " times " : " less ") << others;
+      out << "\n";
     }
   }
   return out << plan.outputs;

@@ -22,6 +22,8 @@ struct Holder {
   DType dtype{};
   int index = 0;
   int first_dim = 0;  // the values are the same along the dimensions before it
+
+  bool operator==(const Holder&) const = default;
 };
 
 // A program without reductions.
@@ -35,7 +37,8 @@ struct Phase {
 struct Reduction {
   Reducer reducer;
   Holder terms, totals;
-  Holder offsets;  // if any, they are subtracted from the terms
+  Holder others;   // if any, offsets among the totals, or factors in a buffer; see ReduceArgs
+  Holder squares;  // the second totals of kMoments
 };
 
 struct Round {

@@ -112,22 +112,27 @@ void digest_quantized(DType stored) {
   }
 }
 
-// Each element less its row's total, of the values themselves and of their squares.
+// Each element less its row's total: of the values themselves, of their squares, of their cubes,
+// and of the first two together.
 void digest_reductions(DType dtype) {
   const DType type = is_float(dtype) ? compute_type(dtype) : DType::kInt64;
   const cpu::Pool pool{
       1, [](int64_t count, int64_t, const cpu::Pool::Work& work) { return work(0, count); }};
   for (Op op : {Op::sum, Op::amax, Op::amin}) {
     for (int cols : {5, 32, 131, 2500}) {
-      for (int variant = 0; variant < 4; ++variant) {
+      for (int variant = 0; variant < 8; ++variant) {
         Program program;
         const NodeId x = program.input(1, dtype);
-        const NodeId terms = variant & 1 ? program.step(Op::mul, type, type, {x, x}) : x;
-        program.outputs = {
-            program.step(Op::sub, type, type, {x, program.step(op, type, type, {terms})})};
+        const auto less_total = [&](NodeId from, NodeId terms) {
+          return program.step(Op::sub, type, type, {from, program.step(op, type, type, {terms})});
+        };
+        const NodeId square = program.step(Op::mul, type, type, {x, x});
+        const NodeId terms[] = {x, square, program.step(Op::mul, type, type, {x, square}), square};
+        const int kind = variant / 2;
+        program.outputs = {less_total(kind == 3 ? less_total(x, x) : x, terms[kind])};
         Buffer out(type, Layout::kDense, 7, cols);
         std::vector<Buffer> inputs{{dtype, Layout::kDense, 7, cols}};
-        inputs[0].randomize(1, variant & 2);
+        inputs[0].randomize(1, variant & 1);
         Loop loop;
         testing::fill_loop(loop, out, inputs);
         loop.row_rank = 1;

@@ -76,6 +76,8 @@ constexpr cpu::KernelSet make_kernel_set(const char* name,
   set.sum = sum_kernel;
   add_reduce_kernels<cpu::kSum>(set);
   add_reduce_kernels<cpu::kSumOfSquares>(set);
+  add_reduce_kernels<cpu::kSumOfProducts>(set);
+  add_reduce_kernels<cpu::kMoments>(set);
   add_reduce_kernels<cpu::kLargest>(set);
   add_reduce_kernels<cpu::kLargestMagnitude>(set);
   add_reduce_kernels<cpu::kLeast>(set);

@@ -11,7 +11,9 @@ template <cpu::Reducer kReducer, DType kDType, class T>
 struct RowReducer {
   using V = Vec<T>;
   static constexpr int kPartials = 32, kRegisters = kPartials / kLanes<V>, kSize = size_of(kDType);
-  static constexpr bool kSums = kReducer <= cpu::kSumOfSquares;
+  static constexpr bool kSums = cpu::adds_up(kReducer),
+                        kMultiplies = kReducer == cpu::kSumOfProducts;
+  static constexpr int kResults = 1 + (kReducer == cpu::kMoments);
   // The bits of magnitudes are in their order, with NaN last.
   static constexpr bool kComparesBits = kReducer == cpu::kLargestMagnitude && kIsFloat<V>;
   static constexpr bool kMayLoseNaN = !kSums && !kComparesBits && kIsFloat<V>;
@@ -26,22 +28,40 @@ struct RowReducer {
     }
   }
 
-  static ELEMWISE_INLINE V term(const char* from, int part, V offset) {
-    V x;
-    if constexpr (kIsFloat32<V>) {
-      x = load_as_float32<kDType>(from, part);
-    } else {
-      x = load<V>(from + part * sizeof(V));
-    }
-    if constexpr (kSums) x = sub(x, offset);
-    return kReducer == cpu::kSumOfSquares       ? mul(x, x)
-           : kReducer == cpu::kLargestMagnitude ? abs(x)
-                                                : x;
-  }
+  // Some elements of a row, and what they are combined with.
+  struct Stretch {
+    const char *terms, *factors;
+    V offset;
 
-  static ELEMWISE_INLINE const char* copy_of(const char* from, int64_t count, char* to) {
-    return static_cast<const char*>(memcpy(to, from, count * kSize));
-  }
+    ELEMWISE_INLINE Stretch from(int64_t col) const {
+      return {terms + col * kSize, kMultiplies ? factors + col * sizeof(T) : nullptr, offset};
+    }
+
+    ELEMWISE_INLINE V term(int part, int result = 0) const {
+      V x;
+      if constexpr (kIsFloat32<V>) {
+        x = load_as_float32<kDType>(terms, part);
+      } else {
+        x = load<V>(terms + part * sizeof(V));
+      }
+      if constexpr (kMultiplies) return mul(x, load<V>(factors + part * sizeof(V)));
+      if constexpr (kSums) x = sub(x, offset);
+      return kReducer == cpu::kSumOfSquares || result == 1 ? mul(x, x)
+             : kReducer == cpu::kLargestMagnitude          ? abs(x)
+                                                           : x;
+    }
+  };
+
+  // Room for the end of a row that does not fill its last register.
+  struct Tail {
+    char terms[kPartials * kSize] = {}, factors[kMultiplies ? kPartials * sizeof(T) : 1] = {};
+
+    ELEMWISE_INLINE Stretch copy_of(const Stretch& end, int64_t count) {
+      memcpy(terms, end.terms, count * kSize);
+      if constexpr (kMultiplies) memcpy(factors, end.factors, count * sizeof(T));
+      return {terms, factors, end.offset};
+    }
+  };
 
   // Of each two lanes that lie `kDistance` apart, the lower or the upper: from the first vector in
   // the lower's place, and from the second in the upper's.
@@ -65,74 +85,87 @@ struct RowReducer {
     }
   }
 
-  // The partial results of a row, folded down to one register.
-  static ELEMWISE_INLINE V partials_of(const char* row, V offset, int64_t cols, char* tail) {
+  // The partial results of a row, folded down to one register for each result.
+  static ELEMWISE_INLINE void fold_row(const Stretch& row, int64_t cols, Tail& tail,
+                                       V (*folds)[kLanes<V>], int64_t position) {
     if (kComparesBits && cols <= kPartials && cols % kLanes<V> == 0) {  // a block of a format
-      V largest = term(row, 0, offset);
+      V largest = row.term(0);
       ELEMWISE_UNROLL
       for (int i = 1; i < kRegisters; ++i)
-        if (i * kLanes<V> < cols) largest = combined(largest, term(row, i, offset));
-      return largest;
+        if (i * kLanes<V> < cols) largest = combined(largest, row.term(i));
+      folds[0][position] = largest;
+      return;
     }
     const int64_t whole = cols / kPartials * kPartials, rest = cols - whole;
-    const char* const last =
-        rest % kLanes<V> == 0 ? row + whole * kSize : copy_of(row + whole * kSize, rest, tail);
+    const Stretch last =
+        rest % kLanes<V> == 0 ? row.from(whole) : tail.copy_of(row.from(whole), rest);
     // Zeros leave a sum as it is, and repeats of an element an extreme.
-    const V neutral =
-        kSums || kComparesBits ? V{} : splat<V>(term(whole ? row : last, 0, offset)[0]);
-    V partials[kRegisters];
+    const V neutral = kSums || kComparesBits ? V{} : splat<V>((whole ? row : last).term(0)[0]);
+    V partials[kResults][kRegisters];
     decltype(V{} == 0) has_nan{};
-    const auto take = [&](int i, V x) ELEMWISE_LAMBDA {
-      if constexpr (kMayLoseNaN) has_nan |= x != x;
-      partials[i] = combined(partials[i], x);
+    const auto take = [&](auto term) ELEMWISE_LAMBDA {
+      ELEMWISE_UNROLL
+      for (int k = 0; k < kRegisters * kResults; ++k) {
+        const int i = k / kResults, result = k % kResults;
+        const V x = term(i, result);
+        if constexpr (kMayLoseNaN) has_nan |= x != x;
+        partials[result][i] = combined(partials[result][i], x);
+      }
     };
     ELEMWISE_UNROLL
-    for (int i = 0; i < kRegisters; ++i) partials[i] = neutral;
-    for (int64_t col = 0; col < whole; col += kPartials) {
-      ELEMWISE_UNROLL
-      for (int i = 0; i < kRegisters; ++i) take(i, term(row + col * kSize, i, offset));
-    }
+    for (int k = 0; k < kRegisters * kResults; ++k) partials[k % kResults][k / kResults] = neutral;
+    for (int64_t col = 0; col < whole; col += kPartials)
+      take([&](int i, int result) ELEMWISE_LAMBDA { return row.from(col).term(i, result); });
     if (rest != 0) {
-      ELEMWISE_UNROLL
-      for (int i = 0; i < kRegisters; ++i) {
+      take([&](int i, int result) ELEMWISE_LAMBDA {
         const int64_t left = rest - i * kLanes<V>;
-        take(i, left >= kLanes<V> ? term(last, i, offset)
-                : left <= 0 ? neutral
-                            : (lane_numbers<V>() < T(left) ? term(last, i, offset) : neutral));
-      }
+        if (left <= 0) return neutral;
+        const V x = last.term(i, result);
+        return left >= kLanes<V> ? x : (lane_numbers<V>() < T(left) ? x : neutral);
+      });
     }
     ELEMWISE_UNROLL
-    for (int distance = kRegisters / 2; distance != 0; distance /= 2) {
+    for (int result = 0; result < kResults; ++result) {
+      V* const own = partials[result];
       ELEMWISE_UNROLL
-      for (int i = 0; i < distance; ++i)
-        partials[i] = combined(partials[i], partials[i + distance]);
+      for (int distance = kRegisters / 2; distance != 0; distance /= 2) {
+        ELEMWISE_UNROLL
+        for (int i = 0; i < distance; ++i) own[i] = combined(own[i], own[i + distance]);
+      }
+      folds[result][position] = V(Signed<V>(own[0]) | has_nan);
     }
-    return V(Signed<V>(partials[0]) | has_nan);
   }
 
-  static void run(char* totals, View in, View offsets, int64_t rows, int64_t cols) {
-    char tail[kPartials * kSize] = {};
-    V partials[kLanes<V>] = {};
-    for (int64_t first = 0; first < rows; first += kLanes<V>, totals += sizeof(V)) {
+  static void run(const cpu::ReduceArgs& args) {
+    // Copies, since a store through char* could change `args` for all the compiler knows.
+    const View terms = args.terms, others = args.others;
+    const int64_t rows = args.rows, cols = args.cols;
+    Tail tail;
+    V folds[kResults][kLanes<V>] = {};
+    for (int64_t first = 0; first < rows; first += kLanes<V>) {
       const int64_t count = std::min<int64_t>(rows - first, kLanes<V>);
       ELEMWISE_PRAGMA(GCC unroll 1)
       for (int64_t row = first; row < first + count; ++row) {
-        const T offset =
-            kSums && offsets.data ? load<T>(offsets.data + row * offsets.row_stride) : 0;
-        partials[row - first] =
-            partials_of(in.data + row * in.row_stride, splat<V>(offset), cols, tail);
+        const char* const other = others.data ? others.data + row * others.row_stride : nullptr;
+        const T offset = kSums && !kMultiplies && other ? load<T>(other) : 0;
+        fold_row({terms.data + row * terms.row_stride, other, splat<V>(offset)}, cols, tail, folds,
+                 row - first);
       }
-      V results = folded(partials);
-      if constexpr (!kSums && kIsFloat<V>)
-        results = results == results ? results : not_a_number<V>();
-      count == kLanes<V> ? store(totals, results)
-                         : void(memcpy(totals, &results, count * sizeof(T)));
+      for (int result = 0; result < kResults; ++result) {
+        V totals = folded(folds[result]);
+        if constexpr (!kSums && kIsFloat<V>) totals = totals == totals ? totals : not_a_number<V>();
+        char* const to = args.totals[result] + first * sizeof(T);
+        count == kLanes<V> ? store(to, totals) : void(memcpy(to, &totals, count * sizeof(T)));
+      }
     }
   }
 };
 
 // Makes one byte of the low 4 bits of each two.
-inline void pack_kernel(char* totals, View in, View, int64_t rows, int64_t) {
+inline void pack_kernel(const cpu::ReduceArgs& args) {
+  char* const totals = args.totals[0];
+  const int64_t rows = args.rows;
+  View in = args.terms;
   if (in.row_stride != 2 || rows < kVectorBytes) {
     for (int64_t row = 0; row < rows; ++row, in.data += in.row_stride)
       totals[row] = char((in.data[0] & 15) | (in.data[1] & 15) << 4);
