@@ -47,8 +47,8 @@ void add_operand(Loop& loop, const Access& access, const at::Tensor& buffer) {
 }
 
 // Where a Summation does not pay, the terms are stored and PyTorch sums them.
-std::vector<at::Tensor> run_summed(const Call& call, c10::Device device, const Pass& pass,
-                                   Program& program, c10::function_ref<void(Loop&)> add_inputs) {
+void run_summed(const Call& call, c10::Device device, const Pass& pass, Program& program,
+                c10::ArrayRef<at::Tensor> targets, c10::function_ref<void(Loop&)> add_inputs) {
   const size_t count = pass.outputs.size();
   const at::DimVector dense = contiguous_strides(pass.shape);
   std::vector<at::DimVector> wanted(count);
@@ -64,26 +64,27 @@ std::vector<at::Tensor> run_summed(const Call& call, c10::Device device, const P
     next.shape = pass.shape;
     next.strides = dense;
     next.summed_to = wanted[i];
+    next.tensor = targets[i];
     pays &= Summation::pays(next, pass.outputs[i].dtype);
     summation.add(next, dense, loop);
   }
   add_inputs(loop);
-  const auto copy = pays ? std::make_unique<Loop>(loop) : nullptr;
-  if (!pays || !summation.run(call, program, dense, *copy)) {
-    const int operand_count = std::exchange(loop.operand_count, 0);
-    for (size_t i = 0; i < count; ++i) {
-      destinations[i].open(call, pass.outputs[i].dtype, device);
-      add_operand(loop, pass.shape, {"terms", destinations[i].tensor});
-    }
-    loop.operand_count = operand_count;
-    loop.simplify();
-    run_checked(call, device, program, loop);
+  if (pays && summation.run(call, program, dense, *std::make_unique<Loop>(loop))) return;
+
+  const int operand_count = std::exchange(loop.operand_count, 0);
+  for (size_t i = 0; i < count; ++i) {
+    destinations[i].tensor.reset();
+    destinations[i].open(call, pass.outputs[i].dtype, device);
+    add_operand(loop, pass.shape, {"terms", destinations[i].tensor});
   }
+  loop.operand_count = operand_count;
+  loop.simplify();
+  run_checked(call, device, program, loop);
   const at::AutoDispatchBelowADInplaceOrView unrecorded;
-  std::vector<at::Tensor> sums;
-  for (size_t i = 0; i < count; ++i)
-    sums.push_back(at::sum_to(at::Tensor(destinations[i].tensor), wanted[i]));
-  return sums;
+  for (size_t i = 0; i < count; ++i) {
+    const at::Tensor sums = at::sum_to(at::Tensor(destinations[i].tensor), wanted[i]);
+    targets[i].copy_(sums.reshape(targets[i].sizes()));
+  }
 }
 
 }  // namespace
@@ -152,12 +153,9 @@ c10::SmallVector<at::Tensor, 4> Passes::run(c10::ArrayRef<Given> inputs) const {
       }
     };
     if (pass.is_summed) {
-      const std::vector<at::Tensor> sums = run_summed(call, device, pass, programs[i], add_inputs);
-      const at::AutoDispatchBelowADInplaceOrView unrecorded;
-      for (size_t j = 0; j < sums.size(); ++j) {
-        const at::Tensor& target = buffer_of(pass.outputs[j]);
-        target.copy_(sums[j].reshape(target.sizes()));
-      }
+      c10::SmallVector<at::Tensor, 4> targets;
+      for (const Access& output : pass.outputs) targets.push_back(buffer_of(output));
+      run_summed(call, device, pass, programs[i], targets, add_inputs);
       continue;
     }
     Loop loop;

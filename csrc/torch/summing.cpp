@@ -1,9 +1,9 @@
 #include "torch/summing.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/core/Tensor.h>
 #include <c10/util/accumulate.h>
 
+#include <cstring>
 #include <numeric>
 
 #include "torch/backend.h"
@@ -59,15 +59,18 @@ std::vector<Loop> divide(const Loop& loop, int dim, int64_t parts) {
   return loops;
 }
 
-// Adds up the threads' copies, which are the rows of `totals`. ATen's conversion is slower.
-void round_totals(const at::Tensor& totals, const at::TensorBase& result) {
-  const at::Tensor total = totals.size(0) == 1 ? totals : totals.sum(0);
+// Adds up the threads' copies, which are the rows of `totals`. ATen's ops take longer to start.
+void round_totals(const at::TensorBase& totals, const at::TensorBase& result) {
+  const int64_t count = totals.size(1);
+  double* const total = totals.mutable_data_ptr<double>();
+  for (const double* copy = total + count; copy != total + totals.numel(); copy += count)
+    std::transform(total, total + count, copy, total, std::plus());
   Program cast;
   cast.outputs = {
       cast.step(Op::cast, DType::kFloat32, DType::kFloat32, {cast.input(1, DType::kFloat64)})};
   Loop loop;
-  loop.sizes[loop.rank++] = total.numel();
-  for (const at::TensorBase* tensor : {&result, static_cast<const at::TensorBase*>(&total)}) {
+  loop.sizes[loop.rank++] = count;
+  for (const at::TensorBase* tensor : {&result, &totals}) {
     Strided& operand = loop.operands[loop.operand_count++];
     operand.data = static_cast<char*>(tensor->mutable_data_ptr());
     operand.strides[0] = tensor->element_size();
@@ -110,18 +113,18 @@ bool Summation::run(const Call& call, Program& program, c10::IntArrayRef dense, 
       std::min<int64_t>(at::get_num_threads(), loop.element_count() / kElementsForAThread);
   const int dim = dim_to_divide(loop, all_, parts);
   if (dim < 0) return false;
-  for (const Sums& sums : all_) {
+  for (Sums& sums : all_) {
     const int64_t copies = loop.operands[sums.output].strides[dim] == 0 ? parts : 1;
-    at::Tensor totals(allocate({copies, sums.count}, {sums.count, 1}, DType::kFloat64, c10::kCPU));
-    const HugePageRequest huge_pages = prepare_pages(totals);
-    loop.operands[sums.output].data = static_cast<char*>(totals.zero_().mutable_data_ptr());
-    sums.destination->tensor = totals;
+    sums.totals = allocate({copies, sums.count}, {sums.count, 1}, DType::kFloat64, c10::kCPU);
+    const HugePageRequest huge_pages = prepare_pages(sums.totals);
+    loop.operands[sums.output].data =
+        static_cast<char*>(std::memset(sums.totals.mutable_data_ptr(), 0, sums.totals.nbytes()));
     program.summed |= 1 << sums.output;
   }
   std::vector<Loop> loops = divide(loop, dim, parts);
   for (int64_t part = 0; part < parts; ++part) {
     for (const Sums& sums : all_) {
-      const int64_t copy = part % sums.destination->tensor.size(0);
+      const int64_t copy = part % sums.totals.size(0);
       loops[part].operands[sums.output].data += copy * sums.count * sizeof(double);
     }
     loops[part].drop_unit_dimensions();
@@ -129,12 +132,12 @@ bool Summation::run(const Call& call, Program& program, c10::IntArrayRef dense, 
   run_apart_checked(call, program, loops);
 
   for (const Sums& sums : all_) {
-    const at::Tensor totals(sums.destination->tensor);
     const c10::IntArrayRef sizes = *sums.destination->summed_to;
     at::DimVector strides(sums.strides.end() - sizes.size(), sums.strides.end());
     for (int64_t& stride : strides) stride = std::max<int64_t>(stride, 1);
-    sums.destination->tensor = allocate(sizes, strides, DType::kFloat32, c10::kCPU);
-    round_totals(totals, sums.destination->tensor);
+    at::TensorBase& result = sums.destination->tensor;
+    if (!result.defined()) result = allocate(sizes, strides, DType::kFloat32, c10::kCPU);
+    round_totals(sums.totals, result);
   }
   return true;
 }
