@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import math
 
 import pytest
 import torch
@@ -116,6 +117,22 @@ def test_special_values(name):
             assert_alike(call, te.fuse(call.function)(*inputs), expected, inputs)
 
 
+@pytest.mark.parametrize("name", FUSED)
+def test_a_sum_after_it_leaves_the_gradients_as_they_are(name):
+    for call in calls_of(name):
+        inputs = operands(call, torch.float64, [*ORDINARY[::3], 0, 1, -1, math.inf])
+        leaves = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+        if by_pytorch(call.function, *inputs) is None:
+            continue
+        if not (alone := te.fuse(call.function)(*inputs)).requires_grad:
+            continue
+        summed = te.fuse(lambda *given, call=call: call.function(*given).sum(-1))(*inputs)
+        found = [
+            torch.autograd.grad(x.sum(), leaves, materialize_grads=True) for x in (summed, alone)
+        ]
+        torch.testing.assert_close(*found, equal_nan=True, msg=lambda x, call=call: call.label + x)
+
+
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_what_the_manual_lists_is_refused(name):
     call = calls_of(name)[0]
@@ -127,5 +144,6 @@ def test_what_the_manual_lists_is_refused(name):
         te.fuse(function)(*inputs)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="the manual names newer ops too")
 def test_the_manual_lists_nothing_else():
     assert all(fnmatch.filter(REFUSED, pattern) for pattern in refused_names())

@@ -185,12 +185,78 @@ def test_a_weights_gradient_is_summed_as_it_is_computed(set_threads):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=short_name)
+@pytest.mark.parametrize("length", [5, 32, 45, 1024, 2500, 140_001])
+def test_reductions_that_share_a_sweep_have_the_bits_of_those_that_do_not(length, dtype):
+    x, y = torch.randn(2, 11, length).to(dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    total = te.fuse(lambda x: x.sum(-1))
+    found = te.fuse(lambda x, y: ((x.to(wide) * y.to(wide).exp()).sum(-1), *moments(x.to(wide))))
+    expected = te.mul(x.to(wide), te.exp(y.to(wide))), x.to(wide), x.to(wide).square()
+    for result, terms in zip(found(x, y), expected, strict=True):
+        assert_same_bits(result, total(terms))
+
+
+def moments(x):
+    return x.sum(-1), (x * x).sum(-1)
+
+
+def saved_by(function, *arguments):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        return function(*arguments), [tuple(x.shape) for x in saved]
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: rms_norm(x, 2), 1),
+        (lambda x: F.layer_norm(x, (64,)), 3),
+        (lambda x: x.softmax(-1), 2),
+        (lambda x: x.logsumexp(-1).mean(), 2),
+    ],
+)
+def test_the_backward_pass_reads_the_rows_reductions(function, count):
+    x = torch.randn(9, 64, requires_grad=True)
+    fused = te.fuse(function)
+    result, shapes = saved_by(fused, x)
+    assert shapes == [(9, 64), *[(9, 1)] * count]
+    assert f"pass 1 of {1 + (result.dim() == 0)}" in str(fused)
+    seed = torch.randn_like(result)
+    plan = plan_of(lambda: torch.autograd.grad(result, x, seed, retain_graph=True))
+    assert not any(name in plan for name in ("largest", "squares", "moments"))
+    # With a graph, the reductions are computed again.
+    kept, again = (torch.autograd.grad(result, x, seed, True, graph)[0] for graph in (False, True))
+    assert_same_bits(kept, again.detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_name)
+def test_a_residuals_gradient_is_stored_once(dtype):
+    a, b = (torch.randn(9, 64, dtype=dtype, requires_grad=True) for _ in "ab")
+    normal, hidden = te.fuse(lambda a, b: (rms_norm(hidden := a + b, 2), hidden))(a, b)
+    seed = torch.randn_like(hidden)
+    assert all(x is seed for x in torch.autograd.grad(hidden, (a, b), seed, retain_graph=True))
+    first, second = torch.autograd.grad(normal, (a, b), seed, retain_graph=True)
+    assert first is second
+    normal.backward(seed)
+    assert a.grad.data_ptr() != b.grad.data_ptr()
+    assert torch.equal(a.grad, first)
+
+
+def test_the_gradient_of_a_loss_at_a_certain_prediction():
+    x, target = torch.tensor([0.0, 0, 1, 1], requires_grad=True), torch.tensor([0.0, 1, 0, 1])
+    functions = te.fuse(F.binary_cross_entropy), F.binary_cross_entropy
+    torch.testing.assert_close(*[torch.autograd.grad(f(x, target), x) for f in functions])
+
+
 def test_plans():
     x, w = torch.randn(100, 512).bfloat16(), torch.randn(512).bfloat16()
     assert "sum of squares of operand" in plan_of(te.fuse(rms_norm), x, w)
     assert "sum of squares of buffer 0" in plan_of(te.fuse(add_rms_norm), x, w)
     assert plan_of(te.fuse(torch.softmax), x, -1).count("exp") == 2  # the program, and one phase
     assert "buffer" not in plan_of(te.fuse(lambda x: F.layer_norm(x, (512,))), x)
+    assert "moments of operand 1 less" in plan_of(te.fuse(lambda x: F.layer_norm(x, (512,))), x)
+    assert "sum of operand 1 times buffer 0" in plan_of(te.fuse(lambda x: (x.exp() * x).sum(1)), x)
     assert "in pieces" in plan_of(te.fuse(torch.sum), torch.ones(2**18))
 
 

@@ -5,7 +5,9 @@ was cut into parts is written once.
 """
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -32,13 +34,15 @@ def _of_a_step(node: Node, seed: Node, wanted: Collection[Node]) -> Iterator[tup
         results = nodes.inlined(stage.text, [values[name] for name in stage.inputs])
         values.update(zip(stage.outputs, results, strict=True))
     for i in positions:
-        name = plan.results[i]
-        is_zero = name in (None, chain_rule.ZERO)
-        yield sources[i], nodes.zeros_like(sources[i], seed.dtype) if is_zero else values[str(name)]
+        if (name := plan.results[i]) not in (None, chain_rule.ZERO):
+            yield sources[i], values[str(name)]
 
 
 def _shares(node: Node, seed: Node, wanted: Collection[Node]) -> Iterator[tuple[Node, Node]]:
-    """What a node's gradient adds to those of its operands, before any sum."""
+    """What a node's gradient adds to those of its operands, before any sum.
+
+    A share that is always 0 is left out, since an infinite slope further on would make it NaN.
+    """
     if node.op == "cat":
         start = 0
         for part in node.operands:
@@ -56,11 +60,34 @@ def _shares(node: Node, seed: Node, wanted: Collection[Node]) -> Iterator[tuple[
     elif node.op in ("sum", "total"):
         (operand,) = node.operands
         yield operand, nodes.moved(seed, Move("expand", operand.shape), operand.device)
+    elif node.op == "mul" and node.operands[0] is node.operands[-1]:
+        yield node.operands[0], (nodes.term(seed) * 2 * nodes.term(node.operands[0])).value
     elif node.is_step:
         yield from _of_a_step(node, seed, wanted)
     else:
         zeros = nodes.zeros_like(node.operands[0], seed.dtype)
         yield node.operands[0], nodes.put_back(zeros, Move(node.op, node.shape, node.detail), seed)
+
+
+def _row_sums(terms: Node) -> Node:
+    """A sign, or a factor that is the same along a row, is applied once and not to each term."""
+    if terms.op == "neg":
+        return nodes.step("neg", [_row_sums(terms.operands[0])], {}, terms.dtype)
+    for inner, factor in itertools.permutations(terms.sources() if terms.op == "mul" else [], 2):
+        is_whole = same_shape(inner.shape, terms.shape) and inner.dtype == terms.dtype
+        if is_whole and same_shape(factor.shape[-1:], (1,)):
+            return nodes.step("mul", [_row_sums(inner), factor], {}, terms.dtype)
+    return nodes.step("sum", [terms], {}, terms.dtype)
+
+
+def _rounded(total: Node, dtype: torch.dtype, known: dict[Any, Node]) -> Node:
+    """One node for equal conversions of one value, and none for a widening that is undone."""
+    origin, dtypes = total, [dtype]
+    while origin.op == "cast" and origin.sources():
+        origin, dtypes = origin.operands[0], [origin.dtype, *dtypes]
+    if origin.op == "input" and origin.dtype == dtype and {*dtypes} <= {dtype, compute_type(dtype)}:
+        return origin
+    return known.setdefault((origin, *dtypes), nodes.cast(total, dtype))
 
 
 def _total(node: Node, shares: Sequence[Node]) -> Node:
@@ -74,7 +101,7 @@ def _total(node: Node, shares: Sequence[Node]) -> Node:
         if same_shape(x.shape, node.shape) and x.device == node.device:
             return x
         if x.device == node.device and same_shape((*x.shape[:-1], 1), node.shape):
-            return nodes.step("sum", [x], {}, dtype)
+            return _row_sums(x)
         return Node("total", [x], None, node.shape, dtype, node.device)
 
     alike: list[list[Node]] = []
@@ -103,14 +130,15 @@ def gradients(seeds: Sequence[tuple[Node, Node]], wanted: Collection[int]) -> Ma
     shares: dict[Node, list[Node]] = {}
     for output, seed in seeds:
         shares.setdefault(output, []).append(seed)
-    found = {}
+    found, rounded = {}, dict[Any, Node]()
     for node in (x for x in reversed(links) if x in needed):
-        total = _total(node, shares[node])
+        own = shares.get(node)
         if node.op == "input":
-            found[node.detail] = nodes.cast(total, node.dtype)
-            continue
-        for operand, share in _shares(node, total, needed):
-            shares.setdefault(operand, []).append(share)
+            total = _total(node, own) if own else nodes.zeros_like(node, node.dtype)
+            found[node.detail] = _rounded(total, node.dtype, rounded)
+        elif own:
+            for operand, share in _shares(node, _total(node, own), needed):
+                shares.setdefault(operand, []).append(share)
     return found
 
 

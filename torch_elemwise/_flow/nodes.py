@@ -6,6 +6,7 @@ and computes nothing. A step that is a reduction takes the last dimension.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,10 @@ class Node:
     @property
     def is_step(self) -> bool:
         return self.op in STEPS
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def kind(self) -> Kind:

@@ -73,7 +73,8 @@ def _logsumexp(input: Value, dim: Any, keepdim: bool = False, *, records: bool) 
     is_float = input.dtype.is_floating_point
     dtype = rows.widened("logsumexp", input) if is_float else torch.get_default_dtype()
     x = Rows(input, dim, dtype, records)
-    shift = largest(x) if x.is_empty else where(largest(x).isinf(), 0, largest(x))
+    shift = largest(x)
+    shift = shift if x.is_empty else where(shift.isinf(), 0, shift)
     return x.collapsed((x.terms - shift).exp().sum().log() + shift, keepdim, dtype)
 
 

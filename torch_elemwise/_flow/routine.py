@@ -8,13 +8,17 @@ from torch import Tensor
 
 from torch_elemwise._flow import composite, gradient
 from torch_elemwise._flow.nodes import Node, in_order
-from torch_elemwise._flow.passes import Buffer, described, plan_passes
+from torch_elemwise._flow.passes import Buffer, described
+from torch_elemwise._flow.planner import plan_passes
+from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._ops.fake import Layout, View, dense_layout
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
 
 # The gradients that reach a backward pass may have other strides at each call.
 _MOST_GEOMETRIES = 16
+# The backward pass reads a row's reductions, in place of computing them again, from this length on.
+_SHORTEST_KEPT_ROW = 16
 _plain_geometry_of, _run_passes = _C.plain_geometry_of, _C.run_passes
 
 
@@ -23,15 +27,20 @@ class _Ready(NamedTuple):
     parts: Sequence["_Part"]
     text: str
     positions: tuple[Tensor, ...]  # further inputs, which are made once
+    buffer_count: int
 
 
 class Routine:
     """Its inputs always have the same shapes and dtypes. One that writes needs no gradient."""
 
     def __init__(
-        self, results: Sequence[tuple[Node, Layout]], writes: Mapping[int, Node] | None = None
+        self,
+        results: Sequence[tuple[Node, Layout]],
+        writes: Mapping[int, Node] | None = None,
+        known: Sequence[Node] = (),
     ) -> None:
-        self.results, self._writes = results, writes or {}
+        """The last inputs are the values of the `known` nodes, which have no gradient."""
+        self.results, self._writes, self._known = results, writes or {}, known
         self._count = len(results)
         self._ready: dict[bytes, _Ready] = {}
 
@@ -39,13 +48,15 @@ class Routine:
         """`geometry` is what plain_geometry_of gives for the inputs."""
         if geometry is None:
             return composite.compute(inputs, self.results)
-        passes, parts, _, positions = self._ready.get(geometry) or self._prepare(inputs, geometry)
-        results = _run_passes(passes, inputs + positions, self._count)
+        passes, parts, _, positions, buffer_count = self._ready.get(geometry) or self._prepare(
+            inputs, geometry
+        )
         if not parts:
-            return results
-        recorded = list(results)
+            return _run_passes(passes, inputs + positions, self._count)
+        buffers = _run_passes(passes, inputs + positions, buffer_count)
+        recorded = list(buffers[: self._count])
         for part in parts:
-            found = _apply((part, inputs, results), *[inputs[i] for i in part.linked])
+            found = _apply((part, inputs, buffers), *[inputs[i] for i in part.linked])
             for i, result in zip(part.outputs, found, strict=True):
                 recorded[i] = result
         return recorded
@@ -64,17 +75,33 @@ class Routine:
             Buffer(tuple(x.shape), x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else None
             for x in (*inputs, *positions)
         ]
-        places = {node: i for i, node in enumerate(counters, len(inputs))}
-        buffers, passes = plan_passes(given, results, self._writes, places)
+        first = len(inputs) - len(self._known)
+        places = {node: i for i, node in enumerate([*self._known, *counters], first)}
         wanted = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
         outputs = [node for node, _ in self.results]
         found = gradient.parts_of(outputs, wanted) if torch.is_grad_enabled() else []
         parts = [_Part(outputs, *part, given[: len(inputs)]) for part in found]
+        worth_keeping = dict.fromkeys(x for part in parts for x in part.reductions)
+        plan = plan_passes(given, results, self._writes, places, worth_keeping)
+        for part in parts:
+            part.kept = {x: plan.kept[x] for x in part.reductions if x in plan.kept}
         if len(self._ready) >= _MOST_GEOMETRIES:
             self._ready = {}
-        made = _C.make_passes(buffers, passes, list(self._writes))
-        ready = self._ready[geometry] = _Ready(made, parts, described(passes), positions)
+        made = _C.make_passes(plan.buffers, plan.passes, list(self._writes))
+        ready = _Ready(made, parts, described(plan.passes), positions, len(plan.buffers))
+        self._ready[geometry] = ready
         return ready
+
+
+class _Backward(NamedTuple):
+    routine: Routine
+    # For each gradient, its position among the routine's inputs and then its results.
+    positions: Sequence[int]
+
+    def __call__(self, inputs: tuple[Any, ...]) -> list[Tensor]:
+        if self.routine.results:
+            inputs = (*inputs, *self.routine(inputs, _plain_geometry_of(inputs)))
+        return [inputs[i] for i in self.positions]
 
 
 class _Part:
@@ -86,39 +113,60 @@ class _Part:
         self.outputs, self.linked = outputs, linked
         self._nodes = [all_outputs[i] for i in outputs]
         self._inputs: Sequence[Buffer] = inputs
-        self._routines: dict[tuple[bool, ...], Routine] = {}
-        results = self.backward((True,) * len(outputs)).results
-        leaves = in_order([node for node, _ in results])
+        self._backwards: dict[tuple[tuple[bool, ...], bool], _Backward] = {}
+        self.kept: dict[Node, int] = {}  # of `reductions`, by the forward pass, in these buffers
+        roots = [node for node, _ in self.backward((True,) * len(outputs), False).routine.results]
         self.saved = sorted(
-            {x.detail for x in leaves if x.op == "input" and x.detail < len(inputs)}
+            {x.detail for x in in_order(roots) if x.op == "input" and x.detail < len(inputs)}
         )
+        own = {x for x in in_order(self._nodes) if x.op in REDUCTIONS}
+        own = {x for x in own if x.operands[0].shape[-1] >= _SHORTEST_KEPT_ROW}
+        read = in_order(roots, lambda x: [] if x in own else x.needed())
+        self.reductions = [x for x in read if x in own]
 
-    def backward(self, are_given: tuple[bool, ...]) -> Routine:
-        """It takes the inputs, with any number for one that is not saved, and then the seeds."""
-        if are_given not in self._routines:
-            outputs = [x for x, is_given in zip(self._nodes, are_given, strict=True) if is_given]
-            seeds = [
-                (x, Node("input", [], position, x.shape, x.dtype, x.device))
-                for position, x in enumerate(outputs, len(self._inputs))
-            ]
-            found = gradient.gradients(seeds, self.linked)
-            models = [self._inputs[i] for i in self.linked]
-            layouts = [dense_layout(View(x.device, x.shape, x.strides), x.dtype) for x in models]
-            results = list(zip([found[i] for i in self.linked], layouts, strict=True))
-            self._routines[are_given] = Routine(results)
-        return self._routines[are_given]
+    def backward(self, are_given: tuple[bool, ...], reads_kept: bool) -> _Backward:
+        """It takes the inputs, with any number for one that is not saved, and then the seeds.
+
+        The kept reductions come last, if it is to read them.
+        """
+        if (are_given, reads_kept) not in self._backwards:
+            self._backwards[are_given, reads_kept] = self._derive(are_given, reads_kept)
+        return self._backwards[are_given, reads_kept]
+
+    def _derive(self, are_given: tuple[bool, ...], reads_kept: bool) -> _Backward:
+        """As in PyTorch, a gradient may be a seed itself, and equal ones may be one tensor."""
+        outputs = [x for x, is_given in zip(self._nodes, are_given, strict=True) if is_given]
+        seeds = [
+            (x, Node("input", [], position, x.shape, x.dtype, x.device))
+            for position, x in enumerate(outputs, len(self._inputs))
+        ]
+        found, known = gradient.gradients(seeds, self.linked), list(self.kept) * reads_kept
+        first = len(self._inputs) + len(seeds) + len(known)
+        results: list[tuple[Node, Layout]] = []
+        positions = []
+        for i in self.linked:
+            model = self._inputs[i]
+            layout = dense_layout(View(model.device, model.shape, model.strides), model.dtype)
+            if any(found[i] is seed for _, seed in seeds):
+                positions.append(found[i].detail)
+                continue
+            results += [(found[i], layout)] * ((found[i], layout) not in results)
+            positions.append(first + results.index((found[i], layout)))
+        return _Backward(Routine(results, known=known), positions)
 
 
 class Passes(torch_private.SingleLevelFunction):
-    """Its arguments are (a part, the inputs, the results), and then the part's linked inputs."""
+    """Its arguments are (a part, the inputs, the new buffers), and then the linked inputs."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[_Part, Sequence[Any], Sequence[Tensor]], *_: Tensor) -> Any:
-        part, inputs, results = call
+        part, inputs, buffers = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[inputs[i] for i in part.saved])
+        ctx.save_for_backward(
+            *[inputs[i] for i in part.saved], *[buffers[i] for i in part.kept.values()]
+        )
         ctx.call = part, [0 if isinstance(x, Tensor) else x for x in inputs]
-        return tuple([results[i] for i in part.outputs])
+        return tuple([buffers[i] for i in part.outputs])
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
@@ -128,11 +176,15 @@ class Passes(torch_private.SingleLevelFunction):
         given = [x for x in seeds if x is not None]
         if not given:
             return (None,) * (1 + len(part.linked))
-        inputs = numbers + given
-        for i, tensor in zip(part.saved, ctx.saved_tensors, strict=True):
+        inputs, saved = numbers + given, ctx.saved_tensors
+        for i, tensor in zip(part.saved, saved, strict=False):
             inputs[i] = tensor
-        routine, inputs = part.backward(tuple([x is not None for x in seeds])), tuple(inputs)
-        return None, *routine(inputs, _plain_geometry_of(inputs))
+        # A second derivative has to pass through the reductions.
+        reads_kept = bool(part.kept) and not torch.is_grad_enabled()
+        if reads_kept:
+            inputs += saved[len(part.saved) :]
+        backward = part.backward(tuple([x is not None for x in seeds]), reads_kept)
+        return None, *backward(tuple(inputs))
 
 
 _apply = Passes.apply
