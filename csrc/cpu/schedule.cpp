@@ -19,7 +19,7 @@ constexpr int64_t kChainScale = 4;
 // Adding to sums gains more from many rows in a tile than it loses by leaving the L1 cache.
 constexpr int64_t kSummingChainScale = 8;
 // A transposed operand needs a tile that is long in both directions.
-constexpr int64_t kTransposedScale = 4;
+constexpr int64_t kTransposedScale = 16;
 
 // A row of results that cost this much is worth a larger buffer, which often holds all of it, and
 // otherwise another order of tiles.
