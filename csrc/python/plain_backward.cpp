@@ -48,10 +48,10 @@ std::vector<at::Tensor> run_fused(at::TensorList inputs, std::string_view progra
   return op.call(inputs, program, weak);
 }
 
-// `shapes` are those of the tensors whose gradients are at `sources`. Gives nothing unless the
-// outputs are plain values that nobody watches or differentiates.
-variable_list run_fused_and_sum(at::TensorList inputs, std::string_view program, int64_t weak,
-                                c10::IntArrayRef sources, c10::IntArrayRef shapes) {
+// `shapes`, if there are any, are those of the tensors whose gradients are at `sources`. Gives
+// nothing unless the outputs are plain values that nobody watches or differentiates.
+variable_list run_directly(at::TensorList inputs, std::string_view program, int64_t weak,
+                           c10::IntArrayRef sources, c10::IntArrayRef shapes) {
   if (!is_unobserved()) return {};
   GradientNeeds needs;
   for (const at::Tensor& input : inputs) {
@@ -60,6 +60,7 @@ variable_list run_fused_and_sum(at::TensorList inputs, std::string_view program,
   }
   FusedCall fused(program, inputs.size());
   fused.add_inputs(inputs, weak);
+  if (shapes.empty()) sources = {};
   for (const int64_t source : sources) {
     const c10::IntArrayRef wanted = shapes.slice(1, shapes[0]);
     shapes = shapes.slice(1 + wanted.size());
@@ -135,10 +136,11 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
       weak |= int64_t{i != kGradient && (numbers >> i & 1)} << inputs.size();
       inputs.push_back(i == kGradient ? gradient : known[i]);
     }
-    const std::string program = data["program"].toStringRef();
+    const std::string& program = data["program"].toStringRef();
+    const at::DimVector shapes =
+        data.count("shapes") ? data["shapes"].toDimVector() : at::DimVector();
     variable_list outputs;
-    if (!reads.empty() && data.count("shapes"))
-      outputs = run_fused_and_sum(inputs, program, weak, sources, data["shapes"].toIntVector());
+    if (!reads.empty()) outputs = run_directly(inputs, program, weak, sources, shapes);
     if (!reads.empty() && outputs.empty()) outputs = run_fused(inputs, program, weak);
     for (size_t i = 0; i < sources.size(); ++i) {
       const int64_t source = sources[i];

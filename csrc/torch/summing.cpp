@@ -82,7 +82,7 @@ void round_totals(const at::TensorBase& totals, const at::TensorBase& result) {
 
 bool Summation::pays(const Destination& destination, DType dtype) {
   const int64_t count = c10::multiply_integers(destination.shape);
-  return dtype == DType::kFloat32 && count >= kElementsForAThread &&
+  return dtype == DType::kFloat32 && count != 0 &&
          c10::multiply_integers(*destination.summed_to) * kFewestTerms <= count;
 }
 
@@ -110,7 +110,7 @@ bool Summation::run(const Call& call, Program& program, c10::IntArrayRef dense, 
   --loop.operand_count;
 
   const int64_t parts =
-      std::min<int64_t>(at::get_num_threads(), loop.element_count() / kElementsForAThread);
+      std::clamp<int64_t>(loop.element_count() / kElementsForAThread, 1, at::get_num_threads());
   const int dim = dim_to_divide(loop, all_, parts);
   if (dim < 0) return false;
   for (Sums& sums : all_) {
