@@ -95,6 +95,12 @@ def _absent_gpu(folder, found):
         mock.patch.object(Scheduler, "graph_partition", graph_partition),
         mock.patch.object(GraphLowering, "compile_to_module", compile_to_module),
         mock.patch.object(DeviceProperties, "create", return_value=properties),
+        # From torch 2.16 on, the kernels' sources would not be strings that ptx_of can find.
+        mock.patch(
+            "torch._inductor.codegen.wrapper.PythonWrapperCodegen.defines_triton_kernels_as_code",
+            return_value=False,
+            create=True,
+        ),
         mock.patch.object(compile_fx, "cudagraphify", lambda function, *_, **__: function),
         mock.patch("torch.autograd.grad", _grad),
         mock.patch("torch._inductor.scheduler.has_triton", return_value=True),
