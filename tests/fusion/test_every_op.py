@@ -133,6 +133,20 @@ def test_a_sum_after_it_leaves_the_gradients_as_they_are(name):
         torch.testing.assert_close(*found, equal_nan=True, msg=lambda x, call=call: call.label + x)
 
 
+@pytest.mark.parametrize("bounds", [(-1, 300), (-1, None), (2, 256), (None, -1), (-1000, 7)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=short_name)
+def test_bounds_outside_an_integer_dtype(dtype, bounds):
+    x = torch.arange(256).to(dtype)
+    for function in (torch.clamp, F.hardtanh):
+        if (expected := by_pytorch(function, x, *bounds)) is None:
+            continue
+        fused = te.fuse(lambda x, function=function: function(x, *bounds))
+        if torch.__version__ >= "2.16":
+            assert torch.equal(fused(x), expected)
+        elif (result := by_pytorch(fused, x)) is not None:  # PyTorch wraps the bound
+            assert torch.equal(result, expected)
+
+
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_what_the_manual_lists_is_refused(name):
     call = calls_of(name)[0]

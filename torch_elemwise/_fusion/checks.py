@@ -16,6 +16,7 @@ from torch_elemwise._fusion.refusals import refusal, shown, written_as
 from torch_elemwise._fusion.tape import OURS, Entry, effect_of
 from torch_elemwise._ir.speller import Speller
 from torch_elemwise._ir.spellings import is_widened_by_autocast, look_up
+from torch_elemwise._ir.spellings.formula import FOR_FLOATS
 from torch_elemwise._ir.table import DTYPES, compute_type
 from torch_elemwise._runtime import torch_private, torch_tracing
 
@@ -112,6 +113,9 @@ def _with_result(
         raise Rejected(
             RuntimeError(f"te.fuse: in {written_as(entry.function)}, {cause}.{shown(entry.place)}")
         )
+    # Not left to the spelling, since PyTorch may crash by dividing the samples' integers by 0.
+    if look_up(entry.name)[0] in FOR_FLOATS and not any(x[1].is_floating_point for x in operands):
+        raise refusal(entry.function, "its input is not a float")
     found = _asked(entry._replace(place=None, device=device), tuple(operands), tuple(used), ambient)
     if found is None:
         raise refusal(entry.function, "this form of it is not elementwise")

@@ -90,9 +90,27 @@ def _clamp_below(min: torch.Tensor, input: torch.Tensor, max: torch.Tensor) -> t
     return torch.clamp(input, min, max)
 
 
+@functools.cache
+def _ignores_distant_bounds() -> bool:
+    """Older releases wrap a number that is outside the integers' dtype, or raise an error."""
+    with torch_private.unobserved():
+        return torch.zeros((), dtype=torch.uint8).clamp(min=-1).item() == 0
+
+
+def _within(dtype: torch.dtype, low: Any, high: Any) -> tuple[Any, Any]:
+    """The bounds of a clamp of integers."""
+    if dtype == torch.bool or not _ignores_distant_bounds():
+        return low, high
+    limits = torch.iinfo(dtype)
+    return (
+        max(low, limits.min) if type(low) in (int, float) else low,
+        min(high, limits.max) if type(high) in (int, float) else high,
+    )
+
+
 def clamp(op: Speller, input: Any, min: Any = None, max: Any = None) -> Any:
     if not op.dtype.is_floating_point:
-        return op("clamp", input, min, max)
+        return op("clamp", input, *_within(op.dtype, min, max))
     share = _share_at_a_tie(torch.clamp, is_tensor(min) or is_tensor(max), 0, 1)
     name = {1: "clamp", 0.5: "clamp_split", 0: "clamp_open"}[share]
     if op.dtype != compute_type(op.dtype):  # the gradient is decided against the rounded bounds
@@ -110,7 +128,8 @@ def _hardtanh(
 ) -> Any:
     if input.dtype.is_floating_point:
         return op("clamp_open", input, min_val, max_val)
-    return op("clamp", input, *[op("cast", x, dtype=input.dtype) for x in (min_val, max_val)])
+    bounds = _within(input.dtype, min_val, max_val)
+    return op("clamp", input, *[op("cast", x, dtype=input.dtype) for x in bounds])
 
 
 def _hardsigmoid(op: Speller, input: Any, inplace: bool = False) -> Any:

@@ -40,6 +40,9 @@ def spelled(formula: Formula, *like: str) -> Spelling:
     return spelling
 
 
+FOR_FLOATS: set[Spelling] = set()
+
+
 def of_floats(spelling: Spelling) -> Spelling:
     """For an op of which PyTorch would compute some steps in its first operand's integers."""
 
@@ -49,6 +52,7 @@ def of_floats(spelling: Spelling) -> Spelling:
             raise Unfusable("its input is not a float")
         return spelling(op, *args, **kwargs)
 
+    FOR_FLOATS.add(checked)
     return checked
 
 

@@ -1,5 +1,6 @@
 """PyTorch's mathematical functions that have no op of their own."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,13 +9,22 @@ import torch
 from torch_elemwise._ir.speller import Speller, Unfusable
 from torch_elemwise._ir.spellings.formula import spelled, table_of, with_slopes
 from torch_elemwise._ir.terms import Term, where
+from torch_elemwise._runtime import torch_private
 
 _LN2 = math.log(2)
 
 
+@functools.cache
+def _turns_negative_zero() -> bool:
+    """Releases of PyTorch differ in the angle of -0."""
+    with torch_private.unobserved():
+        return bool(torch.tensor(-0.0).angle())
+
+
 def angle(input: Term) -> Term:
+    is_negative = (input.constant(1).copysign(input) if _turns_negative_zero() else input) < 0
     # Through `sign`, the result needs a gradient if the input does, and passes on 0.
-    return where(input < 0, math.pi, where(input.isnan(), math.nan, input.sign() * 0))
+    return where(input.isnan(), math.nan, where(is_negative, math.pi, input.sign() * 0))
 
 
 def hypot(input: Term, other: Term) -> Term:
