@@ -229,6 +229,8 @@ class Planner {
         continue;
       }
       moved[id] = part.append(node);
+      // The reduction that allows a shorter form is not in the phase.
+      if (node.op == Op::exp) part.nodes[moved[id]].op = short_form(program_, node);
       for (int i = 0; i < node.arity(); ++i) part.nodes[moved[id]].args[i] = moved[node.args[i]];
     }
     for (const auto& [id, holder] : outputs) {

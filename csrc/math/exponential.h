@@ -25,8 +25,9 @@ struct ExpReduction {
 
   ELEMWISE_INLINE ExpReduction(Unsigned<V> biased, V r) : biased(biased), r(r) {}
 
-  ELEMWISE_INLINE explicit ExpReduction(V x) {
-    const V shift = rounding_shift<V>() + Lane<V>(kExponentBias<V>);
+  // The scales are then 2^raised times as large.
+  ELEMWISE_INLINE explicit ExpReduction(V x, int raised = 0) {
+    const V shift = rounding_shift<V>() + Lane<V>(kExponentBias<V> + raised);
     const V shifted = fma(x, splat<V>(kLog2E), shift);
     const V n = shifted - shift;
     biased = to_bits(shifted);
@@ -64,6 +65,13 @@ ELEMWISE_INLINE V exp_saturation() {
 template <class V>
 ELEMWISE_INLINE V exp(V x) {
   return ExpReduction<V>(limit(x, -exp_saturation<V>(), exp_saturation<V>())).exp();
+}
+
+// The bits of exp, for an x that is not positive, in three quarters of the time.
+template <class V>
+ELEMWISE_INLINE V exp_up_to_zero(V x) {
+  const ExpReduction<V> reduced(greater(-exp_saturation<V>(), x), 64);
+  return reduced.exp_r() * reduced.scale() * Lane<V>(0x1p-64);
 }
 
 // 1 + e^x. It overflows half a binade early, which its reciprocal does not notice.

@@ -108,6 +108,7 @@ ELEMWISE_UNARY(cube, cube(x))
 ELEMWISE_UNARY(inverse_square, square(1 / x))
 ELEMWISE_UNARY(root, half_power(x))
 ELEMWISE_UNARY(inverse_root, 1 / half_power(x))
+ELEMWISE_UNARY(exp_up_to_zero, exp_up_to_zero(x))
 ELEMWISE_TERNARY(bound, lesser(z, x <= y ? y : x))  // clamp, if no bound is NaN or -0
 ELEMWISE_BINARY(product_even, round_even(nan_to_zero(x* y)))
 ELEMWISE_BINARY(product_away, round_away(nan_to_zero(x* y)))

@@ -81,8 +81,8 @@
   X(bitwise_left_shift,  2, Bits,          Integer,  Wraps,   Cheap)    \
   X(bitwise_right_shift, 2, Bits,          Integer,  Wraps,   Cheap)
 
-// Three statements of program text, and what back ends substitute: short forms of pow and clamp,
-// and the parts of quantization.
+// Three statements of program text, and what back ends substitute: short forms of pow, exp and
+// clamp, and the parts of quantization.
 #define ELEMWISE_INTERNAL_OPS(X)                                        \
   X(copysign,            2, Internal,      Float,    Refused, Cheap)    \
   X(lgamma,              1, Internal,      Float,    Refused, Costly)   \
@@ -92,6 +92,7 @@
   X(inverse_square,      1, Internal,      Float,    Refused, Cheap)    \
   X(root,                1, Internal,      Float,    Refused, Cheap)    \
   X(inverse_root,        1, Internal,      Float,    Refused, Cheap)    \
+  X(exp_up_to_zero,      1, Internal,      Float,    Refused, Costly)   \
   X(bound,               3, Internal,      Float,    Refused, Cheap)    \
   X(product_even,        2, Internal,      Float,    Refused, Cheap)    \
   X(product_away,        2, Internal,      Float,    Refused, Cheap)

@@ -7,6 +7,17 @@
 
 namespace elemwise {
 
+// Whether a node is a value less the largest of its row, in `type`, as in softmax.
+inline bool is_below_largest(const Program& program, NodeId id, DType type) {
+  const auto is = [&](const Node& node, Op op) {
+    return node.is_step() && node.op == op && node.type == type && node.dtype == type;
+  };
+  const Node& node = program.nodes[id];
+  if (!is(node, Op::sub)) return false;
+  const Node& largest = program.nodes[node.args[1]];
+  return is(largest, Op::amax) && largest.args[0] == node.args[0];
+}
+
 // The op to run for `step`, on as many of its first arguments as that op takes.
 inline Op short_form(const Program& program, const Node& step) {
   // NaN, which has no short form, also stands for an argument that is not constant.
@@ -19,6 +30,8 @@ inline Op short_form(const Program& program, const Node& step) {
     const auto is_plain = [](double x) { return x == 0 ? !std::signbit(x) : x == x; };
     return is_plain(constant(1)) && is_plain(constant(2)) ? Op::bound : step.op;
   }
+  if (step.op == Op::exp && is_below_largest(program, step.args[0], step.type))
+    return Op::exp_up_to_zero;
   if (step.op != Op::pow) return step.op;
   const double exponent = constant(1);
   if (exponent == 1) return Op::cast;

@@ -197,6 +197,16 @@ def test_reductions_that_share_a_sweep_have_the_bits_of_those_that_do_not(length
         assert_same_bits(result, total(terms))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=short_name)
+def test_the_exponential_of_a_distance_from_the_largest_has_the_bits_of_any_other(dtype):
+    x = torch.cat([torch.linspace(-800, 0, 40_000), -(2 ** torch.linspace(-140, 120, 9000))])
+    x = torch.stack([x, x + 3, x, x, x]).to(dtype)
+    x[2:, 7] = torch.tensor([-INF, INF, NAN])
+    fused = te.fuse(lambda x: (x - x.amax(-1, keepdim=True)).exp())
+    assert "exp_up_to_zero" in plan_of(fused, x)
+    assert_same_bits(fused(x), te.exp(x - x.amax(-1, keepdim=True)))
+
+
 def moments(x):
     return x.sum(-1), (x * x).sum(-1)
 
@@ -254,6 +264,7 @@ def test_plans():
     assert "sum of squares of operand" in plan_of(te.fuse(rms_norm), x, w)
     assert "sum of squares of buffer 0" in plan_of(te.fuse(add_rms_norm), x, w)
     assert plan_of(te.fuse(torch.softmax), x, -1).count("exp") == 2  # the program, and one phase
+    assert "exp_up_to_zero" in plan_of(te.fuse(torch.log_softmax), x, -1)
     assert "buffer" not in plan_of(te.fuse(lambda x: F.layer_norm(x, (512,))), x)
     assert "moments of operand 1 less" in plan_of(te.fuse(lambda x: F.layer_norm(x, (512,))), x)
     assert "sum of operand 1 times buffer 0" in plan_of(te.fuse(lambda x: (x.exp() * x).sum(1)), x)
