@@ -21,7 +21,7 @@ from torch_elemwise._optimize.entry import optimize
 from torch_elemwise._optimize.report import Report as _Report
 from torch_elemwise._runtime.extension import library_path
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ElementWiseOperation",
     "decompose",

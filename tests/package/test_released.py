@@ -14,7 +14,12 @@ import torch_elemwise.onnx
 from tests.support.as_a_user import ROOT, python
 from tests.support.tensorrt_setup import engines_recorded, needs_rtx
 
-INTERFACE = (ROOT / "tests/saved/interface_eeaf7ec.txt").read_text().splitlines()
+# Each file has what one release added.
+INTERFACE = [
+    line
+    for path in sorted((ROOT / "tests/saved").glob("interface_*.txt"))
+    for line in path.read_text().splitlines()
+]
 PICKLE = ROOT / "tests/saved/pickle_eeaf7ec.pt"
 
 
@@ -43,6 +48,13 @@ def check_names(lines):
 
 def test_names_and_signatures():
     check_names([x for x in INTERFACE if re.match(r"torch_elemwise\.(?!tensorrt\.)", x)])
+
+
+def test_every_public_name_is_on_record():
+    recorded = {re.match(r"[\w.:]+", line)[0] for line in INTERFACE}
+    ops = [x for x in torch._C._dispatch_get_all_op_names() if x.startswith("elemwise::")]
+    names = [f"torch_elemwise.{x}" for x in te.__all__ if x != "ElementWiseOperation"]
+    assert {*ops, *names} <= recorded
 
 
 @needs_rtx
