@@ -65,15 +65,15 @@ route_git() {
 route_version() {
   beside_torch "$1"
   before=$(torch_version)
-  cd source
-  pip install --no-build-isolation ".[test]"
+  pip install --no-build-isolation "torch_elemwise[test] @ git+file://$work/source"
   [ "$(torch_version)" = "$before" ]
   run_example
+  cd source
   rm -r torch_elemwise # so that the tests import the installed package
   OMP_WAIT_POLICY=passive python -m pytest -q -n auto --dist loadfile -m "not native"
 }
 
-[ $# -gt 0 ] || set -- wheel sdist git '2.11.*' 2.13.0 '2.14.*' '2.15.*'
+[ $# -gt 0 ] || set -- wheel sdist git '2.11.*' 2.13.0 '2.14.*' '2.15.*' '2.16.*'
 failed=0
 for route in "$@"; do
   rm -rf "$work/source" "$work/dist"
