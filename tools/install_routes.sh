@@ -65,7 +65,7 @@ route_git() {
 route_version() {
   beside_torch "$1"
   before=$(torch_version)
-  pip install --no-build-isolation "torch_elemwise[test] @ git+file://$work/source"
+  pip install --no-build-isolation "torch_elemwise[test] @ git+file://localhost$work/source"
   [ "$(torch_version)" = "$before" ]
   run_example
   cd source
