@@ -157,8 +157,8 @@ class Planner {
     const Reduction& last = reductions.end()[-1];
     for (Reduction& earlier : reductions) {
       const auto [least, most] = std::minmax(earlier.reducer, last.reducer);
-      if (least != kSum || most != kSumOfSquares || earlier.terms != last.terms ||
-          earlier.others != last.others)
+      if (least != kSum || most != kSumOfSquares || !earlier.terms.is(last.terms) ||
+          !earlier.others.is(last.others))
         continue;
       const bool is_sum = earlier.reducer == kSum;
       earlier = {kMoments, last.terms, is_sum ? earlier.totals : last.totals, last.others,

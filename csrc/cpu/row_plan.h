@@ -23,7 +23,7 @@ struct Holder {
   int index = 0;
   int first_dim = 0;  // the values are the same along the dimensions before it
 
-  bool operator==(const Holder&) const = default;
+  bool is(const Holder& other) const { return kind == other.kind && index == other.index; }
 };
 
 // A program without reductions.
