@@ -7,7 +7,7 @@ import torch_elemwise as te
 import torch_elemwise.onnx
 from tests.support.checks import short_name
 from tests.support.export_models import Lambda
-from tests.support.onnx_runtime import run
+from tests.support.onnx_runtime import HAS_FAULTY_FLOATS, run
 
 STEPS = torch.linspace(0, 1, 300, dtype=torch.float64)
 SMALL = 10 ** (-30 * STEPS)
@@ -25,6 +25,8 @@ ARGUMENTS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=short_name)
 def test_relative_errors(dtype, tmp_path):
+    if HAS_FAULTY_FLOATS and dtype == torch.float64:
+        pytest.skip("this ONNX Runtime has no float64 Cos")
     inputs = tuple(x.to(dtype).clone() for x in ARGUMENTS.values())
     gamma = te.fuse(lambda x: (x.lgamma(), x.digamma()))
 

@@ -20,7 +20,10 @@ def exported(name, strict=False):
     function, make, _ = FUNCTIONS[name]
     inputs = tuple(make(5, torch.float32))
     shapes = (({TOKENS[name]: Dim("tokens", min=2, max=64)},) * len(inputs),)
-    return torch.export.export(Of(te.fuse(function)), inputs, dynamic_shapes=shapes, strict=strict)
+    fused = te.fuse(function)
+    # Dynamo in torch 2.11 takes a fused function for a method even where an instance holds it.
+    module = Of(fused if torch.__version__ >= "2.14" else lambda *given: fused(*given))
+    return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=strict)
 
 
 @pytest.mark.parametrize("strict", [False, True])

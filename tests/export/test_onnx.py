@@ -10,7 +10,7 @@ from tests.support import export_models as models
 from tests.support.export_cases import TENSORRT_GROUPS, WIDE_BITS, WITHOUT_TENSORRT, exported_group
 from tests.support.export_checks import assert_agree
 from tests.support.export_models import Lambda, assert_equal
-from tests.support.onnx_runtime import run
+from tests.support.onnx_runtime import HAS_FAULTY_FLOATS, run
 from tests.support.tensorrt_setup import build_from_onnx, needs_rtx
 
 both_ways = pytest.mark.parametrize("optimized", [False, True], ids=["plain", "optimized"])
@@ -44,6 +44,8 @@ def written(tmp_path_factory):
 @both_ways
 @pytest.mark.parametrize("group", [*TENSORRT_GROUPS, WITHOUT_TENSORRT])
 def test_onnx_runtime_agrees_with_eager(group, optimized, written):
+    if HAS_FAULTY_FLOATS and group in ("floats", "int16 and float64"):
+        pytest.skip("this ONNX Runtime has faults of its own")
     calls, inputs, exported = exported_group(group)
     assert_agree(calls, run(written(group, exported), inputs, optimized))
 

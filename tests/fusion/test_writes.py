@@ -278,7 +278,8 @@ def test_lerp_and_addcdiv(dtype):
     for weight in (0, 0.25, 0.75, 1, -3.5, c, c[0]):
         for function in (torch.lerp, lambda a, b, w: torch.addcdiv(a, b * w, c, value=0.5)):
             exact = function(*[x.double() if torch.is_tensor(x) else x for x in (a, b, weight)])
-            torch.testing.assert_close(te.fuse(function)(a, b, weight), exact.to(dtype))
+            result = te.fuse(function)(a, b, weight)
+            torch.testing.assert_close(result, exact.to(dtype), equal_nan=True)  # c may hold a 0
     assert torch.equal(te.fuse(torch.lerp)(a, b, 1.0), b)
 
 

@@ -17,6 +17,8 @@ _TYPES = {
     ]
 }
 _DTYPES = {its: ours for ours, its in _TYPES.items()}
+# That release is the last for Python 3.10. It has no float64 Cos, and its Erf loses NaN.
+HAS_FAULTY_FLOATS = onnxruntime.__version__.startswith("1.23.")
 
 
 def _to_torch(value):
