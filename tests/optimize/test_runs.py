@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch._functorch import config as aot_config
 from torch.export import Dim, export
 from torch.utils._pytree import tree_leaves
 
@@ -43,9 +44,9 @@ def test_rope_is_one_pass_with_pytorchs_bits(name, dtype):
 
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_the_backend_takes_one_pass_each_way(name, is_fused, monkeypatch):
-    # By default, torch 2.11 copies a gradient that is not contiguous before it reaches any backend.
-    monkeypatch.setattr(torch._functorch.config, "guess_tangent_strides_as_outputs", True)
+# By default, torch 2.11 copies a gradient that is not contiguous before it reaches any backend.
+@aot_config.patch(guess_tangent_strides_as_outputs=True)
+def test_the_backend_takes_one_pass_each_way(name, is_fused):
     torch.compiler.reset()
     function, make, count = FUNCTIONS[name]
     inputs = make(5, torch.float32)
