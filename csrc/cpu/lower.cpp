@@ -81,6 +81,12 @@ void Lowering::select(NodeId id, Instruction& call) {
   const auto map = [&](const char* name, Op op, DType type) {
     call.use(name, kernels_.map[int(op)][int(type)], op);
   };
+  // As in isinf of integers, which need not be read.
+  if ((node.op == Op::eq || node.op == Op::ne) && !is_float(node.type) &&
+      node.args[0] == node.args[1]) {
+    map("fill", Op::cast, DType::kBool);
+    return call.add(constant(node.op == Op::eq, DType::kBool));
+  }
   for (int i = 0; i < node.arity(); ++i) call.add(node.args[i]);
   const DType from = program_.nodes[node.args[0]].dtype;
   if (is_half(from) && from == node.dtype && (node.op == Op::neg || node.op == Op::abs)) {

@@ -52,6 +52,7 @@ def test_a_plan_goes_from_the_program_down_to_the_kernels():
         (te.add, (q.short(), q.long()), ["convert", "map(add)"]),
         (te.where, (x > 0, q.long(), 3), ["map(where)"]),
         (te.where, (x > 0, x.half(), 0.1), ["raw(where)"]),
+        (te.isfinite, (q.long(),), ["fill"]),
         (te.pow, (x, 2), ["map(square)"]),
         (te.pow, (x, -0.5), ["map(inverse_root)"]),
         (te.clamp, (x, 0, 6), ["map(bound)"]),

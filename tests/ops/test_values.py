@@ -129,6 +129,20 @@ def test_where_by_bools_of_any_byte(dtype):
             assert_same_bits(te.where(part.view(torch.bool), x, other), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.bool], ids=short_name)
+def test_integers_are_finite_in_any_layout_and_inside_a_program(dtype):
+    x = random_values(dtype, 70 * 131).view(70, 131)
+
+    def function(x, y):
+        return torch.where(x.isfinite(), y, 0), x.isinf() | (y > 0), x.isnan()
+
+    for view in (x, x.t(), x[:, ::3], x[:, :1], x[0], x[:3, :5]):
+        y = torch.randn(70, 131) if view.shape in ((70, 1), (131,)) else torch.randn(view.shape)
+        assert_same_bits(te.isfinite(view), view.isfinite())
+        for result, expected in zip(te.fuse(function)(view, y), function(view, y), strict=True):
+            assert_same_bits(result, expected)
+
+
 def is_refused(name, operands):
     """Whether the contract makes this call an error on account of an integer number."""
     dtype = oracle.result_dtype(name, operands)
