@@ -59,6 +59,8 @@ def every_op_and_dtype() -> Iterator[Case]:
             dtypes.append(torch.bool)
         for dtype in dtypes:
             target = FLOAT32_TARGETS.get(name) if dtype == f32 else None
+            # Halves are converted, and a test such as isinf never reads integers.
+            is_read_as_it_is = dtype in (f32, f64) or (dtype not in FLOATS and op.family != "test")
             yield Case(
                 f"op/{name}/{short_name(dtype)}",
                 partial(op_inputs, name, dtype),
@@ -66,7 +68,7 @@ def every_op_and_dtype() -> Iterator[Case]:
                 eager_op(name),
                 {"eager": target or (0.95 if op.version == 1 else 1)},
                 headline=bool(target) or (name, dtype) == ("add", f32),
-                memory_bound=op.is_cheap and name not in DIVIDING and dtype not in (f16, bf16),
+                memory_bound=op.is_cheap and name not in DIVIDING and is_read_as_it_is,
             )
 
 
