@@ -1,259 +1,389 @@
 """Proves that a function depends on nothing but its arguments and a list of watched values.
 
-The proof is simple, and fails for much harmless code, whose Python then runs at each call. Each
-object that the function touches must be reached by a path such as `self.weight`, and each path must
-end at a tensor, a constant, or a function that is known or is proved in turn. So nothing that the
-function can hold has state that we do not watch, or can be changed by it.
+The proof follows each object that the function can reach, through its variables and its calls. An
+object may only be read, by a path such as `self.weight` that a watch repeats, or called, and then
+its code is proved in turn. Only tensors, constants and known functions may meet an operator or a
+known function. So nothing that the function can hold has state that we do not watch, or can be
+changed by it. The proof fails for some harmless code, whose Python then runs at each call.
 """
 
+import contextvars
+import functools
 import inspect
 import math
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_elemwise._flow import block_ops
-from torch_elemwise._fusion.bytecode import Path, reads_of
+from torch_elemwise._fusion.abstract_values import (
+    DATA,
+    NONE,
+    Constant,
+    Getter,
+    Keywords,
+    Reference,
+    Super,
+    Unknown,
+    Unproved,
+    Value,
+    literal,
+)
+from torch_elemwise._fusion.bytecode import Interpreter
 from torch_elemwise._fusion.modules import has_stock_getattr
 from torch_elemwise._fusion.tape import is_known, name_of
+from torch_elemwise._fusion.watches import ALIKE, SAME, Watches, is_tensor
+from torch_elemwise._fusion.watches import Watch as Watch
 from torch_elemwise._ops import FUNCTIONS
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, is_number
-from torch_elemwise._runtime import torch_tracing
-from torch_elemwise._runtime.extension import _C
 
-# (the position of an earlier value, what to read of it, the test, what the test expects), as
-# csrc/python/watches.cpp takes it.
-Watch = tuple[int, Any, int, Any]
-_ANYTHING, _SAME, _ALIKE, _EMPTY, _ABSENT = range(5)
-_MOST_WATCHES = 512
+_DEEPEST_CALL = 24
 _CONSTANTS = (str, type(None), torch.dtype, torch.device, torch.memory_format, type(...))
+_SINGLETONS = (type(None), bool, torch.dtype, type(...))
+# The proof decides branches on constants of exactly these types, whose operators it can trust.
+_LITERALS = (*_SINGLETONS, int, float, str)
+_ERRORS = (AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError)
 _PURE = (
-    *(abs, bool, float, int, isinstance, len, max, min, pow, round),
-    *(AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError),
+    *(abs, bool, float, int, isinstance, len, list, max, min, pow, range, round, tuple, *_ERRORS),
     *(Tensor, torch.finfo, torch.iinfo, torch.is_tensor, torch.promote_types),
     *FUNCTIONS.values(),
     *block_ops.FUNCTIONS.values(),
     *[value for name, value in vars(math).items() if callable(value) and name[0] != "_"],
 )
 _PURE_IDS = frozenset(map(id, _PURE))
-_NUMERIC_LIMITS = ("eps", "min", "max", "tiny", "smallest_normal", "bits")
-_PLAIN_LOOK_UPS = (object, type, types.ModuleType, types.SimpleNamespace, tuple)
-# The special methods that a function cannot reach, or that the proof follows.
-_UNCALLED = """__init__ __init_subclass__ __call__ __getattr__ __setattr__ __delattr__ __dir__
-__getstate__ __setstate__ __reduce_ex__ __deepcopy__ __repr__""".split()  # noqa: SIM905
-_MISSING = object()
-
-
-class _Unproved(Exception):
-    pass
+# Those of torch.finfo and torch.iinfo, and of what `max` gives along a dimension.
+_FIELDS = ("eps", "min", "max", "tiny", "smallest_normal", "bits", "values", "indices")
+_MODULE_CALL = nn.Module.__call__
 
 
 def _is_constant(value: Any) -> bool:
-    if type(value) is tuple:
+    if type(value) in (tuple, torch.Size):
         return all(map(_is_constant, value))
     return isinstance(value, _CONSTANTS) or (
         is_number(value) and not isinstance(value, SYMBOLIC_NUMBERS)
     )
 
 
-def _is_tensor(value: Any) -> bool:
-    return type(_C.describe(value)) is int
+def _is_literal(value: Any) -> bool:
+    return all(map(_is_literal, value)) if type(value) is tuple else type(value) in _LITERALS
 
 
-def _is_keyed(value: Any) -> bool:
-    """Whether the key of a call holds all that a trace takes from this argument."""
-    return _is_tensor(value) or type(value) in (bool, int, float, str, type(None), torch.dtype)
+def _is_known_function(value: Any) -> bool:
+    return id(value) in _PURE_IDS or bool(name_of(value))
 
 
-def _is_idle_cast(value: Any, name: str) -> bool:
-    """Modules have `to` and `float` as tensors do, but these do nothing to one without tensors."""
-    is_stock = getattr(type(value), name, None) is getattr(nn.Module, name, _MISSING)
-    return is_stock and not [*value.parameters(), *value.buffers()]
+class _Proof(Interpreter):
+    """Says what a pure function may do with each value, and watches what it reads."""
 
-
-def _has_special_methods(value: Any) -> bool:
-    """Says whether `len`, an operator or a test of truth could run a module's own code."""
-    kinds = [x for x in type(value).__mro__ if x not in (nn.Module, object)]
-    own = [item for x in kinds if isinstance(value, nn.Module) for item in vars(x).items()]
-    return any(name[:2] == "__" and name not in _UNCALLED and callable(x) for name, x in own)
-
-
-class _Proof:
     def __init__(self, given: Sequence[Any]) -> None:
-        self.values = list(given)
-        self.watches: list[Watch] = []
-        self._given = len(given)
-        self._positions: dict[tuple[int, Any], int] = {}
-        self._entered: set[tuple[int, ...]] = set()
-        self.attributes: set[str] = set()  # those that are read of whatever is on the stack
-        self.held: list[Any] = []  # the objects besides tensors and constants that may be there
+        self.watches = Watches(given)
+        self._functions: list[int] = []  # the positions of those that are being followed
 
-    def read(self, parent: int, key: Any) -> int:
-        """An item of a dict or a tuple, or else an attribute."""
-        if (parent, key) not in self._positions:
-            if len(self.watches) >= _MOST_WATCHES:
-                raise _Unproved
-            holder = self.values[parent]
-            is_item = type(holder) is dict or isinstance(key, int)
-            self.values.append(
-                holder if key is None else holder[key] if is_item else getattr(holder, key)
-            )
-            self.watches.append((parent, key, _ANYTHING, None))
-            self._positions[parent, key] = len(self.values) - 1
-        return self._positions[parent, key]
+    def _kind(self, value: Value) -> type | None:
+        """Gives the type of a reference's object, which is then watched."""
+        if isinstance(value, Reference):
+            return type(self.watches.expect(value.position, ALIKE))
+        return None
 
-    def expect(self, position: int, test: int) -> Any:
-        position = self.read(position, None) if position < self._given else position
-        value = self.values[position]
-        parent, key, earlier, _ = self.watches[position - self._given]
-        if earlier != _SAME:
-            expected = _C.describe(value) if test == _ALIKE else value if test == _SAME else None
-            self.watches[position - self._given] = (parent, key, test, expected)
-        if test == _EMPTY and value:
-            raise _Unproved
+    def _is_data(self, value: Value) -> bool:
+        """Says whether the value is opaque to the proof, as a tensor is."""
+        if isinstance(value, Reference):
+            found = self.watches.values[value.position]
+            return is_tensor(found) or _is_constant(found)
+        return not isinstance(value, Keywords | Getter | Super)
+
+    def data(self, *values: Value) -> Value:
+        for value in values:
+            if isinstance(value, tuple):
+                self.data(*value)
+            elif isinstance(value, Reference):
+                found = self.watches.expect(value.position, ALIKE)
+                if _is_constant(found) or _is_known_function(found):
+                    self.watches.expect(value.position, SAME)
+                elif type(found) is tuple:
+                    self.data(self.resolve(value))
+                elif not is_tensor(found):  # a list is refused too, since data may be written to
+                    raise Unproved
+            elif value is not DATA and not isinstance(value, Constant):
+                raise Unproved
+        return DATA
+
+    def resolve(self, value: Value) -> Value:
+        if not isinstance(value, Reference):
+            return value
+        position = value.position
+        found = self.watches.values[position]
+        if type(found) in (int, float) and self.watches.is_keyed(position):
+            return value  # the key has only its type
+        if _is_literal(found):
+            return literal(self.watches.expect(position, SAME))
+        if type(found) is tuple:
+            return tuple(map(Reference, self.watches.items(position)))
         return value
 
-    def expect_absent(self, parent: int, key: str) -> None:
-        self.watches.append((parent, key, _ABSENT, None))
-        self.values.append(None)
+    def items(self, value: Value) -> tuple[Value, ...] | None:
+        if isinstance(value := self.resolve(value), tuple):
+            return value
+        if isinstance(value, Reference) and self._kind(value) is list:
+            return tuple(map(Reference, self.watches.items(value.position)))
+        self.data(value)
+        return None
 
-    def attribute(self, parent: int, name: str) -> int:
-        """One that is read without running any code."""
-        holder = self.expect(parent, _ALIKE)
-        look_up_by = next(x for x in type(holder).__mro__ if "__getattribute__" in vars(x))
-        found: Any = inspect.getattr_static(holder, name, _MISSING)
-        if look_up_by not in _PLAIN_LOOK_UPS or type(holder) is dict:
-            raise _Unproved
-        if found is _MISSING and has_stock_getattr(holder):
-            self.expect_absent(self.read(parent, "__dict__"), name)
-            for store in torch_tracing.MODULE_STORES:
-                if type(vars(holder)[store]) is dict and name in vars(holder)[store]:
-                    return self.read(self.read(parent, store), name)
-        is_computed = hasattr(type(found), "__get__") and not (
-            isinstance(found, types.FunctionType | staticmethod | types.MemberDescriptorType)
-            or (isinstance(holder, types.ModuleType) and name in vars(holder))
-        )
-        if found is _MISSING or is_computed:
-            raise _Unproved
-        return self.read(parent, name)
+    def keywords(self, value: Value) -> dict[str, Value]:
+        if isinstance(value, Keywords):
+            return dict(value.items)
+        if not isinstance(value, Reference):
+            raise Unproved
+        return {name: Reference(x) for name, x in self.watches.keywords(value.position).items()}
 
-    def follow(self, position: int, attributes: Sequence[str]) -> None:
-        for i, name in enumerate(attributes):
-            if _is_tensor(self.values[position]) or _is_constant(self.values[position]):
-                self.attributes.update(attributes[i:])
+    def _is_dict(self, value: Value) -> bool:
+        return isinstance(value, Keywords) or self._kind(value) is dict
+
+    def _entry(self, owner: Value, key: Value) -> Value | None:
+        """Gives a dict's item, or None if it has none."""
+        if not isinstance(key := self.resolve(key), Constant) or key.kind is not str:
+            raise Unproved
+        if not isinstance(owner, Reference):
+            return self.keywords(owner).get(key.value)
+        if key.value in self.watches.values[owner.position]:
+            return Reference(self.watches.read(owner.position, key.value))
+        self.watches.expect_absent(owner.position, key.value)
+        return None
+
+    def variable(self, function: int, name: str, is_free: bool) -> Value:
+        read, values = self.watches.read, self.watches.values
+        if is_free:
+            index = values[function].__code__.co_freevars.index(name)
+            return Reference(read(read(read(function, "__closure__"), index), "cell_contents"))
+        for scope in ("__globals__", "__builtins__"):
+            if type(values[position := read(function, scope)]) is not dict:
                 break
-            position = self.attribute(position, name)
-        value = self.values[position]
-        if _is_tensor(value):
-            self.expect(position, _ALIKE)
-        elif _is_constant(value) or id(value) in _PURE_IDS or name_of(value):
-            self.expect(position, _SAME)
-        else:
-            self.held.append(value)
-            self.enter(position, [], {})
+            if (found := self._entry(Reference(position), literal(name))) is not None:
+                return found
+        raise Unproved
 
-    def enter(self, callee: int, args: Sequence[int], kwargs: Mapping[str, int]) -> None:
-        """Arguments that are not given hold what the stack may hold."""
-        value = self.values[callee]
-        if id(value) in _PURE_IDS or name_of(value):
-            self.expect(callee, _SAME)
-            for position in (*args, *kwargs.values()):
-                self._hold(position)
-            return
-        self.expect(callee, _ALIKE)
+    def module(self, function: int, name: str) -> Value:
+        return Reference(self.watches.imported(function, name))
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        if name == "get" and (self._is_dict(owner) or self._kind(owner) is contextvars.ContextVar):
+            return Getter(owner)
+        if isinstance(owner, Super) and owner.method is None:
+            if type(self.watches.look_up(owner.start.position, name)) is not types.FunctionType:
+                raise Unproved
+            method = Reference(self.watches.read(owner.start.position, name))
+            return Super(owner.start, owner.instance, method)
+        if isinstance(owner, Reference) and not self._is_data(owner):
+            found = self.watches.look_up(owner.position, name)
+            if type(found) is not property:
+                return Reference(self.watches.attribute(owner.position, name))
+            return self._property(owner, name, found)
+        # Those of tensors reach the trace. Any other might be state that is not watched.
+        is_a_tensors = hasattr(Tensor, name) and is_known(name)
+        if not (is_a_tensors or name in _FIELDS) or name.startswith("_"):
+            raise Unproved
+        return self.data(owner)
+
+    def _property(self, owner: Reference, name: str, found: property) -> Value:
+        descriptor = self.watches.class_attribute(owner.position, name)
+        holder = self.watches.values[owner.position]
+        # An AttributeError in a property would lead to `__getattr__`.
+        may_recover = hasattr(type(holder), "__getattr__") and not has_stock_getattr(holder)
+        if self.watches.expect(descriptor, SAME) is not found or may_recover:
+            raise Unproved
+        return self.call(Reference(self.watches.read(descriptor, "fget")), [owner], {})
+
+    def subscript(self, owner: Value, key: Value) -> Value:
+        if self._is_dict(owner):
+            if (found := self._entry(owner, key)) is None:
+                raise Unproved
+            return found
+        items, index = self.items(owner), self.resolve(key)
+        if items is not None and isinstance(index, Constant):
+            if index.kind is int and -len(items) <= index.value < len(items):
+                return items[index.value]
+            if index.kind is slice and self._kind(owner) is not list:
+                return items[slice(*index.value)]
+        return self.data(items or (), key)
+
+    def contains(self, owner: Value, key: Value) -> bool | None:
+        if self._is_dict(owner):
+            return self._entry(owner, key) is not None
+        items = self.items(owner)
+        self.data(items or (), key)
+        if items is None:
+            return None
+        answers = [self.truth(self.compare("==", key, x)) for x in items]
+        # NaN is in a tuple that holds that very object.
+        is_float = isinstance(known := self.resolve(key), Constant) and known.kind is float
+        return None if None in answers or is_float else any(answers)
+
+    def _length(self, value: Value) -> int | None:
+        if self._is_dict(value):
+            return len(self.keywords(value))
+        return None if (items := self.items(value)) is None else len(items)
+
+    def truth(self, value: Value) -> bool | None:
+        if isinstance(value := self.resolve(value), Constant):
+            return value.kind is slice or bool(value.value)
+        kind = None if self._is_data(value) else self._kind(value)
+        if kind and not (hasattr(kind, "__bool__") or hasattr(kind, "__len__")):
+            return True
+        return None if (length := self._length(value)) is None else length > 0
+
+    def is_identical(self, first: Value, second: Value) -> bool | None:
+        if not isinstance(second := self.resolve(second), Constant):
+            raise Unproved  # whether two tensors are one object is not part of any key
+        if second.kind not in _SINGLETONS:
+            raise Unproved
+        if isinstance(first, Reference) and self._kind(first) is not second.kind:
+            return False
+        if isinstance(first := self.resolve(first), Constant):
+            return first.value is second.value
+        return None if first is DATA else False
+
+    def is_super(self, value: Value) -> bool:
+        if not isinstance(value, Reference) or self.watches.values[value.position] is not super:
+            return False
+        self.watches.expect(value.position, SAME)
+        return True
+
+    def call(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
+        match callee, args:
+            case Super(_, instance, Reference() as function), _:
+                return self.call(function, [instance, *args], kwargs)
+            case _, [Reference(kind), Reference() as instance] if self.is_super(callee):
+                return Super(Reference(self.watches.next_class(kind, instance.position)), instance)
+        if isinstance(callee, Getter) and not kwargs:
+            return self._get(callee.owner, args)
+        if callee == literal(AssertionError):
+            return self._call_known(AssertionError, args, kwargs)
+        if not isinstance(callee, Reference):
+            return self.data(callee, *args, *kwargs.values())
+        watches, position = self.watches, callee.position
+        value = watches.expect(position, ALIKE)
+
+        def part(name: str) -> Reference:
+            return Reference(watches.read(position, name))
+
+        if _is_known_function(value):
+            return self._call_known(watches.expect(position, SAME), args, kwargs)
+        if type(value) is types.FunctionType:
+            return self._enter(position, args, kwargs)
         if type(value) is types.MethodType:
-            self.enter(
-                self.read(callee, "__func__"), [self.read(callee, "__self__"), *args], kwargs
-            )
-        elif isinstance(value, nn.Module) and type(value).__call__ is nn.Module.__call__:
-            self._expect_no_hooks(callee)
-            self.enter(self.attribute(callee, "forward"), args, kwargs)
-        elif type(value) is not types.FunctionType:
-            raise _Unproved
-        elif (entry := (id(value), *[id(self.values[x]) for x in args])) in self._entered:
-            raise _Unproved  # its later values might differ from those seen here
-        else:
-            self._entered.add(entry)
-            self._enter_function(callee, args, kwargs)
-            self._entered.remove(entry)
+            return self.call(part("__func__"), [part("__self__"), *args], kwargs)
+        if type(value) is functools.partial:
+            args = [*(self.items(part("args")) or ()), *args]
+            return self.call(part("func"), args, self.keywords(part("keywords")) | dict(kwargs))
+        found = inspect.getattr_static(type(value), "__call__", None)
+        if type(found) is not types.FunctionType or isinstance(value, type | Tensor):
+            raise Unproved
+        method = watches.class_attribute(position, "__call__")
+        if watches.expect(method, SAME) is not _MODULE_CALL:
+            return self.call(Reference(method), [callee, *args], kwargs)
+        watches.expect_no_hooks(position)
+        return self.call(self.attribute(callee, "forward"), args, kwargs)
 
-    def _expect_no_hooks(self, module: int) -> None:
-        for name in torch_tracing.MODULE_HOOKS:
-            self.expect(self.read(module, name), _EMPTY)
-        scope = self.read(self.read(self.read(module, "_call_impl"), "__func__"), "__globals__")
-        if self.values[scope] is not vars(nn.modules.module):
-            raise _Unproved
-        for name in torch_tracing.GLOBAL_HOOKS:
-            self.expect(self.read(scope, name), _EMPTY)
+    def _call_known(
+        self, function: Any, args: Sequence[Value], kwargs: Mapping[str, Value]
+    ) -> Value:
+        if function is len and len(args) == 1 and not kwargs:
+            return DATA if (length := self._length(args[0])) is None else literal(length)
+        if function is tuple and len(args) == 1 and not kwargs:
+            return DATA if (items := self.items(args[0])) is None else items
+        if function is isinstance and len(args) == 2 and not self._is_data(args[0]):
+            return self._is_instance(*args)
+        if any(function is x for x in _ERRORS) and Unknown.TEXT in args:
+            return self.show([*args, *kwargs.values()])
+        return self.data(*args, *kwargs.values())
 
-    def _hold(self, position: int) -> None:
-        if position >= self._given or not _is_keyed(self.values[position]):
-            self.follow(position, ())
+    def _is_instance(self, value: Value, classes: Value) -> Value:
+        """Decides `isinstance` for a watched object, and classes that do not customize it."""
+        kind, classes, answer = self._kind(value), self.resolve(classes), False
+        for x in classes if isinstance(classes, tuple) else [classes]:
+            if kind is None or not isinstance(x, Reference):
+                raise Unproved
+            other = self.watches.expect(x.position, SAME)
+            if type(other) is not type and other is not Tensor:
+                raise Unproved
+            answer |= issubclass(kind, other)
+        if isinstance(value, Reference):
+            self.watches.class_attribute(value.position, "__class__")  # it must not be disguised
+        return literal(answer)
 
-    def _enter_function(
-        self, function: int, args: Sequence[int], kwargs: Mapping[str, int]
-    ) -> None:
-        code = self.expect(self.read(function, "__code__"), _SAME)
-        reads = reads_of(code)
-        keyword_defaults = self.read(function, "__kwdefaults__")
-        if reads is None or not _is_constant(
-            self.expect(self.read(function, "__defaults__"), _SAME)
-        ):
-            raise _Unproved
-        for name in self.expect(keyword_defaults, _ALIKE) or ():
-            self.follow(self.read(keyword_defaults, name), ())
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        bound = dict(zip(names[: code.co_argcount], args, strict=False))
-        bound |= {name: x for name, x in kwargs.items() if name in names[code.co_posonlyargcount :]}
-        for position in (*args, *kwargs.values()):
-            if position not in bound.values():
-                self._hold(position)
-        if code.co_flags & inspect.CO_VARKEYWORDS and any(x not in bound for x in kwargs):
-            raise _Unproved
-        for name in reads.assigned & bound.keys():
-            self._hold(bound.pop(name))
-        self.attributes |= reads.attributes
-        for path in reads.paths:
-            root = bound.get(path.variable) if path.scope == "local" else self._root(function, path)
-            if root is None or (root < self._given and _is_keyed(self.values[root])):
-                self.attributes.update(path.attributes)
-            else:
-                self.follow(root, path.attributes)
+    def _get(self, owner: Value, args: Sequence[Value]) -> Value:
+        """Gives the result of `get` on a dict or a context variable."""
+        if self._is_dict(owner) and len(args) in (1, 2):
+            found = self._entry(owner, args[0])
+            return (*args, NONE)[1] if found is None else found
+        if args or self._is_dict(owner) or not isinstance(owner, Reference):
+            raise Unproved
+        variable = self.watches.expect(owner.position, SAME)
+        if not _is_literal(value := variable.get()):
+            raise Unproved
+        anchor = self.watches.read(self._functions[-1], "__globals__")
+        self.watches.expect_true(anchor, variable, _holds(variable, value))
+        return literal(value)
 
-    def _root(self, function: int, path: Path) -> int:
-        if path.scope == "free":
-            index = self.values[function].__code__.co_freevars.index(path.variable)
-            return self.read(self.read(self.read(function, "__closure__"), index), "cell_contents")
-        scope = self.read(function, "__globals__")
-        if type(self.values[scope]) is not dict:
-            raise _Unproved
-        if path.variable in self.values[scope]:
-            return self.read(scope, path.variable)
-        self.expect_absent(scope, path.variable)
-        return self.read(self.read(function, "__builtins__"), path.variable)
+    def _enter(self, function: int, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
+        """Binds the arguments as Python does, and follows the function's code."""
+        code = self.watches.expect(self.watches.read(function, "__code__"), SAME)
+        count, names = code.co_argcount, iter(code.co_varnames)
+        parameters = [next(names) for _ in range(count + code.co_kwonlyargcount)]
+        variables, rest = dict(zip(parameters[:count], args, strict=False)), dict(kwargs)
+        for i, name in enumerate(parameters):
+            if i >= code.co_posonlyargcount and name in rest and name not in variables:
+                variables[name] = rest.pop(name)
+            elif name not in variables:
+                variables[name] = self._default(function, i - count if i < count else name)
+        if code.co_flags & inspect.CO_VARARGS:
+            variables[next(names)] = tuple(args[count:])
+        if code.co_flags & inspect.CO_VARKEYWORDS:
+            variables[next(names)] = Keywords(tuple(rest.items()))
+        # Arguments that do not fit raise a TypeError, and a call that raises is not replayed.
+        if len(self._functions) >= _DEEPEST_CALL:
+            raise Unproved
+        self._functions.append(function)
+        result = self.run(function, code, variables)
+        self._functions.pop()
+        return result
 
-    def check_attributes(self) -> None:
-        """Those of tensors reach the trace. Any other might be state that is not watched."""
-        if any(map(_has_special_methods, self.held)):
-            raise _Unproved
-        for name in self.attributes:
-            is_a_tensors = hasattr(Tensor, name) and is_known(name)
-            if not (is_a_tensors or name in _NUMERIC_LIMITS) or name.startswith("_"):
-                raise _Unproved
-            if any(hasattr(value, name) and not _is_idle_cast(value, name) for value in self.held):
-                raise _Unproved
+    def _default(self, function: int, key: int | str) -> Value:
+        """Reads a default, by its keyword or its index from the end."""
+        defaults = self.watches.read(
+            function, "__defaults__" if type(key) is int else "__kwdefaults__"
+        )
+        if type(self.watches.expect(defaults, ALIKE)) not in (tuple, dict):
+            raise Unproved
+        return Reference(self.watches.read(defaults, key))
+
+
+def _holds(variable: contextvars.ContextVar[Any], value: Any) -> Callable[[], bool]:
+    """Makes the test that a context variable still has this value."""
+
+    def holds() -> bool:
+        try:
+            return variable.get() is value
+        except LookupError:
+            return False
+
+    return holds
 
 
 def prove(given: Sequence[Any], keywords: Sequence[str]) -> tuple[Watch, ...] | None:
-    """`given` has the positional arguments, those of the `keywords`, and then the function."""
-    count = len(given) - 1 - len(keywords)
-    proof = _Proof(given)
+    """Gives the watches under which a call is pure, or None if the proof fails.
+
+    `given` has the positional arguments, those of the `keywords`, and then the function.
+    """
+    *arguments, function = map(Reference, range(len(given)))
+    count, proof = len(arguments) - len(keywords), _Proof(given)
     try:
-        proof.enter(len(given) - 1, range(count), {x: count + i for i, x in enumerate(keywords)})
-        proof.check_attributes()
-    except (_Unproved, AttributeError, LookupError, ValueError):  # as for a name that is not bound
+        named = dict(zip(keywords, arguments[count:], strict=True))
+        proof.data(proof.call(function, arguments[:count], named))
+    # The others are what a faulty function meets, as for a name that is not bound.
+    except (Unproved, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return None
-    return tuple(proof.watches)
+    return tuple(proof.watches.found)
