@@ -1,10 +1,14 @@
 """Fast, exact elementwise, triangle and quantized ops, also registered as torch.ops.elemwise."""
 
 # Editors and type checkers read __init__.pyi, which the build writes from these names.
+from torch_elemwise._execute.block_ops import (
+    dequantize_blocks,
+    fake_quantize_blocks,
+    quantize_blocks,
+)
 from torch_elemwise._export.decompose import decompose
 from torch_elemwise._export.tensorrt import report as _support
 from torch_elemwise._export.tensorrt.report import tensorrt_support
-from torch_elemwise._flow.block_ops import dequantize_blocks, fake_quantize_blocks, quantize_blocks
 from torch_elemwise._fusion.function import fuse
 from torch_elemwise._integration import pickles as _pickles
 from torch_elemwise._integration import registration as _registration

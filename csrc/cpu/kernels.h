@@ -121,9 +121,10 @@ struct KernelSet {
   Kernel quantized[kOpCount];
   Kernel dequantize;  // of one such operand
   Kernel lookup;
-  CopyKernel copy[4];  // by log2 of the element size
-  ZipKernel zip[4];    // likewise
-  CopyKernel sum;      // adds rows of float32 to rows of float64, or each to one float64
+  CopyKernel copy[4];            // by log2 of the element size
+  ZipKernel zip[4];              // likewise
+  CopyKernel sum;                // adds rows of float32 to rows of float64, or each to one float64
+  CopyKernel iota[kDTypeCount];  // from an iota to contiguous rows
   ReduceKernel reduce[kReducerCount][kDTypeCount];  // for int64 and the floats; kPack for bytes
   void (*triangle)(const TriangleArgs&);
   const StageSet& (*stages)();

@@ -60,6 +60,7 @@ int Lowering::emit(NodeId root) {
       }
       const int operand = node.kind == Node::Kind::kInput ? node.operand : -1;
       append(next, node.kind, node.dtype, operand, node.element);
+      lowered_.instructions.end()[-1].is_iota = node.is_iota;
     }
     top.instruction.args[top.ready++] = emitted_[next] - 1;
   }

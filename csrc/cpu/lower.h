@@ -12,8 +12,9 @@ namespace elemwise::cpu {
 struct Instruction {
   Node::Kind kind;
   DType dtype;
-  Op op = Op::cast;           // with `kernel_name`, for printed plans
-  bool is_summed = false;     // see Program::summed
+  Op op = Op::cast;        // with `kernel_name`, for printed plans
+  bool is_summed = false;  // see Program::summed
+  bool is_iota = false;
   int operand;                // of the loop: an input's source, or the output that a step writes
   uint64_t element;           // of a constant
   uint64_t varying_dims = 0;  // see passes/shapes.h

@@ -59,7 +59,14 @@ class PhaseJob {
         if (is_held) dense *= box.sizes[dim];
       }
     }
-    loop_.simplify();
+    // Where a row is cut in parts after its reductions, each output is only one part long.
+    for (int dim = 0; dim < loop_.rank && phase.program.summed == 0; ++dim) {
+      const auto varies = [&](const Strided& operand) { return operand.strides[dim] != 0; };
+      if (std::none_of(loop_.operands, loop_.operands + loop_.operand_count, varies))
+        loop_.sizes[dim] = 1;
+    }
+    // Sums are laid out for the loop's own order.
+    loop_.simplify(phase.program.summed != 0 ? Loop::kNoLeader : 0);
   }
 
   // In each buffer, the box begins after `skipped` elements.

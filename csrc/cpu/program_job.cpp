@@ -70,6 +70,7 @@ bool needs_no_tiles(const Lowered& lowered, const Loop& loop) {
   const Instruction& last = lowered.instructions.end()[-1];
   const auto is_in_place = [&](const Instruction& instruction) {
     if (instruction.operand < 0) return !instruction.is_step();
+    if (instruction.is_iota) return false;
     const int64_t stride = loop.operands[instruction.operand].strides[0];
     if (instruction.is_step()) {
       return &instruction >= &last - last.nth_result && !instruction.is_summed &&

@@ -317,7 +317,8 @@ class Rows {
 SmallVector<int64_t, 256> key_of(const Program& program, const Loop& loop, int threads) {
   SmallVector<int64_t, 256> key;
   const auto add = [&](auto... words) { (key.push_back(int64_t(words)), ...); };
-  add(threads, loop.rank, loop.row_rank, loop.operand_count, program.outputs.size());
+  add(threads, loop.rank, loop.row_rank, loop.operand_count, program.outputs.size(),
+      program.summed);
   for (int dim = 0; dim < loop.rank; ++dim) {
     add(loop.sizes[dim]);
     for (int i = 0; i < loop.operand_count; ++i) add(loop.operands[i].strides[dim]);
@@ -331,7 +332,7 @@ SmallVector<int64_t, 256> key_of(const Program& program, const Loop& loop, int t
   }
   for (const Node& node : program.nodes) {
     add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
-        int64_t{node.span} << 32);
+        int64_t{node.span} << 32 | int64_t{node.is_iota} << 62);
     if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
     for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
     if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);

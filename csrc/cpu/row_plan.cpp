@@ -29,8 +29,9 @@ class Planner {
         first_dim = std::min(first_dim, first_dims_[node.args[i]]);
       while (node.span != 0 && loop.count_before(first_dim) > node.span) --first_dim;
       first_dims_.push_back(first_dim);
-      held_.push_back(is_input ? Holder{Kind::kOperand, node.dtype, node.operand, first_dim}
-                               : Holder());
+      held_.push_back(
+          is_input ? Holder{Kind::kOperand, node.dtype, node.operand, first_dim, node.is_iota}
+                   : Holder());
       used += node.is_reduction();
     }
     room_ = keeps_buffers ? kMaxOperands - used : 0;
@@ -81,9 +82,10 @@ class Planner {
       for (int i = 0; i < int(program_.outputs.size()); ++i) {
         const NodeId id = program_.outputs[i];
         const Node& node = program_.nodes[id];
-        if (loop_.first_varying_dim(i) != first_dim) continue;
+        const bool is_summed = program_.summed >> i & 1;
+        if ((is_summed ? 0 : loop_.first_varying_dim(i)) != first_dim) continue;
         (node.is_reduction() ? totals : computed)
-            .push_back({id, {Kind::kOperand, node.dtype, i, first_dim}});
+            .push_back({id, {Kind::kOperand, node.dtype, i, first_dim, false, is_summed}});
       }
       add_phases(computed, plan_.outputs);
       add_phases(totals, plan_.outputs);
@@ -106,6 +108,7 @@ class Planner {
 
   bool has_dense_rows(const Holder& holder) const {
     if (holder.kind != Kind::kOperand) return holder.kind == Kind::kBuffer && holder.first_dim == 0;
+    if (holder.is_iota) return false;
     int64_t stride = size_of(holder.dtype);
     for (int dim = 0; dim < loop_.row_rank; stride *= loop_.sizes[dim++]) {
       if (loop_.operands[holder.index].strides[dim] != stride) return false;
@@ -225,6 +228,7 @@ class Planner {
       if (!is_needed[id]) continue;
       if (is_held(id)) {
         moved[id] = part.input(phase.operands.size(), node.dtype);
+        part.nodes[moved[id]].is_iota = held_[id].is_iota;
         phase.operands.push_back(held_[id]);
         continue;
       }
@@ -236,6 +240,7 @@ class Planner {
     for (const auto& [id, holder] : outputs) {
       const Node& node = part.nodes[moved[id]];
       const DType dtype = holder.dtype;
+      part.summed |= uint32_t{holder.is_summed} << part.outputs.size();
       part.outputs.push_back(node.is_step() && node.dtype == dtype
                                  ? moved[id]
                                  : part.step(Op::cast, compute_type(dtype), dtype, {moved[id]}));
@@ -252,7 +257,8 @@ class Planner {
 
 std::ostream& operator<<(std::ostream& out, const Holder& holder) {
   constexpr const char* kNames[] = {"", "operand ", "buffer ", "totals "};
-  return out << kNames[int(holder.kind)] << holder.index;
+  return out << (holder.is_summed ? "summed into " : "") << kNames[int(holder.kind)]
+             << holder.index;
 }
 
 std::ostream& operator<<(std::ostream& out, const std::vector<Phase>& phases) {

@@ -22,6 +22,7 @@ struct Holder {
   DType dtype{};
   int index = 0;
   int first_dim = 0;  // the values are the same along the dimensions before it
+  bool is_iota = false, is_summed = false;  // of an operand; see Node and Program
 
   bool is(const Holder& other) const { return kind == other.kind && index == other.index; }
 };

@@ -75,7 +75,8 @@ class Scheduler {
       place.row_stride = tiling_.row_dim < 0 ? 0 : operand.strides[tiling_.row_dim];
       place.varies_by_row = place.row_stride != 0;
       place.varies_by_col = !tiling_.has_column_step(loop_, operand, 0);
-      place.buffered = place.varies_by_col && !tiling_.has_column_step(loop_, operand, size);
+      place.buffered = instruction.is_iota ||
+                       (place.varies_by_col && !tiling_.has_column_step(loop_, operand, size));
     } else if (instruction.nth_result != 0) {
       const Placement& first = places_[writer_of(index)];
       place.buffered = true;

@@ -70,7 +70,7 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
     return std::nullopt;
   const VaryingDims varying = varying_dims(program, loop);
   const Node* input = sole_varying_input(program, varying);
-  if (input == nullptr || size_of(input->dtype) != 1) return std::nullopt;
+  if (input == nullptr || size_of(input->dtype) != 1 || program.has_iota()) return std::nullopt;
   if (total_cost(program) < (size == 1 ? kLookupCost : kWideLookupCost)) return std::nullopt;
 
   uint8_t every_byte[256];

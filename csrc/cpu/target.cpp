@@ -43,7 +43,7 @@ ZeroPoint CpuTarget::classify(const Node& node) const {
   if (node.kind == Node::Kind::kConstant) {
     if (node.element == 0) return ZeroPoint::kZero;
     is_small = std::abs(node.number().to_double()) <= kSmallZeroPoint;
-  } else if (node.kind == Node::Kind::kInput && !is_small) {
+  } else if (node.kind == Node::Kind::kInput && !is_small && !node.is_iota) {
     const Strided& operand = loop_.operands[node.operand];
     const auto scan = node.dtype == DType::kInt16   ? offset_bits<int16_t>
                       : node.dtype == DType::kInt32 ? offset_bits<int32_t>

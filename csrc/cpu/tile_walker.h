@@ -179,14 +179,19 @@ class TileWalker {
       in_tensor[rank] = operand.strides[dim];
       in_buffer[rank++] = stride;
     }
+    if (instruction.is_iota && !place.varies_by_col) {
+      rank = 1;
+      sizes[0] = 1;
+    }
     if (place.varies_by_row) {
       sizes[rank] = rows_;
       in_tensor[rank] = operand.strides[tiling_.row_dim];
       in_buffer[rank++] = place.row_stride;
     }
     char* const buffer = value.view.data;
-    const CopyKernel copy =
-        instruction.is_summed ? kernels_.sum : copy_kernel(kernels_, instruction.dtype);
+    const CopyKernel copy = instruction.is_summed ? kernels_.sum
+                            : instruction.is_iota ? kernels_.iota[int(instruction.dtype)]
+                                                  : copy_kernel(kernels_, instruction.dtype);
     if (place.partner >= 0) {
       const int64_t second = values_[place.partner].view.data - buffer;
       const auto zip = [&](Matrix to, Matrix from, int64_t rows, int64_t cols) {

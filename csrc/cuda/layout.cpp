@@ -25,7 +25,8 @@ std::pair<int, int> find_transposed(const Request& request, BodyShape body, int 
   for (int i = request.outputs; i <= body.stageable && loop.sizes[0] >= kShortestTileSide; ++i) {
     const Argument& argument = request.arguments[i];
     const int size = size_of(argument.dtype);
-    if (argument.tensor == nullptr || argument.tensor->strides[0] <= size) continue;
+    if (argument.tensor == nullptr || argument.is_iota || argument.tensor->strides[0] <= size)
+      continue;
     if (body.staged_size != 0 && body.staged_size != size) continue;
     for (int dim = 1; dim < (request.fixed_dims ? 2 : rank); ++dim) {
       if (argument.tensor->strides[dim] == size && loop.sizes[dim] >= kShortestTileSide)

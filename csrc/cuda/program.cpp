@@ -35,6 +35,7 @@ void run_single_op(const Program& program, const Loop& loop, const Context& cont
 
 void run(const Program& program, const Loop& loop, const Context& context) {
   if (loop.row_rank != 0) return run_rows(program, loop, context);
+  if (program.has_iota()) return run_fused(program, loop, context);
   if (is_single_op(program)) return run_single_op(prepare(program, CudaTarget()), loop, context);
   if (!try_quantized(program, loop, context)) run_fused(program, loop, context);
 }

@@ -19,6 +19,7 @@ struct Argument {
   const Strided* tensor;  // null for a constant
   DType dtype;
   uint64_t constant;
+  bool is_iota = false;
 
   bool has_size(int size) const { return tensor == nullptr || size_of(dtype) == size; }
 };

@@ -61,7 +61,7 @@ void Loop::drop_unit_dimensions() {
 }
 
 void Loop::simplify(int leader) {
-  order_dims(*this, 0, leader);
+  if (leader != kNoLeader) order_dims(*this, 0, leader);
   rank = at_least_one_dim(*this, 0, join_dims(*this, 0, 0, rank));
 }
 

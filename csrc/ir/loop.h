@@ -47,7 +47,8 @@ struct Loop {
   // The rank is then at least 1.
   void drop_unit_dimensions();
   // Drops those, orders the other dimensions by one operand's strides, and joins those that every
-  // operand walks as one.
+  // operand walks as one. With kNoLeader they keep their order.
+  static constexpr int kNoLeader = -1;
   void simplify(int leader = 0);
   // Likewise, but a row's dimensions keep their order. There is then at least one of them, and one
   // other.

@@ -6,7 +6,8 @@ std::ostream& operator<<(std::ostream& out, const Program& program) {
   for (size_t id = 0; id < program.nodes.size(); ++id) {
     const Node& node = program.nodes[id];
     out << "  n" << id << ": " << name_of(node.dtype) << " = ";
-    if (node.kind == Node::Kind::kInput) out << "operand " << node.operand;
+    if (node.kind == Node::Kind::kInput)
+      out << (node.is_iota ? "iota, operand " : "operand ") << node.operand;
     if (node.kind == Node::Kind::kConstant) out << node.number().to_string();
     if (node.is_step()) out << info(node.op).name << " in " << name_of(node.type) << " of";
     for (int i = 0; i < node.arity(); ++i) out << " n" << node.args[i];

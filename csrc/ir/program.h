@@ -30,8 +30,9 @@ struct Node {
   Op op{};
   DType type{};
   NodeId args[3]{};
-  QuantRange range{};  // of a quantize step
-  int32_t span = 0;    // of a reduction over parts of a row; see passes/rounds.h
+  QuantRange range{};    // of a quantize step
+  int32_t span = 0;      // of a reduction over parts of a row; see passes/rounds.h
+  bool is_iota = false;  // of an input; see ir/iota.h
 
   bool is_step() const { return kind == Kind::kStep; }
   bool is_reduction() const { return is_step() && reduces(op); }
@@ -53,6 +54,10 @@ struct Program {
 
   bool has_reductions() const {
     return std::any_of(nodes.begin(), nodes.end(), [](const Node& x) { return x.is_reduction(); });
+  }
+
+  bool has_iota() const {
+    return std::any_of(nodes.begin(), nodes.end(), [](const Node& x) { return x.is_iota; });
   }
 
   bool has_spans() const {

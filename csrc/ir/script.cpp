@@ -4,6 +4,8 @@
 #include <charconv>
 #include <stdexcept>
 
+#include "ir/loop.h"
+
 namespace elemwise {
 namespace {
 
@@ -79,6 +81,12 @@ class Parser {
       check_room(script_.input_count, Script::kMaxInputs, "inputs");
       tokens_.expect("x" + std::to_string(script_.input_count++));
     }
+    while (script_.version >= 3 && tokens_.accept("s" + std::to_string(script_.sizes.size()))) {
+      check_room(script_.sizes.size(), Script::kMaxStatements[script_.version - 1], "sizes");
+      tokens_.expect("=");
+      script_.sizes.push_back(read_size());
+      script_.has_moves = true;
+    }
     while (!tokens_.accept("return")) {
       check_room(script_.statements.size(), Script::kMaxStatements[script_.version - 1], "ops");
       const std::string name = "t" + std::to_string(script_.statements.size());
@@ -86,6 +94,7 @@ class Parser {
       tokens_.expect("=");
       script_.statements.push_back(read_call());
       script_.has_spans |= script_.statements.back().options.span.has_value();
+      script_.has_moves |= script_.statements.back().signature->is_move();
       script_.reduction_count += reduces(script_.statements.back().signature->op);
     }
     do {
@@ -93,7 +102,7 @@ class Parser {
       script_.outputs.push_back(tokens_.take(as_value(), "an input or an earlier result"));
     } while (tokens_.accept(","));
     if (!tokens_.peek().empty()) tokens_.fail_expecting("the end");
-    if (script_.reduction_count != 0) check_reductions();
+    if (script_.reduction_count != 0 || script_.has_moves) check_reductions_and_moves();
     return std::move(script_);
   }
 
@@ -109,14 +118,16 @@ class Parser {
     script_.version = static_cast<int>(tokens_.take(version, "a version number"));
   }
 
-  void check_reductions() const {
-    if (script_.input_count + script_.outputs.size() + script_.reduction_count >
-        Script::kMaxOperands)
+  void check_reductions_and_moves() const {
+    if (!script_.has_moves &&
+        script_.input_count + script_.outputs.size() + script_.reduction_count >
+            Script::kMaxOperands)
       tokens_.fail("more than " + std::to_string(Script::kMaxOperands) +
                    " inputs, outputs and reductions");
     for (const Script::Statement& statement : script_.statements) {
       if (statement.signature->kind == Signature::Kind::kUpdate)
-        tokens_.fail("a program with a reduction cannot have an update");
+        tokens_.fail(std::string("a program with a ") + (script_.has_moves ? "move" : "reduction") +
+                     " cannot have an update");
     }
   }
 
@@ -130,10 +141,64 @@ class Parser {
     if (count == limit) tokens_.fail("more than " + std::to_string(limit) + " " + what);
   }
 
+  Script::Size read_size() {
+    const SizeOp op = tokens_.take(as_size_op(), "'size' or an op on sizes");
+    tokens_.expect("(");
+    const bool reads = op == SizeOp::kSize;
+    const Script::Argument a = reads ? tokens_.take(as_tensor(), "an input")
+                                     : tokens_.take(as_size(), "an integer or an earlier size");
+    tokens_.expect(",");
+    const Script::Argument b = reads ? tokens_.take(as_integer(), "a dimension")
+                                     : tokens_.take(as_size(), "an integer or an earlier size");
+    tokens_.expect(")");
+    return {op, a, b};
+  }
+
+  // Reads what stands between a move's parentheses: its operands, its sizes, and then any dtype.
+  void read_move(Script::Statement& move) {
+    using Move = Signature::Kind;
+    const Move kind = move.signature->kind;
+    bool more = true;
+    if (kind != Move::kIota) {
+      do {
+        move.operands.push_back(tokens_.take(as_tensor(), "an input or an earlier result"));
+        more = tokens_.accept(",");
+      } while (more && kind == Move::kCat && as_value());
+    }
+    for (; more && tokens_.peek() != "dtype"; more = tokens_.accept(",")) {
+      const bool is_dimension = kind == Move::kPermute || kind == Move::kCat ||
+                                (kind == Move::kSlice && move.sizes.empty());
+      check_room(move.sizes.size(), kMaxRank, "dimensions");
+      move.sizes.push_back(is_dimension ? tokens_.take(as_integer(), "a dimension")
+                                        : tokens_.take(as_size(), "an integer or a size"));
+    }
+    const size_t wanted = kind == Move::kSlice                        ? 4
+                          : kind == Move::kBitcast                    ? 0
+                          : kind == Move::kCat || kind == Move::kIota ? 1
+                                                                      : move.sizes.size();
+    if (move.sizes.size() != wanted)
+      tokens_.fail(move.signature->name + " takes " + std::to_string(wanted) + " integers, not " +
+                   std::to_string(move.sizes.size()));
+    if (more != move.signature->parameters.back().is_dtype())
+      tokens_.fail_expecting(more ? "an integer or a size" : "the option dtype");
+    if (!more) return;
+    tokens_.expect("dtype");
+    tokens_.expect("=");
+    const DType dtype = *(move.options.dtype = tokens_.take(as_dtype(), "a supported dtype"));
+    if (kind == Move::kIota && dtype != DType::kFloat32 && dtype != DType::kFloat64 &&
+        dtype != DType::kInt64)
+      tokens_.fail("an iota is float32, float64 or int64");
+  }
+
   Script::Statement read_call() {
     Script::Statement statement{tokens_.take(as_op(), "an op that can be fused"), {}, {}};
     const std::vector<Parameter>& parameters = statement.signature->parameters;
     tokens_.expect("(");
+    if (statement.signature->is_move()) {
+      read_move(statement);
+      tokens_.expect(")");
+      return statement;
+    }
     auto parameter = parameters.begin();
     for (; parameter != parameters.end() && parameter->is_operand(); ++parameter) {
       if (parameter != parameters.begin()) tokens_.expect(",");
@@ -172,7 +237,8 @@ class Parser {
   }
 
   std::optional<const Signature*> as_op() const {
-    for (const std::vector<Signature>* table : {&signatures(), &statement_signatures()}) {
+    for (const std::vector<Signature>* table :
+         {&signatures(), &statement_signatures(), &move_signatures()}) {
       for (const Signature& signature : *table) {
         if (signature.name == tokens_.peek() && !signature.is_triangle() &&
             signature.version() <= script_.version)
@@ -199,6 +265,27 @@ class Parser {
     return static_cast<int>(*index) + (is_input ? 0 : script_.input_count);
   }
 
+  std::optional<SizeOp> as_size_op() const {
+    for (int op = 0; op <= int(SizeOp::kMaximum); ++op) {
+      const bool is_stated = op == int(SizeOp::kSize) || op > int(SizeOp::kConstant);
+      if (is_stated && kSizeOpNames[op] == tokens_.peek()) return SizeOp(op);
+    }
+    return {};
+  }
+
+  std::optional<Script::Argument> as_tensor() const {
+    return as_value() ? as_operand() : std::nullopt;
+  }
+
+  std::optional<Script::Argument> as_integer() const {
+    return to_number<int64_t>(tokens_.peek()) ? as_operand() : std::nullopt;
+  }
+
+  std::optional<Script::Argument> as_size() const {
+    const std::optional<Script::Argument> found = as_operand();
+    return found && found->kind == Script::Argument::Kind::kSize ? found : as_integer();
+  }
+
   std::optional<Script::Argument> as_operand() const {
     using Argument = Script::Argument;
     const auto number = [](auto value, DType dtype) {
@@ -206,6 +293,11 @@ class Parser {
     };
     const std::string_view word = tokens_.peek();
     if (const auto value = as_value()) return Argument{Argument::Kind::kValue, *value, {}, {}};
+    if (!word.empty() && word[0] == 's') {
+      const std::optional<size_t> index = to_number<size_t>(word.substr(1));
+      if (!index || *index >= script_.sizes.size()) return {};
+      return Argument{Argument::Kind::kSize, int(*index), {}, DType::kInt64};
+    }
     if (word == "True" || word == "False") return number(int64_t{word == "True"}, DType::kBool);
     if (const auto value = to_number<int64_t>(word)) return number(*value, DType::kInt64);
     if (const auto value = to_number<uint64_t>(word)) return number(*value, DType::kInt64);

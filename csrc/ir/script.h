@@ -3,6 +3,7 @@
 
 #include "ir/number.h"
 #include "ir/signature.h"
+#include "ir/sizes.h"
 
 namespace elemwise {
 
@@ -18,10 +19,10 @@ struct Script {
   static constexpr size_t kMaxTextBytes = 1 << 20;
 
   struct Argument {
-    enum class Kind : uint8_t { kAbsent, kValue, kNumber };
+    enum class Kind : uint8_t { kAbsent, kValue, kNumber, kSize };
 
     Kind kind = Kind::kAbsent;
-    int value = 0;
+    int value = 0;  // the number of a value, or of a size
     Number number;
     DType dtype{};  // of a number: bool, int64 or float64
   };
@@ -30,11 +31,20 @@ struct Script {
     const Signature* signature;
     std::vector<Argument> operands;  // one for each that the signature has
     Options options;
+    std::vector<Argument> sizes = {};  // of a move: integers, or sizes of the script
+  };
+
+  // The op is kSize, of an input and a dimension, or else arithmetic on integers and earlier sizes.
+  struct Size {
+    SizeOp op;
+    Argument a, b;
   };
 
   int version = 1;
   int input_count = 0, reduction_count = 0;
   bool has_spans = false;
+  bool has_moves = false;  // or sizes
+  std::vector<Size> sizes;
   std::vector<Statement> statements;
   std::vector<int> outputs;
 };

@@ -84,7 +84,7 @@ std::vector<Signature> make_signatures() {
 }  // namespace
 
 int Signature::version() const {
-  if (checks(op)) return 3;
+  if (checks(op) || is_move()) return 3;
   const std::vector<Signature>& statements = statement_signatures();
   const bool is_statement = std::any_of(statements.begin(), statements.end(),
                                         [&](const Signature& x) { return &x == this; });
@@ -130,6 +130,22 @@ const std::vector<Signature>& statement_signatures() {
 #define X(op, ...) {#op, family_name(Family::Check), Op::op, {{"condition"}}, Kind::kElementwise},
       ELEMWISE_CHECK_OPS(X)
 #undef X
+  };
+  return all;
+}
+
+const std::vector<Signature>& move_signatures() {
+  using Kind = Signature::Kind;
+  const Parameter x{"x"}, dtype{"dtype", Parameter::Kind::kDType};
+  static const std::vector<Signature> all{
+      {"slice", "move", Op::cast, {x}, Kind::kSlice},
+      {"permute", "move", Op::cast, {x}, Kind::kPermute},
+      {"reshape", "move", Op::cast, {x}, Kind::kReshape},
+      {"expand", "move", Op::cast, {x}, Kind::kExpand},
+      {"bitcast", "move", Op::cast, {x, dtype}, Kind::kBitcast},
+      {"cat", "move", Op::cast, {x}, Kind::kCat},
+      {"iota", "move", Op::cast, {dtype}, Kind::kIota},
+      {"sum_to", "move", Op::cast, {x}, Kind::kSumTo},
   };
   return all;
 }

@@ -61,6 +61,14 @@ struct Signature {
     kChannelsLast,
     kTrilu,
     kTril,
+    kSlice,  // the moves, which take sizes after their operands
+    kPermute,
+    kReshape,
+    kExpand,
+    kBitcast,
+    kCat,
+    kIota,
+    kSumTo,
   };
 
   std::string name;
@@ -73,12 +81,15 @@ struct Signature {
   bool is_quantized() const { return kind >= Kind::kQuantize && kind <= Kind::kQuantizedOp; }
   // The first version of program text that has it.
   int version() const;
-  bool is_triangle() const { return kind >= Kind::kTrilu; }
+  bool is_triangle() const { return kind == Kind::kTrilu || kind == Kind::kTril; }
+  bool is_move() const { return kind >= Kind::kSlice; }
 };
 
 // Every public op but `fused`.
 const std::vector<Signature>& signatures();
 // The ops that only program text has, from version 2 on.
 const std::vector<Signature>& statement_signatures();
+// The statements of version 3 that need the shapes of their operands.
+const std::vector<Signature>& move_signatures();
 
 }  // namespace elemwise

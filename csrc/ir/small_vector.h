@@ -45,6 +45,11 @@ class SmallVector {
 
   void pop_back() { --size_; }
 
+  void resize_uninitialised(size_t count) {
+    reserve(count);
+    size_ = count;
+  }
+
   size_t size() const { return size_; }
   T* begin() { return data_; }
   T* end() { return data_ + size_; }

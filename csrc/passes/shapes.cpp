@@ -11,10 +11,11 @@ std::vector<uint32_t> sources_of(const Script& script) {
     uint32_t bits = 0;
     for (const Script::Argument& operand : statement.operands)
       bits |= operand.kind == Script::Argument::Kind::kValue ? sources[operand.value] : 0;
-    const bool updates = statement.signature->kind == Signature::Kind::kUpdate;
-    const Script::Argument& last = statement.operands.back();
-    if (updates && (last.kind != Script::Argument::Kind::kValue || sources[last.value] != bits))
-      throw std::invalid_argument("the new value of an update must be computed from the old");
+    if (statement.signature->kind == Signature::Kind::kUpdate) {
+      const Script::Argument& last = statement.operands.back();
+      if (last.kind != Script::Argument::Kind::kValue || sources[last.value] != bits)
+        throw std::invalid_argument("the new value of an update must be computed from the old");
+    }
     sources.push_back(bits);
   }
   return sources;

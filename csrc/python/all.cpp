@@ -1,8 +1,8 @@
 // One compilation for this folder: torch's Python headers take far longer than the files
 // themselves.
+#include "python/backward.cpp"
 #include "python/module.cpp"
-#include "python/passes.cpp"
-#include "python/plain_backward.cpp"
+#include "python/plans.cpp"
 #include "python/recorder.cpp"
 #include "python/saving.cpp"
 #include "python/scripts.cpp"

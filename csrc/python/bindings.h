@@ -4,6 +4,7 @@
 #include <torch/csrc/python_headers.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "ir/sizes.h"
 #include "torch/call.h"
 
 namespace elemwise {
@@ -12,8 +13,7 @@ namespace py = pybind11;
 
 void bind_short_cuts(py::module_& module);
 void bind_recorder(py::module_& module);
-void bind_planner(py::module_& module);
-void bind_passes(py::module_& module);
+void bind_plans(py::module_& module);
 void bind_saving(py::module_& module);
 void bind_scripts(py::module_& module);
 void bind_walk(py::module_& module);
@@ -25,6 +25,10 @@ int64_t ambient_state();
 // The dtype, rank, device and contiguity of a plain tensor, and 0 for anything else.
 inline constexpr int64_t kContiguousBit = 1;
 int64_t tensor_code(PyObject* object);
+int64_t tensor_code(const at::Tensor& tensor);
+
+// Reads rows of (the name of an op, a, b).
+std::vector<SizeStep> size_steps_of(py::handle rows);
 
 // Binds a function of the C API, which spares a small call pybind11's handling of arguments.
 template <auto kFunction>
@@ -42,16 +46,15 @@ inline c10::ArrayRef<PyObject*> items_of(PyObject* tuple) {
 py::object record(py::handle name, py::handle arguments, int64_t weak, py::handle result,
                   bool has_tangents);
 
-// The same for reverse mode on plain tensors, if the backward pass is simple enough to need no
-// Python. `identity` is the op's name or the program's text, and `operands` may hold None.
-std::optional<at::Tensor> record_plainly(py::handle name, py::handle arguments,
-                                         std::string_view identity,
-                                         c10::ArrayRef<PyObject*> operands,
-                                         const at::Tensor& result);
+// Does so without Python, and gives a tuple of the results, if one of the plans fits. Otherwise it
+// gives None.
+py::object record_by_plan(py::handle plans, c10::ArrayRef<PyObject*> inputs,
+                          c10::ArrayRef<at::Tensor> results);
 
-// A backward pass reads a copy of each input that is broadcast. Such inputs are small, and are the
-// ones that .data and batch norms write to, which autograd does not notice.
-bool is_broadcast(const at::Tensor& input, const at::Tensor& result);
+// Gives the plans that record the calls with one `identity`, which all have one program.
+py::object recording_plans(const std::string& identity, py::handle name, py::handle arguments);
+
+// Copies an input that may change unnoticed before the backward pass; see _execute/snapshots.py.
 at::Tensor snapshot(const at::Tensor& tensor);
 
 // Nothing for an object that is not exactly a bool, a float or an int that int64 holds.

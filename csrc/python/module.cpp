@@ -47,8 +47,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("keep_plans", keep_plans);
   bind_short_cuts(module);
   bind_recorder(module);
-  bind_planner(module);
-  bind_passes(module);
+  bind_plans(module);
   bind_saving(module);
   bind_scripts(module);
   bind_walk(module);

@@ -1,14 +1,16 @@
-// Hands a call that needs a gradient to Python.
+// Hands Python the calls of our ops that need a gradient or a plan.
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "python/bindings.h"
 #include "torch/gradients.h"
+#include "torch/moves.h"
 
 namespace elemwise {
 namespace {
 
-py::handle recorder;  // never released: the interpreter is gone when statics are destroyed
+// Never released: the interpreter is gone when statics are destroyed.
+py::handle recorder, plans_finder, planned_runner;
 
 py::object as_argument(const c10::IValue& value, bool is_dtype = false) {
   if (value.isNone()) return py::none();
@@ -33,7 +35,23 @@ c10::IValue record_call(const Signature* signature, c10::ArrayRef<c10::IValue> a
   return recorded.cast<std::vector<at::Tensor>>();
 }
 
+std::vector<at::Tensor> run_planned(const ParsedText& program, at::TensorList inputs,
+                                    int64_t weak) {
+  const c10::NoGradGuard recorded_by_the_caller;
+  const py::gil_scoped_acquire locked;
+  return planned_runner(program.text, inputs.vec(), weak).cast<std::vector<at::Tensor>>();
+}
+
 }  // namespace
+
+py::object recording_plans(const std::string& identity, py::handle name, py::handle arguments) {
+  constexpr size_t kMaxPrograms = 1024;
+  static auto& known = *new std::unordered_map<std::string, py::object>;  // under the GIL
+  if (const auto found = known.find(identity); found != known.end()) return found->second;
+  const py::object plans = plans_finder(name, arguments);
+  if (known.size() == kMaxPrograms) std::exchange(known, {});
+  return known[identity] = plans;
+}
 
 py::object record(py::handle name, py::handle arguments, int64_t weak, py::handle result,
                   bool has_tangents) {
@@ -42,7 +60,20 @@ py::object record(py::handle name, py::handle arguments, int64_t weak, py::handl
 
 void bind_recorder(py::module_& module) {
   set_recorder(record_call);
-  module.def("set_recorder", [](py::object function) { recorder = function.release(); });
+  module.def("set_callbacks", [](py::object record, py::object find_plans, py::object run) {
+    recorder = record.release();
+    plans_finder = find_plans.release();
+    planned_runner = run.release();
+    set_move_runner(run_planned);
+  });
+  // For tests, which would otherwise need a process without Python.
+  module.def("run_unplanned",
+             torch::wrap_pybind_function(
+                 [](std::string_view text, const std::vector<at::Tensor>& inputs, int64_t weak) {
+                   const std::shared_ptr<const ParsedText> program = parsed(text);
+                   FusedCall(program, inputs.size()).add_inputs(inputs, weak);
+                   return run_unplanned(*program, inputs, weak);
+                 }));
 }
 
 }  // namespace elemwise

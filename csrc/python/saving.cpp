@@ -14,8 +14,8 @@ at::Tensor snapshot(const at::Tensor& tensor) {
   constexpr size_t kFewBytes = 1 << 17;
   GradientNeeds needs;
   needs.note(tensor);
-  if (tensor.is_cpu() && !tensor.requires_grad() && !needs.forward && has_no_mode() &&
-      is_plain(tensor.key_set()) && tensor.is_non_overlapping_and_dense() && tensor.numel() != 0 &&
+  if (tensor.is_cpu() && !needs && has_no_mode() && is_plain(tensor.key_set()) &&
+      tensor.is_non_overlapping_and_dense() && tensor.numel() != 0 &&
       tensor.nbytes() <= kFewBytes) {
     at::Tensor copy =
         at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type());
@@ -24,15 +24,10 @@ at::Tensor snapshot(const at::Tensor& tensor) {
   }
   at::Tensor distinct = tensor;
   // The gradient of an expanded tensor has a value for each element, so that one is copied whole.
-  for (int64_t dim = 0; dim < tensor.dim() && !tensor.requires_grad(); ++dim) {
+  for (int64_t dim = 0; dim < tensor.dim() && !needs.reverse; ++dim) {
     if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
   }
   return distinct.is_same(tensor) ? tensor.clone() : distinct.clone().expand(tensor.sizes());
-}
-
-bool is_broadcast(const at::Tensor& input, const at::Tensor& result) {
-  const c10::IntArrayRef strides = input.strides();
-  return input.sizes() != result.sizes() || std::count(strides.begin(), strides.end(), 0) != 0;
 }
 
 namespace {
@@ -47,11 +42,6 @@ const at::Tensor* real_tensor(py::handle value) {
 py::object snapshot_object(py::object value) {
   const at::Tensor* const tensor = real_tensor(value);
   return tensor ? wrap(snapshot(*tensor)) : value;
-}
-
-bool is_broadcast_object(py::handle input, py::handle result) {
-  const at::Tensor *const x = real_tensor(input), *const y = real_tensor(result);
-  return x && y && is_broadcast(*x, *y);
 }
 
 // Whether a hook, retain_grad or torch.autograd.grad awaits a gradient that the running node of the
@@ -77,7 +67,6 @@ bool is_gradient_awaited(size_t first, size_t count) {
 
 void bind_saving(py::module_& module) {
   module.def("snapshot", torch::wrap_pybind_function(snapshot_object));
-  module.def("is_broadcast", is_broadcast_object);
   module.def("is_gradient_awaited", is_gradient_awaited);
 }
 

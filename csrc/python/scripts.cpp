@@ -1,5 +1,6 @@
-// Shows Python a fused program's statements and dtypes, and a composite's steps, so that it needs
-// no parser, promotion rules or formulas of its own.
+// Passes a fused program's statements between Python and C++. Python is also shown their dtypes and
+// a composite's steps, so that it needs no parser, promotion rules or formulas of its own.
+#include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 
@@ -20,6 +21,7 @@ py::object describe(const Script& script, const Script::Argument& argument) {
   using Kind = Script::Argument::Kind;
   if (argument.kind == Kind::kAbsent) return py::none();
   if (argument.kind == Kind::kValue) return name_of_value(script, argument.value);
+  if (argument.kind == Kind::kSize) return py::str(c10::str("s", argument.value));
   if (argument.dtype == DType::kFloat64) return py::float_(argument.number.to_double());
   if (argument.dtype == DType::kBool) return py::bool_(argument.number.to_int64() != 0);
   return py::int_(py::str(argument.number.to_string()));
@@ -27,8 +29,9 @@ py::object describe(const Script& script, const Script::Argument& argument) {
 
 py::tuple describe(const Script& script, const Script::Statement& statement) {
   py::list operands;
-  for (const Script::Argument& argument : statement.operands)
-    operands.append(describe(script, argument));
+  for (const auto* arguments : {&statement.operands, &statement.sizes}) {
+    for (const Script::Argument& argument : *arguments) operands.append(describe(script, argument));
+  }
   py::dict options;
   const Options& given = statement.options;
   for (const Parameter& parameter : statement.signature->parameters) {
@@ -43,34 +46,96 @@ py::tuple describe(const Script& script, const Script::Statement& statement) {
   return py::make_tuple(statement.signature->name, py::tuple(operands), options);
 }
 
-// (input count, [(op, operands, options)], outputs, a mask of inputs for each value, version)
+// Gives (input count, sizes, statements, outputs, version). A statement is (op, operands, options).
 py::tuple parse(std::string_view text) {
   const std::shared_ptr<const ParsedText> found = parsed(text);
-  const Script* const script = &found->script;
-  py::list statements, outputs;
-  for (const Script::Statement& statement : script->statements)
-    statements.append(describe(*script, statement));
-  for (int output : script->outputs) outputs.append(name_of_value(*script, output));
-  return py::make_tuple(script->input_count, statements, outputs, found->sources, script->version);
+  const Script& script = found->script;
+  py::list sizes, statements, outputs;
+  for (const auto& [op, a, b] : script.sizes)
+    sizes.append(py::make_tuple(kSizeOpNames[int(op)],
+                                py::make_tuple(describe(script, a), describe(script, b)),
+                                py::dict()));
+  for (const Script::Statement& statement : script.statements)
+    statements.append(describe(script, statement));
+  for (int output : script.outputs) outputs.append(name_of_value(script, output));
+  return py::make_tuple(script.input_count, sizes, statements, outputs, script.version);
+}
+
+int value_named(const Script& script, py::handle name) {
+  const auto word = name.cast<std::string>();
+  return std::stoi(word.substr(1)) + (word[0] == 'x' ? 0 : script.input_count);
+}
+
+Script::Argument argument_of(const Script& script, py::handle atom) {
+  using Kind = Script::Argument::Kind;
+  if (atom.is_none()) return {};
+  if (py::isinstance<py::str>(atom)) return {Kind::kValue, value_named(script, atom), {}, {}};
+  if (const std::optional<Operand> number = number_operand("", atom.ptr()))
+    return {Kind::kNumber, 0, number->value, number->dtype};
+  if (py::isinstance<py::float_>(atom))
+    return {Kind::kNumber, 0, Number(atom.cast<double>()), DType::kFloat64};
+  return {Kind::kNumber, 0, Number(atom.cast<uint64_t>()), DType::kInt64};
+}
+
+const Signature& signature_named(std::string_view name) {
+  for (const std::vector<Signature>* table : {&signatures(), &statement_signatures()}) {
+    for (const Signature& signature : *table) {
+      if (signature.name == name) return signature;
+    }
+  }
+  TORCH_CHECK_VALUE(false, "elemwise.fused: ", name, " is no op that can be fused");
+}
+
+// Takes what `parse` gives for a program without moves.
+Script script_of(int input_count, const py::sequence& statements, const py::sequence& outputs) {
+  Script script;
+  script.version = Script::kLatestVersion;
+  script.input_count = input_count;
+  for (const py::handle row : statements) {
+    const auto [op, operands, options] = row.cast<std::tuple<std::string, py::tuple, py::dict>>();
+    Script::Statement& statement =
+        script.statements.emplace_back(Script::Statement{&signature_named(op), {}, {}});
+    const Call call(*statement.signature);
+    for (const py::handle atom : operands) statement.operands.push_back(argument_of(script, atom));
+    for (const Parameter& parameter : statement.signature->parameters) {
+      if (!options.contains(parameter.name) || options[parameter.name].is_none()) continue;
+      const py::object value = options[parameter.name];
+      if (parameter.is_dtype()) {
+        statement.options.dtype = call.checked_dtype(value.cast<at::ScalarType>(), "the result");
+      } else if (parameter.integer != nullptr) {
+        statement.options.*parameter.integer = value.cast<int64_t>();
+      } else if (const auto rounding = value.cast<std::string>(); rounding != "half_even") {
+        ELEMWISE_CHECK_AS(ValueError, rounding == "half_away", call,
+                          "rounding must be 'half_even' or 'half_away', not '", rounding, "'");
+        statement.options.rounding = "half_away";
+      }
+    }
+    script.reduction_count += reduces(statement.signature->op);
+  }
+  for (const py::handle name : outputs) script.outputs.push_back(value_named(script, name));
+  return script;
 }
 
 // Each input is a number, or (dtype, has dimensions, is a number). Gives (compute type, dtype) for
 // the inputs and then the statements, or raises as a call would.
-py::list infer_types(std::string_view text, const py::sequence& inputs) {
-  FusedCall fused(text, inputs.size());
+py::list infer_types(const Script& script, const py::sequence& inputs) {
+  const Call call(fused_signature());
+  ELEMWISE_CHECK(inputs.size() == size_t(script.input_count), call, "the program takes ",
+                 script.input_count, " inputs, but got ", inputs.size());
+  std::vector<Operand> operands;
   for (const py::handle input : inputs) {
-    std::optional<Operand> operand = number_operand(fused.next_name(), input.ptr());
+    const char* const name = input_name(operands.size());
+    std::optional<Operand> operand = number_operand(name, input.ptr());
     if (!operand) {
       const auto [dtype, has_dims, is_number] =
           input.cast<std::tuple<at::ScalarType, bool, bool>>();
-      const DType checked = fused.call.checked_dtype(dtype, fused.next_name());
-      operand = {fused.next_name(), nullptr, {}, checked, is_number, has_dims, 0};
+      operand = {name, nullptr, {}, call.checked_dtype(dtype, name), is_number, has_dims, 0};
     }
-    fused.inputs.push_back(*operand);
+    operands.push_back(*operand);
   }
-  const Composition values(fused.script(), fused.inputs);
+  const Composition values(script, operands);
   py::list types;
-  for (size_t i = 0; i < inputs.size() + fused.script().statements.size(); ++i) {
+  for (size_t i = 0; i < inputs.size() + script.statements.size(); ++i) {
     types.append(py::make_tuple(to_python(to_torch(values[i].type)),
                                 to_python(to_torch(values[i].operand.dtype))));
   }
@@ -102,6 +167,8 @@ py::list steps_of(std::string_view name, at::ScalarType dtype) {
 }  // namespace
 
 void bind_scripts(py::module_& module) {
+  py::class_<Script, std::shared_ptr<Script>>(module, "Script");
+  module.def("script_of", torch::wrap_pybind_function(script_of));
   module.def("parse", torch::wrap_pybind_function(parse));
   module.def("infer_types", torch::wrap_pybind_function(infer_types));
   module.def("steps_of", torch::wrap_pybind_function(steps_of));

@@ -109,9 +109,15 @@ PyObject* call_directly(PyObject* indices, PyObject* const* args, Py_ssize_t cou
   if (!must_record(needs) || !result.is_floating_point())
     return THPVariable_Wrap(std::move(result));
   if (!needs.forward && signature.kind == Signature::Kind::kElementwise) {
-    const auto operands = items_of(args[2]).slice(0, call.operand_count);
-    if (auto recorded = record_plainly(args[0], args[2], signature.name, operands, result))
-      return THPVariable_Wrap(std::move(*recorded));
+    std::string identity = signature.name + char(result.scalar_type());
+    c10::SmallVector<PyObject*, 3> operands;
+    for (PyObject* operand : items_of(args[2]).slice(0, call.operand_count)) {
+      identity += operand == Py_None ? '-' : '+';
+      if (operand != Py_None) operands.push_back(operand);
+    }
+    const py::object recorded =
+        record_by_plan(recording_plans(identity, args[0], args[2]), operands, result);
+    if (!recorded.is_none()) return Py_NewRef(PyTuple_GET_ITEM(recorded.ptr(), 0));
   }
   return record(args[0], args[2], 0, wrap(std::move(result)), needs.forward).release().ptr();
   END_HANDLE_TH_ERRORS
@@ -125,7 +131,8 @@ PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count
     Py_RETURN_NOTIMPLEMENTED;
   const auto weak = py::handle(args[2]).cast<int64_t>();
   const auto text = py::handle(args[1]).cast<std::string_view>();
-  FusedCall fused(text, PyTuple_GET_SIZE(args[0]));
+  FusedCall fused(parsed(text), PyTuple_GET_SIZE(args[0]));
+  if (fused.script().has_moves) Py_RETURN_NOTIMPLEMENTED;
   GradientNeeds needs;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); ++i) {
     const auto operand = read_operand(fused.call, fused.next_name(), PyTuple_GET_ITEM(args[0], i),
@@ -143,10 +150,12 @@ PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count
   if (!must_record(needs)) return outputs().release().ptr();
   const py::str name("fused");
   const py::tuple arguments = py::make_tuple(py::handle(args[0]), py::handle(args[1]));
-  if (!needs.forward && results.size() == 1 && weak == 0 && results[0].tensor.is_floating_point()) {
-    if (auto recorded =
-            record_plainly(name, arguments, text, items_of(args[0]), at::Tensor(results[0].tensor)))
-      return py::make_tuple(*recorded).release().ptr();
+  if (!needs.forward && weak == 0) {
+    c10::SmallVector<at::Tensor, 4> tensors;
+    for (const Destination& result : results) tensors.emplace_back(result.tensor);
+    py::object recorded = record_by_plan(recording_plans(std::string(text), name, arguments),
+                                         items_of(args[0]), tensors);
+    if (!recorded.is_none()) return recorded.release().ptr();
   }
   return record(name, arguments, weak, outputs(), needs.forward).release().ptr();
   END_HANDLE_TH_ERRORS

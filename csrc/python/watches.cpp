@@ -2,6 +2,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/DefaultDtype.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -24,8 +25,21 @@ int64_t ambient_state() {
 }
 
 int64_t tensor_code(PyObject* object) {
-  if (!THPVariable_CheckExact(object)) return 0;
-  const at::Tensor& x = THPVariable_Unpack(object);
+  return THPVariable_CheckExact(object) ? tensor_code(THPVariable_Unpack(object)) : 0;
+}
+
+std::vector<SizeStep> size_steps_of(py::handle rows) {
+  std::vector<SizeStep> steps;
+  for (const auto& [name, a, b] :
+       rows.cast<std::vector<std::tuple<std::string, int64_t, int64_t>>>()) {
+    const auto* const found = std::find(std::begin(kSizeOpNames), std::end(kSizeOpNames), name);
+    TORCH_INTERNAL_ASSERT(found != std::end(kSizeOpNames));
+    steps.push_back({SizeOp(found - kSizeOpNames), a, b});
+  }
+  return steps;
+}
+
+int64_t tensor_code(const at::Tensor& x) {
   if (x.is_nested() || x.layout() != c10::kStrided ||
       x.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
     return 0;
@@ -113,20 +127,70 @@ py::object watched_values(PyObject* watches, PyObject* given) {
   return values;
 }
 
-// read_watched(watches, positions, given) gives the values at those positions, all of them if that
-// is None, or None if a test fails.
+constexpr const char* kGuardsCapsule = "torch_elemwise guards";
+
+// Guards on the sizes of some values, and the steps whose results are wanted where they hold.
+struct Guards {
+  std::vector<SizeStep> steps;
+  std::vector<int> results;
+};
+
+// Gives null unless the guards hold for the values.
+const Guards* passed_guards(PyObject* capsule, PyObject* values, Sizes& sizes) {
+  TORCH_CHECK_TYPE(PyCapsule_IsValid(capsule, kGuardsCapsule) && PyTuple_Check(values),
+                   "expected guards and values");
+  const auto* const guards = static_cast<Guards*>(PyCapsule_GetPointer(capsule, kGuardsCapsule));
+  bool is_read = true;
+  const auto read = [&](const SizeStep& step) -> int64_t {
+    PyObject* const value =
+        step.a < PyTuple_GET_SIZE(values) ? PyTuple_GET_ITEM(values, step.a) : Py_None;
+    if (step.op == SizeOp::kNumber) {
+      int overflow = !PyLong_CheckExact(value);
+      const int64_t number = overflow ? 0 : PyLong_AsLongLongAndOverflow(value, &overflow);
+      return is_read &= overflow == 0, number;
+    }
+    if (!(is_read &= THPVariable_CheckExact(value))) return 0;
+    const at::Tensor& x = THPVariable_Unpack(value);
+    if (!(is_read &= step.b < x.dim())) return 0;
+    return (step.op == SizeOp::kSize ? x.sizes() : x.strides())[step.b];
+  };
+  return evaluate(guards->steps, read, sizes) && is_read ? guards : nullptr;
+}
+
+// guarded_sizes(guards, values) gives the wanted sizes, or None if a guard fails.
+PyObject* guarded_sizes(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 2, "expected guards and values");
+  Sizes sizes;
+  const Guards* const guards = passed_guards(args[0], args[1], sizes);
+  if (guards == nullptr) Py_RETURN_NONE;
+  py::tuple wanted(guards->results.size());
+  for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = py::int_(sizes[guards->results[i]]);
+  return wanted.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+// read_watched(watches, guards, positions, given) gives None if a test or a guard fails. Otherwise
+// it picks those positions among the values and then the guards' sizes, or gives all the values
+// for None.
 PyObject* read_watched(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 3 && PyTuple_Check(args[0]) && PyTuple_Check(args[2]),
-                   "expected watches, positions and values");
-  py::object values = watched_values(args[0], args[2]);
+  TORCH_CHECK_TYPE(count == 4 && PyTuple_Check(args[0]) && PyTuple_Check(args[3]),
+                   "expected watches, guards, positions and values");
+  py::object values = watched_values(args[0], args[3]);
   if (!values) Py_RETURN_NONE;
-  if (!PyTuple_Check(args[1])) return values.release().ptr();
-  py::tuple chosen(PyTuple_GET_SIZE(args[1]));
+  if (!PyTuple_Check(args[2])) return values.release().ptr();
+  Sizes sizes;
+  const Guards* guards = nullptr;
+  if (args[1] != Py_None && !(guards = passed_guards(args[1], values.ptr(), sizes))) Py_RETURN_NONE;
+  py::tuple chosen(PyTuple_GET_SIZE(args[2]));
   Py_ssize_t next = 0;
-  for (PyObject* position : items_of(args[1])) {
-    PyObject* const value = PyTuple_GET_ITEM(values.ptr(), PyLong_AsLong(position));
-    PyTuple_SET_ITEM(chosen.ptr(), next++, Py_NewRef(value));
+  for (PyObject* item : items_of(args[2])) {
+    const Py_ssize_t position = PyLong_AsLong(item),
+                     past = position - PyTuple_GET_SIZE(values.ptr());
+    PyTuple_SET_ITEM(chosen.ptr(), next++,
+                     past < 0 ? Py_NewRef(PyTuple_GET_ITEM(values.ptr(), position))
+                              : py::int_(sizes[guards->results[past]]).release().ptr());
   }
   return chosen.release().ptr();
   END_HANDLE_TH_ERRORS
@@ -161,6 +225,12 @@ void bind_watches(py::module_& module) {
   bind<describe_object>(module, "describe", METH_O);
   bind<key_of_call>(module, "key_of", METH_O);
   bind<read_watched>(module, "read_watched", METH_FASTCALL);
+  bind<guarded_sizes>(module, "guarded_sizes", METH_FASTCALL);
+  module.def("make_guards", [](py::handle steps, std::vector<int> results) {
+    return py::capsule(
+        new Guards{size_steps_of(steps), std::move(results)}, kGuardsCapsule,
+        +[](void* owned) { delete static_cast<Guards*>(owned); });
+  });
   module.attr("gradients_bit") = kGradientsBit;
   module.attr("tangents_bit") = kTangentsBit;
 }

@@ -85,6 +85,15 @@ bool run_apart(const Program& program, const Loop* loops, int64_t count, std::os
       });
     }
   };
+  if (loops[0].row_rank != 0) {
+    const cpu::Pool alone{
+        1, [](int64_t tasks, int64_t, const cpu::Pool::Work& work) { return work(0, tasks); }};
+    return run_tasks(count, 1, [&](int64_t begin, int64_t end) {
+      return std::all_of(loops + begin, loops + end, [&](const Loop& loop) {
+        return cpu::run_rows(program, loop, cpu_kernels(), alone, &loop == loops ? plan : nullptr);
+      });
+    });
+  }
   return run_on_pool(Parts{program, loops, count}, plan);
 }
 

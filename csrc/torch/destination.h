@@ -11,15 +11,13 @@ namespace elemwise {
 struct Destination {
   uint32_t sources = 0;   // a bit for each input that gives the result its shape
   at::TensorBase tensor;  // the caller's, or undefined until a new one is made
-  // Asks for the result summed to this shape. Where summing afterwards is as fast, it is not.
-  std::optional<c10::IntArrayRef> summed_to;
-  // Of the whole result. Strides are those of a new tensor, and are worked out if left empty.
+  // The strides are those of a new tensor, and are worked out if left empty.
   at::DimVector shape, strides;
   HugePageRequest huge_pages{};
 
   // Allocates the tensor, or checks the caller's. Nothing that may fail should come after this.
   void open(const Call& call, DType dtype, c10::Device device);
-  bool has_elements() const { return summed_to || (tensor.numel() != 0 && !tensor.is_meta()); }
+  bool has_elements() const { return tensor.numel() != 0 && !tensor.is_meta(); }
 };
 
 // Copies the inputs that writing to the caller's tensors could change before they are read.

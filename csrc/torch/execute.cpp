@@ -4,17 +4,12 @@
 
 #include "passes/extract.h"
 #include "torch/backend.h"
-#include "torch/summing.h"
 
 namespace elemwise {
 namespace {
 
 DType dtype_of(const Builder& work, size_t output) {
   return work.program.nodes[work.program.outputs[output]].dtype;
-}
-
-c10::Device device_of(const Destination& destination) {
-  return destination.summed_to ? c10::kCPU : destination.tensor.device();
 }
 
 // `Program()` would clear all of its room for nodes, which takes a fiftieth of a small call.
@@ -24,26 +19,23 @@ Program empty_program() {
 }
 
 bool shares_pass(const Destination& a, const Destination& b) {
-  return a.shape == b.shape && device_of(a) == device_of(b);
+  return a.shape == b.shape && a.tensor.device() == b.tensor.device();
 }
 
 // Runs the outputs that have the shape of output `first`, and gives a bit for each.
 uint32_t run_pass(const Call& call, Builder& work, Destination* destinations, size_t first) {
   const Destination& leader = destinations[first];
   const c10::IntArrayRef shape = leader.shape;
-  const c10::Device device = device_of(leader);
   Loop loop;
   start_loop(loop, shape);
   SmallVector<NodeId> outputs;
-  Summation summation;
   uint32_t done = 0;
   for (size_t i = first; i < work.program.outputs.size(); ++i) {
     Destination& next = destinations[i];
     if (i != first && !shares_pass(next, leader)) continue;
     done |= 1 << i;
     outputs.push_back(work.program.outputs[i]);
-    next.summed_to ? summation.add(next, leader.strides, loop)
-                   : add_operand(loop, shape, {"out", next.tensor});
+    add_operand(loop, shape, {"out", next.tensor});
   }
   // A single op's program is one pass as it stands, and a small call cannot afford a copy.
   Program part = work.is_script ? extract(work.program, outputs) : empty_program();
@@ -53,13 +45,8 @@ uint32_t run_pass(const Call& call, Builder& work, Destination* destinations, si
     add_operand(loop, shape, work.inputs[node.operand]);
     node.operand = loop.operand_count - 1;
   }
-  if (summation.is_empty()) {
-    loop.simplify();
-    run_checked(call, device, program, loop);
-  } else if (!summation.run(call, program, leader.strides, loop)) {
-    summation.give_up(call);
-    return run_pass(call, work, destinations, first);
-  }
+  loop.simplify();
+  run_checked(call, leader.tensor.device(), program, loop);
   return done;
 }
 
@@ -93,9 +80,7 @@ void execute(const Call& call, Builder& work, Destination* destinations) {
     given |= uint32_t{next.tensor.defined()} << i;
     if (next.strides.empty() && !next.tensor.defined())
       next.strides = result_strides(next.shape, sources, work.rule);
-    if (next.summed_to && !Summation::pays(next, dtype_of(work, i))) next.summed_to.reset();
-    if (!next.summed_to)
-      next.open(call, dtype_of(work, i), sources.empty() ? c10::kCPU : call.device);
+    next.open(call, dtype_of(work, i), sources.empty() ? c10::kCPU : call.device);
     waiting |= uint32_t{next.has_elements()} << i;
   }
   ReadFirst read_first(call);

@@ -50,8 +50,8 @@ std::shared_ptr<const ParsedText> parsed(std::string_view text) {
   }
 }
 
-FusedCall::FusedCall(std::string_view text, size_t input_count)
-    : call(fused_signature()), parsed_(parsed(text)) {
+FusedCall::FusedCall(std::shared_ptr<const ParsedText> program, size_t input_count)
+    : call(fused_signature()), parsed_(std::move(program)) {
   ELEMWISE_CHECK(input_count == size_t(script().input_count), call, "the program takes ",
                  script().input_count, " inputs, but got ", input_count);
   ELEMWISE_CHECK_AS(
@@ -60,11 +60,11 @@ FusedCall::FusedCall(std::string_view text, size_t input_count)
   destinations.resize(script().outputs.size());
 }
 
-const char* FusedCall::next_name() const {
+const char* input_name(size_t position) {
   static constexpr const char* kNames[Script::kMaxInputs] = {
       "x0", "x1", "x2",  "x3",  "x4",  "x5",  "x6",  "x7",
       "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15"};
-  return kNames[inputs.size()];
+  return position < Script::kMaxInputs ? kNames[position] : "an input";
 }
 
 void FusedCall::add_inputs(c10::ArrayRef<at::Tensor> tensors, int64_t numbers) {

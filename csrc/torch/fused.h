@@ -19,18 +19,21 @@ struct ParsedText {
 // For the name in errors.
 const Signature& fused_signature();
 
+// Gives what errors call a program's input.
+const char* input_name(size_t position);
+
 // Parses a program, or finds it among those parsed lately.
 std::shared_ptr<const ParsedText> parsed(std::string_view text);
 
 class FusedCall {
  public:
-  FusedCall(std::string_view text, size_t input_count);
+  FusedCall(std::shared_ptr<const ParsedText> program, size_t input_count);
 
   const Script& script() const { return parsed_->script; }
-  const char* next_name() const;
+  const char* next_name() const { return input_name(inputs.size()); }
   // Bit i of `numbers` says that tensor i stands for a number.
   void add_inputs(c10::ArrayRef<at::Tensor> tensors, int64_t numbers);
-  // Fills the destinations.
+  // Fills the destinations, for a program that has no moves.
   void run();
   std::vector<at::Tensor> take_results();
 

@@ -6,6 +6,7 @@
 
 #include "torch/fused.h"
 #include "torch/gradients.h"
+#include "torch/moves.h"
 #include "torch/run.h"
 
 namespace elemwise {
@@ -85,8 +86,10 @@ class DeviceKernel final : public c10::OperatorKernel {
 };
 
 std::vector<at::Tensor> fused(at::TensorList inputs, std::string_view program, int64_t weak) {
-  FusedCall fused(program, inputs.size());
+  const std::shared_ptr<const ParsedText> found = parsed(program);
+  FusedCall fused(found, inputs.size());
   fused.add_inputs(inputs, weak);
+  if (found->script.has_moves) return run_with_moves(*found, inputs, weak);
   fused.run();
   return fused.take_results();
 }

@@ -1,13 +1,13 @@
 #include "torch/summing.h"
 
 #include <ATen/Parallel.h>
-#include <c10/util/accumulate.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 
 #include <cstring>
-#include <numeric>
 
 #include "torch/backend.h"
 #include "torch/cpu_runner.h"
+#include "torch/pages.h"
 
 namespace elemwise {
 namespace {
@@ -18,30 +18,37 @@ constexpr int64_t kFewestTerms = 4;
 // A part's rows are no shorter than this.
 constexpr int64_t kShortestRow = 256;
 
-using Sums = Summation::Sums;
+// One summed output.
+struct Sums {
+  int output;
+  Strided target;
+  int64_t count = 1;
+  at::TensorBase stored = {};  // the terms, or float64 totals with a row for each thread
+};
 
-void add_strides(Loop& loop, c10::IntArrayRef shape, c10::IntArrayRef strides) {
-  Strided& operand = loop.operands[loop.operand_count++];
-  operand.data = nullptr;
-  int64_t* next = operand.strides;
-  for (int64_t dim = shape.size() - 1; dim >= 0; --dim) {
-    if (shape[dim] != 1) *next++ = strides[dim] * sizeof(double);
+using AllSums = c10::SmallVector<Sums, 2>;
+
+// Finds an operand that varies along every dimension, and so can give their order.
+int leader_of(const Program& program, const Loop& loop) {
+  for (int i = 0; i < loop.operand_count; ++i) {
+    const int64_t* const strides = loop.operands[i].strides;
+    if (!(program.summed >> i & 1) && std::count(strides, strides + loop.rank, 0) == 0) return i;
   }
+  return Loop::kNoLeader;
 }
 
-// The dimension to divide among threads, or -1. Each thread needs its own copy of the sums that do
-// not vary along it, so it is the one with the fewest of those.
-int dim_to_divide(const Loop& loop, c10::ArrayRef<Sums> all, int64_t parts) {
-  if (parts == 1) return 0;
+// Finds the dimension to divide among threads, or gives -1. Each thread needs its own copy of the
+// sums that do not vary along it, so it is the one with the fewest of those.
+int dim_to_divide(const Loop& loop, const AllSums& all, int64_t parts) {
+  if (parts == 1) return loop.rank - 1;
   int best = -1;
   int64_t fewest = loop.element_count() / (kFewestTerms * (parts - 1));
-  for (int dim = 0; dim < loop.rank; ++dim) {
+  for (int dim = loop.row_rank; dim < loop.rank; ++dim) {
     const int64_t size = loop.sizes[dim];
     const bool is_even =
         dim == 0 ? size >= kShortestRow * parts : size >= 4 * parts || size % parts == 0;
     int64_t copied = 0;
-    for (const Sums& sums : all)
-      copied += loop.operands[sums.output].strides[dim] == 0 ? sums.count : 0;
+    for (const Sums& sums : all) copied += sums.target.strides[dim] == 0 ? sums.count : 0;
     if (!is_even || copied > fewest) continue;
     best = dim;
     fewest = copied;
@@ -59,94 +66,115 @@ std::vector<Loop> divide(const Loop& loop, int dim, int64_t parts) {
   return loops;
 }
 
-// Adds up the threads' copies, which are the rows of `totals`. ATen's ops take longer to start.
-void round_totals(const at::TensorBase& totals, const at::TensorBase& result) {
-  const int64_t count = totals.size(1);
-  double* const total = totals.mutable_data_ptr<double>();
-  for (const double* copy = total + count; copy != total + totals.numel(); copy += count)
-    std::transform(total, total + count, copy, total, std::plus());
+// Adds up the threads' totals, and rounds them into the target. ATen's ops take longer to start.
+void round_totals(const Sums& sums, const Loop& whole) {
+  double* const total = sums.stored.mutable_data_ptr<double>();
+  const double* const end = total + sums.stored.numel();
+  for (const double* copy = total + sums.count; copy != end; copy += sums.count)
+    std::transform(total, total + sums.count, copy, total, std::plus());
   Program cast;
   cast.outputs = {
       cast.step(Op::cast, DType::kFloat32, DType::kFloat32, {cast.input(1, DType::kFloat64)})};
   Loop loop;
-  loop.sizes[loop.rank++] = count;
-  for (const at::TensorBase* tensor : {&result, &totals}) {
-    Strided& operand = loop.operands[loop.operand_count++];
-    operand.data = static_cast<char*>(tensor->mutable_data_ptr());
-    operand.strides[0] = tensor->element_size();
+  loop.operands[loop.operand_count++].data = sums.target.data;
+  loop.operands[loop.operand_count++].data = reinterpret_cast<char*>(total);
+  for (int dim = 0; dim < whole.rank; ++dim) {
+    if (sums.target.strides[dim] == 0) continue;
+    loop.operands[0].strides[loop.rank] = sums.target.strides[dim];
+    loop.operands[1].strides[loop.rank] = whole.operands[sums.output].strides[dim];
+    loop.sizes[loop.rank++] = whole.sizes[dim];
   }
+  loop.simplify();
   cpu_runner().run(cast, loop, nullptr);
+}
+
+// The totals lie in the loop's order, so a tile's rows are contiguous in them or fall on one.
+void add_up_in_tiles(const Call& call, const Program& program, Loop& loop, AllSums& all, int dim,
+                     int64_t parts) {
+  for (Sums& sums : all) {
+    const int64_t copies = sums.target.strides[dim] == 0 ? parts : 1;
+    sums.stored = allocate({copies, sums.count}, {sums.count, 1}, DType::kFloat64, c10::kCPU);
+    const HugePageRequest huge_pages = prepare_pages(sums.stored);
+    Strided& totals = loop.operands[sums.output];
+    totals.data =
+        static_cast<char*>(std::memset(sums.stored.mutable_data_ptr(), 0, sums.stored.nbytes()));
+    for (int64_t i = 0, stride = sizeof(double); i < loop.rank; ++i) {
+      if (totals.strides[i] != 0) totals.strides[i] = std::exchange(stride, stride * loop.sizes[i]);
+    }
+  }
+  if (parts == 1) {
+    run_apart_checked(call, program, loop);
+  } else {
+    std::vector<Loop> loops = divide(loop, dim, parts);
+    for (int64_t part = 0; part < parts; ++part) {
+      for (const Sums& sums : all) {
+        const int64_t copy = part % sums.stored.size(0);
+        loops[part].operands[sums.output].data += copy * sums.count * sizeof(double);
+      }
+      if (loop.row_rank == 0) loops[part].drop_unit_dimensions();
+    }
+    run_apart_checked(call, program, loops);
+  }
+  for (const Sums& sums : all) round_totals(sums, loop);
+}
+
+void store_and_sum(const Call& call, c10::Device device, Program program, Loop& loop, AllSums& all,
+                   c10::ArrayRef<const at::Tensor*> targets) {
+  at::DimVector shape(loop.rank), dense(loop.rank);
+  for (int dim = 0; dim < loop.rank; ++dim) {
+    shape.rbegin()[dim] = loop.sizes[dim];
+    dense.rbegin()[dim] = loop.count_before(dim);
+  }
+  c10::SmallVector<HugePageRequest, 2> huge_pages;
+  for (Sums& sums : all) {
+    const DType dtype = program.nodes[program.outputs[sums.output]].dtype;
+    sums.stored = allocate(shape, dense, dtype, device);
+    huge_pages.push_back(prepare_pages(sums.stored));
+    Strided& terms = loop.operands[sums.output];
+    terms.data = static_cast<char*>(sums.stored.mutable_data_ptr());
+    for (int dim = 0; dim < loop.rank; ++dim)
+      terms.strides[dim] = loop.count_before(dim) * size_of(dtype);
+  }
+  program.summed = 0;
+  run_checked(call, device, program, loop);
+  const at::AutoDispatchBelowADInplaceOrView unrecorded;
+  for (Sums& sums : all) {
+    const at::Tensor &target = *targets[sums.output], terms(std::move(sums.stored));
+    const int64_t size = target.element_size(),
+                  offset = sums.target.data - static_cast<const char*>(target.const_data_ptr());
+    at::DimVector kept = shape, strides(loop.rank), dims;
+    for (int dim = 0; dim < loop.rank; ++dim) {
+      strides[dim] = sums.target.strides[loop.rank - 1 - dim] / size;
+      if (strides[dim] != 0) continue;
+      dims.push_back(dim);
+      kept[dim] = 1;
+    }
+    target.as_strided(kept, strides, offset / size)
+        .copy_(dims.empty() ? terms : terms.sum(dims, true));
+  }
 }
 
 }  // namespace
 
-bool Summation::pays(const Destination& destination, DType dtype) {
-  const int64_t count = c10::multiply_integers(destination.shape);
-  return dtype == DType::kFloat32 && count != 0 &&
-         c10::multiply_integers(*destination.summed_to) * kFewestTerms <= count;
-}
-
-// In the order of `dense`, so that a tile's rows are contiguous in the sums or fall on one of them.
-void Summation::add(Destination& destination, c10::IntArrayRef dense, Loop& loop) {
-  const c10::IntArrayRef wanted = *destination.summed_to;
-  Sums sums{&destination, loop.operand_count, at::DimVector(dense.size())};
-  at::DimVector order(wanted.size());
-  const int64_t skipped = dense.size() - wanted.size();
-  std::iota(order.begin(), order.end(), skipped);
-  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return dense[a] < dense[b]; });
-  for (int64_t dim : order) {
-    if (wanted[dim - skipped] != 1) sums.strides[dim] = sums.count;
-    sums.count *= wanted[dim - skipped];
+void run_summed(const Call& call, c10::Device device, const Program& program, Loop& loop,
+                c10::ArrayRef<const at::Tensor*> targets) {
+  loop.row_rank == 0 ? loop.simplify(leader_of(program, loop))
+                     : loop.simplify_rows(!program.has_spans());
+  const int64_t count = loop.element_count();
+  AllSums all;
+  bool pays = device.is_cpu();
+  for (int i = 0; i < int(program.outputs.size()); ++i) {
+    if (!(program.summed >> i & 1)) continue;
+    Sums& sums = all.emplace_back(Sums{i, loop.operands[i]});
+    for (int dim = 0; dim < loop.rank; ++dim)
+      sums.count *= sums.target.strides[dim] == 0 ? 1 : loop.sizes[dim];
+    pays &= program.nodes[program.outputs[i]].dtype == DType::kFloat32 &&
+            sums.count * kFewestTerms <= count;
   }
-  add_strides(loop, destination.shape, sums.strides);
-  all_.push_back(sums);
-}
-
-bool Summation::run(const Call& call, Program& program, c10::IntArrayRef dense, Loop& loop) {
-  if (loop.operand_count == kMaxOperands) return false;
-  // No real operand need span every dimension, so one that does sets their order.
-  add_strides(loop, all_[0].destination->shape, dense);
-  loop.simplify(loop.operand_count - 1);
-  --loop.operand_count;
-
-  const int64_t parts =
-      std::clamp<int64_t>(loop.element_count() / kElementsForAThread, 1, at::get_num_threads());
-  const int dim = dim_to_divide(loop, all_, parts);
-  if (dim < 0) return false;
-  for (Sums& sums : all_) {
-    const int64_t copies = loop.operands[sums.output].strides[dim] == 0 ? parts : 1;
-    sums.totals = allocate({copies, sums.count}, {sums.count, 1}, DType::kFloat64, c10::kCPU);
-    const HugePageRequest huge_pages = prepare_pages(sums.totals);
-    loop.operands[sums.output].data =
-        static_cast<char*>(std::memset(sums.totals.mutable_data_ptr(), 0, sums.totals.nbytes()));
-    program.summed |= 1 << sums.output;
-  }
-  std::vector<Loop> loops = divide(loop, dim, parts);
-  for (int64_t part = 0; part < parts; ++part) {
-    for (const Sums& sums : all_) {
-      const int64_t copy = part % sums.totals.size(0);
-      loops[part].operands[sums.output].data += copy * sums.count * sizeof(double);
-    }
-    loops[part].drop_unit_dimensions();
-  }
-  run_apart_checked(call, program, loops);
-
-  for (const Sums& sums : all_) {
-    const c10::IntArrayRef sizes = *sums.destination->summed_to;
-    at::DimVector strides(sums.strides.end() - sizes.size(), sums.strides.end());
-    for (int64_t& stride : strides) stride = std::max<int64_t>(stride, 1);
-    at::TensorBase& result = sums.destination->tensor;
-    if (!result.defined()) result = allocate(sizes, strides, DType::kFloat32, c10::kCPU);
-    round_totals(sums.totals, result);
-  }
-  return true;
-}
-
-void Summation::give_up(const Call& call) {
-  for (const Sums& sums : all_) {
-    sums.destination->summed_to.reset();
-    sums.destination->open(call, DType::kFloat32, c10::kCPU);
-  }
+  const int64_t parts = std::clamp<int64_t>(count / kElementsForAThread, 1, at::get_num_threads());
+  const int dim = pays ? dim_to_divide(loop, all, parts) : -1;
+  dim < 0 ? store_and_sum(call, device, program, loop, all, targets)
+          : add_up_in_tiles(call, program, loop, all, dim, parts);
 }
 
 }  // namespace elemwise

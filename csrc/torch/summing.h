@@ -1,36 +1,17 @@
-// Sums outputs over broadcast dimensions tile by tile, so that a gradient is never written at full
-// size. Only the CPU does this.
+// Runs a pass in which some outputs are sums over the dimensions along which they have a stride of
+// 0, as the gradients of broadcast operands are.
 #pragma once
 
-#include "torch/destination.h"
+#include <ATen/core/Tensor.h>
+
+#include "ir/loop.h"
+#include "torch/call.h"
 
 namespace elemwise {
 
-// The summed outputs of one pass. `dense` has the strides that an unsummed output would have.
-class Summation {
- public:
-  // Where the sums of one output lie.
-  struct Sums {
-    Destination* destination;
-    int output;
-    at::DimVector strides;  // for each dimension of the result; 0 where it is summed over
-    int64_t count = 1;
-    at::TensorBase totals = {};  // float64, with a row for each thread that needs its own
-  };
-
-  static bool pays(const Destination& destination, DType dtype);
-
-  // Makes the sums the loop's next operand.
-  void add(Destination& destination, c10::IntArrayRef dense, Loop& loop);
-  bool is_empty() const { return all_.empty(); }
-  // False, with nothing done, if the work cannot be divided among the threads. A destination that
-  // has a tensor already has a dense one, in the order of `dense`.
-  bool run(const Call& call, Program& program, c10::IntArrayRef dense, Loop& loop);
-  // Has the outputs written at full size instead.
-  void give_up(const Call& call);
-
- private:
-  std::vector<Sums> all_;
-};
+// `loop` is not simplified yet, and `targets` has the tensor behind each output. The CPU adds
+// float32 terms up tile by tile, in float64. Other terms are stored, and PyTorch sums them.
+void run_summed(const Call& call, c10::Device device, const Program& program, Loop& loop,
+                c10::ArrayRef<const at::Tensor*> targets);
 
 }  // namespace elemwise

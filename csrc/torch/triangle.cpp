@@ -52,10 +52,7 @@ at::TensorBase run_triangle(const Call& call) {
   Triangle triangle;
   triangle.fill = fill_element(call, call.operands[2], x.dtype);
   check_device(call);
-  Destination result{0,
-                     call.out ? *call.out : at::TensorBase(),
-                     {},
-                     at::DimVector(shape),
+  Destination result{0, call.out ? *call.out : at::TensorBase(), at::DimVector(shape),
                      contiguous_strides(shape)};
   result.open(call, x.dtype, call.device);
   if (!result.has_elements()) return result.tensor;

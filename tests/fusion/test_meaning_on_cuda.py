@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 import torch_elemwise as te
-from torch_elemwise._ir.spellings import SPELLINGS
+from torch_elemwise._spellings.pointwise import SPELLINGS
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs fake CUDA tensors")
 

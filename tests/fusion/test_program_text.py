@@ -26,7 +26,7 @@ def text_of(seed):
     # A result that is returned twice is outside the program, as are the arguments.
     function = te.fuse(lambda *inputs: [x.clone() for x in expression(*inputs)])
     function(*expression.inputs)
-    return str(function).partition("\n")[2]
+    return "version" + str(function).rpartition("version")[2]
 
 
 def test_text_written_by_hand():
@@ -92,7 +92,7 @@ def test_reading_and_writing_agree():
         read = parse(text)
         graph = Graph(read.follows_strides)
         outputs = graph.inline(read, [graph.input() for _ in read.inputs])
-        assert graph.write(outputs)[0] == text
+        assert graph.write(outputs)[0].text == text
 
 
 MALFORMED = [

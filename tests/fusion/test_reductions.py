@@ -222,7 +222,7 @@ def saved_by(function, *arguments):
     [
         (lambda x: rms_norm(x, 2), 1),
         (lambda x: F.layer_norm(x, (64,)), 3),
-        (lambda x: x.softmax(-1), 2),
+        (lambda x: x.softmax(-1), 0),
         (lambda x: x.logsumexp(-1).mean(), 2),
     ],
 )

@@ -11,8 +11,8 @@ import torch_elemwise as te
 from benchmarks.flow_cases import FUNCTIONS, chunked_swiglu, lstm_gates, rope, rope_inputs
 from tests.support.checks import allocated_by, assert_same_bits
 from tests.support.generated_flows import SHAPES, view_of
-from torch_elemwise._flow import views
 from torch_elemwise._runtime.plans import plan_of
+from torch_elemwise._spellings.calls import SHAPED
 
 
 def passes_of(function, *inputs):
@@ -332,8 +332,8 @@ def test_a_function_may_catch_the_error_of_a_view():
 
 
 def test_a_split_is_worked_out_once_for_all_of_its_parts(monkeypatch):
-    calls, unbind = [], views.VIEWS["unbind"]
-    monkeypatch.setitem(views.VIEWS, "unbind", lambda *x: calls.append(0) or unbind(*x))
+    calls, unbind = [], SHAPED["unbind"]
+    monkeypatch.setitem(SHAPED, "unbind", lambda *x: calls.append(0) or unbind(*x))
     x = torch.randn(600, 2)
     assert torch.equal(te.fuse(lambda x: torch.stack(x.unbind(0)[::-1]))(x), x.flip(0))
     assert len(calls) <= 3

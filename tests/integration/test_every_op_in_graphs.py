@@ -162,4 +162,4 @@ def test_a_fused_function_under_the_compiler(function):
     gradients = [torch.autograd.grad(result.sum(), x) for result in results]
     for found in (results, gradients):
         torch.testing.assert_close(found[:2], [found[2]] * 2)
-    assert "elemwise.fused" in graphs[0].code or "run_recipe" in graphs[0].code
+    assert "elemwise.fused" in graphs[0].code or "run_planned" in graphs[0].code

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_elemwise._execute.composite import call_with_views
 from torch_elemwise._export.lower import Lowering
 from torch_elemwise._ir.program import kinds_of, unboxed
 from torch_elemwise._ir.table import REDUCTIONS
@@ -76,11 +77,13 @@ def expand(call: ProgramCall | TriangleCall, back_end: type[ATen] = ATen) -> Any
     """What the call's schema returns, made by ATen's ops."""
     if isinstance(call, TriangleCall):
         return _triangle(call)
+    if call.program.has_moves:
+        return call_with_views(call)
     signed = call.map(lambda x: x.to(torch.int64) if x.dtype == torch.uint64 else x).laid_out()
     aten, inputs = back_end(), list(map(unboxed, signed))
     taken = [*map(unboxed, call.inputs), *inputs]
     results: list[Tensor] = []
-    terms = aten.run(call.text, inputs, kinds_of(signed))
+    terms = aten.run(call.program, inputs, kinds_of(signed))
     for term, layout in zip(terms, layouts_of(call), strict=True):
         value = aten.tensor(term)
         results.append(layout.given_to(value, any(value is x for x in (*taken, *results))))

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_elemwise._execute.block_ops import OVERLOADS
 from torch_elemwise._export.network import Unexportable, Wire, is_known, known_tensor, shape_of
 from torch_elemwise._export.portable import Portable, Scale
-from torch_elemwise._flow.block_ops import OVERLOADS
 from torch_elemwise._ir import block_formulas, definitions
 from torch_elemwise._ir.formats import FORMATS, blocking_of
 from torch_elemwise._ir.terms import Term, where

@@ -4,8 +4,8 @@ from functools import partial
 
 from torch.export import ExportedProgram
 
+from torch_elemwise._execute import block_ops
 from torch_elemwise._export.aten import decomposition
-from torch_elemwise._flow import block_ops
 from torch_elemwise._ops.calls import OVERLOADS
 
 

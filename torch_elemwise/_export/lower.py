@@ -27,7 +27,7 @@ from typing import Any
 import torch
 
 from torch_elemwise._ir import definitions, quantization
-from torch_elemwise._ir.program import Atom, Kind, Program, Step, Types, infer_types, kind_of, parse
+from torch_elemwise._ir.program import Atom, Kind, Program, Step, Types, infer_types, kind_of
 from torch_elemwise._ir.rules import define
 from torch_elemwise._ir.table import STEPS, compute_type
 from torch_elemwise._ir.terms import Term, apply, where
@@ -57,12 +57,11 @@ class Lowering:
         """A primitive. Any operand may be a constant, whose value is yet to be rounded."""
         raise NotImplementedError
 
-    def run(self, text: str, inputs: Sequence[Any], kinds: Sequence[Kind]) -> list[Term]:
+    def run(self, program: Program, inputs: Sequence[Any], kinds: Sequence[Kind]) -> list[Term]:
         """Inputs are the back end's values, or Python numbers for 0-dim ones that are known.
 
         An output may be an input or a constant.
         """
-        program = parse(text)
         terms = {
             name: Term(self, value, kind[0], fixed=kind[2])
             for name, value, kind in zip(program.inputs, inputs, kinds, strict=True)
@@ -71,7 +70,7 @@ class Lowering:
             x.value if x.is_constant and kind[2] and x.value < 2**63 else kind
             for x, kind in zip(terms.values(), kinds, strict=True)
         ]
-        types = infer_types(text, known)
+        types = infer_types(program, known)
 
         def term_of(atom: Atom) -> Any:
             if atom is None or isinstance(atom, str):

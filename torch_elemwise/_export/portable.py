@@ -108,7 +108,7 @@ class Portable(Network):
             for x, given in zip(terms, call.inputs, strict=True)
         ]
         return call.packed(
-            self.handles_of(self.run(call.text, [x.value for x in terms], kinds), inputs)
+            self.handles_of(self.run(call.program, [x.value for x in terms], kinds), inputs)
         )
 
     def handles_of(self, results: Sequence[Term], inputs: Sequence[Any]) -> list[Any]:

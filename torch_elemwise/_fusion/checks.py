@@ -14,12 +14,12 @@ from torch import Tensor
 from torch_elemwise._fusion.plan import kind_of_entry, spell
 from torch_elemwise._fusion.refusals import refusal, shown, written_as
 from torch_elemwise._fusion.tape import OURS, Entry, effect_of
-from torch_elemwise._ir.speller import Speller
-from torch_elemwise._ir.spellings import is_widened_by_autocast, look_up
-from torch_elemwise._ir.spellings.formula import FOR_FLOATS
 from torch_elemwise._ir.table import DTYPES, compute_type
 from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings.pointwise import is_widened_by_autocast, look_up
+from torch_elemwise._spellings.pointwise.formula import FOR_FLOATS
+from torch_elemwise._spellings.speller import Speller
 
 _CPU = torch.device("cpu")
 _UNSAFE_TO_AUTOCAST = (

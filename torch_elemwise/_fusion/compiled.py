@@ -15,21 +15,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_elemwise._flow.recipe import slots_in
-from torch_elemwise._flow.runner import run_recipe
 from torch_elemwise._fusion import dynamo_graph, tape
 from torch_elemwise._fusion.checks import check_subclass
+from torch_elemwise._fusion.follower import planned
 from torch_elemwise._fusion.number_checks import check_numbers
 from torch_elemwise._fusion.plan import Source, make_plan
 from torch_elemwise._fusion.refusals import check_limit
 from torch_elemwise._fusion.rewrites import REWRITES
-from torch_elemwise._fusion.tape import Entry
-from torch_elemwise._fusion.transcript import recipe_of
-from torch_elemwise._ir.spellings import is_widened_by_autocast
+from torch_elemwise._fusion.tape import Entry, slots_in
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, call_fused
 from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings.pointwise import is_widened_by_autocast
 
 # Raising makes Dynamo give the call up. It then runs uncompiled, which says what was wrong.
 _REFUSED = (
@@ -63,7 +61,7 @@ def _name_of(function: Any, is_reflected: bool) -> str:
 
 @_constant
 def _takes_a_tensor_as_a_number(name: str, references: tuple[Any, ...]) -> bool:
-    """As an index may. The recipe would refuse that too late for Dynamo to give the call up."""
+    """Says whether an index is a tensor, which planning would refuse too late for Dynamo."""
     kinds = [x[0] for x in references[1:] if not isinstance(x, int)]
     is_gather = bool(slots_in(references[1:])) or "list" in kinds
     return name in ("__getitem__", "repeat_interleave") and is_gather
@@ -104,7 +102,7 @@ def _show_hidden_functions(is_shown: bool) -> None:
 def _plan(
     rows: Sequence[Any], outputs: Sequence[int], numbers: Sequence[Any], varying: Sequence[int]
 ) -> tuple[str, bool, tuple[tuple[Any, ...], ...]]:
-    """A text, whether it is that of a recipe, and the sources. An empty text is a refusal."""
+    """Gives a text, whether it names a planned function, and the sources. No text is a refusal."""
     entries: list[Entry] = []
     needs_shapes, groups = False, [[i] for i in varying]
     for entry in (Entry(*row) for row in rows):
@@ -118,9 +116,9 @@ def _plan(
     try:
         check_limit(len(outputs), _C.max_outputs, "outputs")
         if needs_shapes or tape.has_aliases(entries, outputs):
-            recipe, sources = recipe_of(entries, outputs, numbers, groups)
-            dynamo_graph.allow_recipes()
-            return recipe.as_text(), True, tuple(map(tuple, sources))
+            found = planned(entries, outputs, numbers, groups)
+            name = dynamo_graph.register(found, entries, outputs, numbers, groups)
+            return name, True, tuple(map(tuple, found.sources))
         if not outputs:
             return _NOTHING, False, ()
         plan = make_plan(entries, outputs, numbers, groups, follows_strides=True)
@@ -169,6 +167,9 @@ class _Trace(TorchFunctionMode):
             return value
         options = {"dtype": value.dtype, "device": value.device}
         return torch.empty_strided(value.shape, value.stride(), **options)
+
+    def shape_of(self, value: Any) -> Any:
+        return value.shape
 
     def argument_in(self, result: Any) -> Tensor | None:
         """The input that a result is, if any."""
@@ -275,7 +276,7 @@ def call_under_dynamo(
         torch_tracing.harmlessly(trace.__exit__, None, None, None)
         _show_hidden_functions(False)
     leaves, structure = torch_tracing.flatten(result)
-    # An argument is returned as it is, and not through the recipe: torch 2.14 mixes up the results
+    # An argument is returned as it is, and not through our call: torch 2.14 mixes up the results
     # of a graph that returns one which it has written to.
     given = [trace.argument_in(x) for x in leaves]
     tensors = [x for x, own in zip(leaves, given) if isinstance(x, Tensor) and own is None]  # noqa: B905
@@ -283,7 +284,7 @@ def call_under_dynamo(
         trace.refuse()
     outputs = tuple([trace.reference(x) for x in tensors])
     numbers, varying = tuple(trace.examples), tuple(trace.varying)
-    text, is_recipe, sources = _plan(tuple(trace.rows), outputs, numbers, varying)
+    text, is_planned, sources = _plan(tuple(trace.rows), outputs, numbers, varying)
     if not text:
         trace.refuse()
     if text == _NOTHING:
@@ -292,8 +293,8 @@ def call_under_dynamo(
         Source(*source).passed(trace.tensors[source[1]]) if source[0] else trace.numbers[source[1]]
         for source in sources
     ]
-    if is_recipe:
-        results = list(run_recipe(text, inputs, tensors, trace.call))[::-1]
+    if is_planned:
+        results = list(dynamo_graph.run_planned(text, inputs, tensors, trace.call))[::-1]
     else:
         results = list(call_fused(tuple(inputs), text))[::-1]
     for i, own in enumerate(given):

@@ -3,16 +3,19 @@
 Dynamo calls these functions for real as it traces, since they are marked as constant.
 """
 
+import hashlib
 import itertools
 import operator
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_elemwise._flow.runner import run_recipe, runner_of
+from torch_elemwise._fusion.plan import Plan
+from torch_elemwise._fusion.tape import Entry
 from torch_elemwise._runtime import torch_tracing
 
 # In a node's metadata: 0 once it has been looked at, or the call whose unfused op it is.
@@ -20,6 +23,8 @@ _CALL = "elemwise_call"
 # Dynamo reads sizes and float arguments with these.
 _HARMLESS = ("size", "stride", "numel", "nelement", "item")
 _calls = itertools.count(1)
+# The functions that graphs call, by name, each with whether it writes to a tensor.
+_functions: dict[str, tuple[Plan, bool]] = {}
 
 
 def _new_nodes(call: int) -> list[Node]:
@@ -38,27 +43,30 @@ def _is_abs_of_an_input(node: Node) -> bool:
     return node.target is operator.abs and not node.all_input_nodes[0].meta.get(_CALL)
 
 
-def _writes(recipe: Node) -> bool:
-    return runner_of(str(recipe.args[0])).recipe.writes()
+def run_planned(name: str, inputs: Sequence[Any], *_: Any) -> tuple[Tensor, ...]:
+    """Runs a planned function. A graph calls this in place of that function's ops."""
+    return tuple(_functions[name][0].run(tuple(inputs), ""))
 
 
 def _remove_unfused_ops(root: GraphModule) -> None:
     """Those of a call stay together if the function has kept one, since some may write in place."""
     for module in (x for x in root.modules() if isinstance(x, GraphModule)):
         calls: dict[int, list[Node]] = defaultdict(list)
-        recipes: dict[int, tuple[Node, Any]] = {}
+        fused_calls: dict[int, tuple[Node, Any]] = {}
         for node in reversed(module.graph.nodes):
             calls[node.meta.pop(_CALL, 0)].append(node)
-            if node.target is run_recipe and node.args[2:]:
-                text, inputs, unfused, call = node.args
-                recipes[call], node.args = (node, unfused), (text, inputs)
+            if node.target is run_planned and node.args[2:]:
+                name, inputs, unfused, call = node.args
+                fused_calls[call], node.args = (node, unfused), (name, inputs)
         for call, nodes in ((call, nodes) for call, nodes in calls.items() if call):
             members = set(nodes)
             if all(node.users.keys() <= members for node in nodes if _is_tensor(node)):
                 for node in (x for x in nodes if not x.users):
                     module.graph.erase_node(node)
-            elif call in recipes and _writes(recipe := recipes[call][0]):
-                recipe.target, recipe.args = tuple, (recipes[call][1],)  # or it would write twice
+            elif (
+                call in fused_calls and _functions[str((fused := fused_calls[call][0]).args[0])][1]
+            ):
+                fused.target, fused.args = tuple, (fused_calls[call][1],)  # or it would write twice
         module.recompile()
 
 
@@ -69,9 +77,15 @@ def begin_call() -> int:
     return next(_calls)
 
 
-def allow_recipes() -> None:
-    """A call of one then is a node, which takes the unfused results and the call as well."""
-    torch.compiler.allow_in_graph(run_recipe)
+def register(plan: Plan, tape: Sequence[Entry], *rest: Any) -> str:
+    """Gives the name under which `run_planned` finds a function, which follows from its tape.
+
+    A call of it is then one node, which takes the unfused results and the call's number as well.
+    """
+    name = hashlib.sha256(repr((tape, rest)).encode()).hexdigest()[:32]
+    _functions.setdefault(name, (plan, any(entry.returns == "written" for entry in tape)))
+    torch.compiler.allow_in_graph(run_planned)
+    return name
 
 
 @torch_tracing.constant_under_dynamo

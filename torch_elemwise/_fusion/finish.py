@@ -9,79 +9,93 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._fusion import tape
-from torch_elemwise._fusion.buffers import buffers_among, with_buffer_snapshots
+from torch_elemwise._fusion.buffers import buffers_among
+from torch_elemwise._fusion.follower import planned
 from torch_elemwise._fusion.kept import results_beside
 from torch_elemwise._fusion.known import Known
 from torch_elemwise._fusion.links import Links, with_links
 from torch_elemwise._fusion.number_checks import check_numbers, with_number_checks
 from torch_elemwise._fusion.plan import Plan, make_plan
 from torch_elemwise._fusion.refusals import refusal
-from torch_elemwise._fusion.repeats import computed_among, with_repeats
+from torch_elemwise._fusion.shapes import concrete_follower
 from torch_elemwise._fusion.stand_ins import StandIn
 from torch_elemwise._fusion.trace import MOST_INPUTS, Trace
-from torch_elemwise._fusion.transcript import plan_recipe
-from torch_elemwise._ir.speller import UnknownDType
+from torch_elemwise._ir.layouts import ShapeError
 from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings.speller import UnknownDType
+
+# Past this many, the integers that views read are constants until they are seen to change.
+_MOST_SIZES = 64
 
 
 def plan_for(trace: Trace, outputs: tuple[int, ...], links: bool = True) -> Plan:
     """Finds or makes the plan that computes these slots. Without `links`, the caller adds them."""
     key: Any = (outputs, *map(tuple, trace.symbolic.values())) if trace.symbolic else outputs
     key = key if links else (key, "unlinked")
-    if sizes := trace.node.sizes:
-        key = (
-            key,
-            tuple([x if type(x) is int else None for x in map(trace.numbers.__getitem__, sizes)]),
-        )
     program = trace.node.programs.get(key) or trace.known.add_program(
         trace.node, key, trace.numbers
     )
     if plan := program.kept_plan(trace.numbers):
         return plan
     check_numbers(trace.tape, trace.numbers)
-    return program.new_plan(
-        trace.numbers, trace.symbolic, partial(_new_plan, trace, outputs, links)
-    )
+    varying = dict[Any, Sequence[int]](trace.symbolic)
+    if trace.reads_shapes and not trace.values and len(trace.node.sizes or ()) <= _MOST_SIZES:
+        # The integers that its views read may come from shapes, and so change with them.
+        sizes = (at for at in trace.node.sizes or () if type(trace.numbers[at]) is int)
+        varying |= {("size", at): [at] for at in sizes if 1 < trace.numbers[at] < 2**62}
+    return program.new_plan(trace.numbers, varying, partial(_new_plan, trace, outputs, links))
 
 
-def _needs_recipe(trace: Trace, computed: Sequence[int]) -> bool:
-    is_special = not 0 < len(computed) <= _C.max_outputs or tape.has_aliases(trace.tape, computed)
-    if is_special and any(entry.dtype is None for entry in trace.tape):
-        raise UnknownDType
-    return is_special or trace.needs_shapes
+def _needs_planning(trace: Trace, outputs: Sequence[int]) -> bool:
+    """Says whether one program without moves cannot do all that the function does."""
+    is_special = not 0 < len(outputs) <= _C.max_outputs or tape.has_aliases(trace.tape, outputs)
+    if any(entry.dtype is None for entry in trace.tape):
+        if is_special:
+            raise UnknownDType
+        return trace.needs_shapes
+    return is_special or trace.needs_shapes or tape.skips_broadcasts(trace.tape, outputs)
 
 
 def _new_plan(
     trace: Trace, outputs: Sequence[int], links: bool, numbers: Sequence[Any], varying: Any
 ) -> Plan | None:
-    records = trace.ambient & _C.gradients_bit and not torch_tracing.is_under_fx()
-    buffers = buffers_among(trace.inputs, *trace.given) if records else []
-    computed = computed_among(trace.tape, outputs)
-    if _needs_recipe(trace, computed):
-        plan = plan_recipe(
+    grad_enabled = trace.ambient & _C.gradients_bit and not torch_tracing.is_under_fx()
+    buffers = buffers_among(trace.inputs, *trace.given) if grad_enabled else []
+    if _needs_planning(trace, outputs) or any(
+        not torch_tracing.is_traced(trace.inputs[x]) for x in buffers
+    ):
+        plan = planned(
             trace.tape, outputs, numbers, varying, has_writes=trace.has_writes, buffers=buffers
         )
-    elif made := make_plan(trace.tape, computed, numbers, varying, trace.follows_strides):
-        plan = with_repeats(with_buffer_snapshots(made, buffers), trace.tape, outputs)
+    elif made := make_plan(trace.tape, outputs, numbers, varying, trace.follows_strides):
+        plan = made
     else:
         return None
     plan = with_number_checks(plan, trace.tape, numbers, varying)
-    return with_links(plan, trace.tape, outputs, numbers, varying) if records and links else plan
+    return (
+        with_links(plan, trace.tape, outputs, numbers, varying) if grad_enabled and links else plan
+    )
 
 
 def _run(trace: Trace, outputs: tuple[int, ...], links: bool = True) -> Sequence[Tensor]:
     plan, inputs = plan_for(trace, outputs, links), trace.inputs
-    if plan.skips_broadcasts and not torch_tracing.is_under_fx():
-        tape.shapes_of(trace.tape, inputs)
     try:
         return plan.run(plan.inputs_from(inputs, trace.numbers), plan.text)
-    except RuntimeError as error:
-        if "broadcast" not in str(error) or plan.runner:
-            raise
-        failure = error
-    tape.shapes_of(trace.tape, inputs)  # this names the op and the line, and the program cannot
-    raise failure
+    except RuntimeError:
+        if not (plan.function or torch_tracing.is_under_fx()):
+            _check_shapes(trace)
+        raise
+
+
+def _check_shapes(trace: Trace) -> None:
+    """Raises for shapes that do not fit, and names the op and the line, as a program cannot."""
+    try:
+        concrete_follower(trace.tape, trace.inputs, trace.numbers).catch_up()
+    except ShapeError:
+        raise
+    except Exception:  # the program's own error says more
+        return
 
 
 def finish(trace: Trace, outputs: tuple[int, ...]) -> Sequence[Tensor]:
@@ -130,4 +144,5 @@ def abandon(trace: Trace) -> None:
     trace.known, trace.node, trace.has_writes = Known(), trace.node._replace(programs={}), False
     for stand_in in trace.release_or_kept()[-MOST_INPUTS:]:
         with contextlib.suppress(Exception):
-            _run_and_keep(trace, (), [stand_in] * (type(stand_in) is StandIn))
+            if type(stand_in) is StandIn:  # or else an earlier one has made it real
+                _run_and_keep(trace, (), [stand_in])

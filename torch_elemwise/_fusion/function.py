@@ -22,41 +22,34 @@ from torch_elemwise._fusion.known import Known
 from torch_elemwise._fusion.modules import with_fused_forward
 from torch_elemwise._fusion.purity import prove
 from torch_elemwise._fusion.refusals import check_limit
-from torch_elemwise._fusion.replay import NotRepeatable, Replay
-from torch_elemwise._fusion.symbols import Symbol, Values
+from torch_elemwise._fusion.replay import Replay
+from torch_elemwise._fusion.symbols import NotRepeatable, Values
 from torch_elemwise._fusion.trace import Trace
-from torch_elemwise._ir.speller import UnknownDType
 from torch_elemwise._ops.dispatch import recording
 from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings.speller import UnknownDType
 
 MAX_KEYS = 256
-_REPLAYS_FOR_A_KEY = 4
+# A function that reads shapes takes one replay for each case, such as a batch or a length of 1.
+_REPLAYS_FOR_A_KEY = 16
 # Where replays keep missing, as they do if a captured number changes, few calls try for another.
 _CALLS_BETWEEN_PROOFS = 64
-_geometry_of, _key_of, _read_watched = _C.geometry_of, _C.key_of, _C.read_watched
+_key_of, _read_watched = _C.key_of, _C.read_watched
 _is_under_fx = torch_tracing.is_under_fx
 _FIRST = operator.itemgetter(0)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Calls:
-    """Those whose arguments have one key: the same dtypes, ranks, devices, flags and types."""
+    """The calls whose arguments have one key: the same dtypes, ranks, devices, flags and types."""
 
     def __init__(self) -> None:
         self.replays: tuple[Replay, ...] = ()
         self._misses = 1
-        # Where a trace has read the arguments' shapes, their calls are kept apart.
-        self.by_shape: dict[Any, _Calls] = {}
-
-    def of_shapes(self, given: tuple[Any, ...]) -> "_Calls":
-        geometry = _geometry_of(given)
-        if geometry not in self.by_shape and len(self.by_shape) >= MAX_KEYS:
-            self.by_shape = {}
-        return self.by_shape.get(geometry) or self.by_shape.setdefault(geometry, _Calls())
 
     def counts_miss(self) -> bool:
-        """Whether to try for another replay."""
+        """Counts a call that had no replay, and says whether to try for another."""
         self._misses += 1
         return self._misses <= _REPLAYS_FOR_A_KEY or self._misses % _CALLS_BETWEEN_PROOFS == 0
 
@@ -73,7 +66,7 @@ def _nothing(results: Sequence[Tensor]) -> None:
 
 
 def _outputs_of(trace: Trace, result: Any) -> tuple[tuple[int, ...], Callable[[Any], Any]]:
-    """The slots of the tensors in a result, and what makes that result of the real ones."""
+    """Gives the slots of the tensors in a result, and what makes it of the real ones."""
     if isinstance(result, Tensor):
         return (trace.slot_of(result),), _FIRST
     if result is None:
@@ -118,8 +111,6 @@ class FusedFunction:
         else:
             key = _key_of(given := args + (self.__wrapped__,))  # noqa: RUF005  (faster)
         calls = self._calls.get(key)
-        if calls is not None and calls.by_shape:
-            calls = calls.of_shapes(given)
         for replay in calls.replays if calls else ():
             if (inputs := replay.inputs(given)) is not None:
                 try:
@@ -152,7 +143,7 @@ class FusedFunction:
         return name if found is self else (fuse, (self.__wrapped__,))
 
     def _learns(self, key: Any, given: tuple[Any, ...], keywords: Sequence[str]) -> bool:
-        """Whether there now is a replay for this call."""
+        """Tries to make a replay for this call, and says whether there now is one."""
         self._known = self._known or Known()
         calls = self._calls.get(key)
         if calls is None:
@@ -160,7 +151,6 @@ class FusedFunction:
                 self._calls = {}
             calls = self._calls[key] = _Calls()
         if replay := self._replay_for(given, keywords):
-            calls = calls.of_shapes(given) if replay.reads_shapes or calls.by_shape else calls
             calls.replays = (replay, *calls.replays[: _REPLAYS_FOR_A_KEY - 1])
         return replay is not None
 
@@ -183,17 +173,17 @@ class FusedFunction:
     def _replay_for(self, given: tuple[Any, ...], keywords: Sequence[str]) -> Replay | None:
         """Tracing a proved function has no effects, so it may run once more, and fail unseen."""
         watches = prove(given, keywords)
-        found = None if watches is None else _read_watched(watches, None, given)
+        found = None if watches is None else _read_watched(watches, None, None, given)
         if watches is None or found is None:
             return None
         numbers = [i for i, x in enumerate(given) if type(x) in (int, float)]
         count = len(given) - 1 - len(keywords)
         # PyTorch does not take a symbol for every number. Then the numbers choose the replay.
-        for is_symbolic in (True, False) if numbers else (False,):
-            values, trace, arguments = Values(found), Trace(self._known), list(given[:-1])
-            trace.is_trial = True
+        for is_symbolic in (True, False):
+            trace, arguments = Trace(self._known), list(given[:-1])
+            trace.make_trial(values := Values(found, is_symbolic))
             for i in numbers:
-                arguments[i] = Symbol(values, i) if is_symbolic else values.pin(i)
+                arguments[i] = values.argument(i)
             try:
                 named = dict(zip(keywords, arguments[count:], strict=True))
                 result = trace.record(self.__wrapped__, arguments[:count], named)
@@ -201,12 +191,12 @@ class FusedFunction:
                 has_work = bool(outputs) or trace.needs_shapes
                 if not (has_work and trace.is_repeatable):
                     return None
-                plan = plan_for(trace, outputs)
-                return None if plan.skips_broadcasts else Replay(watches, values, trace, plan, pack)
+                return Replay(watches, values, trace, plan_for(trace, outputs), pack)
             except NotRepeatable:
                 return None
             except Exception:
-                continue
+                if not (numbers or trace.reads_shapes):
+                    break
         return None
 
     def _run_on_proxies(self, leaves: Sequence[Any], structure: Any) -> Any:

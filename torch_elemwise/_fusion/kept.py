@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_elemwise._flow.views import MAY_COPY
 from torch_elemwise._fusion.refusals import refusal
 from torch_elemwise._fusion.stand_ins import StandIn, make_real
 from torch_elemwise._fusion.tape import Entry, may_share_memory, memory_of
+from torch_elemwise._spellings.views import RESHAPES
 
 
 def _views_behind(tape: Sequence[Entry], slot: int) -> tuple[int, int, list[int]]:
@@ -18,7 +18,7 @@ def _views_behind(tape: Sequence[Entry], slot: int) -> tuple[int, int, list[int]
         entry, operand = tape[slot], tape[slot].operands()[0]
         if entry.returns == "shared":
             whole, views = operand, [slot, *views]
-            may_copy = entry.name in (*MAY_COPY, "contiguous", "to")
+            may_copy = entry.name in (*RESHAPES, "contiguous", "to")
             is_stale = may_copy and any(x.returns == "written" for x in tape[slot:])
             if is_stale or len(entry.operands()) > 1:
                 cause = "the function keeps its result, which may or may not be a view"

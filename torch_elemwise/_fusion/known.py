@@ -11,6 +11,7 @@ from torch_elemwise._fusion.tape import Entry
 
 # Past either of these, a function forgets what it knows and begins again.
 MAX_ENTRIES, MAX_PROGRAMS = 1 << 14, 256
+_MOST_ANSWERS = 64  # to one question
 
 
 class Program:
@@ -34,7 +35,7 @@ class Program:
         symbolic: Mapping[Any, Sequence[int]],
         make_plan: Callable[[Sequence[Any], Sequence[Sequence[int]]], Plan | None],
     ) -> Plan:
-        """A plan that also takes the numbers which differ from those of the last.
+        """Makes a plan that also takes the numbers which differ from those of the last.
 
         `symbolic` has the positions of each number that must be an input from the start.
         """
@@ -66,7 +67,8 @@ class Node(NamedTuple):
     programs: dict[Any, Program]  # of the tape that ends here, by its outputs
     # Where that tape needs shapes, the positions of the numbers that its views read.
     sizes: tuple[int, ...] | None
-    answers: dict[Any, Any]  # about the shapes of its values, for some shapes of its inputs
+    answers: dict[Any, list[Any]]  # about the shapes of its values; see shapes.py
+    call_count: int  # of its ops, however many results each has
 
 
 class Known:
@@ -88,14 +90,19 @@ class Known:
     ) -> Node:
         self._count_one()
         sizes = parent.sizes if parent else None
-        sizes = tuple({*(sizes or ()), *entry.sizes()}) if needs_shapes else sizes
-        node = Node({}, entry, entry.returns in ("new", "shared"), hides_gradients, {}, sizes, {})
+        sizes = (
+            tuple({*(sizes or ()), *entry.sizes()}) if needs_shapes and not entry.output else sizes
+        )
+        count = (parent.call_count if parent else 0) + bool(entry.name and not entry.output)
+        node = Node(
+            {}, entry, entry.returns in ("new", "shared"), hides_gradients, {}, sizes, {}, count
+        )
         (parent.next if parent else self.roots)[key] = node
         return node
 
     def add_answer(self, node: Node, question: Any, answer: Any) -> None:
         self._count_one()
-        node.answers[question] = answer
+        node.answers[question] = [answer, *node.answers.get(question, ())[: _MOST_ANSWERS - 1]]
 
     def _count_one(self) -> None:
         self._count += 1
@@ -112,5 +119,5 @@ class Known:
     def texts(self) -> list[str]:
         texts: list[str] = []
         for plan in filter(None, [program.state[0] for program in self._programs]):
-            texts += plan.runner.texts() if plan.runner else [plan.text]
+            texts += plan.function.texts() if plan.function else [plan.text]
         return list(dict.fromkeys(texts))

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torch_elemwise._flow.views import VIEWS
 from torch_elemwise._fusion.checks import Rejected, sample_call
 from torch_elemwise._fusion.plan import Plan
 from torch_elemwise._fusion.tape import OURS, Entry
 from torch_elemwise._runtime.torch_tracing import example_number
+from torch_elemwise._spellings.calls import SHAPED
 
 # The largest magnitudes of the dtypes, to which PyTorch may convert a number.
 _LIMITS = {int: (2**63 - 1, 2**31 - 1, 32767, 127), float: (1e308, 3e38, 65504.0, 127.0)}
@@ -28,7 +28,7 @@ def _judge(call: Callable[[Any], Any], numbers: Any) -> None:
 
 def _calls_with_numbers(tape: Sequence[Entry]) -> list[tuple[list[int], Callable[[Any], Any]]]:
     """Views and our own ops check their numbers themselves."""
-    entries = [x for x in tape if x.function and x.dtype and x.name not in VIEWS]
+    entries = [x for x in tape if x.function and x.dtype and x.name not in SHAPED]
     entries = [x for x in entries if not x.name.startswith(OURS) and x.numbers()]
     return [(x.numbers(), sample_call(tape, x)) for x in entries]
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torch_elemwise._flow.runner import Runner
+from torch_elemwise._execute.function import PlannedFunction
 from torch_elemwise._fusion.refusals import check_limit, refusal
 from torch_elemwise._fusion.tape import OURS, Entry, operands_to_round, reach
 from torch_elemwise._ir.program import Boxed, Kind, kind_of, unboxed
-from torch_elemwise._ir.speller import Speller, Unfusable, UnknownDType, Value, is_tensor
-from torch_elemwise._ir.spellings import look_up
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._ops.calls import ProgramCall, read_call, with_trailing
 from torch_elemwise._ops.dispatch import call_fused
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings.pointwise import look_up
+from torch_elemwise._spellings.speller import Speller, Unfusable, UnknownDType, Value, is_tensor
 
 
 class Source(NamedTuple):
@@ -37,11 +37,9 @@ class Plan(NamedTuple):
     text: str
     sources: tuple[Source, ...]
     takes_numbers: bool  # if not, any that vary are written into the text
-    # An op that no output needs might fail to broadcast, which the program cannot tell.
-    skips_broadcasts: bool
     slots: tuple[int, ...] | None  # those of the sources, if all are tensors that go as they are
     run: Callable[[tuple[Any, ...], str], Sequence[Tensor]] = call_fused  # of the inputs and text
-    runner: Runner | None = None  # of a recipe, which has no single text
+    function: PlannedFunction | None = None  # if the tape needs shapes, and so has no single text
 
     def inputs_from(self, tensors: Any, numbers: Sequence[Any]) -> tuple[Any, ...]:
         if self.slots is not None:
@@ -95,7 +93,7 @@ def _spell_ours(
         if is_boxed and tape[x.index].name:
             raise Unfusable("weak= marks a computed tensor; pass the number itself")
         inputs.append(tensor(x.index, (trailing, is_boxed)) if isinstance(x, Source) else x)
-    return speller.inline(call.text, inputs)[entry.output]
+    return speller.inline(call.program, inputs)[entry.output]
 
 
 def _spell_pytorchs(speller: Speller, entry: Entry, args: list[Any], kwargs: Any) -> Value:
@@ -204,8 +202,7 @@ def make_plan(
 
     None says that there is no room for so many.
     """
-    needed = reach(tape, outputs)
-    entries, skipped = [tape[slot] for slot in needed], set(range(len(tape))).difference(needed)
+    entries = [tape[slot] for slot in reach(tape, outputs)]
     writer = _Writer(tape, outputs, numbers, follows_strides)
     for positions in varying:
         writer.vary(positions)
@@ -213,10 +210,9 @@ def make_plan(
     graph, names = writer.speller.graph, [writer.tensor(slot).name for slot in outputs]
     ops = sum(bool(entry.name) and entry.returns in ("new", "written") for entry in entries)
     check_limit(min(ops, len(graph.reach(names)[1])), _C.max_ops, "ops")
-    text, inputs = graph.write(names)
+    program, inputs = graph.write(names)
     if len(inputs) > _C.max_inputs and varying:
         return None
     check_limit(len(inputs), _C.max_inputs, "tensor inputs")
     sources = tuple([writer.sources[name] for name in inputs])
-    skips_broadcasts = any(len(set(tape[slot].operands())) > 1 for slot in skipped)
-    return Plan(text, sources, bool(varying), skips_broadcasts, plain_slots(sources))
+    return Plan(program.text, sources, bool(varying), plain_slots(sources))

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_elemwise._flow import block_ops
+from torch_elemwise._execute import block_ops
 from torch_elemwise._fusion.abstract_values import (
     DATA,
     NONE,

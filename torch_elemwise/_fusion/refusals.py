@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_elemwise._flow.recipe import USE_THE_BACKEND, cannot_fuse
 from torch_elemwise._runtime.extension import PACKAGE
+from torch_elemwise._spellings.errors import USE_THE_BACKEND, cannot_fuse
 
 USE_WHERE = 'Select with torch.where, or use torch.compile(backend="elemwise"), which can branch.'
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, str(PACKAGE) + os.sep)

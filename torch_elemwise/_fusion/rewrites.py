@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_elemwise._ir.spellings import losses
 from torch_elemwise._runtime import torch_private
+from torch_elemwise._spellings.pointwise import losses
 
 _ALPHA_DROPOUTS = (
     torch.alpha_dropout,
@@ -31,7 +31,10 @@ class Tracer(Protocol):
         """Has PyTorch make a tensor now. It is then an input like any other."""
 
     def likeness(self, value: Any, name: str = "empty") -> Any:
-        """A real tensor with the value's metadata."""
+        """Gives a real tensor with the value's metadata."""
+
+    def shape_of(self, value: Any) -> Any:
+        """Gives a value's shape, whose sizes may be symbolic."""
 
     def enter(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs a Python function, and records its calls."""
@@ -47,12 +50,12 @@ def _assign(trace: Tracer, func: Any, x: Any, index: Any, value: Any) -> None:
             value = trace.apply(Tensor.squeeze, value, 0)
         trace.apply(Tensor.copy_ if isinstance(value, Tensor) else Tensor.fill_, target, value)
         return
-    mask, whole = trace.likeness(index, "shape"), trace.likeness(x, "shape")
-    if mask.dtype != torch.bool or rank != 0:
+    mask, whole = trace.shape_of(index), trace.shape_of(x)
+    if trace.likeness(index, "dtype").dtype != torch.bool or rank != 0:
         trace.refuse(func, "a tensor as the index must be a mask, and the value one number")
-    if mask.shape != whole.shape[: mask.dim()]:
-        raise IndexError(f"te.fuse: the mask {list(mask.shape)} does not fit {list(whole.shape)}")
-    for _ in range(whole.dim() - mask.dim()):
+    if mask != whole[: len(mask)]:
+        raise IndexError(f"te.fuse: the mask {list(mask)} does not fit {list(whole)}")
+    for _ in range(len(whole) - len(mask)):
         index = trace.apply(Tensor.unsqueeze, index, -1)
     trace.apply(Tensor.masked_fill_, x, index, value)
 
@@ -100,15 +103,17 @@ def _draw_into(trace: Tracer, func: Any, x: Any, *args: Any, **kwargs: Any) -> A
 def _broadcast(trace: Tracer, func: Any, *tensors: Any) -> Any:
     """Like PyTorch, it gives back a tensor that has the shape already, and so needs no view."""
     tensors = tensors if isinstance(tensors[0], Tensor) else tensors[0]
-    shapes = [trace.likeness(x, "shape").shape for x in tensors]
+    shapes = [trace.shape_of(x) for x in tensors]
+    if all([own == shapes[0] for own in shapes]):  # noqa: C419  (Dynamo runs this too)
+        return tuple(tensors)
     shape = torch.broadcast_shapes(*shapes)
     pairs = zip(tensors, shapes)  # noqa: B905
     return tuple([x if own == shape else trace.apply(Tensor.expand, x, shape) for x, own in pairs])
 
 
 def _prelu(trace: Tracer, func: Any, input: Any, weight: Any) -> Any:
-    x, count = trace.likeness(input, "shape"), trace.likeness(weight, "shape").numel()
-    channels = x.shape[1] if x.dim() > 1 else 1
+    x, count = trace.likeness(input, "dim"), trace.shape_of(weight).numel()
+    channels = trace.shape_of(input)[1] if x.dim() > 1 else 1
     if trace.likeness(weight, "dim").dim() > 1 or count not in (1, channels):
         raise RuntimeError(f"te.fuse: prelu takes a row of 1 or {channels} weights, not {count}")
     if x.dim() == 0 or (x.dim() > 2 and count > 1):
@@ -121,7 +126,7 @@ def _prelu(trace: Tracer, func: Any, input: Any, weight: Any) -> Any:
 
 
 def _glu(trace: Tracer, func: Any, input: Any, dim: int = -1) -> Any:
-    if trace.likeness(input, "shape").shape[dim] % 2:
+    if trace.shape_of(input)[dim] % 2:
         raise RuntimeError(f"te.fuse: glu halves dimension {dim}, whose size is odd")
     value, gate = trace.apply(Tensor.chunk, input, 2, dim)
     return trace.apply(Tensor.mul, value, trace.apply(Tensor.sigmoid, gate))

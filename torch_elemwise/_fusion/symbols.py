@@ -1,11 +1,31 @@
 """Numbers that record what is done with them, so that a kept trace can serve other values.
 
 Only a function that purity.py has proved gets these, and so none can leave the function.
+Arithmetic on sizes and integers stays a formula, which the extension evaluates. Python computes
+anything else before each call.
 """
 
+import math
 import operator
+import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._ir.layouts import View, is_dense
+from torch_elemwise._ir.sizes import Size, Symbols
+
+_ON_SIZES: set[Any] = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod}
+_ON_SIZES |= {operator.neg, operator.abs, bool}
+_ON_SIZES |= {operator.gt, operator.ge, operator.lt, operator.le, operator.eq, operator.ne}
+_LARGEST_SIZE = 2**62
+
+
+class NotRepeatable(Exception):
+    """A trace cannot serve later calls."""
 
 
 class Derived(NamedTuple):
@@ -20,11 +40,69 @@ class Derived(NamedTuple):
 class Values:
     """The arguments, then the watched values, and then constants and what is derived from those."""
 
-    def __init__(self, given: Sequence[Any]) -> None:
+    def __init__(self, given: Sequence[Any], is_symbolic: bool) -> None:
+        """Unless `is_symbolic`, the function gets plain numbers, which the replay then needs."""
+        self.symbols, self.is_symbolic = Symbols(), is_symbolic
+        self.sizes: dict[int, Size] = {}  # the formulas of the values at some positions
+        self._by_size: dict[int, Symbol] = {}
+        # The values that C code has read as integers, each after the frame and the instruction.
+        self.indexed: list[tuple[int, int, int]] = []
         self.given, self.now = tuple(given), list(given)
         self.derived: list[Derived] = []
         # The positions of the values that have chosen the program, each with the value it had.
         self.pinned: list[tuple[int, Any]] = []
+
+    def forget_parsing(self, caller: types.FrameType, arguments: Sequence[Any]) -> None:
+        """Takes back the reads with which PyTorch has just checked a call that it hands to us."""
+        items = [x for y in arguments for x in (y if isinstance(y, (list, tuple)) else [y])]
+        probes = {(id(caller), caller.f_lasti, x.position) for x in items if type(x) is Symbol}
+        while self.indexed and self.indexed[-1] in probes:
+            self.indexed.pop()
+
+    def position_of(self, tensor: Tensor) -> int:
+        for position, value in enumerate(self.given):
+            if value is tensor:
+                return position
+        raise NotRepeatable
+
+    def argument(self, position: int) -> Any:
+        """Gives what the function is to get for an argument that is a number."""
+        value = self.given[position]
+        if not self.is_symbolic:
+            return self.pin(position)
+        if type(value) is not int or abs(value) >= _LARGEST_SIZE:
+            return Symbol(self, position)
+        size = self.sizes[position] = self.symbols.number(position, value)
+        return self._by_size.setdefault(id(size), Symbol(self, position))
+
+    def number_for(self, size: Any) -> Any:
+        """Gives what the function is to get for a size."""
+        if type(size) is not Size:
+            return size
+        if not self.is_symbolic:
+            return int(size)
+        if id(size) not in self._by_size:
+            self.sizes[position := self.constant(size.value)] = size
+            self._by_size[id(size)] = Symbol(self, position)
+        return self._by_size[id(size)]
+
+    def metadata(self, name: str, view: View, found: Any, dim: Any) -> Any:
+        """Gives what a tensor's method is to return, where it returns `found` for this call."""
+        if name == "is_contiguous":
+            is_dense(view, None)  # for their guards
+            is_dense(view, (0, *range(2, len(view.shape)), 1) if len(view.shape) > 2 else None)
+            return found
+        sizes = view.strides if name == "stride" else view.shape
+        if name in ("numel", "nelement"):
+            return self.number_for(math.prod(sizes))
+        if isinstance(found, int):
+            return self.number_for(sizes[dim or 0])
+        numbers = map(self.number_for, sizes)
+        return (
+            SymbolicShape(numbers)
+            if name != "stride" and self.is_symbolic
+            else type(found)(numbers)
+        )
 
     def constant(self, value: Any) -> int:
         self.now.append(value)
@@ -36,6 +114,9 @@ class Values:
         return len(self.now) - 1
 
     def pin(self, position: int) -> Any:
+        """Gives a value, and makes the replay hold only while it stays the same."""
+        if position in self.sizes:
+            return int(self.sizes[position])
         value = self.now[position]
         # As text, since -0.0 equals 0.0 and NaN equals nothing.
         position = self.derive(repr, position) if isinstance(value, float) else position
@@ -50,6 +131,11 @@ class Symbol:
         self.values, self.position = values, position
         self.value = values.now[position]
 
+    @property
+    def size(self) -> Any:
+        """Gives its formula if it has one, or else None."""
+        return self.values.sizes.get(self.position)
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)
@@ -63,6 +149,12 @@ class Symbol:
         if not all(isinstance(x, (int, float)) for x in operands):
             return NotImplemented
         values = self.values
+        sizes: list[Any] = [x.size if type(x) is Symbol else x for x in operands]
+        are_sizes = all(
+            type(x) is Size or (type(x) is int and abs(x) < _LARGEST_SIZE) for x in sizes
+        )
+        if are_sizes and function in _ON_SIZES:
+            return values.number_for(function(*sizes))
         positions = [x.position if type(x) is Symbol else values.constant(x) for x in operands]
         position = values.derive(function, *positions)
         is_number = type(values.now[position]) in (int, float)
@@ -72,7 +164,9 @@ class Symbol:
         return self.apply(bool, self)
 
     def __index__(self) -> int:
-        return operator.index(self.values.pin(self.position))
+        caller = sys._getframe(1)
+        self.values.indexed.append((id(caller), caller.f_lasti, self.position))
+        return operator.index(self.value)
 
 
 def _define(name: str, function: Callable[..., Any], is_reflected: bool = False) -> None:
@@ -96,11 +190,34 @@ for _function in (float, int, hash, repr, str, format):
     _define_pinning(f"__{_function.__name__}__", _function)
 
 
-def pinned(value: Any) -> Any:
-    """An argument of a view, with the integers that its symbols stand for."""
+class SymbolicShape(tuple[Any, ...]):
+    """What stands for a `torch.Size`, which would turn its symbols into plain integers."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Size
+
+    def __getitem__(self, index: Any) -> Any:
+        found = tuple.__getitem__(self, index)
+        return SymbolicShape(found) if type(found) is tuple else found
+
+    def __add__(self, other: Any) -> Any:
+        return SymbolicShape(tuple.__add__(self, other))
+
+    def __radd__(self, other: Any) -> Any:
+        return SymbolicShape(tuple.__add__(other, self))
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
+def pinned(value: Any, keeps_sizes: bool = False) -> Any:
+    """Gives an argument with plain numbers for its symbols, or for those that are no sizes."""
     kind = type(value)
     if kind is slice:
-        return slice(*pinned((value.start, value.stop, value.step)))
-    if kind is list or kind is tuple:
-        return kind(map(pinned, value))
-    return value.values.pin(value.position) if kind is Symbol else value
+        return slice(*pinned((value.start, value.stop, value.step), keeps_sizes))
+    if kind in (list, tuple, SymbolicShape):
+        return (list if kind is list else tuple)([pinned(x, keeps_sizes) for x in value])
+    if kind is not Symbol or (keeps_sizes and value.size is not None):
+        return value
+    return value.values.pin(value.position)

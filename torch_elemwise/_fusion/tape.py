@@ -10,22 +10,20 @@ An entry refers to an argument in one of these ways:
 
 import functools
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_elemwise._flow.recipe import resolved, slots_in
-from torch_elemwise._flow.views import COPIES, MAY_COPY, VIEWS
-from torch_elemwise._fusion.refusals import Place, shown, written_as
+from torch_elemwise._fusion.refusals import Place
 from torch_elemwise._fusion.rewrites import FUNCTIONALS, REWRITES
 from torch_elemwise._ir.formats import BLOCK_OPS
-from torch_elemwise._ir.program import parse
-from torch_elemwise._ir.spellings import casts, compares, jumps, look_up
 from torch_elemwise._ir.table import OPS
-from torch_elemwise._ops.calls import OVERLOADS, PROGRAM_SCHEMA, ProgramCall, read_call
+from torch_elemwise._ops.calls import OVERLOADS, PROGRAM_SCHEMA
 from torch_elemwise._runtime import torch_private
+from torch_elemwise._spellings.calls import ALIASING, SHAPED
+from torch_elemwise._spellings.pointwise import casts, compares, jumps, look_up
 
 OURS = "elemwise."
 _PYTORCHS_MODULES = ("torch._tensor", "torch.functional", "torch.nn.functional")
@@ -40,6 +38,29 @@ METADATA = KEYED_METADATA | SHAPE_METADATA | STRIDE_METADATA | INPUT_METADATA
 # Our ops' integers that are written into the program, unlike operands.
 OPTIONS = ("axis", "quant_min", "quant_max", "weak")
 _MAYBE_HALVES = (torch.float16, torch.bfloat16, None)
+_CONTAINERS: dict[Any, Callable[[Any], Any]] = {
+    "list": list,
+    "tuple": tuple,
+    "slice": lambda x: slice(*x),
+}
+
+
+def resolved(reference: Any, look_up: Callable[[Any], Any]) -> Any:
+    """Gives an argument. `look_up` takes any reference but a constant or a container."""
+    kind = None if isinstance(reference, int) else reference[0]
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind]([resolved(item, look_up) for item in reference[1]])
+    return reference[1] if kind == "is" else look_up(reference)
+
+
+def slots_in(references: Sequence[Any]) -> list[int]:
+    found: list[int] = []
+    for reference in references:
+        if isinstance(reference, int):
+            found.append(reference)
+        elif reference[0] in _CONTAINERS:
+            found += slots_in(reference[1])
+    return found
 
 
 class Entry(NamedTuple):
@@ -72,14 +93,14 @@ class Entry(NamedTuple):
         return list(map(read, self.args)), {key: read(value) for key, value in self.kwargs}
 
     def numbers(self) -> list[int]:
-        """The positions of the numbers that it reads."""
+        """Lists the positions of the numbers that it reads."""
         found: list[int] = []
         self.arguments(int, found.append)
         return found
 
     def sizes(self) -> list[int]:
-        """The positions of the numbers that a view reads."""
-        return self.numbers() if self.name in VIEWS else []
+        """Lists the positions of the numbers that a shaped op reads."""
+        return self.numbers() if self.name in SHAPED else []
 
     def called(self, tensor: Callable[[int], Tensor], numbers: Any) -> Any:
         """Makes the call again on real tensors, in the mode of gradients that it had."""
@@ -92,7 +113,7 @@ class Entry(NamedTuple):
 
 
 def reach(tape: Sequence[Entry], slots: Iterable[int]) -> list[int]:
-    """The entries that these are computed from, themselves included, in order."""
+    """Lists the entries that these are computed from, themselves included, in order."""
     found, pending = set(), list(slots)
     while pending:
         if (slot := pending.pop()) not in found:
@@ -103,7 +124,7 @@ def reach(tape: Sequence[Entry], slots: Iterable[int]) -> list[int]:
 
 def may_share_memory(entry: Entry) -> bool:
     """Says whether the entry's tensor may be its first operand, or a view of that."""
-    return entry.returns != "new" and (entry.name not in COPIES or entry.name in MAY_COPY)
+    return entry.returns != "new" and (entry.name not in SHAPED or entry.name in ALIASING)
 
 
 def memory_of(tape: Sequence[Entry], slot: int) -> int:
@@ -117,6 +138,12 @@ def has_aliases(tape: Sequence[Entry], outputs: Sequence[int]) -> bool:
     """Says whether an output may share its memory with another, or with an input."""
     memories = {memory_of(tape, slot) for slot in outputs}
     return len(memories) < len(outputs) or not all(tape[slot].name for slot in memories)
+
+
+def skips_broadcasts(tape: Sequence[Entry], outputs: Sequence[int]) -> bool:
+    """Says whether an op that no output needs could fail to broadcast."""
+    skipped = set(range(len(tape))).difference(reach(tape, outputs))
+    return any(len(set(tape[slot].operands())) > 1 for slot in skipped)
 
 
 def operands_to_round(tape: Sequence[Entry], entry: Entry) -> list[int]:
@@ -135,12 +162,12 @@ def operands_to_round(tape: Sequence[Entry], entry: Entry) -> list[int]:
 
 
 def needs_shapes(tape: Sequence[Entry], entry: Entry) -> bool:
-    """Whether the entry that comes next needs a recipe, since no program can say what it does."""
+    """Says whether what the next entry does depends on shapes or on aliases."""
     # Under no_grad, `contiguous` keeps the gradient only if it need not copy.
     may_detach = entry.is_detached and entry.returns == "shared" and entry.name != "detach"
     # Unlike `contiguous`, this leaves a transposed tensor as it is.
     may_stay = entry.name == "to" and ("is", torch.contiguous_format) in dict(entry.kwargs).values()
-    if entry.name in VIEWS or entry.is_enabled or may_detach or may_stay:
+    if entry.name in SHAPED or entry.is_enabled or may_detach or may_stay:
         return True
     if entry.returns != "written":
         return False
@@ -162,18 +189,18 @@ def _is_pytorchs(function: Any) -> bool:
 
 
 def is_known(name: str) -> bool:
-    return name in METADATA or name in VIEWS or name in REWRITES or bool(look_up(name)[0])
+    return name in METADATA or name in SHAPED or name in REWRITES or bool(look_up(name)[0])
 
 
 def name_of(function: Any) -> str:
-    """That of a spelling, a view, one of our ops, or metadata. Any other function has none."""
+    """Gives the name of a spelling, one of our ops, or metadata. Any other function has none."""
     if (name := torch_private.name_if_ours(function)) is not None:
         if name in BLOCK_OPS or (name in OPS and OPS[name].is_triangle):
             return name
         return OURS + name if name in OVERLOADS else ""
     if isinstance(function, types.MethodWrapperType) and function.__name__ == "__get__":
         name = getattr(function.__self__, "__name__", "")
-        return name if name in METADATA or name in VIEWS else ""
+        return name if name in METADATA or name in SHAPED else ""
     if isinstance(function, types.FunctionType) and function in FUNCTIONALS:
         return FUNCTIONALS[function]
     name = torch_private.name_if_aten(function) or (
@@ -190,7 +217,7 @@ cached_name_of = functools.lru_cache(maxsize=1024)(name_of)
 
 
 def is_made_by_pytorch(name: str, args: Sequence[Any], kwargs: Any) -> bool:
-    """Whether a call of torch.tensor or its kin makes more than a plain constant or a copy."""
+    """Says whether a call of torch.tensor or its kin makes more than a constant or a copy."""
     if name not in ("tensor", "as_tensor"):
         return False
     is_number = bool(args) and isinstance(args[0], (bool, int, float))
@@ -206,9 +233,11 @@ def has_tensors(value: Any) -> bool:
 
 
 def effect_of(name: str, kwargs: Any, gives_operand: bool) -> str:
-    """Entry.returns, for a call that did or did not give back its first argument."""
-    if name in ("detach", "contiguous", *VIEWS) or (
-        name == "to" and "memory_format" in kwargs and gives_operand
+    """Gives Entry.returns for a call that did or did not give back its first argument."""
+    if (
+        name in SHAPED
+        or name in ("detach", "contiguous")
+        or (name == "to" and "memory_format" in kwargs and gives_operand)
     ):
         return "shared"
     if not gives_operand:
@@ -221,38 +250,3 @@ _TAKE_INPLACE = [
     look_up(name)[0]
     for name in ("relu", "relu6", "silu", "hardswish", "hardsigmoid", "leaky_relu", "hardtanh")
 ]
-
-
-def shapes_of(tape: Sequence[Entry], inputs: Mapping[int, Any]) -> list[torch.Size]:
-    """Raises RuntimeError, with the op and its place in the user's code, where they do not fit."""
-    shapes: list[torch.Size] = []
-    for slot, entry in enumerate(tape):
-        given = [shapes[x] for x in entry.operands()] if entry.name else [inputs[slot].shape]
-        if entry.name in ("to", "type_as"):
-            given = given[:1]
-        elif entry.name.startswith(OURS):
-            given = _shapes_read(entry, shapes)
-        try:
-            shape, cause = torch.broadcast_shapes(*given), ""
-        except (RuntimeError, ValueError):
-            cause = "do not broadcast"
-        if not cause and entry.returns == "written" and shape != given[0]:
-            cause = "broadcast to more than the tensor that is written to"
-        if cause:
-            listed = " and ".join(str(list(shape)) for shape in given)
-            what = written_as(entry.function)
-            raise RuntimeError(
-                f"te.fuse: in {what}, the shapes {listed} {cause}.{shown(entry.place)}"
-            )
-        shapes.append(shape)
-    return shapes
-
-
-def _shapes_read(entry: Entry, shapes: Sequence[torch.Size]) -> list[torch.Size]:
-    """By one of our ops, which may lay some along an axis, or read only some for a result."""
-    call = read_call(entry.name.removeprefix(OURS), *entry.arguments(shapes.__getitem__, int))
-    assert isinstance(call, ProgramCall)
-    given = [x if isinstance(x, torch.Size) else torch.Size() for x in call.inputs]
-    trailing, program = call.trailing(list(map(len, given))), parse(call.text)
-    sources = program.sources[program.outputs[entry.output]]
-    return [torch.Size([*given[i], *[1] * trailing[i]]) for i in sources]

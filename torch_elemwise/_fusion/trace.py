@@ -1,5 +1,6 @@
 """Runs a function on its real arguments, and records its ops instead of running them."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_elemwise._flow.views import SPLITS, VIEWS
-from torch_elemwise._fusion import tape
+from torch_elemwise._fusion import shapes, tape
 from torch_elemwise._fusion.checks import Rejected, by_pytorch, check_input, checked
+from torch_elemwise._fusion.follower import Follower
 from torch_elemwise._fusion.foreign import ForeignInputs
 from torch_elemwise._fusion.known import Known, Node
 from torch_elemwise._fusion.refusals import (
@@ -21,11 +22,11 @@ from torch_elemwise._fusion.refusals import (
 )
 from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._fusion.stand_ins import StandIn, add_spare
-from torch_elemwise._fusion.symbols import Symbol, pinned
+from torch_elemwise._fusion.symbols import Symbol, SymbolicShape, Values, pinned
 from torch_elemwise._fusion.tape import Entry, cached_name_of
-from torch_elemwise._fusion.transcript import Shapes, with_form
+from torch_elemwise._ir.layouts import View
 from torch_elemwise._ir.program import parse
-from torch_elemwise._ir.speller import UnknownDType
+from torch_elemwise._ir.sizes import example_of
 from torch_elemwise._ops.calls import PROGRAM_SCHEMA
 from torch_elemwise._ops.dispatch import (
     SYMBOLIC_NUMBERS,
@@ -35,6 +36,9 @@ from torch_elemwise._ops.dispatch import (
 )
 from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings.calls import SHAPED, WITH_SEVERAL_RESULTS
+from torch_elemwise._spellings.speller import UnknownDType
+from torch_elemwise._spellings.views import MOST_PIECES, SPLITS
 
 # Far past the limits, so that a function which can never fit is refused at once.
 MOST_INPUTS, _MOST_ENTRIES = 256, 4096
@@ -55,13 +59,14 @@ class Trace(_C.Walk, TorchFunctionMode):
     # These few are rarely set, and defaults spare each run the time.
     refused: Exception | None = None
     is_repeatable = True  # the same arguments and watched values would give this tape again
-    reads_shapes = False  # with the same shapes and strides, that is
+    reads_shapes = False  # and so is repeatable only under the guards on them
     has_writes = True
-    is_trial = False  # it is run to be replayed, and must have no effect
-    _shapes: Shapes | None = None
+    values: Values | None = None  # of a trial: a run that is to be replayed, and has no effect
+    _follower: Follower | None = None  # of a trial
+    _answers: shapes.Answers | None = None  # of any other run
     foreign: ForeignInputs | None = None
     symbolic: Mapping[int, list[int]] = {}  # by the id of a number, its positions
-    symbols: Mapping[int, Symbol] = {}  # by position
+    symbols: dict[int, Symbol]  # of a trial, by position
 
     def __init__(self, known: Known) -> None:
         self.known = known
@@ -71,6 +76,12 @@ class Trace(_C.Walk, TorchFunctionMode):
     @property
     def needs_shapes(self) -> bool:
         return self.node.sizes is not None
+
+    def make_trial(self, values: Values) -> None:
+        self.values, self.symbols = values, {}
+        self._follower = shapes.trial_follower(
+            self.tape, self.inputs, self.numbers, values, self.symbols
+        )
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         depth, self.given = _count_modes(), (function, args, kwargs)
@@ -93,6 +104,8 @@ class Trace(_C.Walk, TorchFunctionMode):
         if not self.is_on:  # an interrupt inside PyTorch's own bookkeeping can leave a mode behind
             return func(*args, **(kwargs or {}))
         count = len(self.numbers)
+        if self.values:
+            self.values.forget_parsing(sys._getframe(1), (*args, *(kwargs or {}).values()))
         try:
             return self._call(func, args, kwargs or {})
         except Rejected as rejected:
@@ -101,6 +114,7 @@ class Trace(_C.Walk, TorchFunctionMode):
             self.refused = self.refused or ours
             raise
         del self.numbers[count:]
+        self._answers = None  # later numbers take those positions
         kept = {key: [x for x in found if x < count] for key, found in self.symbolic.items()}
         self.symbolic = {key: positions for key, positions in kept.items() if positions}
         raise error
@@ -116,8 +130,8 @@ class Trace(_C.Walk, TorchFunctionMode):
             return self._step(name, func, args, kwargs, 0) if result is NotImplemented else result
         if name == "contiguous" and self._is_contiguous(args, kwargs):
             return args[0]
-        if name in VIEWS:
-            return self._view(name, func, args, kwargs)
+        if name in SHAPED:
+            return self._shaped(name, func, args, kwargs)
         if name == _PROGRAM:
             count = len(parse(args[1] if args[1:] else kwargs["program"]).outputs)
             return [self._step(name, func, args, kwargs, output) for output in range(count)]
@@ -127,7 +141,7 @@ class Trace(_C.Walk, TorchFunctionMode):
 
     def _is_contiguous(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Says whether `contiguous` gives its operand, which only a function's Python can tell."""
-        if self.is_trial or len(args) != 1 or torch_tracing.is_under_fx():
+        if self.values or len(args) != 1 or torch_tracing.is_under_fx():
             return False
         self.slot_of(args[0])
         turns = any("memory_format" in dict(x.kwargs) for x in self.tape)
@@ -156,33 +170,49 @@ class Trace(_C.Walk, TorchFunctionMode):
             self.watched.add(len(self.tape) - 1)
         return result
 
-    def _view(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        call = (func, *self._references(func, pinned(args), dict(pinned([*kwargs.items()]))))
+    def _shaped(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        args, named = pinned((args, [*kwargs.items()]), keeps_sizes=True)
+        call = (func, *self._references(func, args, dict(named)))
         entry = Entry(name, *call[1:], function=func, returns="shared")
         # The tape then holds for other shapes only if they give as many results, of these ranks.
         self.reads_shapes |= name in SPLITS or name == "squeeze"
-        forms = self._ask(call, entry.sizes(), lambda shapes: shapes.forms_of(entry))
-        results = []
+        forms, _ = self._ask(call, entry.sizes(), functools.partial(shapes.forms_of, entry))
+        results, place = [], None
         for output, form in enumerate(forms):
             key = (*call, output, _ambient(), form)
-            node = self.node.next.get(key) or self._add(key, with_form(entry, form, output))
+            if (node := self.node.next.get(key)) is None:
+                (dtype, rank, device), place = form, place or place_in_users_code()
+                node = self._add(
+                    key,
+                    entry._replace(
+                        dtype=dtype, rank=rank, device=device, output=output, place=place
+                    ),
+                )
             results.append(self._take(node, None))
-        return tuple(results) if name in SPLITS else results[0]
+        return tuple(results) if name in WITH_SEVERAL_RESULTS else results[0]
 
-    def _ask(self, question: Any, sizes: Sequence[int], answer: Callable[[Shapes], Any]) -> Any:
-        """Following the tape takes long, so the answer is kept for these shapes of the inputs."""
+    def _ask(
+        self, question: Any, sizes: Sequence[int], answer: shapes.Answer
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """Answers a question, for which a shaped op reads the numbers at the positions `sizes`."""
+        if self._follower:
+            return answer(self._follower)
         if any(self.tape[slot].dtype is None for slot in self.inputs):
             raise UnknownDType
-        numbers = [self.numbers[i] for i in (*(self.node.sizes or ()), *sizes)]
-        geometry = _C.geometry_of(tuple(self.inputs.values()))
-        is_kept = geometry is not None and all(type(x) in (int, float) for x in numbers)
-        key = (question, geometry, *numbers)
-        if not is_kept or (found := self.node.answers.get(key)) is None:
-            self._shapes = self._shapes or Shapes(self.tape, self.inputs, self.numbers)
-            found = answer(self._shapes)
-            if is_kept:
-                self.known.add_answer(self.node, key, found)
-        return found
+        key = shapes.key_of(question, self.numbers, (*(self.node.sizes or ()), *sizes))
+        if found := shapes.find_answer(self.node.answers.get(key, ()), self.inputs, self.numbers):
+            return found
+        self._answers = self._answers or shapes.Answers(self.tape, self.inputs, self.numbers)
+        fixed, found_sizes, guards = self._answers.work_out(answer)
+        if guards is not None:
+            self.known.add_answer(self.node, key, (fixed, guards))
+        return fixed, found_sizes
+
+    def _layout_of(self, stand_in: StandIn) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Gives the shape and the strides of a value that the function has computed."""
+        slot = self.slot_of(stand_in)
+        _, sizes = self._ask(slot, (), functools.partial(shapes.layout_at, slot))
+        return sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         return self._call(func, args, kwargs)
@@ -192,7 +222,7 @@ class Trace(_C.Walk, TorchFunctionMode):
             return function(*args, **kwargs)
 
     def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.is_trial:
+        if self.values:
             raise NotImplementedError("a random draw would be made once too often")
         if self._is_in_autograd_function():
             self._check_autograd_function()
@@ -202,25 +232,26 @@ class Trace(_C.Walk, TorchFunctionMode):
         raise refusal(func, cause)
 
     def likeness(self, value: Any, name: str = "empty") -> Any:
-        """A tensor with the metadata of a stand-in, as far as the function `name` reads it."""
+        """Gives a tensor with a stand-in's metadata, as far as the function `name` reads it."""
         if isinstance(value, torch.fx.Proxy):
             raise UnknownDType
         self.reads_shapes |= name not in tape.KEYED_METADATA
         if type(value) is not StandIn:
             return value
-        slot = self.slot_of(value)
-        if (entry := self.tape[slot]).dtype is None:
+        if (entry := self.tape[self.slot_of(value)]).dtype is None:
             raise UnknownDType
         if name in tape.KEYED_METADATA:
             return torch.empty([0] * (entry.rank or 0), dtype=entry.dtype, device=entry.device)
-        if name in tape.SHAPE_METADATA and not self.needs_shapes:
-            shape = tape.shapes_of(self.tape, self.inputs)[slot]
-            return torch.empty((), dtype=entry.dtype, device="cpu").expand(shape)
         if name == "empty" and not all(map(torch_tracing.is_ordinary, self.inputs.values())):
             raise refusal("this op", "it would make a tensor of a subclass like an intermediate")
-        shape, strides = self._ask(slot, (), lambda shapes: shapes.layout_of(slot))
+        shape, strides = self._layout_of(value)
         device = "meta" if name in tape.METADATA else entry.device
         return torch.empty_strided(shape, strides, dtype=entry.dtype, device=device)
+
+    def shape_of(self, value: Any) -> Any:
+        if isinstance(value, torch.fx.Proxy):
+            raise UnknownDType
+        return self._metadata("size", Tensor.size, (value,), {})
 
     def stand_in_for(self, proxy: Any) -> StandIn:
         """The operators of a proxy of torch.fx would not reach the mode."""
@@ -250,7 +281,7 @@ class Trace(_C.Walk, TorchFunctionMode):
                 id(value): [*self.symbolic.get(id(value), ()), position],
             }
             if kind is Symbol:
-                self.symbols, value = {**self.symbols, position: value}, value.value
+                self.symbols[position], value = value, value.value
             self.numbers.append(value)
             return f"varying {type(value).__name__}", position
         if kind is int:  # it is past int64
@@ -260,7 +291,7 @@ class Trace(_C.Walk, TorchFunctionMode):
             return self._reference(as_number("fuse", "an operand", value))
         if kind is slice:
             return "slice", tuple(map(self._reference, (value.start, value.stop, value.step)))
-        if kind in (list, tuple, torch.Size):
+        if kind in (list, tuple, torch.Size, SymbolicShape):
             return "list" if kind is list else "tuple", tuple(map(self._reference, value))
         raise _Unreadable(kind.__name__)
 
@@ -280,7 +311,7 @@ class Trace(_C.Walk, TorchFunctionMode):
                 entry = Entry(dtype=tensor.dtype, rank=tensor.dim(), device=tensor.device)
             node = self.known.add(self.node, key, entry)
         slot = self.add_input(node, tensor)
-        if not self.is_trial and _C.is_foreign(tensor):  # a proved function changes nothing
+        if not self.values and _C.is_foreign(tensor):  # a proved function changes nothing
             self.foreign = self.foreign or ForeignInputs(self.tape)
             self.foreign.add(slot, tensor)
             self.watched.add(slot)
@@ -293,7 +324,8 @@ class Trace(_C.Walk, TorchFunctionMode):
         return self._add(key, checked(self.tape, entry, examples))
 
     def _add(self, key: Any, entry: Entry) -> Node:
-        check_limit(len(self.tape) - len(self.inputs), _C.max_ops, "ops", _MOST_ENTRIES)
+        check_limit(self.node.call_count, _C.max_ops, "ops", _MOST_ENTRIES)
+        check_limit(len(self.tape), 2 * MOST_PIECES, "tensors", 2 * MOST_PIECES)
         is_in_function = self._is_in_autograd_function()
         if (_ambient() ^ self.ambient) & _C.gradients_bit and not is_in_function:
             is_on = torch.is_grad_enabled()
@@ -357,6 +389,8 @@ class Trace(_C.Walk, TorchFunctionMode):
         is_history = name in ("requires_grad", "is_leaf") and self.needs_shapes
         if is_history and any(x.returns == "written" for x in self.tape):
             raise refusal(func, "a write that is still to be made may change it")
+        if self.values and name in tape.SHAPE_METADATA | tape.STRIDE_METADATA:
+            return self._symbolic_metadata(self.values, name, func, args, kwargs)
         if StandIn not in map(type, (*args, *kwargs.values())):
             return by_pytorch(func, args, kwargs)
         entry = self.tape[self.slots[id(args[0])]] if id(args[0]) in self.slots else Entry()
@@ -368,6 +402,25 @@ class Trace(_C.Walk, TorchFunctionMode):
             raise refusal(func, "it is not known for a tensor that the function has computed")
         with torch_tracing.no_torch_functions():
             return by_pytorch(func, [self.likeness(x, name) for x in args], kwargs)
+
+    def _symbolic_metadata(
+        self, values: Values, name: str, func: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Gives a trial the sizes or strides of a tensor as symbols."""
+        x, rest, named = args[0], pinned(args[1:]), dict(pinned([*kwargs.items()]))
+        if type(x) is StandIn:
+            shape, strides = self._layout_of(x)
+            x = torch.empty_strided(
+                [*map(example_of, shape)], [*map(example_of, strides)], device="meta"
+            )
+        else:
+            position, reads_strides = values.position_of(x), name in tape.STRIDE_METADATA
+            shape = values.symbols.shape_of(position, x)
+            strides = values.symbols.strides_of(position, x) if reads_strides else ()
+        found = by_pytorch(func, [x, *rest], named)
+        return values.metadata(
+            name, View(x.device, shape, strides), found, rest[0] if rest else named.get("dim")
+        )
 
     def slot_of(self, result: Any) -> int:
         slot = self.slots.get(id(result))

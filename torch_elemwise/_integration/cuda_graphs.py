@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_elemwise._ir.program import Atom, Boxed, Graph, kind_of, parse, unboxed
+from torch_elemwise._ir.program import Atom, Boxed, Graph, kind_of, unboxed
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall
 from torch_elemwise._ops.dispatch import call_fused
 from torch_elemwise._ops.fake import layouts_of, travels_by_value
@@ -27,7 +27,7 @@ def _literal_in(value: Any) -> Atom:
 
 def _with_literals(call: ProgramCall) -> ProgramCall:
     """In the program's text they are checked and used exactly as they were in their boxes."""
-    program = parse(call.text)
+    program = call.program
     graph, inputs = Graph(program.follows_strides), {}
     atoms = []
     for value in call.laid_out():
@@ -35,8 +35,8 @@ def _with_literals(call: ProgramCall) -> ProgramCall:
             inputs[atom := graph.input()] = value
         atoms.append(atom)
     outputs = graph.inline(program, atoms, is_apart=True)
-    text, names = graph.write(list(map(str, outputs)))
-    return ProgramCall(text, tuple([inputs[name] for name in names]))
+    program, names = graph.write(list(map(str, outputs)))
+    return ProgramCall(program, tuple([inputs[name] for name in names]))
 
 
 def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -61,5 +61,5 @@ def run_capturably(call: ProgramCall) -> Any:
     if any(layout.device.type != "cuda" for layout in layouts):
         return None
     moved = _with_literals(call).map(lambda x: _on_device(x, layouts[0].device))
-    results = call_fused(moved.inputs, moved.text)
+    results = call_fused(moved.inputs, moved.program.text)
     return call.packed([layout.given_to(x) for x, layout in zip(results, layouts, strict=True)])

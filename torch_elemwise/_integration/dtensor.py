@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torch_elemwise._ir.program import infer_types, kinds_of, parse, unboxed
+from torch_elemwise._execute.composite import call_with_views
+from torch_elemwise._ir.layouts import Layout
+from torch_elemwise._ir.program import infer_types, kinds_of, unboxed
 from torch_elemwise._ir.table import STEPS
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
 from torch_elemwise._ops.dispatch import call, call_fused
-from torch_elemwise._ops.fake import Layout, layouts_of, triangle_layout
+from torch_elemwise._ops.fake import layouts_of, triangle_layout
 from torch_elemwise._runtime import torch_private
 
 
@@ -51,11 +53,11 @@ def _following(cut: int | None, shape: Sequence[int]) -> Placement:
 
 def _is_linear(program_call: ProgramCall, mesh_dim: int) -> bool:
     """Whether the operands' pending sums can stay pending in every output."""
-    text, inputs = program_call.text, program_call.inputs
+    program, inputs = program_call.program, program_call.inputs
     placements = [_placement(unboxed(x), mesh_dim) for x in inputs]
     if Partial() not in placements or not set(placements) <= {Partial(), Replicate()}:
         return False
-    program, types = parse(text), infer_types(text, kinds_of(inputs))
+    types = infer_types(program, kinds_of(inputs))
     pending = {x for x, place in zip(program.inputs, placements, strict=True) if place == Partial()}
     for name, step in program.steps.items():
         pattern = tuple(int(operand in pending) for operand in step.operands)
@@ -126,12 +128,14 @@ def _sharded_call(name: str, _: object, args: Sequence[Any], kwargs: Mapping[str
     given = read_call(name, args, kwargs)
     if isinstance(given, TriangleCall):
         return _sharded_triangle(given)
-    layouts, program = layouts_of(given), ProgramCall(given.text, given.laid_out())
+    if given.program.has_moves:
+        return call_with_views(given)
+    layouts, program = layouts_of(given), ProgramCall(given.program, given.laid_out())
     tensors = list(map(unboxed, program.inputs))
     mesh = _mesh_of(name, tensors)
     dims = range(mesh.ndim)
     cuts = [_cut(tensors, dim) for dim in dims]
-    if parse(given.text).has_reductions:  # each rank needs whole rows
+    if given.program.has_reductions:  # each rank needs whole rows
         cuts = [None if cut == -1 else cut for cut in cuts]
     linear = [_is_linear(program, dim) for dim in dims]
     locals_: Sequence[Tensor | None] = [None] * len(layouts)
@@ -143,7 +147,7 @@ def _sharded_call(name: str, _: object, args: Sequence[Any], kwargs: Mapping[str
                 [_placement(x, d) if linear[d] else _following(cuts[d], x.shape) for d in dims],
             )
         )
-        locals_ = call_fused(parts.inputs, program.text)
+        locals_ = call_fused(parts.inputs, given.program.text)
     results = [
         _assemble(
             local,

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from torch_elemwise._execute.composite import call_with_views
 from torch_elemwise._export.aten import ATen, expand
 from torch_elemwise._integration.cuda_graphs import capturable_triangle, run_capturably
-from torch_elemwise._ir.program import Program, Types, infer_types, kinds_of, parse, unboxed
+from torch_elemwise._ir.program import Program, Types, infer_types, kinds_of, unboxed
 from torch_elemwise._ir.table import CODED_DTYPES, OPS, STEPS, compute_type
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
@@ -48,16 +49,14 @@ def _rounds_within(program: Program, types: Mapping[str, Types]) -> bool:
 
 
 def _is_inlined(call: ProgramCall) -> bool:
-    steps = parse(call.text).steps.values()
+    steps = call.program.steps.values()
     # An expansion would wrap the integers past int64.
     if any(unboxed(x).dtype == torch.uint64 for x in call.inputs) or any(
         isinstance(x, int) and x >= 2**63 for step in steps for x in step.operands
     ):
         return False
-    types = infer_types(call.text, kinds_of(call.inputs))
-    if _rounds_within(parse(call.text), types) or any(
-        x.result in CODED_DTYPES for x in types.values()
-    ):
+    types = infer_types(call.program, kinds_of(call.inputs))
+    if _rounds_within(call.program, types) or any(x.result in CODED_DTYPES for x in types.values()):
         return False
     # Quantized ops have no such device: they are exact to the bit, and generated code need not be.
     choices = {STEPS[step.op].rule.inlined_on for step in steps}
@@ -69,10 +68,20 @@ def _is_inlined(call: ProgramCall) -> bool:
     return True
 
 
+def _needs_views(call: ProgramCall, is_captured: bool) -> bool:
+    """Says whether a program's moves are to be PyTorch's, which Inductor can fuse or capture."""
+    if is_captured and any(travels_by_value(unboxed(x)) for x in call.inputs):
+        return True
+    ops = [STEPS[step.op] for step in call.program.steps.values() if step.op in STEPS]
+    layouts = layouts_of(call)
+    is_coded = any(x.dtype in CODED_DTYPES for x in (*layouts, *map(unboxed, call.inputs)))
+    return not is_coded and all(layouts[0].device.type in op.rule.inlined_on for op in ops)
+
+
 def _with_dtype_in_text(call: ProgramCall) -> Any:
     if call.op is None or not any(x.type.startswith("ScalarType") for x in call.op.parameters):
         return NotImplemented
-    return layouts_of(call)[0].given_to(call_fused(call.laid_out(), call.text)[0])
+    return layouts_of(call)[0].given_to(call_fused(call.laid_out(), call.program.text)[0])
 
 
 def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,6 +89,8 @@ def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
     is_captured = torch_private.inductor_uses_cuda_graphs()
     if isinstance(call, TriangleCall):
         return expand(capturable_triangle(call) if is_captured else call)
+    if call.program.has_moves:
+        return call_with_views(call) if _needs_views(call, is_captured) else NotImplemented
     # The changed call comes back here.
     if is_captured and (result := run_capturably(call)) is not None:
         return result

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torch_elemwise._ir import stages
-from torch_elemwise._ir.program import Boxed, infer_types, kinds_of, parse, unboxed
-from torch_elemwise._ir.typed import TypedGraph
+from torch_elemwise._execute.composite import Composite, call_with_views
+from torch_elemwise._ir.nodes import Node, in_order, input_node
+from torch_elemwise._ir.program import Step, infer_types, kinds_of, unboxed
+from torch_elemwise._ir.reading import results_of
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
-from torch_elemwise._ops.dispatch import call_fused, call_through_dispatcher, run_stages, run_step
+from torch_elemwise._ops.dispatch import call_fused, call_through_dispatcher, run_step
 
 
 def _batch_first(x: Tensor, dim: int | None, rank: int, trailing: int) -> Tensor:
-    """With `rank` dimensions after the batch's, so that it broadcasts as its samples would."""
+    """Gives it `rank` dimensions after the batch's, so that it broadcasts as its samples would."""
     if dim is None:
         return x[(..., *[None] * trailing)] if trailing else x
     x = x.movedim(dim, 0)
@@ -45,31 +47,39 @@ def _batched_program(call: ProgramCall, dims: Sequence[int | None]) -> tuple[Any
         dim, trailing = next(places)
         return _batch_first(x, dim, rank, trailing)
 
-    program, inputs = parse(call.text), call.map(batched).inputs
+    program, inputs = call.program, call.map(batched).inputs
     if program.has_reductions and rank == 0:
         raise RuntimeError("elemwise.fused: the operand of a reduction has no dimensions")
     kinds = kinds_of(inputs)
     samples = [(kind[0], own > 0, kind[2]) for kind, own in zip(kinds, ranks, strict=True)]
     values = dict(zip(program.inputs, inputs, strict=True))
-    if infer_types(call.text, kinds) != infer_types(call.text, samples):
+    if infer_types(program, kinds) != infer_types(program, samples):
         # A batch of 0-dim tensors must go on promoting as they do.
-        graph = TypedGraph(call.text, samples)
-        outputs = graph.results()
-        run_stages(stages.split(graph, outputs), values)
-        results: Sequence[Tensor] = [values[output] for output in outputs]
+        sources = [input_node(i, x) for i, x in enumerate(inputs)]
+        results: Sequence[Tensor] = Composite(results_of(program, sources, samples))(inputs)
     else:
         results = (
-            [run_step(program.steps["t0"], values)] if call.op else call_fused(inputs, call.text)
+            [run_step(program.steps["t0"], values)] if call.op else call_fused(inputs, program.text)
         )
-
     unpadded, out_dims = [], []
     for result, output in zip(results, program.outputs, strict=True):
-        sources = program.sources[output]
-        is_batched = any(dims[i] is not None for i in sources)
-        padding = rank - max([ranks[i] for i in sources], default=0)
+        read = program.sources[output]
+        is_batched = any(dims[i] is not None for i in read)
+        padding = rank - max([ranks[i] for i in read], default=0)
         unpadded.append(result.flatten(0, padding) if is_batched else result)
         out_dims.append(0 if is_batched else None)
     return call.packed(unpadded), call.packed(out_dims)
+
+
+def _batched_moves(call: ProgramCall, dims: Sequence[int | None]) -> tuple[Any, Any]:
+    """PyTorch's views have rules of their own."""
+
+    def with_views(*tensors: Tensor) -> list[Tensor]:
+        remaining = iter(tensors)
+        return call_with_views(call.map(lambda _: next(remaining)))
+
+    results = torch.vmap(with_views, tuple(dims))(*map(unboxed, call.inputs))
+    return results, [0] * len(results)
 
 
 def batched_call(name: str, info: Any, in_dims: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -78,19 +88,25 @@ def batched_call(name: str, info: Any, in_dims: Sequence[Any], /, *args: Any, **
         return _batched_triangle(call, info.batch_size, in_dims), 0
     given = zip(args, in_dims, strict=True)
     dims = [dim for x, dim in given if isinstance(x, Tensor)] if call.op else in_dims[0]
+    if call.program.has_moves:
+        return _batched_moves(call, dims)
     return _batched_program(call, dims)
 
 
 def unfused_call(name: str, /, *args: Any, **kwargs: Any) -> list[Tensor]:
-    """For the older vmap behind autograd's `is_grads_batched`, which loops over single ops only."""
+    """Runs a program op by op, for the older vmap behind autograd's `is_grads_batched`."""
     call = read_call(name, args, kwargs)
     assert isinstance(call, ProgramCall)
-    graph = TypedGraph(call.text, kinds_of(call.inputs))
-    values: dict[str, Tensor | Boxed] = dict(zip(graph.program.inputs, call.inputs, strict=True))
+    if call.program.has_moves:
+        return call_with_views(call)
+    sources = [input_node(i, x) for i, x in enumerate(call.inputs)]
+    # A further cast gives each result memory of its own.
     outputs = [
-        graph.add("cast", [x], {"dtype": graph.types[y].result})
-        for x, y in zip(graph.results(), graph.program.outputs, strict=True)
+        Node("cast", [x], {"dtype": x.dtype}, x.shape, x.dtype, x.device)
+        for x, _ in results_of(call.program, sources)
     ]
-    for step in graph.reach(outputs)[1]:
-        values[step] = run_step(graph.steps[step], values)
-    return [unboxed(values[output]) for output in outputs]
+    values = {str(id(node)): x for node, x in zip(sources, call.inputs, strict=True)}
+    for node in (x for x in in_order(outputs) if x.is_step):
+        atoms = tuple([str(id(x)) if isinstance(x, Node) else x for x in node.operands])
+        values[str(id(node))] = run_step(Step(node.op, atoms, node.detail), values)
+    return [values[str(id(node))] for node in outputs]

@@ -1,1 +1,1 @@
-"""Programs, the op table, and PyTorch's spellings of our ops."""
+"""Nodes, sizes, layouts and program text; the op table, its derivatives and the chain rule."""

@@ -1,5 +1,6 @@
 """Fused programs as Python data: reading their text, and writing it from a graph of steps."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ Atom = str | bool | int | float | None
 # All that promotion asks of an input: its dtype, whether it has dimensions, and whether it stands
 # for a number.
 Kind = tuple[torch.dtype, bool, bool]
+
+_MOST_STEP_TYPES = 4096
 
 
 class Boxed:
@@ -33,17 +36,64 @@ class Step(NamedTuple):
     options: Mapping[str, Any]
 
     def names(self) -> list[str]:
-        return [operand for operand in self.operands if isinstance(operand, str)]
+        """Lists the inputs and the results of other steps that it reads."""
+        return [x for x in self.operands if isinstance(x, str) and x[0] != "s"]
+
+    def key(self) -> tuple[Any, ...]:
+        """Gives what tells it from other steps. `==` would take 1 for 1.0, or 0 for -0."""
+        atoms = [x if type(x) is str else (type(x), x if x else repr(x)) for x in self.operands]
+        return self.op, *atoms, *[x for x in self.options.items() if x[1] is not None]
+
+    def __str__(self) -> str:
+        words = list(map(str, self.operands))
+        for name in [x.name for x in STEPS[self.op].parameters] if self.op in STEPS else ["dtype"]:
+            if self.options.get(name) is not None:
+                words.append(f"{name}={str(self.options[name]).removeprefix('torch.')}")
+        return f"{self.op}({', '.join(words)})"
 
 
-class Program(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Program:
+    """The statements of docs/program-text.md. They leave dtypes and shapes to each call."""
+
     inputs: tuple[str, ...]
     steps: Mapping[str, Step]
     outputs: tuple[str, ...]
-    # For each value, the positions of the inputs that it is computed from and has the shape of.
-    sources: Mapping[str, Sequence[int]]
-    follows_strides: bool  # from statement to statement, as version 2 and later do
-    has_reductions: bool
+    version: int
+    sizes: Mapping[str, Step] = dataclasses.field(default_factory=dict)
+
+    @property
+    def follows_strides(self) -> bool:
+        """Says whether its results have the strides that its steps would give one by one."""
+        return self.version >= 2
+
+    @functools.cached_property
+    def has_reductions(self) -> bool:
+        return any(step.op in REDUCTIONS for step in self.steps.values())
+
+    @functools.cached_property
+    def has_moves(self) -> bool:
+        """Says whether it has statements that need shapes, as sizes do too."""
+        return bool(self.sizes) or any(step.op not in STEPS for step in self.steps.values())
+
+    @functools.cached_property
+    def sources(self) -> Mapping[str, Sequence[int]]:
+        """Gives, for each value, the positions of the inputs that it is computed from."""
+        found = {name: [i] for i, name in enumerate(self.inputs)}
+        for name, step in self.steps.items():
+            found[name] = sorted({i for operand in step.names() for i in found[operand]})
+        return found
+
+    @functools.cached_property
+    def text(self) -> str:
+        lines = [f"version {self.version}", f"inputs {', '.join(self.inputs)}".rstrip()]
+        lines += [f"{name} = {step}" for name, step in (*self.sizes.items(), *self.steps.items())]
+        return "\n".join([*lines, f"return {', '.join(self.outputs)}"])
+
+    @functools.cached_property
+    def script(self) -> Any:
+        """Gives the same statements in the extension's form. They must have no moves."""
+        return _C.script_of(len(self.inputs), list(self.steps.values()), self.outputs)
 
 
 class Types(NamedTuple):
@@ -53,20 +103,33 @@ class Types(NamedTuple):
 
 @functools.lru_cache(maxsize=512)
 def parse(text: str) -> Program:
-    count, statements, outputs, masks, version = _C.parse(text)
-    inputs = tuple(f"x{i}" for i in range(count))
+    count, sizes, statements, outputs, version = _C.parse(text)
     steps = {f"t{i}": Step(*statement) for i, statement in enumerate(statements)}
-    positions = {mask: [i for i in range(count) if mask >> i & 1] for mask in set(masks)}
-    sources = dict(zip([*inputs, *steps], map(positions.__getitem__, masks), strict=True))
-    has_reductions = any(step.op in REDUCTIONS for step in steps.values())
-    return Program(inputs, steps, tuple(outputs), sources, version >= 2, has_reductions)
+    named = {f"s{i}": Step(*size) for i, size in enumerate(sizes)}
+    return Program(tuple(f"x{i}" for i in range(count)), steps, tuple(outputs), version, named)
 
 
-def infer_types(text: str, kinds: Sequence[Kind | bool | int | float]) -> dict[str, Types]:
-    """The types of each input and step, or the error of a call. A known number stands as it is."""
-    program = parse(text)
-    found = _C.infer_types(text, kinds)
+def infer_types(program: Program, kinds: Sequence[Kind | bool | int | float]) -> dict[str, Types]:
+    """Gives the types of each input and step, or raises as a call would. A number may be given."""
+    found = _C.infer_types(program.script, kinds)
     return dict(zip([*program.inputs, *program.steps], map(Types._make, found), strict=True))
+
+
+_step_types: dict[tuple[Any, ...], Types] = {}
+
+
+def types_of(op: str, operands: Sequence[Any], options: Mapping[str, Any]) -> Types:
+    """Gives the types of one step. Each operand is a kind, a number or None."""
+    kinds = [x for x in operands if type(x) is tuple]
+    names = (f"x{i}" for i in range(len(kinds)))
+    step = Step(op, tuple([next(names) if type(x) is tuple else x for x in operands]), options)
+    key = step.key(), *kinds, torch.get_default_dtype()
+    if (found := _step_types.get(key)) is None:
+        if len(_step_types) >= _MOST_STEP_TYPES:
+            _step_types.clear()
+        types = _C.infer_types(_C.script_of(len(kinds), [step], ()), kinds)
+        found = _step_types[key] = Types._make(types[-1])
+    return found
 
 
 def kind_of(value: Any) -> Kind:
@@ -84,15 +147,6 @@ def kinds_of(inputs: Iterable[Any]) -> tuple[Kind, ...]:
     return tuple(map(kind_of, inputs))
 
 
-def _call_text(step: Step, names: Mapping[str, str] | None = None) -> str:
-    words = [names[x] if names and isinstance(x, str) else str(x) for x in step.operands]
-    for parameter in STEPS[step.op].parameters:
-        if step.options.get(parameter.name) is not None:
-            value = str(step.options[parameter.name]).removeprefix("torch.")
-            words.append(f"{parameter.name}={value}")
-    return f"{step.op}({', '.join(words)})"
-
-
 class Graph:
     """Steps of any number, in which equal ones are shared."""
 
@@ -100,7 +154,7 @@ class Graph:
         self.follows_strides = follows_strides
         self.steps: dict[str, Step] = {}
         self._positions: dict[str, int] = {}
-        self._by_text: dict[str, str] = {}
+        self._by_key: dict[tuple[Any, ...], str] = {}
         self._input_count = 0
 
     def input(self) -> str:
@@ -109,13 +163,12 @@ class Graph:
 
     def add(self, op: str, operands: Iterable[Atom], options: Mapping[str, Any]) -> str:
         step = Step(op, tuple(operands), options)
-        text = _call_text(step)  # unlike the step, it tells 1 from 1.0 and 0.0 from -0.0
-        if text not in self._by_text:
-            self._by_text[text] = self.append(step)
-        return self._by_text[text]
+        if (key := step.key()) not in self._by_key:
+            self._by_key[key] = self.append(step)
+        return self._by_key[key]
 
     def append(self, step: Step) -> str:
-        """Even if there is an equal one."""
+        """Adds a step even if there is an equal one."""
         name = f"t{len(self.steps)}"
         self._positions[name], self.steps[name] = len(self.steps), step
         return name
@@ -134,7 +187,7 @@ class Graph:
     def reach(
         self, outputs: Sequence[str], given: Collection[str] = ()
     ) -> tuple[list[str], list[str]]:
-        """The inputs and the steps that `outputs` need, if the steps in `given` count as inputs.
+        """Lists the inputs and the steps that `outputs` need. Steps in `given` count as inputs.
 
         Inputs come leftmost first, because the first has most say in a result's strides.
         """
@@ -151,8 +204,10 @@ class Graph:
             [name for name in seen if seen[name]], key=self._positions.__getitem__
         )
 
-    def write(self, outputs: Sequence[str], given: Collection[str] = ()) -> tuple[str, list[str]]:
-        """The text of the program that computes `outputs`, and its inputs."""
+    def write(
+        self, outputs: Sequence[str], given: Collection[str] = ()
+    ) -> tuple[Program, list[str]]:
+        """Gives the program that computes `outputs`, and the names here of its inputs."""
         inputs, steps = self.reach(outputs, given)
         names = {name: f"x{i}" for i, name in enumerate(inputs)}
         ops = {self.steps[name].op for name in steps}
@@ -161,9 +216,10 @@ class Graph:
         # The versions give the same strides where there is only one step or one input.
         is_plain &= not (self.follows_strides and min(len(steps), len(inputs)) > 1)
         version = max([1 if is_plain else 2, *[STEPS[op].version for op in ops]])
-        lines = [f"version {version}", f"inputs {', '.join(names.values())}".rstrip()]
+        own_inputs, own_steps = tuple(names.values()), {}
         for i, name in enumerate(steps):
-            lines.append(f"t{i} = {_call_text(self.steps[name], names)}")
+            op, operands, options = self.steps[name]
+            atoms = tuple([names[x] if isinstance(x, str) else x for x in operands])
             names[name] = f"t{i}"
-        lines.append(f"return {', '.join([names[name] for name in outputs])}")
-        return "\n".join(lines), inputs
+            own_steps[names[name]] = Step(op, atoms, options)
+        return Program(own_inputs, own_steps, tuple([names[x] for x in outputs]), version), inputs

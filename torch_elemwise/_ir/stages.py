@@ -4,13 +4,13 @@ import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from torch_elemwise._ir.program import Graph
+from torch_elemwise._ir.program import Graph, Program
 from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._runtime.extension import _C
 
 
 class Stage(NamedTuple):
-    text: str
+    program: Program
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
@@ -18,9 +18,9 @@ class Stage(NamedTuple):
 def split(
     graph: Graph, outputs: Sequence[str], uncut: Container[str] = (), most_steps: int = _C.max_ops
 ) -> list[Stage]:
-    """Each stage is the longest run of the remaining steps that fits, and ends at no `uncut` step.
+    """Cuts the steps that `outputs` need into stages, none of which ends at an `uncut` step.
 
-    Inputs need no stage.
+    A stage is as long as fits, unless one of over half that length hands fewer values on.
     """
     _, steps = graph.reach(outputs)
     last_use: dict[str, float] = {
@@ -32,6 +32,7 @@ def split(
         inputs: set[str] = set()
         live: dict[str, None] = {}
         stop, lasting, reductions = min(start + most_steps, len(steps)), 0, 0
+        cut, fewest = start, 0
         for end in range(start, stop):
             operands = dict.fromkeys(graph.steps[steps[end]].names())
             inputs.update(name for name in operands if name not in live)
@@ -44,8 +45,10 @@ def split(
             live[steps[end]] = None
             has_room = len(inputs) + len(live) + reductions <= _C.max_operands
             if has_room and len(live) <= _C.max_outputs and steps[end] not in uncut:
-                cut, results = end + 1, tuple(live)
-        text, names = graph.write(results, given=inputs)
-        stages.append(Stage(text, tuple(names), results))
+                handed_on = sum(last_use[name] != math.inf for name in live)
+                if handed_on <= fewest or end + 1 - start > 2 * (cut - start):
+                    cut, fewest, results = end + 1, handed_on, tuple(live)
+        program, names = graph.write(results, given=inputs)
+        stages.append(Stage(program, tuple(names), results))
         start = cut
     return stages

@@ -29,7 +29,7 @@ for _name, _rule in _RULES.items():
     STEPS[_name].rule = _rule._replace(inlined_on=_EVERYWHERE)
 STEPS["lgamma"].rule = Rule((lambda g, r, x: g * x.digamma(),), inlined_on=("cuda",))
 STEPS["digamma"].rule = Rule((lambda g, r, x: g * d.trigamma(x),))
-# These partials serve only for tangents. A gradient depends on the shapes; see _flow/gradient.py.
+# These partials serve only for tangents. A gradient depends on the shapes; see gradients.py.
 STEPS["sum"].rule = Rule((d.tangent_of_sum,), linear_in=[(1,)])
 STEPS["amax"].rule = STEPS["amin"].rule = Rule((d.tangent_of_extreme,))
 STEPS["pack"].rule = Rule((None,))

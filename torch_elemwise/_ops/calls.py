@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_elemwise._ir.program import Boxed, Graph, unboxed
+from torch_elemwise._ir.program import Boxed, Graph, Program, parse, unboxed
 from torch_elemwise._ir.table import OPS, Op
 
 PROGRAM_SCHEMA = "fused"
@@ -31,7 +31,7 @@ class TriangleCall(NamedTuple):
 
 
 class ProgramCall(NamedTuple):
-    text: str
+    program: Program
     inputs: tuple[Any, ...]
     op: Op | None = None  # where the call was that of a single op
     axis: int | None = None
@@ -103,7 +103,7 @@ def read_call(
     weak = kwargs.get("weak", 0)
     if name == PROGRAM_SCHEMA:
         inputs, text = *args, *[kwargs[key] for key in ("inputs", "program")[len(args) :]]
-        return ProgramCall(text, tuple(_marked(inputs, weak)))
+        return ProgramCall(parse(text), tuple(_marked(inputs, weak)))
     op = OPS[name]
     arguments = [*args, *[kwargs.get(x.name, x.default) for x in op.parameters[len(args) :]]]
     operands, options = _marked(arguments[: op.arity], weak), arguments[op.arity :]
@@ -113,14 +113,16 @@ def read_call(
     if as_dtype:
         kinds = zip(op.parameters[op.arity :], options, strict=True)
         options = [as_dtype(x) if p.type.startswith("ScalarType") else x for p, x in kinds]
-    text, axis, along = _program_of(name, tuple([x is not None for x in operands]), tuple(options))
-    return ProgramCall(text, tuple([x for x in operands if x is not None]), op, axis, along)
+    program, axis, along = _program_of(
+        name, tuple([x is not None for x in operands]), tuple(options)
+    )
+    return ProgramCall(program, tuple([x for x in operands if x is not None]), op, axis, along)
 
 
 @functools.lru_cache(maxsize=512)
 def _program_of(
     name: str, present: tuple[bool, ...], values: tuple[Any, ...]
-) -> tuple[str, int | None, tuple[bool, ...]]:
+) -> tuple[Program, int | None, tuple[bool, ...]]:
     parameters = OPS[name].parameters
     options = {p.name: x for p, x in zip(parameters[len(present) :], values, strict=True)}
     axis = options.pop("axis", None)

@@ -104,13 +104,13 @@ def _boxed_among(values: Sequence[Any]) -> int:
 
 def run_stages(stages: Sequence[Stage], values: MutableMapping[str, Any]) -> None:
     """Adds each stage's outputs to `values`."""
-    for text, inputs, outputs in stages:
-        results = call_fused(tuple([values[name] for name in inputs]), text)
+    for program, inputs, outputs in stages:
+        results = call_fused(tuple([values[name] for name in inputs]), program.text)
         values.update(zip(outputs, results, strict=True))
 
 
 def run_step(step: Step, values: Mapping[str, Any]) -> Tensor:
-    """Runs a step of a TypedGraph as a single op. Each kind of clamp becomes the public one."""
+    """Runs a step that needs no promotion as a single op. Any clamp becomes the public one."""
     operands: list[Any] = [values[x] if isinstance(x, str) else x for x in step.operands]
     if step.op == "detach":
         return operands[0].detach()

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_elemwise._autograd.snapshots import snapshot_of_buffer
-from torch_elemwise._ir.program import Graph, Step, parse
+from torch_elemwise._execute.snapshots import snapshot_of_buffer
+from torch_elemwise._ir.layouts import Layout
+from torch_elemwise._ir.program import Graph, Step
 from torch_elemwise._ir.stages import Stage, split
 from torch_elemwise._ir.table import OPS, STEPS, compute_type
 from torch_elemwise._ops.calls import ProgramCall
-from torch_elemwise._ops.fake import Layout, layouts_of
+from torch_elemwise._ops.fake import layouts_of
 from torch_elemwise._optimize.folding import fold
 from torch_elemwise._optimize.memory import gives_new_memory, is_buffer, mutates
 from torch_elemwise._optimize.nodes import bytes_of, has_same_shape, op_name, value_of
@@ -118,8 +119,8 @@ class Replacement:
         """Also adds examples of what passes between stages."""
         layouts: dict[str, Layout] = {}
         model = value_of(self._group[0])
-        for text, inputs, outputs in self._stages:
-            found = layouts_of(ProgramCall(text, tuple(self._values[name] for name in inputs)))
+        for program, inputs, outputs in self._stages:
+            found = layouts_of(ProgramCall(program, tuple(self._values[name] for name in inputs)))
             for name, x in zip(outputs, found, strict=True):
                 layouts[name] = x
                 if name not in self._values:
@@ -165,7 +166,7 @@ class Replacement:
 
     def _call(self, stage: Stage) -> list[Node]:
         # The packets take numbers as they are, and plain calls of them skip the dispatcher.
-        graph, program = self._group[-1].graph, parse(stage.text)
+        graph, program = self._group[-1].graph, stage.program
         inputs = dict(zip(program.inputs, self._operands_of(stage), strict=True))
         op, atoms, options = program.steps["t0"]
         if len(program.steps) == 1 and op in OPS:
@@ -174,7 +175,7 @@ class Replacement:
                 graph.call_function(getattr(torch.ops.elemwise, op), operands, dict(options))
             ]
         else:
-            call = graph.call_function(torch.ops.elemwise.fused, ([*inputs.values()], stage.text))
+            call = graph.call_function(torch.ops.elemwise.fused, ([*inputs.values()], program.text))
             call.meta["val"] = [self._values[name] for name in stage.outputs]
             results = [
                 graph.call_function(operator.getitem, (call, i)) for i in range(len(stage.outputs))

@@ -12,12 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
-from torch_elemwise._flow import norms, positions, reductions
-from torch_elemwise._flow.recipe import Follower, Line, Recipe
-from torch_elemwise._flow.views import COPIES, MAY_COPY, SPLITS, VIEWS
-from torch_elemwise._ir.program import Graph
+from torch_elemwise._ir.layouts import dense_layout
 from torch_elemwise._ir.table import DTYPES
-from torch_elemwise._ops.fake import dense_layout
 from torch_elemwise._optimize.memory import IS_BUFFER, Writes, is_buffer, mutates, owns_its_operand
 from torch_elemwise._optimize.nodes import (
     bytes_of,
@@ -28,6 +24,7 @@ from torch_elemwise._optimize.nodes import (
 )
 from torch_elemwise._optimize.region import Region
 from torch_elemwise._optimize.report import Report
+from torch_elemwise._optimize.subgraph import Subgraph, is_a_part, shaped_name
 from torch_elemwise._optimize.translate import (
     Skip,
     Translation,
@@ -40,20 +37,18 @@ from torch_elemwise._optimize.translate import (
 )
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings import norms, reductions
+from torch_elemwise._spellings.calls import ALIASING
+from torch_elemwise._spellings.tensors import input_value
+from torch_elemwise._spellings.views import RESHAPES
 
 _SHORTEST_ROW = 32
 # PyTorch's own backward kernels for these are faster than our derived ones.
 _FASTER_BACKWARD = ("layer_norm", "softmax")
 
 
-def _view_name(node: Node) -> str:
-    namespace, _, name = op_name(node).partition("::")
-    is_known = name == "detach" or (name in VIEWS and name not in positions.SPELLINGS)
-    return name if namespace == "aten" and is_known else ""
-
-
 def reduces(node: Node) -> bool:
-    return _view_name(node) in reductions.SPELLINGS or _view_name(node) in norms.SPELLINGS
+    return shaped_name(node) in reductions.SPELLINGS or shaped_name(node) in norms.SPELLINGS
 
 
 def why_not_fast(node: Node) -> str | None:
@@ -61,7 +56,7 @@ def why_not_fast(node: Node) -> str | None:
     named, x = named_arguments(node), value_of(node.args[0])
     if not (_is_static(x) and x.is_cpu and x.is_floating_point()):
         return "only floats of static shapes on the CPU are reduced"
-    if _view_name(node) == "batch_norm":
+    if shaped_name(node) == "batch_norm":
         return "it is in training" if mutates(node) else None
     dims = named.get("dim", -1 if "normalized_shape" in named else None)
     dims = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims or ())}
@@ -72,18 +67,14 @@ def why_not_fast(node: Node) -> str | None:
 
 def moves_elements(node: Node) -> bool:
     """Whether it is a view, a cat or one of their kin."""
-    return bool(_view_name(node)) or _is_a_part(node)
-
-
-def _is_a_part(node: Node) -> bool:
-    return node.target is operator.getitem and _view_name(node.args[0]) in SPLITS  # type: ignore[arg-type]
+    return bool(shaped_name(node)) or is_a_part(node)
 
 
 def _is_alias(node: Node) -> bool:
     """Whether its result may be, or be a view of, its first operand."""
-    name = _view_name(node)
-    is_view = bool(name) and (name not in COPIES or name in MAY_COPY)
-    is_view |= _is_a_part(node) and not reduces(node.args[0])  # type: ignore[arg-type]
+    name = shaped_name(node)
+    is_view = name == "detach" or name in ALIASING
+    is_view |= is_a_part(node) and not reduces(node.args[0])  # type: ignore[arg-type]
     return is_view or mutates(node) or is_idle_cast(node)
 
 
@@ -135,7 +126,7 @@ class _Run:
         while target in self.nodes and len(target.users) == 1:
             if not _is_alias(target):
                 return True
-            if _view_name(target) not in ("view", "reshape"):
+            if shaped_name(target) not in ("view", "reshape"):
                 break
             target = target.args[0]
         return False
@@ -160,44 +151,6 @@ class _Run:
             if crosses or (mutates(node) and not owns_its_operand(node, self.nodes)):
                 return True
         return False
-
-    def recipe(self, results: Sequence[Node]) -> Recipe:
-        lines = [Line("tensor") for _ in self.inputs]
-        slots = {node: i for i, node in enumerate(self.inputs)}
-
-        def reference(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return "list", [reference(x) for x in value]
-            return slots[value] if isinstance(value, Node) else ("is", value)
-
-        def view(node: Node, output: Any = 0) -> Line:
-            named = tuple([(key, reference(x)) for key, x in node.kwargs.items()])
-            return Line(_view_name(node), tuple(map(reference, node.args)), named, output)
-
-        for node, translation in self.nodes.items():
-            first: Any = node.args[0]
-            if translation:
-                graph = Graph(follows_strides=True)
-                names = {graph.input(): slots[x] for x in translation.inputs}
-                (result,) = graph.inline(translation.program, list(names))
-                text, reads = graph.write([str(result)])
-                lines.append(Line("program", (("is", text), *[names[x] for x in reads])))
-                new, operands = len(lines) - 1, list(names.values())
-                is_write = mutates(node)
-                lines.append(
-                    Line("write", (slots[first], new, *operands))
-                    if is_write
-                    else Line("round", (new,))
-                )
-            elif is_idle_cast(node):
-                lines.append(Line("round", (slots[first],)))
-            elif _view_name(node) not in SPLITS and not is_program(node):
-                lines.append(view(first, node.args[1]) if _is_a_part(node) else view(node))
-                if reduces(first if _is_a_part(node) else node):
-                    lines.append(Line("round", (len(lines) - 1,)))
-            slots[node] = len(lines) - 1
-        buffers = [slots[x] for x in self.inputs if is_buffer(x)]
-        return Recipe(lines, [slots[x] for x in results], buffers=buffers)
 
     def as_module(self, results: Sequence[Node]) -> tuple[GraphModule, dict[Node, Node]]:
         """Also gives the module's copy of each node."""
@@ -269,14 +222,14 @@ def replace_runs(
         last = next(reversed(run.nodes))
         has_writes = any(map(mutates, run.nodes))
         results = _results_of(run)
-        if results is not None and (recipe := _checked_recipe(run, results)):
+        if results is not None and (subgraph := _checked_subgraph(run, results)):
             # Our backward pass computes from the inputs again, where PyTorch's may not read them.
             later = [x for x in (*run.inputs, *run.nodes) if writes.come_after(last, x)]
             meets_a_write = has_writes or any(x in run.inputs for x in later)
-            trains_slowly = any(_view_name(x).endswith(_FASTER_BACKWARD) for x in run.nodes)
-            chosen.append((run, results, recipe, later, not (meets_a_write or trains_slowly)))
+            trains_slowly = any(shaped_name(x).endswith(_FASTER_BACKWARD) for x in run.nodes)
+            chosen.append((run, results, subgraph, later, not (meets_a_write or trains_slowly)))
     # From the last, so that the inputs of each are still in the graph.
-    for run, results, recipe, later, allows_gradients in reversed(chosen):
+    for run, results, subgraph, later, allows_gradients in reversed(chosen):
         apart, copies = run.as_module(results)
         rewrite(apart, [copies[x] for x in later])
         report.groups += 1
@@ -284,28 +237,28 @@ def replace_runs(
         before = sum(bytes_of(x) for node in run.work() for x in {node, *node.all_input_nodes})
         report.bytes_saved += max(before - sum(map(bytes_of, (*run.inputs, *results))), 0)
         dtypes = [value_of(x).dtype for x in run.inputs]
-        _replace(module, run, results, Region(recipe.as_text(), apart, dtypes, allows_gradients))
+        _replace(module, run, results, Region(subgraph, apart, dtypes, allows_gradients))
 
 
-def _checked_recipe(run: _Run, results: Sequence[Node]) -> Recipe | None:
-    """None unless it gives the examples' dtypes and strides, on which later views rely."""
+def _checked_subgraph(run: _Run, results: Sequence[Node]) -> Subgraph | None:
+    """Gives None unless the run has the examples' dtypes and strides, on which later views rely."""
     examples = list(map(value_of, run.inputs))
     if not all(isinstance(x, Tensor) for x in (*examples, *map(value_of, results))):
         return None
-    recipe = run.recipe(results)
+    subgraph = Subgraph(list(run.inputs), run.nodes, results)
     try:
         with torch.no_grad():
-            values = Follower().follow_all(recipe.lines, examples).values
+            values = subgraph.build([input_value(i, x) for i, x in enumerate(examples)])
     except RuntimeError:
         return None
-    for slot, example in zip(recipe.outputs, map(value_of, results), strict=True):
-        layout = dense_layout(values[slot].view, values[slot].dtype)
+    for value, example in zip(values, map(value_of, results), strict=True):
+        layout = dense_layout(value.view, value.dtype)
         if (layout.shape, layout.dtype) != (
             example.shape,
             example.dtype,
         ) or not layout.has_strides_of(example):
             return None
-    return recipe
+    return subgraph
 
 
 def _results_of(run: _Run) -> list[Node] | None:
@@ -316,7 +269,7 @@ def _results_of(run: _Run) -> list[Node] | None:
     for node in pending:
         if not _is_alias(node) or (mutates(node) and run.hides(node)):
             results[node] = None
-        elif has_writes and (_view_name(node) in MAY_COPY or is_idle_cast(node)):
+        elif has_writes and (shaped_name(node) in RESHAPES or is_idle_cast(node)):
             return None  # for other strides or dtypes it is a copy, of the values at its own time
         else:
             sources = node.all_input_nodes[:1] if mutates(node) else node.all_input_nodes

@@ -1,7 +1,7 @@
 """Makes a compiled graph save copies of the inputs that may change before the backward pass.
 
 The partitioner saves a graph's inputs and computes from them again. It misses a write that the
-graph itself makes to a buffer, and those of _autograd/snapshots.py.
+graph itself makes to a buffer, and those of _execute/snapshots.py.
 """
 
 from collections.abc import Collection
@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
+from torch_elemwise._execute.snapshots import needing_snapshots
+from torch_elemwise._ir.nodes import input_node
+from torch_elemwise._ir.reading import results_of
+from torch_elemwise._ops.calls import PROGRAM_SCHEMA, ProgramCall, read_call
 from torch_elemwise._optimize.memory import is_view
 from torch_elemwise._optimize.nodes import add_call, has_same_shape, op_name, value_of
 from torch_elemwise._optimize.translate import is_pointwise, is_program
@@ -27,6 +32,11 @@ def _broadcasts(node: Node, operand: Node) -> bool:
     if not is_program(node):
         spreads = is_pointwise(node) or op_name(node) == "aten::expand"
         return spreads and not has_same_shape(value_of(operand), value_of(node))
+    call = read_call(PROGRAM_SCHEMA, *map_arg((node.args, node.kwargs), value_of))
+    if isinstance(call, ProgramCall) and call.program.has_moves:
+        sources = [input_node(i, x) for i, x in enumerate(call.inputs)]
+        paths = needing_snapshots([x for x, _ in results_of(call.program, sources)], ())
+        return any(call.inputs[path[0].detail] is value_of(operand) for path in paths)
     # The results of a program may be smaller than its inputs.
     own, others = value_of(operand), [value_of(x) for x in node.all_input_nodes]
     return any(

@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_elemwise._fusion.checks import sample
-from torch_elemwise._ir.program import Boxed, Program, infer_types, kind_of, parse
-from torch_elemwise._ir.speller import Speller, Value, is_tensor
-from torch_elemwise._ir.spellings import SPELLINGS, is_widened_by_autocast, look_up
-from torch_elemwise._ir.spellings.losses import MEAN
+from torch_elemwise._ir.program import Boxed, Program, infer_types, kind_of
 from torch_elemwise._ir.table import NARROW_INTEGERS, OPS, compute_type
 from torch_elemwise._ops.calls import PROGRAM_SCHEMA, ProgramCall, read_call
 from torch_elemwise._optimize.nodes import CASTS, named_arguments, op_name, value_of
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import HAS_CUDA
+from torch_elemwise._spellings.pointwise import SPELLINGS, is_widened_by_autocast, look_up
+from torch_elemwise._spellings.pointwise.losses import MEAN
+from torch_elemwise._spellings.speller import Speller, Value, is_tensor
 
 PER_CHANNEL = tuple(f"quantized_decomposed::{x}_per_channel" for x in ("quantize", "dequantize"))
 PER_TENSOR = tuple(f"quantized_decomposed::{x}_per_tensor" for x in ("quantize", "dequantize"))
@@ -166,7 +166,7 @@ def _ours(op: Speller, node: Any, operand: Callable[[Any], Any]) -> Value:
     if call.axis is not None or any(op_name(x) != "aten::scalar_tensor" for x in boxes):
         raise Skip("it is ours already")
     inputs = [operand(x.tensor.args[0] if isinstance(x, Boxed) else x) for x in call.inputs]
-    return op.inline(call.text, inputs)[output]
+    return op.inline(call.program, inputs)[output]
 
 
 def _share_of_each(op: Speller, gradient: Value, result: Tensor) -> Value:
@@ -225,13 +225,15 @@ def translate(node: Node, is_final: bool) -> Translation:
 
     try:
         result = _spell(speller, node, operand, is_final)
-        text, inputs = speller.graph.write([result.name])
-        infer_types(text, [kind_of(value_of(sources[name])) for name in inputs])  # checks numbers
+        program, inputs = speller.graph.write([result.name])
+        infer_types(
+            program, [kind_of(value_of(sources[name])) for name in inputs]
+        )  # checks numbers
     except (TypeError, ValueError, RuntimeError) as error:
         raise Skip(str(error).partition("\n")[0].rpartition(": ")[2]) from None
     if result.dtype != value_of(node).dtype:
         raise Skip("our op would give another dtype")
-    return Translation(parse(text), [sources[name] for name in inputs])
+    return Translation(program, [sources[name] for name in inputs])
 
 
 def translate_copy(node: Node) -> Translation:
@@ -242,9 +244,9 @@ def translate_copy(node: Node) -> Translation:
         raise Skip("it moves data between devices")
     speller = Speller()
     operands = {speller.input(kind_of(value_of(x))): x for x in node.args[:2]}
-    text, names = speller.graph.write([SPELLINGS["copy"](speller, *operands).name])
+    program, names = speller.graph.write([SPELLINGS["copy"](speller, *operands).name])
     sources: dict[str, Any] = {value.name: x for value, x in operands.items()}
-    return Translation(parse(text), [sources[name] for name in names])
+    return Translation(program, [sources[name] for name in names])
 
 
 def per_channel_call(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:

@@ -142,12 +142,17 @@ def why_not_writable(tensor: torch.Tensor, is_recorded: bool) -> str | None:
 
 
 def known_equal(a: Any, b: Any) -> bool:
-    """Whether two sizes are equal, as far as that shows without a guard."""
-    if isinstance(a, int) and isinstance(b, int):
-        return a == b
+    """Says whether two sizes are equal, as far as that shows without a guard of PyTorch's."""
+    return is_known(a == b)
+
+
+def is_known(condition: Any) -> bool:
+    """Says whether a condition on sizes holds, as far as that shows without such a guard."""
+    if isinstance(condition, bool):
+        return condition
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return statically_known_true(a == b)
+    return statically_known_true(condition)
 
 
 def assumed(condition: Any) -> bool:
@@ -157,6 +162,11 @@ def assumed(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(condition)
+
+
+def formula_of(size: Any) -> Any:
+    """Gives the SymPy expression of one of PyTorch's symbolic sizes."""
+    return size.node.expr
 
 
 def traced_literal(tensor: torch.Tensor) -> bool | int | float | None:

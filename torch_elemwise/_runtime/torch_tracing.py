@@ -60,8 +60,21 @@ def has_own_torch_function(kind: Any) -> bool:
 
 def is_ordinary(tensor: Any) -> bool:
     """Whether a factory gives a tensor of its kind here, as it does a fake one during export."""
-    kind = type(tensor)
-    return kind in (Tensor, torch.nn.Parameter) or kind.__module__.startswith("torch._subclasses")
+    return type(tensor) in (Tensor, torch.nn.Parameter) or is_traced(tensor)
+
+
+def is_traced(value: Any) -> bool:
+    """Says whether a value is one of the tensors with which export and torch.compile trace."""
+    return type(value).__module__.startswith("torch._subclasses")
+
+
+def is_a_prediction(value: Any) -> bool:
+    """Says whether a value is a fake tensor that only stands for a result, in no graph."""
+    if type(value).__name__ != "FakeTensor" or torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # it is slow to import
+
+    return get_proxy_mode() is None
 
 
 def tensor_without_memory(kind: Any) -> Any:

@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/convert.h"
 #include "cpu/kernels/copy.h"
+#include "cpu/kernels/iota.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/quantized.h"
 #include "cpu/kernels/reduce.h"
@@ -74,6 +75,9 @@ constexpr cpu::KernelSet make_kernel_set(const char* name,
   set.zip[2] = zip_kernel<uint32_t>;
   set.zip[3] = zip_kernel<uint64_t>;
   set.sum = sum_kernel;
+  set.iota[int(DType::kFloat32)] = iota_kernel<float>;
+  set.iota[int(DType::kFloat64)] = iota_kernel<double>;
+  set.iota[int(DType::kInt64)] = iota_kernel<int64_t>;
   add_reduce_kernels<cpu::kSum>(set);
   add_reduce_kernels<cpu::kSumOfSquares>(set);
   add_reduce_kernels<cpu::kSumOfProducts>(set);

@@ -33,6 +33,7 @@ class Writer {
       if (node.kind != Node::Kind::kInput) continue;
       const uint16_t position = node.operand - program_.outputs.size();
       values_[id] = recipe_.inputs[position] = {node.kind, node.dtype, position};
+      recipe_.iotas |= uint32_t{node.is_iota} << position;
     }
     for (NodeId id : program_.outputs) recipe_.outputs.push_back(values_[id]);
     while (recipe_.constants.size() < 2 || recipe_.constants.size() % 2 != 0)
@@ -126,6 +127,7 @@ std::string Recipe::key(bool wide) const {
   bytes.reserve(32 + (outputs.size() + inputs.size()) * sizeof(Value) +
                 steps.size() * sizeof(Step));
   bytes.append(reinterpret_cast<const char*>(&rows), sizeof rows);
+  bytes.append(reinterpret_cast<const char*>(&iotas), sizeof iotas);
   append_bytes(bytes, outputs);
   append_bytes(bytes, inputs);
   append_bytes(bytes, steps);

@@ -36,6 +36,7 @@ struct Recipe {
   };
 
   Rows rows{};
+  uint32_t iotas = 0;  // a bit for each input that is one
   SmallVector<Value> outputs, inputs;
   SmallVector<Step> steps;
   SmallVector<uint32_t> constants;  // an even number of words, and at least two
@@ -45,6 +46,9 @@ struct Recipe {
   // Recipes with equal keys have the same source.
   std::string key(bool wide) const;
 
+  bool is_iota(const Value& value) const {
+    return value.kind == Node::Kind::kInput && (iotas >> value.position & 1);
+  }
   bool uses_table() const;
   // Whether the steps are too many to be repeated for each element of a chunk.
   bool is_long() const;

@@ -62,6 +62,13 @@ int64_t describe_operand(const Loop& loop, int operand, Recipe::Rows& rows) {
   return strides[is_linear ? first : 0];
 }
 
+// Gives the number of a row's positions after which an operand only repeats itself.
+int64_t distinct_positions(const Loop& loop, int operand) {
+  int end = loop.row_rank;
+  while (end != 0 && loop.operands[operand].strides[end - 1] == 0) --end;
+  return loop.count_before(end);
+}
+
 template <class Index>
 void submit_with(const Recipe& recipe, const Request& request) {
   constexpr bool kWide = sizeof(Index) == 8;
@@ -100,6 +107,7 @@ void run_rows(const Program& program, const Loop& loop, const Context& context) 
   for (int i = 0; i < loop.operand_count; ++i) {
     const Strided& operand = loop.operands[i];
     parameters.push_back(reinterpret_cast<intptr_t>(operand.data));
+    parameters.push_back(distinct_positions(loop, i));
     parameters.push_back(describe_operand(loop, i, recipe.rows));
     parameters.insert(parameters.end(), operand.strides + 1, operand.strides + loop.rank);
   }
@@ -120,7 +128,7 @@ void run_fused(const Program& program, const Loop& loop, const Context& context)
   const Strided* operand = loop.operands;
   for (const auto* values : {&recipe.outputs, &recipe.inputs}) {
     for (const Recipe::Value& value : *values)
-      request.arguments.push_back({operand++, value.dtype, 0});
+      request.arguments.push_back({operand++, value.dtype, 0, recipe.is_iota(value)});
   }
   if (context.plan)
     *context.plan << "kernel from NVRTC\n" << generate_source(recipe, !has_narrow_indices(request));

@@ -58,7 +58,8 @@ void write_steps(std::ostream& out, const Recipe& recipe) {
       << ", kUnroll = " << body.chunks_per_block / kThreads
       << ", kStagedSize = " << body.staged_size << ";\n"
       << "  static constexpr int kConstantWords = " << recipe.constants.size() << ";\n"
-      << "  static constexpr bool kIsLong = " << recipe.is_long() << ";\n";
+      << "  static constexpr bool kIsLong = " << recipe.is_long() << ";\n"
+      << "  static constexpr uint32_t kIotas = " << recipe.iotas << ";\n";
   write_chunks(out, "Outputs", recipe.outputs);
   write_chunks(out, "Inputs", recipe.inputs);
   out << "  static ELEMWISE_INLINE void apply(const uint64_t* in, uint64_t* out, "
@@ -105,8 +106,8 @@ class RowWriter {
             "const uint32_t* constants) {\n";
     for (const Value& input : recipe_.inputs) {
       if (!of(input).varies)
-        out_ << "const auto " << input << " = row.template read_once<" << type_name(input.dtype)
-             << ">(" << operand_of(input) << ");\n";
+        out_ << "const auto " << input << " = row.template " << reader_of(input) << "_once<"
+             << type_name(input.dtype) << ">(" << operand_of(input) << ");\n";
     }
     for (int round = 0;; ++round) {
       for (const Recipe::Step& step : recipe_.steps) {
@@ -132,6 +133,10 @@ class RowWriter {
   static bool ends_round(const Recipe::Step& step) { return reduces(step.op) && step.span == 0; }
 
   size_t operand_of(const Value& input) const { return recipe_.outputs.size() + input.position; }
+
+  const char* reader_of(const Value& input) const {
+    return recipe_.is_iota(input) ? "iota" : "read";
+  }
 
   Facts of(const Value& value) const {
     if (value.kind == Node::Kind::kStep) return steps_[value.position];
@@ -191,7 +196,7 @@ class RowWriter {
     out_ << "for (auto at = row.first(); row.goes_on(at); at = row.after(at)) {\n" << declarations;
     for (const Value& input : recipe_.inputs) {
       if (needs.inputs[input.position])
-        out_ << "const auto run_of_" << input << " = row.template read"
+        out_ << "const auto run_of_" << input << " = row.template " << reader_of(input)
              << form_of(input, operand_of(input)) << "(" << operand_of(input) << ", at);\n";
     }
     for (const Recipe::Step& step : recipe_.steps) {

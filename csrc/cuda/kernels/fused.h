@@ -3,6 +3,7 @@
 //   kElements, kUnroll, kStagedSize    as for any Body
 //   kIsLong                            its code is too long to repeat for each element of a chunk
 //   kConstantWords
+//   kIotas                             a bit for each input that is an iota
 //   apply(in, out, constants, exists)  computes one element, between the operands' raw bits
 #pragma once
 
@@ -42,6 +43,23 @@ struct Chunks<kCount, kSize, kRest...> {
   }
 };
 
+template <int kSize, int kCount, class Index>
+ELEMWISE_INLINE void fill_with_iota(Chunk<kSize, kCount>& chunk, const Site<Index>& site,
+                                    const GridOperand<Index>& operand) {
+  Cursor<Index> cursor(site, operand);
+  ELEMWISE_UNROLLED
+  for (int done = 0; done < kCount; done += 4) {
+    const auto offsets = cursor.next();
+    ELEMWISE_UNROLLED
+    for (int i = 0; i < 4; ++i) {
+      const char* const at = operand.data + offsets.of[i];
+      chunk.set(done + i, kSize == 4                         ? to_raw(iota_at<float>(at))
+                          : operand.dtype == DType::kFloat64 ? to_raw(iota_at<double>(at))
+                                                             : to_raw(iota_at<int64_t>(at)));
+    }
+  }
+}
+
 template <class Steps>
 struct FusedBody {
   using Outputs = typename Steps::Outputs;
@@ -62,11 +80,15 @@ struct FusedBody {
     ELEMWISE_UNROLLED
     for (int i = 0; i < kInputs; ++i)
       irregular |= uint32_t{inputs[i].access != Access::kVector} << i;
+    irregular &= ~Steps::kIotas;
     load_irregular<1>(site, inputs, irregular, fetched);
     load_irregular<2>(site, inputs, irregular, fetched);
     load_irregular<4>(site, inputs, irregular, fetched);
     load_irregular<8>(site, inputs, irregular, fetched);
     fetched.each([&](auto& chunk, int i) {
+      if constexpr (Steps::kIotas != 0) {
+        if (Steps::kIotas >> i & 1) return fill_with_iota(chunk, site, inputs[i]);
+      }
       if (!(irregular >> i & 1))
         chunk = chunk.from_aligned(address(site, inputs[i], sizeof chunk / kElements));
     });

@@ -101,6 +101,7 @@ struct RowKernel {
 
   struct Operand {
     char* data;
+    int64_t length;          // of the part of a row that an output has
     int64_t strides[kRank];  // the first is the step of a linear operand; see Recipe::Rows
   };
 
@@ -181,11 +182,26 @@ struct RowKernel {
     }
 
     template <class T, int kUnit, bool kIsLinear>
+    ELEMWISE_INLINE Run<T, kUnit> iota(int operand, At at) const {
+      Run<T, kUnit> run;
+      ELEMWISE_UNROLLED
+      for (int i = 0; i < run.kElements; ++i)
+        run.set(i * kUnit,
+                iota_at<T>(element<T, kUnit, kIsLinear>(operand, at.position + i * kUnit)));
+      return run;
+    }
+
+    template <class T, int kUnit, bool kIsLinear>
     __device__ __forceinline__ void write(int operand, At at, const Run<T, kUnit>& run) const {
       if constexpr (kUnit >
                     kRun) {  // several threads have the element, and may have read its place
         __syncwarp();
         if (at.position % kUnit != 0) return;
+      }
+      if constexpr (!kIsLinear) {
+        const int64_t left = kernel.operands[operand].length - at.position;
+        if (left <= 0) return;
+        at.count = int(lesser<int64_t>(at.count, left));
       }
       if (auto* const target = whole<T, kUnit, kIsLinear>(operand, at)) return void(*target = run);
       ELEMWISE_UNROLLED
@@ -198,6 +214,11 @@ struct RowKernel {
     template <class T>
     ELEMWISE_INLINE T read_once(int operand) const {
       return from_raw<T>(exists() ? load_raw<sizeof(T)>(start(operand)) : 0);
+    }
+
+    template <class T>
+    ELEMWISE_INLINE T iota_once(int operand) const {
+      return iota_at<T>(start(operand));
     }
 
     // It may replace an input, which the other threads must have read.

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/format.h"
 #include "cuda/kernels/quantize_one.h"
+#include "ir/iota.h"
 #include "math/formulas.h"
 
 namespace elemwise::cuda {
@@ -49,6 +50,11 @@ ELEMWISE_INLINE T from_raw(uint64_t bits) {
 template <class T>
 ELEMWISE_INLINE uint64_t to_raw(T x) {
   return bit_cast<Raw<sizeof(T)>>(x);
+}
+
+template <class T>
+ELEMWISE_INLINE T iota_at(const void* address) {
+  return converted<T>(int64_t((reinterpret_cast<uintptr_t>(address) - kIotaOrigin) / sizeof(T)));
 }
 
 // A constant takes one word, or two if it has 8 bytes.

@@ -13,9 +13,9 @@ from onnxscript import ir
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from torch_elemwise._execute import block_ops
 from torch_elemwise._export.onnx import translation
 from torch_elemwise._export.weights import weights_of
-from torch_elemwise._flow import block_ops
 from torch_elemwise._ops.calls import OVERLOADS
 from torch_elemwise._runtime.torch_private import map_leaves, onnx_exporter_with
 

@@ -11,6 +11,7 @@ from torch_tensorrt.dynamo.lowering.constant_fold_exclusions import (
     register_constant_fold_exclusion_rule,
 )
 
+from torch_elemwise._execute import block_ops
 from torch_elemwise._export.network import Shape, Wire, static_shape
 from torch_elemwise._export.tensorrt.frontend import leaves
 from torch_elemwise._export.tensorrt.layers import Layers
@@ -21,7 +22,6 @@ from torch_elemwise._export.tensorrt.rules import (
     lower,
     results_of,
 )
-from torch_elemwise._flow import block_ops
 from torch_elemwise._ir.terms import Term
 from torch_elemwise._ops.calls import OVERLOADS
 

@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torch_elemwise._flow.runner import MAX_GEOMETRIES
 from torch_elemwise._optimize.region import Submodule
 from torch_elemwise._runtime import packed_kernels, torch_private
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._runtime.packed_kernels import Kernel, Window
+
+# What is worked out for one set of shapes and strides is kept for so many of them.
+MAX_GEOMETRIES = 256
 
 _ops = torch.ops.elemwise
 _LAST, _FIRST = torch.channels_last, torch.contiguous_format

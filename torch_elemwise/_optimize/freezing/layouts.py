@@ -15,8 +15,7 @@ from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
-from torch_elemwise._flow.runner import MAX_GEOMETRIES
-from torch_elemwise._optimize.freezing.layers import Layer, in_format
+from torch_elemwise._optimize.freezing.layers import MAX_GEOMETRIES, Layer, in_format
 from torch_elemwise._optimize.freezing.substitutes import call_submodule, first_step
 from torch_elemwise._optimize.memory import Writes
 from torch_elemwise._optimize.nodes import CASTS, op_name, value_of

@@ -1,0 +1,259 @@
+#include "torch/plan.h"
+
+#include "ir/iota.h"
+#include "passes/extract.h"
+#include "torch/backend.h"
+#include "torch/compose.h"
+#include "torch/overlap.h"
+#include "torch/summing.h"
+
+namespace elemwise {
+namespace {
+
+using Kind = Access::Kind;
+
+constexpr const char* kName = "an operand";
+
+Operand value_of(const Access& access, c10::ArrayRef<Given> inputs, const Sizes& sizes) {
+  if (access.kind == Kind::kSize)
+    return Operand::number(kName, Number(sizes[access.offset]), DType::kInt64);
+  const Given& given = inputs[access.buffer];
+  if (given.tensor == nullptr) return given.number;
+  return {kName, nullptr, Number::load(given.tensor->const_data_ptr(), access.dtype), access.dtype};
+}
+
+// Gives the number of elements from a view's first to its last, both included.
+int64_t span_of(c10::IntArrayRef shape, c10::IntArrayRef strides) {
+  int64_t span = 1;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] == 0) return 0;
+    span += (shape[dim] - 1) * strides[dim];
+  }
+  return span;
+}
+
+void add_operand(Loop& loop, const Access& access, const void* start, const Sizes& sizes) {
+  Strided& operand = loop.operands[loop.operand_count++];
+  const int64_t size = size_of(access.dtype);
+  operand.data = static_cast<char*>(const_cast<void*>(start)) + sizes[access.offset] * size;
+  std::transform(access.strides.rbegin(), access.strides.rend(), operand.strides,
+                 [&](int slot) { return sizes[slot] * size; });
+}
+
+}  // namespace
+
+at::DimVector values_at(const Slots& slots, const Sizes& sizes) {
+  at::DimVector values;
+  for (int slot : slots) values.push_back(sizes[slot]);
+  return values;
+}
+
+Plan::Plan(int input_count, std::vector<SizeStep> steps, std::vector<NewBuffer> buffers,
+           std::vector<Pass> passes, std::vector<Write> writes)
+    : input_count_(input_count),
+      steps_(std::move(steps)),
+      buffers_(std::move(buffers)),
+      passes_(std::move(passes)),
+      writes_(std::move(writes)),
+      prepared_(passes_.size()) {
+  for (const Pass& pass : passes_) TORCH_INTERNAL_ASSERT(pass.shape.size() < kMaxRank - 2);
+  find_lifetimes();
+}
+
+// No allocation comes after a write to an input, since it might fail.
+void Plan::find_lifetimes() {
+  const int count = passes_.size();
+  std::vector<int> first(buffers_.size(), count), last(buffers_.size());
+  int first_write = count;
+  for (int i = 0; i < count; ++i) {
+    for (const auto* accesses : {&passes_[i].outputs, &passes_[i].inputs}) {
+      for (const Access& access : *accesses) {
+        if (!access.is_in_memory()) continue;
+        if (const int buffer = access.buffer - input_count_; buffer >= 0) {
+          first[buffer] = std::min(first[buffer], i);
+          last[buffer] = i;
+        } else if (accesses == &passes_[i].outputs) {
+          first_write = std::min(first_write, i);
+        }
+      }
+    }
+  }
+  for (int i = 0; i < int(buffers_.size()); ++i) {
+    if (first[i] == count) {
+      if (!buffers_[i].is_temporary) unused_.push_back(i);
+      continue;
+    }
+    prepared_[std::min(first[i], first_write)].allocated.push_back(i);
+    if (buffers_[i].is_temporary) prepared_[last[i]].freed.push_back(i);
+  }
+}
+
+bool Plan::bind(c10::ArrayRef<Given> inputs, Sizes& sizes) const {
+  const auto read = [&](const SizeStep& step) {
+    const Given& given = inputs[step.a];
+    // A guard on a float compares its bits.
+    if (step.op == SizeOp::kNumber)
+      return int64_t(given.number.value.to_element(given.number.dtype));
+    return (step.op == SizeOp::kSize ? given.tensor->sizes() : given.tensor->strides())[step.b];
+  };
+  return evaluate(steps_, read, sizes);
+}
+
+bool Plan::takes_longer_than(int64_t elements, const Sizes& sizes) const {
+  for (const Pass& pass : passes_) {
+    int64_t count = 1;
+    for (int slot : pass.shape) count *= sizes[slot];
+    if ((elements -= count) < 0 || !pass.device.is_cpu()) return true;
+  }
+  return false;
+}
+
+void Plan::check_writes(const Call& call, c10::ArrayRef<Given> inputs) const {
+  for (const Write& write : writes_) {
+    const at::Tensor& target = *inputs[write.input].tensor;
+    if (target.numel() == 0) continue;
+    ELEMWISE_CHECK(!overlaps_itself(target), call,
+                   "more than one element of a tensor that the function writes to refers to a "
+                   "single memory location");
+    for (const Given& other : inputs) {
+      ELEMWISE_CHECK(&other == &inputs[write.input] || other.tensor == nullptr ||
+                         other.tensor->numel() == 0 || !may_overlap(target, *other.tensor),
+                     call, kSharesMemory);
+    }
+  }
+}
+
+// A guard that the planner had missed would otherwise let a pass run outside its tensors.
+void Plan::check_bounds(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
+  c10::SmallVector<int64_t, 32> spans;
+  for (const Given& given : inputs)
+    spans.push_back(given.tensor ? span_of(given.tensor->sizes(), given.tensor->strides()) : 0);
+  for (const NewBuffer& buffer : buffers_)
+    spans.push_back(span_of(values_at(buffer.shape, sizes), values_at(buffer.strides, sizes)));
+  for (const Pass& pass : passes_) {
+    bool is_inside = std::all_of(pass.shape.begin(), pass.shape.end(),
+                                 [&](int slot) { return sizes[slot] > 0; });
+    for (const auto* accesses : {&pass.outputs, &pass.inputs}) {
+      for (const Access& access : *accesses) {
+        if (!access.is_in_memory()) continue;
+        int64_t last = sizes[access.offset], signs = last;
+        for (size_t dim = 0; dim < pass.shape.size(); ++dim) {
+          last += (sizes[pass.shape[dim]] - 1) * sizes[access.strides[dim]];
+          signs |= sizes[access.strides[dim]];
+        }
+        is_inside &= signs >= 0 && last < spans[access.buffer];
+      }
+    }
+    TORCH_INTERNAL_ASSERT(is_inside, "elemwise.fused: a plan does not fit the sizes of this call");
+  }
+}
+
+std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef<Given> inputs,
+                                                     const Sizes& sizes) const {
+  const Pass& pass = passes_[index];
+  const Prepared& prepared = prepared_[index];
+  const auto if_free = [&](auto action) {
+    if (prepared.is_busy.test_and_set(std::memory_order_acquire)) return;
+    action();
+    prepared.is_busy.clear(std::memory_order_release);
+  };
+  c10::SmallVector<uint64_t, 4> values;
+  for (const Access& access : pass.inputs) {
+    if (!access.is_by_value()) continue;
+    const Operand operand = value_of(access, inputs, sizes);
+    values.push_back(operand.value.to_element(operand.dtype));
+  }
+  std::shared_ptr<const Composed> last;
+  if_free([&] { last = prepared.last; });
+  if (last && last->values == values) return last;
+
+  c10::SmallVector<Operand, Script::kMaxInputs> operands;
+  for (const Access& access : pass.inputs) {
+    operands.push_back(access.is_by_value()
+                           ? value_of(access, inputs, sizes)
+                           : Operand{kName, nullptr, {}, access.dtype, false, true, 0});
+  }
+  Composition composition(*pass.script, operands);
+  Program& whole = composition.builder.program;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!operands[i].is_by_value()) whole.nodes[composition[i].operand.node].operand = i;
+  }
+  for (int output : pass.script->outputs) composition.add_output(output);
+  const auto made = std::make_shared<Composed>(Composed{values, extract(whole, whole.outputs), {}});
+  for (Node& node : made->program.nodes) {
+    if (node.kind != Node::Kind::kInput) continue;
+    node.is_iota = pass.inputs[node.operand].kind == Kind::kIota;
+    made->reads.push_back(std::exchange(node.operand, pass.outputs.size() + made->reads.size()));
+  }
+  for (size_t i = 0; i < pass.outputs.size(); ++i)
+    made->program.summed |= uint32_t{pass.outputs[i].kind == Kind::kSums} << i;
+  if_free([&] { prepared.last = made; });
+  return made;
+}
+
+Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
+  const Call call(fused_signature());
+  for (const Given& given : inputs) {
+    if (given.tensor != nullptr) call.check_storage(kName, *given.tensor);
+  }
+  check_writes(call, inputs);
+  check_bounds(inputs, sizes);
+  c10::SmallVector<std::shared_ptr<const Composed>, 4> programs;
+  for (size_t i = 0; i < passes_.size(); ++i) programs.push_back(composed(i, inputs, sizes));
+
+  Tensors made(buffers_.size());
+  c10::SmallVector<HugePageRequest, 8> huge_pages;
+  huge_pages.resize(buffers_.size());
+  const auto allocate_all = [&](const std::vector<int>& buffers) {
+    for (int i : buffers) {
+      const NewBuffer& buffer = buffers_[i];
+      made[i] = at::Tensor(allocate(values_at(buffer.shape, sizes),
+                                    values_at(buffer.strides, sizes), buffer.dtype, buffer.device));
+      huge_pages[i] = prepare_pages(made[i]);
+    }
+  };
+  const auto tensor_of = [&](const Access& access) -> const at::Tensor& {
+    return access.buffer < input_count_ ? *inputs[access.buffer].tensor
+                                        : made[access.buffer - input_count_];
+  };
+  allocate_all(unused_);
+  for (const Write& write : writes_) {
+    const at::Tensor& target = *inputs[write.input].tensor;
+    if (write.is_counted) target.unsafeGetTensorImpl()->bump_version();
+    target.mutable_data_ptr();  // gives a lazy clone memory of its own
+  }
+  for (size_t i = 0; i < passes_.size(); ++i) {
+    const Pass& pass = passes_[i];
+    const Program& program = programs[i]->program;
+    allocate_all(prepared_[i].allocated);
+    Loop loop;
+    for (auto slot = pass.shape.rbegin(); slot != pass.shape.rend(); ++slot)
+      loop.sizes[loop.rank++] = sizes[*slot];
+    loop.row_rank = pass.row_rank;
+    c10::SmallVector<const at::Tensor*, Script::kMaxOutputs> targets;
+    for (const Access& output : pass.outputs) {
+      targets.push_back(&tensor_of(output));
+      add_operand(loop, output, targets.back()->const_data_ptr(), sizes);
+    }
+    for (int read : programs[i]->reads) {
+      const Access& input = pass.inputs[read];
+      add_operand(loop, input,
+                  input.kind == Kind::kIota ? reinterpret_cast<const void*>(kIotaOrigin)
+                                            : tensor_of(input).const_data_ptr(),
+                  sizes);
+    }
+    if (program.summed != 0) {
+      run_summed(call, pass.device, program, loop, targets);
+    } else {
+      pass.row_rank == 0 ? loop.simplify() : loop.simplify_rows(!program.has_spans());
+      run_checked(call, pass.device, program, loop);
+    }
+    for (int buffer : prepared_[i].freed) {
+      huge_pages[buffer].reset();
+      made[buffer].reset();
+    }
+  }
+  return made;
+}
+
+}  // namespace elemwise

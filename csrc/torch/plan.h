@@ -1,0 +1,120 @@
+// Runs what torch_elemwise/_plan has planned: passes whose operands are strided parts of a call's
+// tensors. No tensor is made for a view.
+//
+// A plan serves all calls for which its guards hold. So each size, stride and offset in it is a
+// *slot*: the position of the step of ir/sizes.h that computes the integer.
+#pragma once
+
+#include <atomic>
+
+#include "ir/sizes.h"
+#include "torch/fused.h"
+
+namespace elemwise {
+
+using Slots = std::vector<int>;
+
+at::DimVector values_at(const Slots& slots, const Sizes& sizes);
+
+// A call's *buffers* are its inputs, and then the tensors that it makes.
+struct NewBuffer {
+  Slots shape, strides;
+  DType dtype;
+  c10::Device device;
+  bool is_temporary;  // it is freed after the last pass that uses it
+};
+
+// An operand of a pass. The offset and the strides count elements.
+struct Access {
+  enum class Kind : uint8_t {
+    kMemory,
+    kSums,   // an output that is added up along the dimensions where it has a stride of 0
+    kValue,  // an input that is a number or a 0-dim CPU tensor
+    kSize,   // the integer at `offset`
+    kIota,
+  };
+
+  Kind kind;
+  int buffer;
+  DType dtype;
+  int offset;
+  Slots strides;
+
+  bool is_in_memory() const { return kind <= Kind::kSums; }
+  bool is_by_value() const { return kind == Kind::kValue || kind == Kind::kSize; }
+};
+
+// The reductions of a pass run over the last `row_rank` dimensions of its shape.
+struct Pass {
+  std::shared_ptr<const Script> script;
+  Slots shape;
+  std::vector<Access> outputs, inputs;
+  int row_rank;
+  c10::Device device;
+};
+
+// An input that the passes write to. A write through `.data` leaves its version as it is.
+struct Write {
+  int input;
+  bool is_counted;
+};
+
+// An input: a tensor, a number, or neither for a gradient that does not exist.
+struct Given {
+  const at::Tensor* tensor = nullptr;
+  Operand number = {};
+};
+
+inline constexpr const char* kSharesMemory =
+    "a tensor that the function writes to shares memory with another that it uses, so nothing was "
+    "written. Clone one of them, or make the view inside the function.";
+
+// Any number of threads may use one at a time.
+class Plan {
+ public:
+  using Tensors = c10::SmallVector<at::Tensor, 8>;
+
+  Plan(int input_count, std::vector<SizeStep> steps, std::vector<NewBuffer> buffers,
+       std::vector<Pass> passes, std::vector<Write> writes);
+
+  // Computes the sizes for inputs of the planned dtypes and ranks. False if a guard fails.
+  bool bind(c10::ArrayRef<Given> inputs, Sizes& sizes) const;
+
+  // Gives the new buffers that are not temporary. It raises only before it writes to an input.
+  Tensors run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
+
+  // Whether the passes may keep the calling thread for longer than `elements` take on the CPU.
+  bool takes_longer_than(int64_t elements, const Sizes& sizes) const;
+
+ private:
+  // The program of a pass, for some values of its inputs that are passed by value.
+  struct Composed {
+    c10::SmallVector<uint64_t, 4> values;
+    Program program;
+    c10::SmallVector<int, 16> reads;  // the position among the pass's inputs of each that it loads
+  };
+
+  // What the plan has worked out for a pass.
+  struct Prepared {
+    std::vector<int> allocated, freed;  // the buffers, before the pass and after it
+    // The flag guards the pointer. A thread that finds it set composes the program for itself.
+    mutable std::atomic_flag is_busy = ATOMIC_FLAG_INIT;
+    mutable std::shared_ptr<const Composed> last;
+  };
+
+  void find_lifetimes();
+  void check_writes(const Call& call, c10::ArrayRef<Given> inputs) const;
+  void check_bounds(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
+  std::shared_ptr<const Composed> composed(size_t pass, c10::ArrayRef<Given> inputs,
+                                           const Sizes& sizes) const;
+
+  const int input_count_;
+  const std::vector<SizeStep> steps_;
+  const std::vector<NewBuffer> buffers_;
+  const std::vector<Pass> passes_;
+  const std::vector<Write> writes_;
+  std::vector<Prepared> prepared_;
+  std::vector<int> unused_;  // the results that have no elements to write
+};
+
+}  // namespace elemwise

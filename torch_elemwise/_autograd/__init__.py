@@ -1,1 +1,0 @@
-"""Autograd, in reverse and forward mode."""

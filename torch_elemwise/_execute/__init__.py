@@ -1,0 +1,1 @@
+"""Runs functions of nodes, and records them and our ops for autograd."""

@@ -1,1 +1,0 @@
-"""Functions with views, cat or writes: what they mean, their passes and their gradients."""

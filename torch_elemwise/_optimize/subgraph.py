@@ -1,0 +1,121 @@
+"""Follows some nodes of an ATen graph for given inputs, as a planned function needs."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch.fx import Node
+
+from torch_elemwise._ir.program import Program
+from torch_elemwise._optimize.memory import is_buffer, mutates
+from torch_elemwise._optimize.nodes import is_idle_cast, op_name
+from torch_elemwise._optimize.translate import Translation, is_program
+from torch_elemwise._spellings import indices, losses, norms, reductions, triangles
+from torch_elemwise._spellings.calls import (
+    SHAPED,
+    WITH_SEVERAL_RESULTS,
+    apply_program,
+    apply_shaped,
+    write,
+)
+from torch_elemwise._spellings.tensors import Number, Value
+
+_SHAPED_IN_GRAPHS = {"detach", *SHAPED} - {
+    *indices.SPELLINGS,
+    *losses.SPELLINGS,
+    *triangles.SPELLINGS,
+}
+
+
+def shaped_name(node: Any) -> str:
+    """Gives the name of a view, a cat, a reduction or one of their kin, or else ""."""
+    namespace, _, name = op_name(node).partition("::")
+    return name if namespace == "aten" and name in _SHAPED_IN_GRAPHS else ""
+
+
+def is_a_part(node: Node) -> bool:
+    """Says whether a node picks one of the results of a shaped op."""
+    return node.target is operator.getitem and shaped_name(node.args[0]) in WITH_SEVERAL_RESULTS
+
+
+class _Earlier:
+    """Stands for the value at a position among the inputs and then the calls."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class _Call(NamedTuple):
+    op: str | Program  # a shaped op's name, "getitem", "cast" for one that is idle, or a program
+    args: Any
+    kwargs: Any = None
+    is_write: bool = False  # to its first argument, which a program does not read as such
+
+
+class Subgraph:
+    """A copy of the nodes that does not refer to their graph. Each half is rounded at its node."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        nodes: Mapping[Node, Translation | None],
+        results: Sequence[Node],
+    ) -> None:
+        earlier = {node: _Earlier(i) for i, node in enumerate(inputs)}
+        self.buffers = [i for i, node in enumerate(inputs) if is_buffer(node)]
+        self._calls: list[_Call] = []
+        for node, translation in nodes.items():
+            if translation:
+                operands = [*(node.args[:1] if mutates(node) else ()), *translation.inputs]
+                call = _Call(translation.program, operands, {}, mutates(node))
+            elif is_program(node):
+                continue  # each of its results has a translation
+            elif is_idle_cast(node):
+                call = _Call("cast", node.args[:1], {})
+            else:
+                call = _Call(
+                    "getitem" if is_a_part(node) else shaped_name(node), node.args, node.kwargs
+                )
+            args, kwargs = fx.node.map_arg((call.args, call.kwargs), earlier.__getitem__)  # type: ignore[arg-type]
+            earlier[node] = _Earlier(len(earlier))
+            self._calls.append(call._replace(args=args, kwargs=kwargs))
+        self._results = [earlier[node].position for node in results]
+        self.has_writes = any(call.is_write for call in self._calls)
+
+    def build(self, inputs: Sequence[Any]) -> list[Value]:
+        values = list(inputs)
+        for call in self._calls:
+            values.append(_applied(call, values))
+        return [values[i] for i in self._results]
+
+
+def _resolved(argument: Any, values: Sequence[Any]) -> Any:
+    """Gives an argument of a shaped op."""
+    if isinstance(argument, (list, tuple)):
+        return [_resolved(x, values) for x in argument]
+    value = values[argument.position] if isinstance(argument, _Earlier) else argument
+    return value.value if isinstance(value, Number) else value
+
+
+def _applied(call: _Call, values: Sequence[Any]) -> Any:
+    if isinstance(call.op, Program):
+        operands = [values[x.position] for x in call.args]
+        (new,) = apply_program(call.op, operands[call.is_write :])
+        if call.is_write:
+            return write(operands[0], new, [x for x in operands[1:] if isinstance(x, Value)])
+        new.round()
+        return new
+    args = _resolved(call.args, values)
+    if call.op == "getitem":
+        return args[0][args[1]]
+    if call.op == "detach":
+        return args[0]._replace(is_detached=True)
+    if call.op == "cast":
+        args[0].round()
+        return args[0]
+    results = apply_shaped(call.op, args, {k: _resolved(x, values) for k, x in call.kwargs.items()})
+    if call.op in reductions.SPELLINGS or call.op in norms.SPELLINGS:
+        for result in results:
+            result.round()
+    return results if call.op in WITH_SEVERAL_RESULTS else results[0]

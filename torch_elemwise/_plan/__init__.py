@@ -1,0 +1,1 @@
+"""The planner, which turns a graph of nodes into passes over memory."""

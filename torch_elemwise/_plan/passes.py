@@ -1,0 +1,121 @@
+"""The passes over memory that compute some nodes, with sizes that may be symbolic."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_elemwise._ir.layouts import (
+    Shape,
+    expanded_strides,
+    may_overlap,
+    reshaped_strides,
+    resized,
+)
+from torch_elemwise._ir.nodes import Node
+from torch_elemwise._ir.program import Program
+from torch_elemwise._ir.sizes import example_of
+from torch_elemwise._ir.table import STEPS
+from torch_elemwise._plan import places
+from torch_elemwise._plan.places import Axes, Place
+
+
+class Buffer(NamedTuple):
+    """A tensor that passes read or write. A call's inputs come first, and then those it makes."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Source(enum.IntEnum):
+    """What an operand of a pass is. These are the values of Access::Kind in csrc/torch/plan.h."""
+
+    MEMORY = 0
+    SUMS = 1
+    VALUE = 2
+    SIZE = 3
+    IOTA = 4
+
+
+class Access(NamedTuple):
+    """Some elements of a buffer. Its strides go with a node's dimensions, or with a loop's axes."""
+
+    source: Source
+    buffer: int
+    dtype: torch.dtype
+    offset: Any
+    strides: Shape
+
+    def at(self, place: Place, axes: Axes) -> "Access":
+        """Gives the same elements as a loop visits them."""
+        offset, *strides = places.flattened(place, self.strides, axes, self.offset)
+        return self._replace(offset=offset, strides=tuple(strides))
+
+    def moved(self, node: Node) -> "Access | None":
+        """Gives where a move of these elements lies, if strides can say that."""
+        if node.op == "detach":
+            return self
+        if node.op == "slice":
+            dim, start, step = node.detail
+            strides = resized(self.strides, dim, self.strides[dim] * step)
+            return self._replace(offset=self.offset + start * self.strides[dim], strides=strides)
+        if node.op == "permute":
+            return self._replace(strides=tuple([self.strides[dim] for dim in node.detail]))
+        if node.op == "bitcast":
+            return None if self.source is Source.IOTA else self._replace(dtype=node.dtype)
+        strides_for = expanded_strides if node.op == "expand" else reshaped_strides
+        found = strides_for(node.operands[0].shape, self.strides, node.shape)
+        return None if found is None else self._replace(strides=found)
+
+
+class Pass(NamedTuple):
+    """One loop over memory. Its reductions run over the last `row_rank` axes."""
+
+    program: Program
+    axes: Axes
+    outputs: list[Access]
+    inputs: list[Access]
+    row_rank: int
+    device: torch.device
+
+    def title(self) -> str:
+        """Describes it, at the sizes of the call that it was planned for."""
+        sizes = list(map(example_of, self.axes))
+        words = f"over {math.prod(sizes)} elements"
+        if self.row_rank:
+            words += f" in rows of {math.prod(sizes[-self.row_rank :])}"
+        return words + (", summed" if any(x.source is Source.SUMS for x in self.outputs) else "")
+
+    def repeats(self, output: Access) -> bool:
+        """Says whether an output is only a part of the row, which the pass computes repeatedly."""
+        row = output.strides[len(self.axes) - self.row_rank :]
+        return any(row) and not row[0]
+
+
+def _clashes(write: Access, axes: Axes, read: Access, read_axes: Axes) -> bool:
+    is_same_memory = read.source is Source.MEMORY and write.buffer == read.buffer
+    return is_same_memory and may_overlap(
+        (write.offset, axes, write.strides), (read.offset, read_axes, read.strides)
+    )
+
+
+def may_write_at_once(passes: Sequence[Pass], input_count: int) -> bool:
+    """Says whether no input is read after it was written, and no pass can fail after a write."""
+    writes: list[tuple[Access, Axes]] = []
+    for made in passes:
+        own = [(x, made.axes) for x in made.outputs if x.buffer < input_count]
+        for read in made.inputs:
+            # A pass reads an element before it writes the same one.
+            others = [
+                x for x in own if x[0]._replace(dtype=read.dtype) != read or made.repeats(read)
+            ]
+            if any(_clashes(*write, read, made.axes) for write in (*writes, *others)):
+                return False
+        writes += own
+        if writes and any(STEPS[step.op].may_fail for step in made.program.steps.values()):
+            return False
+    return True

@@ -1,0 +1,333 @@
+"""Plans the passes over memory that compute some nodes.
+
+Moves are pushed back to the inputs, where they are only strides. So a slice of a result is the same
+steps on slices of the inputs, and the parts of a cat are loops that write parts of one tensor.
+Loops of one shape then share a pass, which reads their common inputs once.
+
+A node is stored only where no loop can compute it, and the rest is computed again by each pass that
+needs it. That would make the work grow with the square of a long function's length. Such a function
+is planned again, with each value stored that is read twice.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_elemwise._ir.layouts import CPU, Shape, dense_strides, expanded_strides, reshaped_strides
+from torch_elemwise._ir.nodes import MOVES, Node, in_order, zeros_like
+from torch_elemwise._ir.table import REDUCTIONS
+from torch_elemwise._plan import places
+from torch_elemwise._plan.limits import passes_of
+from torch_elemwise._plan.loops import Loop
+from torch_elemwise._plan.passes import Access, Buffer, Pass, Source, may_write_at_once
+from torch_elemwise._plan.places import AddAxis, Axes, Cut, Divide, Store, UseRow
+
+# Past this, storing a value is cheaper than computing it in so many loops.
+_MOST_LOOPS = 256
+# A function is long if a step is computed more often than this, or more stores wait on each other.
+_MOST_REPEATS = 5
+# In a long function, no more steps than this follow each other without a store.
+_LONGEST_CHAIN = 32
+
+_Target = tuple[Node, Access]
+
+
+class Passes(NamedTuple):
+    buffers: dict[int, Buffer]  # the new ones, by position. The first are the results
+    passes: list[Pass]
+    saved: dict[Node, int]  # the buffer of each reduction that was saved
+
+
+class _IsLong(Exception):
+    pass
+
+
+def _behind_bitcast(target: _Target) -> _Target:
+    """Gives a bitcast's operand, which can be written to the same bytes."""
+    node, access = target
+    if node.op != "bitcast":
+        return target
+    return node.operands[0], access._replace(dtype=node.operands[0].dtype)
+
+
+def _is_by_value(node: Node) -> bool:
+    return not node.shape and node.device == CPU
+
+
+class _Planner:
+    def __init__(
+        self, buffers: Sequence[Buffer | None], input_count: int, to_save: Collection[Node]
+    ) -> None:
+        """A number has no buffer."""
+        self.buffers, self.passes = list(buffers), list[Pass]()
+        self.saved: dict[Node, int] = {}
+        self._input_count, self._to_save = input_count, to_save
+        self._accesses: dict[Node, Access] = {}  # of the nodes that lie in memory
+        self._homes: dict[Node, Access] = {}  # in a result, for a node that is a part of it
+        self._storing: set[Node] = set()
+        self._repeats: Counter[Node] = Counter()
+        self._depth, self._is_long = 0, False
+
+    def whole(self, position: int, dtype: torch.dtype) -> Access:
+        buffer = self.buffers[position]
+        if buffer is None or (
+            position < self._input_count and not buffer.shape and buffer.device == CPU
+        ):
+            return Access(Source.VALUE, position, dtype, 0, ())
+        return Access(Source.MEMORY, position, dtype, 0, buffer.strides)
+
+    def _new(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Access:
+        self.buffers.append(Buffer(shape, tuple(dense_strides(shape)), dtype, device))
+        return self.whole(len(self.buffers) - 1, dtype)
+
+    def find_homes(self, result: Node, access: Access) -> None:
+        """Notes where the parts of a result lie, so that one which is stored need not be copied."""
+        pending = [(result, access)]
+        while pending:
+            node, home = pending.pop()
+            if self._homes.setdefault(node, home) is not home:
+                continue
+            if node.op == "reshape":
+                if (
+                    strides := reshaped_strides(node.shape, home.strides, node.operands[0].shape)
+                ) is not None:
+                    pending.append((node.operands[0], home._replace(strides=strides)))
+            elif node.op == "cat":
+                for part in node.operands:
+                    pending.append((part, home))
+                    home = home._replace(
+                        offset=home.offset + part.shape[node.detail] * home.strides[node.detail]
+                    )
+
+    def _room_for(self, node: Node) -> Access:
+        """Gives the memory to store a node in. If it is stored again, that is contiguous."""
+        self._storing.add(node)
+        if node in self._homes and node not in self._to_save and node not in self._accesses:
+            return self._homes[node]
+        access = self._new(node.shape, node.dtype, node.device)
+        if node in self._to_save:
+            self.saved[node] = access.buffer
+        return access
+
+    def store(self, *nodes: Node) -> None:
+        """Computes some nodes, which are read from memory from then on."""
+        accesses = {x: self._room_for(x) for x in nodes}
+        self._depth += 1
+        if self._depth > _MOST_REPEATS and not self._is_long:
+            raise _IsLong
+        self.compute(list(accesses.items()))
+        self._depth -= 1
+        self._accesses.update(accesses)
+
+    def store_shared_values(self, roots: Sequence[Node]) -> None:
+        """Stores, from the inputs on, each value that several steps read."""
+        self._is_long = True
+        found = in_order(roots, Node.needed)
+        readers, lengths = Counter(roots), dict[Node, int]()
+        for node in reversed(found):
+            for operand in dict.fromkeys(node.needed()):
+                readers[operand] += readers[node] if node.op in (*MOVES, "detach") else 1
+        for node in found:
+            lengths[node] = 1 + max([lengths[x] for x in node.needed()], default=0)
+            is_computed = bool(node.sources) and node.op not in (*MOVES, "detach")
+            # A value that is passed by value or only widened costs nothing to compute again.
+            is_free = _is_by_value(node) or (node.op == "cast" and lengths[node] <= 2)
+            is_worth_it = readers[node] > 1 or lengths[node] > _LONGEST_CHAIN
+            if node.op == "sum_to" or (is_computed and is_worth_it and not is_free):
+                if node not in self._accesses:
+                    self._sum([node], []) if node.op == "sum_to" else self.store(node)
+                lengths[node] = 1
+
+    def _behind(self, roots: Sequence[Node]) -> list[Node]:
+        """Lists what is still to be computed for some nodes."""
+        found = in_order(roots, lambda x: [] if x in self._accesses else x.needed())
+        return [x for x in found if x not in self._accesses]
+
+    def _with_kin(self, node: Node, roots: Sequence[Node]) -> list[Node]:
+        """Reductions of one shape are stored together, since they read the same values."""
+        if node.op not in REDUCTIONS or node in self._storing:
+            return [node]
+        kin = (x for x in self._behind(roots) if x.op in REDUCTIONS and x not in self._storing)
+        return [x for x in kin if x.operands[0].shape == node.operands[0].shape] or [node]
+
+    def _find_accesses(self, roots: Sequence[Node]) -> None:
+        known = self._accesses
+        for node in self._behind(roots):
+            if node.op in ("input", "number"):
+                known[node] = self.whole(node.detail, node.dtype)
+            elif node.op == "size":
+                known[node] = Access(Source.SIZE, 0, node.dtype, node.detail, ())
+            elif node.op == "iota":
+                known[node] = Access(Source.IOTA, 0, node.dtype, 0, (1,))
+            elif node.op in (*MOVES, "detach") and (source := known.get(node.operands[0])):
+                found = source.moved(node)
+                if found:
+                    known[node] = found
+
+    def compute(self, targets: Sequence[_Target]) -> None:
+        """Writes each node to its target. What needs no sum shares the passes of the first sums."""
+        while True:
+            waits: dict[Node, bool] = {}  # for a sum that is not stored yet
+            sums = []
+            for node in self._behind([node for node, _ in targets]):
+                waits[node] = any(waits.get(x) for x in node.needed())
+                if node.op == "sum_to":
+                    sums += [] if waits[node] else [node]
+                    waits[node] = True
+            if not sums:
+                return self._write(targets)
+            self._sum(sums, [x for x in targets if not waits.get(x[0])])
+            targets = [x for x in targets if waits.get(x[0])]
+
+    def _sum(self, sums: Sequence[Node], others: Sequence[_Target]) -> None:
+        accesses, targets = {x: self._room_for(x) for x in sums}, list(others)
+        for node, access in accesses.items():
+            (terms,) = node.operands
+            if 0 in terms.shape:
+                targets.append((zeros_like(node, node.dtype), access))
+            else:
+                strides = expanded_strides(node.shape, access.strides, terms.shape)
+                targets.append((terms, access._replace(source=Source.SUMS, strides=strides)))
+        self._write(targets)
+        self._accesses.update(accesses)
+
+    def _write(self, targets: Sequence[_Target]) -> None:
+        targets = [x if x[1].source is Source.SUMS else _behind_bitcast(x) for x in targets]
+        roots = [node for node, _ in targets]
+        while True:
+            self._find_accesses(roots)
+            try:
+                loops = [loop for loop in self._loops_for(targets) if loop.outputs]
+                break
+            except Store as wanted:
+                self.store(*self._with_kin(wanted.node, roots))
+        computed = [x for x in set[Node]().union(*map(Loop.computed, loops)) if not _is_by_value(x)]
+        self._repeats.update(computed)
+        if not self._is_long and any(self._repeats[x] > _MOST_REPEATS for x in computed):
+            raise _IsLong
+        for loop in loops:
+            self._save_reductions_of(loop)
+            for access in (x for x in loop.inputs.values() if x.source is Source.MEMORY):
+                if getattr(self.buffers[access.buffer], "device", None) != loop.device:
+                    raise NotImplementedError(
+                        "te.fuse: a value that is stored is on another device"
+                    )
+            self.passes += passes_of(loop, self._input_count, self._new)
+
+    def _save_reductions_of(self, loop: Loop) -> None:
+        """Stores those that the backward pass could read, where that takes no further pass."""
+        for node in self._to_save:
+            if node in self.saved or not loop.reduces(node):
+                continue
+            access, outputs = self._new(node.shape, node.dtype, node.device), list(loop.outputs)
+            if loop.try_adding(node, access) and loop.fits():
+                self.saved[node] = access.buffer
+            else:
+                loop.outputs = outputs
+                self.buffers.pop()
+
+    def _loops_for(self, targets: Sequence[_Target]) -> list[Loop]:
+        loops: dict[tuple[Axes, torch.device], dict[Axes, Loop]] = {}  # and then by their rows
+        reductions: dict[Node, frozenset[Node]] = {}
+        for node in self._behind([node for node, _ in targets]):
+            own = frozenset([node] if node.op in REDUCTIONS else [])
+            reductions[node] = own.union(*[reductions.get(x, ()) for x in node.needed()])
+
+        def order(target: _Target) -> tuple[Any, ...]:
+            """Those with fewer reductions or elements come later, and may join an earlier loop."""
+            count = len(reductions.get(target[0], ()))
+            return -count, -target[0].count if count else 0
+
+        for node, target in sorted(targets, key=order):
+            with_rows = (
+                x for alike in loops.values() for x in alike.values() if x.row and x.outputs
+            )
+            if 0 not in node.shape and not any(x.try_adding(node, target) for x in with_rows):
+                self._add_to_loops(loops, node, target, bool(reductions.get(node)))
+        return [loop for alike in loops.values() for loop in alike.values()]
+
+    def _add_to_loops(
+        self, loops: dict[Any, dict[Axes, Loop]], node: Node, target: Access, reduces: bool
+    ) -> None:
+        """Makes a node an output of one loop, or of one for each of its parts."""
+        pending: list[Any] = [(*places.everywhere(node.shape), ())]
+        is_summed, changes = target.source is Source.SUMS, 0
+        while pending:
+            axes, place, row = pending.pop()
+            alike = loops.setdefault((axes, node.device), {})
+            if not reduces:
+                row = next((x.row for x in alike.values() if x.outputs), row)
+            loop = alike.get(row) or alike.setdefault(
+                row, Loop(axes, node.device, row, self._accesses)
+            )
+            try:
+                name = loop.name_of(node, place)
+            except UseRow as wanted:
+                pending.append((axes, place, wanted.row))
+            except AddAxis as wanted:
+                if is_summed:
+                    raise Store(wanted.node) from None
+                pending.append((*places.extended(axes, place, wanted.size), ()))
+            except (Cut, Divide) as change:
+                if is_summed and isinstance(change, Cut):
+                    raise Store(node) from None
+                if (changes := changes + 1) == _MOST_LOOPS:
+                    self._store_a_cat_behind(node)
+                parts = places.changed(axes, place, change)[::-1]
+                if isinstance(change, Cut):  # a part may have no reduction
+                    parts = [places.without_free_axes(*part) for part in parts]
+                pending += [(*part, ()) for part in parts]
+            else:
+                output = target.at(place, axes)
+                if loop.inputs.get(name) != output:  # or else this part is in its place already
+                    loop.outputs.append((output, name))
+
+    def _store_a_cat_behind(self, root: Node) -> None:
+        """Cats that cross each other multiply the loops. One alone needs one for each part."""
+        cats = [x for x in self._behind([root]) if x.op == "cat"]
+        if len(cats) > 1:
+            raise Store(cats[0])
+
+
+def plan_passes(
+    inputs: Sequence[Buffer | None],
+    results: Sequence[tuple[Node, Sequence[Any]]],
+    writes: Mapping[int, Node],
+    to_save: Collection[Node] = (),
+) -> Passes:
+    """Plans some results, each with its strides, and the new values of some inputs.
+
+    A reduction in `to_save` is left in a contiguous buffer, if that costs next to nothing.
+    """
+    count = len(inputs)
+    buffers = [*inputs, *[Buffer(x.shape, tuple(y), x.dtype, x.device) for x, y in results]]
+
+    def planned(is_at_once: bool, is_long: bool = False) -> _Planner:
+        planner = _Planner(buffers, count, to_save)
+        new = [(x, planner.whole(i, x.dtype)) for i, (x, _) in enumerate(results, count)]
+        written = [(x, planner.whole(i, x.dtype)) for i, x in writes.items()]
+        for target in new:
+            planner.find_homes(*target)
+        try:
+            if is_long:
+                planner.store_shared_values([node for node, _ in (*new, *written)])
+            if is_at_once:
+                planner.compute([*new, *written])
+                return planner
+            # Each gets a node of its own, since its value may be a part of an input.
+            written = [(Node("detach", [x], {}, x.shape, x.dtype, x.device), y) for x, y in written]
+            for node, _ in written:
+                planner.store(node)
+            planner.compute(new)
+            planner.compute(written)
+        except _IsLong:
+            return planned(is_at_once, is_long=True)
+        return planner
+
+    planner = planned(is_at_once=True)
+    if not may_write_at_once(planner.passes, count):
+        planner = planned(is_at_once=False)
+    made: Any = planner.buffers[count:]
+    return Passes(dict(enumerate(made, count)), planner.passes, planner.saved)

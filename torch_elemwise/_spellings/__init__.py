@@ -1,0 +1,1 @@
+"""What PyTorch's ops mean, in our steps and moves."""

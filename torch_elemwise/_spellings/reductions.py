@@ -1,0 +1,179 @@
+"""PyTorch's reductions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_elemwise._ir.terms import Term, where
+from torch_elemwise._spellings import rows
+from torch_elemwise._spellings.arguments import demand
+from torch_elemwise._spellings.rows import Rows
+from torch_elemwise._spellings.tensors import Value
+
+Spelling = Callable[..., Any]
+
+
+def floats(dtype: torch.dtype) -> torch.dtype:
+    demand(dtype.is_floating_point, "it takes floats, and is given {}", dtype)
+    return dtype
+
+
+def _sum(
+    input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, grad_enabled: bool
+) -> Value:
+    is_float = input.dtype.is_floating_point
+    dtype = dtype or (rows.widened("sum", input) if is_float else torch.int64)
+    x = Rows(input, dim, dtype, grad_enabled)
+    return x.collapsed(x.terms.sum(), keepdim, dtype)
+
+
+def _mean(
+    input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, grad_enabled: bool
+) -> Value:
+    x = Rows(input, dim, dtype := floats(dtype or input.dtype), grad_enabled)
+    return x.collapsed(rows.mean(x.terms), keepdim, dtype)
+
+
+def not_empty(x: Rows) -> Rows:
+    if x.is_empty:
+        raise IndexError("the dimensions that it reduces have no elements")
+    return x
+
+
+def _extreme(op: str) -> Spelling:
+    def spelling(
+        input: Value, dim: Any = (), keepdim: bool = False, *, grad_enabled: bool
+    ) -> Value:
+        x = not_empty(Rows(input, dim, input.dtype, grad_enabled))
+        return x.collapsed(getattr(x.terms, op)(), keepdim, input.dtype)
+
+    return spelling
+
+
+def _quantifier(is_any: bool) -> Spelling:
+    def spelling(
+        input: Value, dim: Any = None, keepdim: bool = False, *, grad_enabled: bool
+    ) -> Value:
+        if isinstance(dim, (list, tuple)) and not dim:
+            raise NotImplementedError("it is given no dimension")
+        # Counted in floats, whose kernels are the fastest. Only whether it is 0 matters.
+        wide = torch.promote_types(input.dtype, torch.float32)
+        x = Rows(rows.as_compared(input, grad_enabled), dim, wide, grad_enabled)
+        count = (x.terms != 0 if is_any else x.terms == 0).to(torch.float32).sum()
+        dtype = torch.uint8 if input.dtype == torch.uint8 else torch.bool
+        return x.collapsed(count != 0 if is_any else count == 0, keepdim, dtype)
+
+    return spelling
+
+
+def largest(x: Rows) -> Term:
+    """Gives what is subtracted before an exponential. The result does not depend on it."""
+    return x.terms.constant(0) if x.is_empty else rows.detached(x.terms.amax())
+
+
+def _logsumexp(input: Value, dim: Any, keepdim: bool = False, *, grad_enabled: bool) -> Value:
+    is_float = input.dtype.is_floating_point
+    dtype = rows.widened("logsumexp", input) if is_float else torch.get_default_dtype()
+    x = Rows(input, dim, dtype, grad_enabled)
+    shift = largest(x)
+    shift = shift if x.is_empty else where(shift.isinf(), 0, shift)
+    return x.collapsed((x.terms - shift).exp().sum().log() + shift, keepdim, dtype)
+
+
+def _scale_for_squares(x: Rows, takes_root: bool) -> Term:
+    """Gives a power of 2 for each row, by which its sum and its squares stay within range.
+
+    A variance has the range of a square, so it needs room only for the sums.
+    """
+    scale = x.terms.constant(1)
+    if x.is_empty:
+        return scale
+    largest = rows.detached(x.terms).abs().amax()
+    unit = 25 if x.terms.dtype == torch.float32 else 200
+    if not takes_root:
+        return where(largest > 2.0 ** (2 * unit), 2.0**-32, scale)
+    for bound in (unit, 3 * unit):
+        factor = 2.0 ** (bound + unit)
+        scale = where(largest > 2.0**bound, 1 / factor, where(largest < 2.0**-bound, factor, scale))
+    return scale
+
+
+def _spread(takes_root: bool, gives_mean: bool) -> Spelling:
+    def spelling(
+        input: Value,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: Any = None,
+        grad_enabled: bool,
+    ) -> Any:
+        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        x = Rows(input, dim, floats(input.dtype), grad_enabled)
+        scale = _scale_for_squares(x, takes_root)
+        mean, _, squares = rows.centred(x.terms * scale)
+        lost = float(unbiased if correction is None else correction)
+        count = rows.length_of(x.terms, torch.float64)
+        freedom = (
+            max(count.value - lost, 0)
+            if count.is_constant
+            else (count - lost).maximum(0).to(squares.dtype)
+        )
+        spread = rows.root(squares / freedom) if takes_root else squares / freedom / scale
+        results = [x.collapsed(term / scale, keepdim, input.dtype) for term in (spread, mean)]
+        return results if gives_mean else results[0]
+
+    return spelling
+
+
+def _vector_norm(
+    x: Value,
+    ord: Any = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+    grad_enabled: bool,
+) -> Value:
+    if ord not in (1, 2, math.inf):
+        raise NotImplementedError(f"its order is {ord!r}, and not 1, 2 or infinity")
+    dtype = dtype or rows.widened("linalg_vector_norm", x)
+    demand(torch.promote_types(floats(x.dtype), dtype) == dtype, "it would narrow to {}", dtype)
+    found = Rows(x, dim, dtype, grad_enabled)
+    if ord == 2:
+        return found.collapsed(rows.root((found.terms * found.terms).sum()), keepdim, dtype)
+    total = found.terms.abs().sum() if ord == 1 else not_empty(found).terms.abs().amax()
+    return found.collapsed(total, keepdim, dtype)
+
+
+def _norm(
+    input: Value,
+    p: Any = "fro",
+    dim: Any = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+    *,
+    grad_enabled: bool,
+) -> Value:
+    order = 2 if p in ("fro", None) else p
+    return _vector_norm(input, order, dim, keepdim, dtype=dtype, grad_enabled=grad_enabled)
+
+
+WITH_SEVERAL_RESULTS = {"var_mean": _spread(False, True), "std_mean": _spread(True, True)}
+SPELLINGS: dict[str, Spelling] = {
+    **WITH_SEVERAL_RESULTS,
+    "sum": _sum,
+    "mean": _mean,
+    "amax": _extreme("amax"),
+    "amin": _extreme("amin"),
+    "any": _quantifier(True),
+    "all": _quantifier(False),
+    "var": _spread(False, False),
+    "std": _spread(True, False),
+    "logsumexp": _logsumexp,
+    "special_logsumexp": _logsumexp,
+    "norm": _norm,
+    "linalg_vector_norm": _vector_norm,
+}
