@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_elemwise as te
+from benchmarks import networks
 from tests.support.as_a_user import ROOT, python
 from tests.support.export_cases import WITHOUT_TENSORRT, exported_group
 from tests.support.export_models import Lambda
@@ -94,9 +95,39 @@ def test_nodes_in_subgraphs_are_found():
     assert "control flow" in branch.reason
 
 
-def test_only_exported_programs_are_taken():
-    with pytest.raises(TypeError, match=r"torch\.export\.export, not Lambda"):
-        te.tensorrt_support(Lambda(te.neg))
+def test_graph_modules_get_the_verdicts_of_their_exports():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(3, 3)
+            self.register_buffer("stored", torch.ones((), dtype=torch.float64))
+
+        def forward(self, pair, count, *, wide):
+            hidden = te.mul(self.layer(pair[0]), self.stored).softmax(-1).exp() * count
+            return hidden, te.neg(wide), te.fake_quantize_blocks(pair[1], "int8", 2)
+
+    args, kwargs = ([x, torch.ones(2, 4)], 3), {"wide": x.double()}
+    shapes = {"pair": [None, {1: 2 * torch.export.Dim("pairs")}], "count": None, "wide": None}
+    exported = torch.export.export(Model(), args, kwargs, dynamic_shapes=shapes)
+    report = te.tensorrt_support(exported)
+    assert [node.converted for node in report.nodes] == [True, False, False]
+    assert te.tensorrt_support(exported.module()) == report
+    for freeze in (False, True):
+        optimized = te.optimize(exported, freeze=freeze)[0]
+        again = torch.export.export(optimized, args, kwargs, dynamic_shapes=shapes)
+        assert te.tensorrt_support(optimized) == te.tensorrt_support(again)
+
+
+def test_a_module_from_pt2e_is_taken():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), Lambda(te.exp)).eval()
+    (node,) = te.tensorrt_support(networks.quantized(model, x)).nodes
+    assert (node.op, node.converted) == ("exp", True)
+
+
+@pytest.mark.parametrize("module", [Lambda(te.neg), torch.fx.symbolic_trace(torch.nn.ReLU())])
+def test_other_modules_are_refused(module):
+    with pytest.raises(TypeError, match=rf"torch\.export\.export, .* not {type(module).__name__}"):
+        te.tensorrt_support(module)
 
 
 def test_the_manual_has_the_table_that_the_rules_give():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import fx
 from torch.export import ExportedProgram
 
+from torch_elemwise._export.retrace import exported_again
 from torch_elemwise._export.tensorrt.gpus import notes_on
 from torch_elemwise._export.tensorrt.rules import DIFFERENCES, Rules
 from torch_elemwise._export.weights import weights_of
@@ -63,17 +64,24 @@ def _our_nodes(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
             yield node, op
 
 
-def tensorrt_support(exported: ExportedProgram) -> SupportReport:
+def tensorrt_support(exported: ExportedProgram | fx.GraphModule) -> SupportReport:
     """Says which of our nodes convert to TensorRT, and where its values may differ from ours.
 
-    It needs neither a GPU nor TensorRT. If a GPU is visible, the current one is the target. Print
-    the result, or read ``supported`` and ``nodes``.
+    It takes an exported program, or a module from its ``module()``, ``convert_pt2e`` or
+    ``te.optimize``. It needs neither a GPU nor TensorRT. If a GPU is visible, the current one is
+    the target. Print the result, or read ``supported`` and ``nodes``.
     """
+    if isinstance(exported, fx.GraphModule):
+        exported = exported_again(exported) or exported
     if not isinstance(exported, ExportedProgram):
         raise TypeError(
-            "te.tensorrt_support takes the result of torch.export.export, not "
-            f"{type(exported).__name__}"
+            "te.tensorrt_support takes the result of torch.export.export, or a graph module that "
+            f"was made from one, not {type(exported).__name__}"
         )
+    return _report(exported)
+
+
+def _report(exported: ExportedProgram) -> SupportReport:
     # As torch-tensorrt sees it: no mutation, and no subgraphs for no_grad or autocast.
     exported = exported.run_decompositions({})
     rules, nodes, formats = Rules(weights_of(exported)), [], set[str]()
