@@ -1,6 +1,5 @@
 """ONNX files: checked, run in ONNX Runtime, and built by TensorRT-RTX."""
 
-import onnx
 import pytest
 import torch
 
@@ -10,19 +9,10 @@ from tests.support import export_models as models
 from tests.support.export_cases import TENSORRT_GROUPS, WIDE_BITS, WITHOUT_TENSORRT, exported_group
 from tests.support.export_checks import assert_agree
 from tests.support.export_models import Lambda, assert_equal
-from tests.support.onnx_runtime import HAS_FAULTY_FLOATS, run
+from tests.support.onnx_runtime import HAS_FAULTY_FLOATS, node_types, run
 from tests.support.tensorrt_setup import build_from_onnx, needs_rtx
 
 both_ways = pytest.mark.parametrize("optimized", [False, True], ids=["plain", "optimized"])
-
-
-def node_types(path):
-    """Those of a valid file of standard ops."""
-    onnx.checker.check_model(path, full_check=True)
-    model = onnx.load(path)
-    assert {node.domain for node in model.graph.node} == {""}
-    assert not model.functions
-    return [node.op_type for node in model.graph.node]
 
 
 @pytest.fixture(scope="module")

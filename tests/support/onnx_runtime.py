@@ -28,6 +28,25 @@ def _to_torch(value):
     return tensor
 
 
+def node_types(path):
+    """Gives the ops of a file, after checking that it is valid and has only standard ones."""
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.load(path)
+    assert {node.domain for node in model.graph.node} == {""}
+    assert not model.functions
+    return [node.op_type for node in model.graph.node]
+
+
+def kernel_types(path):
+    """Gives the ops that the runtime runs, once it has optimized the file."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = f"{path}.optimized"
+    onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    model = onnx.load(options.optimized_model_filepath, "protobuf", load_external_data=False)
+    return [node.op_type for node in model.graph.node]
+
+
 def run(path, inputs, optimized=True):
     levels = onnxruntime.GraphOptimizationLevel
     options = onnxruntime.SessionOptions()

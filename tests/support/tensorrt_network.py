@@ -69,6 +69,7 @@ _OPERATIONS = {
     "OR": operator.or_,
     "XOR": operator.xor,
     "NOT": operator.invert,
+    "RECIP": torch.reciprocal,
     "RELU": lambda x: torch.where(x > 0, x, 0),
     "GELU_ERF": _halved_last(lambda x: x * torch.special.ndtr(x)),
     "GELU_TANH": _halved_last(functools.partial(F.gelu, approximate="tanh")),
@@ -186,9 +187,20 @@ def _reduce(layer, x):
     dims = [dim for dim in range(x.dim()) if layer.axes >> dim & 1]
     if layer.op.name == "SUM":
         return x.sum(dims, layer.keep_dims, dtype=x.dtype)
+    if layer.op.name == "AVG":
+        return x.mean(dims, layer.keep_dims)
     sign = 1 if layer.op.name == "MAX" else -1
     x = torch.where(x.isnan(), -sign * torch.inf, x) if x.is_floating_point() else x
     return (x.amax if sign == 1 else x.amin)(dims, layer.keep_dims)
+
+
+def _normalization(layer, x, weight, bias):
+    """Computes the mean and then the variance about it, in the operand's dtype."""
+    assert weight.shape == bias.shape
+    assert (weight.dim(), layer.num_groups) == (x.dim(), 1)
+    dims = [dim for dim in range(x.dim()) if layer.axes >> dim & 1]
+    near = x - x.mean(dims, True)
+    return near * (1 / ((near * near).mean(dims, True) + layer.epsilon).sqrt()) * weight + bias
 
 
 _LAYERS = {
@@ -214,6 +226,7 @@ _LAYERS = {
     "QUANTIZE": ("IQuantizeLayer", _quantize),
     "DEQUANTIZE": ("IDequantizeLayer", _dequantize),
     "SOFTMAX": ("ISoftMaxLayer", lambda layer, x: x.softmax(layer.axes.bit_length() - 1)),
+    "NORMALIZATION": ("INormalizationLayer", _normalization),
     "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", _matrix_multiply),
 }
 

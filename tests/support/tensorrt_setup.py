@@ -94,8 +94,9 @@ def build_from_onnx(path, ranges=None):
         for i, shapes in enumerate(ranges):
             profile.set_shape(definition.get_input(i).name, *shapes)
         config.add_optimization_profile(profile)
-    assert builder.build_serialized_network(definition, config) is not None
-    return Network(trt, definition, (builder, parser))
+    engine = builder.build_serialized_network(definition, config)
+    assert engine is not None
+    return Network(trt, definition, SimpleNamespace(builder=builder, parser=parser, engine=engine))
 
 
 def builds_for(network, capability):

@@ -26,6 +26,7 @@ from typing import Any
 
 import torch
 
+from torch_elemwise._export.patterns import find_matches
 from torch_elemwise._ir import definitions, quantization
 from torch_elemwise._ir.program import Atom, Kind, Program, Step, Types, infer_types, kind_of
 from torch_elemwise._ir.rules import define
@@ -52,9 +53,15 @@ class Lowering:
 
     # The composites that are primitives of this back end, for floats.
     whole_ops: Collection[str] = ("fmod",)
+    # The formulas of patterns.py that are offered to `formula`.
+    formulas: Collection[str] = ()
 
     def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Any:
         """A primitive. Any operand may be a constant, whose value is yet to be rounded."""
+        raise NotImplementedError
+
+    def formula(self, name: str, dtype: torch.dtype, **operands: Term) -> Term | None:
+        """Makes a whole formula, or gives None where only its steps keep its meaning."""
         raise NotImplementedError
 
     def run(self, program: Program, inputs: Sequence[Any], kinds: Sequence[Kind]) -> list[Term]:
@@ -71,15 +78,28 @@ class Lowering:
             for x, kind in zip(terms.values(), kinds, strict=True)
         ]
         types = infer_types(program, known)
+        steps = dict(_steps_with_values(program))
+        matches = find_matches(steps, types, self.formulas)
+
+        def lowered(name: str) -> Term:
+            for formula, atoms, _ in matches.get(name, ()):
+                operands = {key: term_of(atom) for key, atom in atoms.items()}
+                if (whole := self.formula(formula, types[name].result, **operands)) is not None:
+                    return whole
+            return self._step(steps[name], types[name], list(map(term_of, steps[name].operands)))
 
         def term_of(atom: Atom) -> Any:
-            if atom is None or isinstance(atom, str):
-                return atom and terms[atom]
-            return Term(self, atom, kind_of(atom)[0])
+            if not isinstance(atom, str):
+                return None if atom is None else Term(self, atom, kind_of(atom)[0])
+            if atom not in terms:
+                terms[atom] = lowered(atom)
+            return terms[atom]
 
-        for name, step in _steps_with_values(program):
-            terms[name] = self._step(step, types[name], list(map(term_of, step.operands)))
-        return [terms[name].to(types[name].result) for name in program.outputs]
+        # A step within a formula waits until something reads it, which may be never.
+        inner = {x for name in matches for match in matches[name] for x in match.steps - {name}}
+        for name in (x for x in steps if x not in inner):
+            term_of(name)
+        return [term_of(name).to(types[name].result) for name in program.outputs]
 
     def elementwise(self, op: str, operands: Sequence[Term]) -> Term:
         """One of our ops, on operands of its compute type. A bound of clamp may be None."""

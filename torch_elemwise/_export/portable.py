@@ -26,6 +26,7 @@ from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall
 
 _GELU_IS_IDENTITY = 16  # above this, both kinds round to their operand
+_LEAST_EPS = torch.finfo(torch.float32).tiny  # a norm's layer may refuse 0, or flush a subnormal
 
 
 class Scale(NamedTuple):
@@ -43,7 +44,8 @@ class Scale(NamedTuple):
         return sizes if self.block else [] if self.axis is None else [math.prod(sizes)]
 
 
-def _with_trailing(x: Term, count: int) -> Term:
+def with_trailing(x: Term, count: int) -> Term:
+    """Gives the term with more dimensions of size 1 at its end, and adds no layer."""
     if not (count and shape_of(x)):
         return x
     shape = (*shape_of(x), *[1] * count)
@@ -58,6 +60,14 @@ class Portable(Network):
     # Those that the back end has as one layer, which its optimizer can fuse with a convolution or
     # a matrix product.
     activations: Collection[str] = ("relu", "gelu", "gelu_tanh")
+
+    def add_softmax(self, handle: Any, axis: int) -> Any:
+        """Adds the layer for a softmax along the axis."""
+        raise NotImplementedError
+
+    def add_norm(self, op: str, handles: Sequence[Any], axis: int, eps: float) -> Any:
+        """Adds the layer for a norm over the last axis. After its operand come 1-D parameters."""
+        raise NotImplementedError
 
     def add_positions(self, wire: Wire, dim: int) -> Any:
         """0, 1, 2... along a dimension, as a 1-D int64 tensor."""
@@ -97,12 +107,47 @@ class Portable(Network):
     def takes_quantize_layer(self, x: Term) -> bool:
         return not is_known(x)  # weights are quantized now, by our own formula
 
+    def formula(self, name: str, dtype: torch.dtype, **operands: Term) -> Term | None:
+        x = operands.pop("x")
+        shape = shape_of(x)
+        if is_known(x) or not shape or 0 in shape:
+            return None
+        if name.endswith("_norm"):
+            handle = self._norm(name, x, **operands)
+        else:
+            handle = self.add_softmax(self._floats(x), len(shape) - 1)
+        if handle is None:
+            return None
+        return Term(self, Wire(handle, torch.float32, len(shape), shape), torch.float32)
+
+    def _floats(self, x: Term) -> Any:
+        return self.handle(x.to(torch.float32), torch.float32, len(shape_of(x)))
+
+    def _norm(self, op: str, x: Term, length: Term, eps: Term, **given: Term) -> Any:
+        """Gives the handle of a norm, or None if the layer does not take these operands."""
+        size = shape_of(x)[-1]
+        if size is None or not (length.is_constant and length.value == size):
+            return None
+        if not (eps.is_constant and _LEAST_EPS <= eps.value <= torch.finfo(torch.float32).max):
+            return None
+        if any(shape_of(parameter) != (size,) for parameter in given.values()):
+            return None
+        ones, x = torch.ones(size, dtype=torch.float32, device="cpu"), x.to(torch.float32)
+        operands = [x, given.get("weight", self.known(ones))]
+        if op == "layer_norm":
+            # Like our kernel, it starts from the distances from a rough mean. A large mean then
+            # costs no accuracy, and ONNX Runtime's slow SkipLayerNormalization stays out.
+            near = x - x.sum() * (1 / size)
+            operands = [near, operands[1], given.get("bias", self.known(ones * 0))]
+        axis = len(shape_of(x)) - 1
+        return self.add_norm(op, list(map(self._floats, operands)), axis, float(eps.value))
+
     def call(self, call: ProgramCall | TriangleCall) -> Any:
         """The handles of what the call's schema returns. The operands are terms."""
         if isinstance(call, TriangleCall):
             return self.handles_of([self._triangle(*call[1:])], call[1:4])[0]
         inputs = list(map(unboxed, call.inputs))
-        terms = list(map(_with_trailing, inputs, call.trailing([len(shape_of(x)) for x in inputs])))
+        terms = list(map(with_trailing, inputs, call.trailing([len(shape_of(x)) for x in inputs])))
         kinds = [
             (x.dtype, shape_of(x) != (), isinstance(given, Boxed))
             for x, given in zip(terms, call.inputs, strict=True)
@@ -140,7 +185,7 @@ class Portable(Network):
         rows, columns = (self._positions(wire, len(shape) - back) for back in (2, 1))
         return self.triangle(
             Term(self, wire, x.dtype),
-            columns - _with_trailing(rows, 1),
+            columns - with_trailing(rows, 1),
             zero if diagonal is None else self._diagonal(diagonal),
             upper,
             zero if fill is None else fill,
@@ -152,7 +197,7 @@ class Portable(Network):
 
     def _diagonal(self, diagonal: Term) -> Term:
         if set(shape_of(diagonal)) != {1}:
-            return _with_trailing(diagonal, 2)
+            return with_trailing(diagonal, 2)
         # One element, whose rank may be above that of the result.
         if is_known(diagonal):
             return self.known(diagonal.value.reshape(()))
@@ -166,11 +211,8 @@ class Portable(Network):
             return self.elementwise(op.removeprefix("add_"), [self.elementwise("add", operands)])
         x = operands[0]
         if op in self.activations and x.dtype == torch.float32 and not is_known(x):
-            result = self.layer(op, operands, x.dtype)
-            if op == "relu" or x.value.cast_from == torch.float16:
-                return result
-            # TensorRT-RTX's GELU halves last, so it overflows in the upper half of the range.
-            return where(x > _GELU_IS_IDENTITY, x, result)
+            is_safe = op == "relu" or x.value.cast_from == torch.float16
+            return self.layer(op, operands, x.dtype) if is_safe else self.wide_gelu(op, x)
         if (
             not (STEPS[op].rule.may_wrap or op == "remainder")
             or x.is_float
@@ -181,6 +223,11 @@ class Portable(Network):
         if op == "remainder" and x.dtype in NARROW and not is_known(result):
             return Term(self, result.value, x.dtype)  # it fits, so there is nothing to wrap
         return result.to(x.dtype)
+
+    def wide_gelu(self, op: str, x: Term) -> Term:
+        """Makes a GELU for all of float32. TensorRT-RTX's halves last, so it may overflow."""
+        result = self.layer(op, [x], x.dtype)
+        return where(x > _GELU_IS_IDENTITY, x, result)
 
     def _integer(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
         """The operands hold values of `dtype` in int32 or int64, and so does the result."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from torch_elemwise._execute import block_ops
-from torch_elemwise._export.onnx import translation
+from torch_elemwise._export.onnx import dynamic, translation
 from torch_elemwise._export.weights import weights_of
 from torch_elemwise._ops.calls import OVERLOADS
 from torch_elemwise._runtime.torch_private import map_leaves, onnx_exporter_with
@@ -39,7 +39,13 @@ def table(
             if weights is None
             else translation.block_translation(name, opset_version, weights)
         )
-    return found | {torch.ops.aten.scalar_tensor.default: translation.scalar_tensor}
+    found[torch.ops.aten.scalar_tensor.default] = translation.scalar_tensor
+    found[torch.ops.aten.linear.default] = dynamic.linear
+    # A frozen layer shows these, which exist only once PT2E has been imported.
+    if hasattr(pt2e := torch.ops.quantized_decomposed, "dequantize_per_tensor"):
+        found[pt2e.dequantize_per_tensor.tensor] = translation.dequantize_per_tensor
+        found[pt2e.dequantize_per_channel.default] = translation.dequantize_per_channel
+    return found
 
 
 def dtypes_known(opset_version: int) -> AbstractContextManager[None]:

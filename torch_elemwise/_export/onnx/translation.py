@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from onnxscript import ir
+from onnxscript.function_libs.torch_lib.ops.quantized_decomposed import (
+    quantized_decomposed_dequantize_per_channel,
+)
 from onnxscript.onnx_opset import opset18, opset19, opset20, opset21, opset23, opset24
 from torch import Tensor
 
@@ -22,8 +25,8 @@ from torch_elemwise._export.network import (
     shape_of,
     static_shape,
 )
-from torch_elemwise._export.onnx import doubles, integers
-from torch_elemwise._export.portable import Portable, Scale
+from torch_elemwise._export.onnx import doubles, dynamic, integers
+from torch_elemwise._export.portable import Portable, Scale, with_trailing
 from torch_elemwise._ir.formats import Format
 from torch_elemwise._ir.program import Step
 from torch_elemwise._ir.table import OPS
@@ -99,6 +102,9 @@ class _Onnx(Portable):
         super().__init__()
         self._opset_version = opset_version
         self.activations = Portable.activations if opset_version >= 20 else ("relu",)
+        # TensorRT's parser makes LogSoftmax the logarithm of a softmax, which underflows.
+        self.formulas = ["softmax", "layer_norm", "zero_point", "codes"]
+        self.formulas += ["rms_norm"] * (opset_version >= 23)
         self._may_quantize = True
 
     def term(self, value: Any) -> Term:
@@ -129,6 +135,14 @@ class _Onnx(Portable):
         reduce = getattr(_op, f"Reduce{op.removeprefix('a').capitalize()}")
         return reduce(handle, _op.Constant(value_ints=[axis]), keepdims=1)
 
+    def add_softmax(self, handle: Any, axis: int) -> Any:
+        return _op.Softmax(handle, axis=axis)
+
+    def add_norm(self, op: str, handles: Sequence[Any], axis: int, eps: float) -> Any:
+        if op == "rms_norm":
+            return opset23.RMSNormalization(*handles, axis=axis, epsilon=eps)
+        return _op.LayerNormalization(*handles, axis=axis, epsilon=eps)[0]
+
     def add_constant(self, tensor: Tensor) -> Any:
         return self._raw(tensor, tensor.dtype, _TYPES[tensor.dtype], tensor.shape)
 
@@ -158,6 +172,7 @@ class _Onnx(Portable):
         result = opset.Cast(handle, to=_TYPES[dtype], **overflows)
         if (wire.dtype, dtype) == (UINT8_CARRIER, torch.uint8):
             result.meta[_WIDE] = handle
+        dynamic.follow_cast(handle, result, dtype)
         return result
 
     def add_unsqueeze(self, handle: Any, axes: list[int]) -> Any:
@@ -250,12 +265,48 @@ class _Onnx(Portable):
 
     def reduced(self, op: str, x: Term, dim: int) -> Term:
         reduce = functools.partial(super().reduced, op, dim=dim)
+        if op != "sum" and x.dtype == torch.float32 and len(shape_of(x)) == 1:
+            return self._extreme_of_all(op, x)
         if x.dtype != torch.int64:
             return reduce(x)
         bits = integers.magnitude_bits(x.value.cast_from or x.dtype)
         if op == "sum":
             return integers.exact_sum(x, bits, shape_of(x)[dim], reduce)
         return integers.exact_extreme(op, x, bits, reduce)
+
+    def _extreme_of_all(self, op: str, x: Term) -> Term:
+        """Looks for NaN in one walk, since a sum of magnitudes is NaN only if one of them is."""
+        handles = [self.add_reduction(kind, self._floats(x), 0) for kind in ("l1", op)]
+        total, extreme = (Term(self, Wire(h, x.dtype, 1, (1,)), x.dtype) for h in handles)
+        return where(total != total, total, extreme)
+
+    def formula(self, name: str, dtype: torch.dtype, **operands: Term) -> Term | None:
+        if name == "zero_point":
+            return dynamic.chosen_zero_point(self, **operands)
+        if name != "codes":
+            return super().formula(name, dtype, **operands)
+        may_quantize = self.takes_quantize_layer(operands["x"])
+        return dynamic.rounded_to_codes(self, dtype, **operands) if may_quantize else None
+
+    def dequantize(self, q: Term, scale: Term, zero_point: Term | None) -> Term:
+        result = super().dequantize(q, scale, zero_point)
+        dynamic.note_dequantized(result, q, scale, zero_point, self.is_weights(scale))
+        return result
+
+    def wide_gelu(self, op: str, x: Term) -> Term:
+        """Writes the exact GELU as the formula that ONNX Runtime fuses, which halves first.
+
+        The runtime drops the product with 1. TensorRT-RTX keeps it, and so does not put its own
+        GELU in the formula's place.
+        """
+        if op != "gelu":
+            return super().wide_gelu(op, x)
+        rank = max(len(shape_of(x)), 1)
+        handle = self.handle(x, x.dtype, rank)
+        half, one, root = (_op.Constant(value_floats=[n]) for n in (0.5, 1.0, math.sqrt(2)))
+        gate = _op.Add(_op.Erf(_op.Div(handle, root)), one)
+        result = _op.Mul(_op.Mul(_op.Mul(handle, half), one), gate)
+        return Term(self, Wire(result, x.dtype, rank, shape_of(x)), x.dtype)
 
     def fmod(self, x: Term, y: Term) -> Term:
         # Mod is exact in ONNX Runtime, but TensorRT's parser turns it into x - trunc(x / y) * y.
@@ -321,6 +372,30 @@ def translation(name: str, opset_version: int) -> Callable[..., Any]:
 
     translate.__name__ = f"elemwise_{name}"
     return translate
+
+
+def dequantize_per_tensor(
+    q: Any, scale: Any, zero_point: Any, *_: Any, out_dtype: int | None = None, **__: Any
+) -> Any:
+    """Translates PT2E's op where its parameters are tensors, on which the stock one fails."""
+    dtype = ir.DataType.FLOAT if out_dtype in (None, -1) else out_dtype
+    return translation("dequantize", _op.version)(q, scale, zero_point, dtype)
+
+
+def dequantize_per_channel(
+    q: Any, scales: Any, zero_points: Any, axis: int, *others: Any, **options: Any
+) -> Any:
+    """Translates PT2E's op as the exporter does, and notes the weights of a linear layer."""
+    result = quantized_decomposed_dequantize_per_channel(
+        q, scales, zero_points, axis, *others, **options
+    )
+    if result.producer().op_type == "DequantizeLinear" and (len(q.shape), axis) == (2, 0):
+        graph = _Onnx(_op.version)
+        codes, scale = graph.term(q), with_trailing(graph.term(scales), 1)
+        shift = None if zero_points is None else with_trailing(graph.term(zero_points), 1)
+        real = Term(graph, Wire(result, torch.float32, 2, shape_of(codes)), torch.float32)
+        dynamic.note_dequantized(real, codes, scale, shift, graph.is_weights(scale))
+    return result
 
 
 def block_translation(

@@ -88,6 +88,18 @@ class Layers(TensorRT):
         operation = getattr(trt.ReduceOperation, op.removeprefix("a").upper())
         return self._output(self._net.add_reduce(handle, operation, 1 << axis, True), op)
 
+    def add_softmax(self, handle: Any, axis: int) -> Any:
+        layer = self._net.add_softmax(handle)
+        layer.axes = 1 << axis
+        return self._output(layer, "softmax")
+
+    def add_norm(self, op: str, handles: Sequence[Any], axis: int, eps: float) -> Any:
+        x, *parameters = handles
+        parameters = [self.add_reshape(p, [*[1] * axis, -1]) for p in parameters]
+        layer = self._net.add_normalization(x, *parameters, 1 << axis)
+        layer.epsilon = eps
+        return self._output(layer, op)
+
     def add_constant(self, tensor: Tensor) -> Any:
         if tensor.dtype == torch.float8_e4m3fn:
             return self.add_codes(tensor, FORMATS["fp8_e4m3"], tensor.shape)

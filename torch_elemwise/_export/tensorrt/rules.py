@@ -53,6 +53,8 @@ class Verdict(NamedTuple):
 
 
 class TensorRT(Portable):
+    formulas = ("softmax", "layer_norm")  # it has no layer for rms_norm
+
     def takes_blocks(self, x: Term, scale: Scale, quantizes: bool) -> bool:
         format, shape = scale.format, shape_of(x)
         if scale.zero_point is not None or not is_known(scale.term) or format.name == "uint4":
@@ -93,6 +95,12 @@ class _DryRun(TensorRT):
     def add_reduction(self, op: str, handle: Any, axis: int) -> Any:
         self.differences.add("rounding")
         return self._made()
+
+    def add_softmax(self, handle: Any, axis: int) -> Any:
+        return self.add_reduction("sum", handle, axis)
+
+    def add_norm(self, op: str, handles: Sequence[Any], axis: int, eps: float) -> Any:
+        return self.add_reduction("sum", handles[0], axis)
 
     def add_constant(self, tensor: Tensor) -> Any:
         return self._made(tensor.dtype)
