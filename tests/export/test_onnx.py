@@ -6,7 +6,7 @@ import torch
 import torch_elemwise as te
 import torch_elemwise.onnx
 from tests.support import export_models as models
-from tests.support.export_cases import TENSORRT_GROUPS, WIDE_BITS, WITHOUT_TENSORRT, exported_group
+from tests.support.export_cases import TENSORRT_GROUPS, WIDE_BITS, WITHOUT_TENSORRT, exported_parts
 from tests.support.export_checks import assert_agree
 from tests.support.export_models import Lambda, assert_equal
 from tests.support.onnx_runtime import HAS_FAULTY_FLOATS, node_types, run
@@ -23,8 +23,9 @@ def written(tmp_path_factory):
     def write(name, model, args=(), **options):
         path = folder / f"{name}.onnx"
         if not path.exists():
-            # The largest graph covers optimize=False, since optimizing it takes the longest.
-            te.onnx.export(model, args, path, verbose=False, optimize=name != "integers", **options)
+            # The largest group covers optimize=False, since optimizing it takes the longest.
+            optimize = not name.startswith("integers")
+            te.onnx.export(model, args, path, verbose=False, optimize=optimize, **options)
             assert node_types(path)
         return path
 
@@ -36,16 +37,16 @@ def written(tmp_path_factory):
 def test_onnx_runtime_agrees_with_eager(group, optimized, written):
     if HAS_FAULTY_FLOATS and group in ("floats", "int16 and float64"):
         pytest.skip("this ONNX Runtime has faults of its own")
-    calls, inputs, exported = exported_group(group)
-    assert_agree(calls, run(written(group, exported), inputs, optimized))
+    for i, (calls, inputs, exported) in enumerate(exported_parts(group)):
+        assert_agree(calls, run(written(f"{group} {i}", exported), inputs, optimized))
 
 
 @needs_rtx
 @pytest.mark.parametrize("group", [x for x in TENSORRT_GROUPS if x != WIDE_BITS])
 def test_tensorrt_builds_the_file(group, written):
-    calls, inputs, exported = exported_group(group)
-    network = build_from_onnx(written(group, exported))
-    assert_agree(calls, network(*inputs), tensorrt=True)
+    for i, (calls, inputs, exported) in enumerate(exported_parts(group)):
+        network = build_from_onnx(written(f"{group} {i}", exported))
+        assert_agree(calls, network(*inputs), tensorrt=True)
 
 
 @pytest.fixture

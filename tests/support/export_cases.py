@@ -287,7 +287,18 @@ def _grouped():
 @cache
 def exported_group(name):
     """The calls, their inputs, and a program with one output for each call."""
+    return _exported(_grouped()[name])
+
+
+@cache
+def exported_parts(name, length=48):
+    """Gives the same in parts, since the time of ONNX's optimizer grows as a graph's square."""
     calls = _grouped()[name]
+    count = -(-len(calls) // length)
+    return [_exported(calls[first::count]) for first in range(count)]
+
+
+def _exported(calls):
     inputs = tuple({id(x): x for call in calls for x in call.inputs}.values())
     position = {id(x): i for i, x in enumerate(inputs)}
 
