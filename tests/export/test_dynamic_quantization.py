@@ -63,6 +63,20 @@ def test_an_optimized_linear_layer_is_one_integer_kernel(style, freeze, tmp_path
             torch.testing.assert_close(run(path, [given])[0], model(given))
 
 
+def test_a_norm_after_an_integer_layer_is_not_fused_with_its_sum(tmp_path):
+    def function(x, *, codes):
+        scale = x.abs().max() / 127
+        y = F.linear(te.dequantize(te.quantize(x, scale), scale), te.dequantize(codes, 2.0**-7))
+        weight = codes[0].float()
+        return F.layer_norm(F.dropout(y, training=False) + x, (64,), weight / 64, weight / 32, 0.1)
+
+    x, path = samples()[0], tmp_path / "model.onnx"
+    model = Lambda(function, codes=(x.view(-1, 64).repeat(4, 1)[:64] * 20).char())
+    te.onnx.export(model, (x,), path, verbose=False)
+    assert "LayerNormalization" in kernel_types(path)
+    torch.testing.assert_close(run(path, [x])[0], model(x))
+
+
 @pytest.mark.parametrize("stored", {torch.uint8, dynamic.weight_dtype()}, ids=str)
 def test_a_fused_quantizer_before_a_linear_layer(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(dynamic, "weight_dtype", lambda: stored)

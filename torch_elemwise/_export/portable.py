@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._export import emulations
+from torch_elemwise._export.moves import Moving
 from torch_elemwise._export.network import (
     NARROW,
-    Network,
     Wire,
     broadcast,
     held_as,
@@ -56,7 +56,7 @@ def with_trailing(x: Term, count: int) -> Term:
     )
 
 
-class Portable(Network):
+class Portable(Moving):
     # Those that the back end has as one layer, which its optimizer can fuse with a convolution or
     # a matrix product.
     activations: Collection[str] = ("relu", "gelu", "gelu_tanh")
@@ -67,10 +67,6 @@ class Portable(Network):
 
     def add_norm(self, op: str, handles: Sequence[Any], axis: int, eps: float) -> Any:
         """Adds the layer for a norm over the last axis. After its operand come 1-D parameters."""
-        raise NotImplementedError
-
-    def add_positions(self, wire: Wire, dim: int) -> Any:
-        """0, 1, 2... along a dimension, as a 1-D int64 tensor."""
         raise NotImplementedError
 
     def add_quantize(self, handle: Any, scale: Scale) -> Any:
@@ -181,19 +177,15 @@ class Portable(Network):
     def _triangle(self, x: Term, diagonal: Term | None, fill: Term | None, upper: bool) -> Term:
         shape, zero = shape_of(x), Term(self, 0, torch.int64)
         dtype = held_as(x.dtype)
-        wire = Wire(self.handle(x, dtype, len(shape)), dtype, len(shape), shape)
-        rows, columns = (self._positions(wire, len(shape) - back) for back in (2, 1))
+        x = Term(self, Wire(self.handle(x, dtype, len(shape)), dtype, len(shape), shape), x.dtype)
+        rows, columns = (self.positions(self.size(x, dim)) for dim in (-2, -1))
         return self.triangle(
-            Term(self, wire, x.dtype),
+            x,
             columns - with_trailing(rows, 1),
             zero if diagonal is None else self._diagonal(diagonal),
             upper,
             zero if fill is None else fill,
         )
-
-    def _positions(self, wire: Wire, dim: int) -> Term:
-        handle = self.add_positions(wire, dim)
-        return Term(self, Wire(handle, torch.int64, 1, (wire.shape[dim],)), torch.int64)
 
     def _diagonal(self, diagonal: Term) -> Term:
         if set(shape_of(diagonal)) != {1}:

@@ -19,6 +19,7 @@ _TYPES = {torch.uint8: ir.DataType.UINT8, torch.int8: ir.DataType.INT8}
 # Keys of ir.Value.meta: the 8-bit scalar that a zero point was cast from, with its dtype; and the
 # Dequantized that a value is.
 _ZERO_POINT, _DEQUANTIZED = "elemwise.zero_point", "elemwise.dequantized"
+_PRODUCT = "elemwise.product"  # and a mark on the result of an integer linear layer
 _LONGEST_ROW = 2**31 // 255**2  # whose sum of products fits int32
 
 
@@ -168,4 +169,18 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Any:
     w_zero_point = _op.Expand(w_zero_point, _op.Shape(w_scale))
     sums = _op.MatMulInteger(rows, columns, x_zero_point, w_zero_point)
     product = _op.Mul(_op.Cast(sums, to=ir.DataType.FLOAT), _op.Mul(x_scale, w_scale))
-    return product if bias is None else _op.Add(product, bias)
+    result = product if bias is None else _op.Add(product, bias)
+    result.meta[_PRODUCT] = True
+    return result
+
+
+def adds_a_product(value: Any) -> bool:
+    """Tells whether a value is the sum of an integer linear layer's result and something else."""
+    if (source := value.producer()) is None or source.op_type != "Add":
+        return False
+    for operand in source.inputs:
+        while (step := operand.producer()) is not None and step.op_type in ("Identity", "Dropout"):
+            operand = step.inputs[0]
+        if _PRODUCT in operand.meta:
+            return True
+    return False

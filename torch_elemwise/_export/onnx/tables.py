@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from torch_elemwise._execute import block_ops
 from torch_elemwise._export.onnx import dynamic, translation
+from torch_elemwise._export.onnx.graph import OPSET_OF_BLOCKS, OPSET_OF_DTYPE
 from torch_elemwise._export.weights import weights_of
 from torch_elemwise._ops.calls import OVERLOADS
 from torch_elemwise._runtime.torch_private import map_leaves, onnx_exporter_with
@@ -41,6 +42,7 @@ def table(
         )
     found[torch.ops.aten.scalar_tensor.default] = translation.scalar_tensor
     found[torch.ops.aten.linear.default] = dynamic.linear
+    found[torch.ops.aten.layer_norm.default] = translation.layer_norm
     # A frozen layer shows these, which exist only once PT2E has been imported.
     if hasattr(pt2e := torch.ops.quantized_decomposed, "dequantize_per_tensor"):
         found[pt2e.dequantize_per_tensor.tensor] = translation.dequantize_per_tensor
@@ -71,5 +73,5 @@ def needs_of(model: Any, args: Any, kwargs: Any) -> tuple[int, dict[str, Tensor]
         if not (node.name in weights and is_absorbed):
             map_leaves(examples.append, node.meta.get("val"))
     dtypes = {x.dtype for x in examples if isinstance(x, Tensor)}
-    opsets = [opset for dtype, opset in translation.OPSET_OF_DTYPE.items() if dtype in dtypes]
-    return max(opset.version for opset in (translation.OPSET_OF_BLOCKS, *opsets)), weights
+    opsets = [opset for dtype, opset in OPSET_OF_DTYPE.items() if dtype in dtypes]
+    return max(opset.version for opset in (OPSET_OF_BLOCKS, *opsets)), weights

@@ -15,7 +15,8 @@ from torch_tensorrt.dynamo.conversion.converter_utils import create_constant
 # isort: split
 import tensorrt as trt  # importing torch_tensorrt has pointed this name at its own flavour
 
-from torch_elemwise._export.network import UINT8_CARRIER, Wire, is_known, known_tensor
+from torch_elemwise._export.moves import Size
+from torch_elemwise._export.network import UINT8_CARRIER, Shape, Wire, is_known, known_tensor
 from torch_elemwise._export.portable import Scale
 from torch_elemwise._export.tensorrt.rules import TensorRT
 from torch_elemwise._ir.formats import FORMATS, Format
@@ -143,13 +144,50 @@ class Layers(TensorRT):
     def add_scalar(self, handle: Any) -> Any:
         return self.add_reshape(handle, [])
 
-    def add_positions(self, wire: Wire, dim: int) -> Any:
-        shape = self._output(self._net.add_shape(wire.handle), "shape")
-        size = self.add_gather(shape, self._integers([dim]), 0)
+    def add_size(self, handle: Any, dim: int) -> Size:
+        shape = self._output(self._net.add_shape(handle), "shape")
+        return self.add_gather(shape, self._integers([dim]), 0)
+
+    def add_range(self, count: Size) -> Any:
         layer = self._net.add_fill((1,), trt.FillOperation.LINSPACE, trt.int64)
-        for index, handle in enumerate([size, self._integers(0), self._integers([1])]):
-            layer.set_input(index, handle)
-        return self._output(layer, "positions")
+        for i, handle in enumerate([self.vector([count]), self._integers(0), self._integers([1])]):
+            layer.set_input(i, handle)
+        return self._output(layer, "range")
+
+    def add_concat(self, handles: Sequence[Any], axis: int) -> Any:
+        layer = self._net.add_concatenation(list(handles))
+        layer.axis = axis
+        return self._output(layer, "concat")
+
+    def add_permute(self, handle: Any, order: Sequence[int]) -> Any:
+        layer = self._net.add_shuffle(handle)
+        layer.first_transpose = tuple(order)
+        return self._output(layer, "permute")
+
+    def add_view(self, handle: Any, shape: Sequence[Size]) -> Any:
+        layer = self._net.add_shuffle(handle)
+        layer.zero_is_placeholder = False
+        layer.set_input(1, self.vector(shape))
+        return self._output(layer, "view")
+
+    def _strided(self, handle: Any, *bounds: Sequence[Size]) -> Any:
+        """Adds a slice layer, from the starts, the counts and the steps of all dimensions."""
+        fixed = [[size if isinstance(size, int) else 1 for size in sizes] for sizes in bounds]
+        layer = self._net.add_slice(handle, *fixed)
+        for i, sizes in enumerate(bounds, 1):
+            if not all(isinstance(size, int) for size in sizes):
+                layer.set_input(i, self.vector(sizes))
+        return self._output(layer, "slice")
+
+    def add_expand(self, handle: Any, own: Shape, shape: Sequence[Size]) -> Any:
+        return self._strided(handle, [0] * len(own), shape, [int(size != 1) for size in own])
+
+    def add_slice(self, handle: Any, own: Shape, dim: int, bounds: Sequence[Size]) -> Any:
+        rows = [
+            bounds if i == dim else (0, self.add_size(handle, i) if size is None else size, 1)
+            for i, size in enumerate(own)
+        ]
+        return self._strided(handle, *zip(*rows, strict=True))
 
     def _scaled(self, add: Any, handle: Any, scale: Scale, dtype: Any, kind: str) -> Any:
         if is_known(scale.term):

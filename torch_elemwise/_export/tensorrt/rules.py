@@ -9,7 +9,15 @@ from torch import Tensor, fx
 
 from torch_elemwise._export.blocks import BlockCall, lower_blocks
 from torch_elemwise._export.emulations import FMOD_QUOTIENT_BITS
-from torch_elemwise._export.network import Unexportable, Wire, is_known, shape_of, static_shape
+from torch_elemwise._export.moves import Size
+from torch_elemwise._export.network import (
+    Shape,
+    Unexportable,
+    Wire,
+    is_known,
+    shape_of,
+    static_shape,
+)
 from torch_elemwise._export.portable import Portable, Scale
 from torch_elemwise._export.tensorrt.gpus import LEAST_CAPABILITIES, current_gpu, requirement
 from torch_elemwise._ir.formats import BLOCK_OPS, Format
@@ -125,8 +133,34 @@ class _DryRun(TensorRT):
     def add_scalar(self, handle: Any) -> Any:
         return self._made()
 
-    def add_positions(self, wire: Wire, dim: int) -> Any:
+    def add_size(self, handle: Any, dim: int) -> Size:
         return self._made()
+
+    def add_range(self, count: Size) -> Any:
+        return self._made()
+
+    def add_concat(self, handles: Sequence[Any], axis: int) -> Any:
+        return self._made()
+
+    def add_permute(self, handle: Any, order: Sequence[int]) -> Any:
+        return self._made()
+
+    def add_view(self, handle: Any, shape: Sequence[Size]) -> Any:
+        if len(shape) > MAX_RANK:
+            raise Unexportable(f"a view in it has a rank above {MAX_RANK}; merge dimensions")
+        return self._made()
+
+    def add_expand(self, handle: Any, own: Shape, shape: Sequence[Size]) -> Any:
+        return self.add_view(handle, shape)
+
+    def add_slice(self, handle: Any, own: Shape, dim: int, bounds: Sequence[Size]) -> Any:
+        return self._made()
+
+    def move(self, op: str, parts: list[Term], sizes: list[Term], dtype: torch.dtype) -> Term:
+        result = super().move(op, parts, sizes, dtype)
+        if not is_known(result):
+            self._made(result.value.dtype)
+        return result
 
     def add_quantize(self, handle: Any, scale: Scale) -> Any:
         self.differences.add("Q layer")
