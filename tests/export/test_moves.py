@@ -1,0 +1,127 @@
+"""Programs that hold sizes, views and cat, in ONNX and TensorRT."""
+
+import pytest
+import torch
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves
+
+import torch_elemwise as te
+import torch_elemwise.onnx
+from tests.support.export_models import Lambda
+from tests.support.onnx_runtime import node_types, run
+from tests.support.tensorrt_setup import build_from_onnx, engines_recorded, needs_rtx
+
+# Every statement, on x0 with the shape (rows, columns, 4) and a weight x1 with (2, 4).
+STATEMENTS = """version 3
+inputs x0, x1
+s0 = size(x0, 0)
+s1 = size(x0, -2)
+s2 = floor_divide(s1, 2)
+s3 = sub(s1, s2)
+s4 = remainder(s0, 3)
+s5 = maximum(s4, 1)
+s6 = mul(s0, s1)
+s7 = add(s5, 1)
+t0 = slice(x0, 1, s2, s3, 1)
+t1 = slice(x0, 1, 0, s2, 2)
+t2 = cat(t0, t1, 1)
+t3 = permute(t2, 2, 0, 1)
+t4 = reshape(t3, 4, s6)
+t5 = iota(s6, dtype=float32)
+t6 = add(t4, t5)
+t7 = permute(x1, 1, 0)
+t8 = slice(t7, 1, 1, 1, 1)
+t9 = expand(t8, s7, 4, s1)
+t10 = mul(t9, s0)
+t11 = sum_to(x0, s1, 1)
+t12 = cast(x0, dtype=int8)
+t13 = bitcast(t12, dtype=uint8)
+t14 = cast(t13, dtype=int32)
+t15 = gt(t0, 0)
+t16 = cat(t15, t15, 2)
+t17 = cast(t4, dtype=float16)
+t18 = mul(t17, 0.3)
+t19 = slice(t18, 0, 3, 1, 1)
+t20 = slice(t19, 1, s5, 1, 1)
+t21 = reshape(t20)
+t22 = mul(t21, t17)
+t23 = slice(x0, 2, 4, 0, 1)
+t24 = cat(t23, x0, t23, 2)
+return t6, t10, t11, t14, t16, t21, t22, t24"""
+
+
+@te.fuse
+def with_numbers(x, count):
+    """Its sizes come from a number too, and it writes through views."""
+    y = x.transpose(0, 1) * 2
+    y[1:, :, ::2] += x.new_ones(())
+    masked = x.sum(-1).tril(1).mean(0)
+    return y, masked, x[:count].half().mul(3).flatten(), torch.zeros_like(x[..., :1])
+
+
+def function(x, other, *, weight):
+    results = torch.ops.elemwise.fused([x, weight], STATEMENTS)
+    return tree_leaves([results, with_numbers(x, other.shape[0])])
+
+
+def inputs(rows, columns, count):
+    x = torch.randint(-99, 99, (rows, columns, 4), generator=torch.Generator().manual_seed(0))
+    return x.float(), torch.ones(count)
+
+
+MODEL = Lambda(function, weight=torch.arange(8.0).view(2, 4))
+EXAMPLE = (7, 6, 3)
+
+
+@pytest.fixture(scope="module", params=["static", "dynamic"])
+def case(request):
+    """Gives an export, and the sizes at which to run it."""
+    if request.param == "static":
+        return torch.export.export(MODEL, inputs(*EXAMPLE)), [EXAMPLE]
+    sizes = {0: Dim("rows", min=5, max=20), 1: Dim("columns", min=4, max=20)}
+    shapes = ((sizes, {0: Dim("count", min=2, max=4)}),)
+    exported = torch.export.export(MODEL, inputs(*EXAMPLE), dynamic_shapes=shapes)
+    return exported, [(5, 4, 2), (9, 7, 3), (20, 20, 4)]
+
+
+@pytest.fixture(scope="module")
+def file(case, tmp_path_factory):
+    path, table = tmp_path_factory.mktemp("moves") / "model.onnx", te.onnx.translation_table()
+    torch.onnx.export(case[0], (), path, custom_translation_table=table, verbose=False)
+    assert node_types(path)
+    return path
+
+
+def test_onnx_runtime(case, file):
+    for sizes in case[1]:
+        for optimized in (False, True):
+            given = inputs(*sizes)
+            torch.testing.assert_close(run(file, given, optimized), MODEL(*given))
+
+
+@needs_rtx
+def test_tensorrt(case, file, tmp_path):
+    exported, all_sizes = case
+    report = te.tensorrt_support(exported)
+    assert [node.converted for node in report.nodes] == [True, True]
+    with engines_recorded() as networks:
+        te.tensorrt.export_engine(exported, inputs(*EXAMPLE), tmp_path / "model.engine")
+    corners = [[x.shape for x in inputs(*sizes)] for sizes in all_sizes]
+    ranges = list(zip(*corners, strict=True)) if len(corners) > 1 else None
+    for network in (*networks, build_from_onnx(file, ranges)):
+        for sizes in all_sizes:
+            torch.testing.assert_close(network(*inputs(*sizes)), MODEL(*inputs(*sizes)))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: (x + 1).view(torch.int32) + 1, "no layer reads the bits of torch.float32"),
+        (lambda x: (x.view(2, 3, *[1] * 7) + 1).flatten(), "rank above 8"),
+        (lambda x: x.double().t().float() + 1, "no float64"),
+    ],
+)
+def test_what_tensorrt_lacks_is_reported(function, reason):
+    exported = torch.export.export(Lambda(te.fuse(function)), (torch.ones(2, 3),))
+    (node,) = te.tensorrt_support(exported).nodes
+    assert reason in node.reason
