@@ -13,7 +13,7 @@ from benchmarks import networks
 from tests.support.graphs import Of, left, ours
 from tests.support.onnx_runtime import run
 from tests.support.tensorrt_setup import engines_recorded, needs_rtx
-from torch_elemwise._optimize.runs import reduces
+from torch_elemwise._optimize.moves import reduces
 
 CONFIGS = {
     "gpt2": transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=99),

@@ -10,10 +10,12 @@ from torch.fx import GraphModule
 
 from torch_elemwise._export.originals import remember_graph
 from torch_elemwise._optimize.freezing.freeze import freeze_weights
+from torch_elemwise._optimize.lower import lower
 from torch_elemwise._optimize.nodes import is_quantization, op_name
 from torch_elemwise._optimize.report import Report
-from torch_elemwise._optimize.rewrite import remove_idle_nodes, rewrite
+from torch_elemwise._optimize.rewrite import rewrite
 from torch_elemwise._optimize.saved import partition
+from torch_elemwise._optimize.simplify import remove_idle_nodes
 from torch_elemwise._optimize.splits import DECOMPOSITIONS, split_nodes
 from torch_elemwise._optimize.translate import PER_CHANNEL, PER_TENSOR
 from torch_elemwise._runtime import torch_private
@@ -63,9 +65,9 @@ def backend(
     for name in options or ():
         _warn_once_of(f"the option {name!r}")
 
-    def compile_graph(graph: GraphModule) -> GraphModule:
+    def compile_graph(graph: GraphModule) -> Callable[[list[Any]], Any]:
         rewrite(graph, Report(), is_final=True)
-        return graph
+        return lower(graph)
 
     return torch_private.compile_forward_and_backward(
         module, example_inputs, compile_graph, DECOMPOSITIONS, partition

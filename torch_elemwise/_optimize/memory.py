@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from torch_elemwise._optimize.nodes import named_arguments, op_name, value_of
+from torch_elemwise._optimize.nodes import SIZE_QUERIES, named_arguments, op_name, value_of
 from torch_elemwise._optimize.region import Submodule
 from torch_elemwise._runtime import torch_private
 
@@ -40,6 +40,18 @@ def mutates(node: Node) -> bool:
     # Nothing is known of other modules, subgraphs and functions, unless they deal only in sizes.
     is_call = node.op.startswith("call") and getattr(node.target, "__name__", "") != "getitem"
     return is_call and any(isinstance(value_of(x), Tensor) for x in node.all_input_nodes)
+
+
+def ignores_memory(node: Node) -> bool:
+    """Says whether a node is sure to neither read nor write the elements of any tensor."""
+    if node.op in ("placeholder", "get_attr") or node.target is torch_private.check_metadata:
+        return True
+    is_number = isinstance(value_of(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
+    reads_tensors = any(
+        isinstance(value_of(x), (Tensor, list, tuple)) for x in node.all_input_nodes
+    )
+    name = op_name(node)
+    return name in SIZE_QUERIES or (not reads_tensors and (is_number or name.startswith("aten::")))
 
 
 def gives_new_memory(node: Node) -> bool:
@@ -135,31 +147,32 @@ class Writes:
             shared = _annotated(node, are_written=False) if op_name(node) else []
             for operand in shared or node.all_input_nodes:
                 if isinstance(value_of(operand), (Tensor, list, tuple)):
-                    self._parents[self._root(node)] = self._root(operand)
+                    self._parents[self.memory_of(node)] = self.memory_of(operand)
         for one, other in _overlapping_attributes(nodes):
-            self._parents[self._root(one)] = self._root(other)
+            self._parents[self.memory_of(one)] = self.memory_of(other)
         self._last = {
-            self._root(x): self._positions[node] for node in others for x in _written_by(node)
+            self.memory_of(x): self._positions[node] for node in others for x in _written_by(node)
         }
         # The module's next call may come before this one's backward pass.
-        state = {self._root(node) for node in nodes if node.op == "get_attr"}
+        state = {self.memory_of(node) for node in nodes if node.op == "get_attr"}
         self._last |= dict.fromkeys(state & self._last.keys(), len(nodes))
-        self._last |= dict.fromkeys(map(self._root, later), len(nodes))
+        self._last |= dict.fromkeys(map(self.memory_of, later), len(nodes))
         results = [x for node in nodes if node.op == "output" for x in node.all_input_nodes]
-        self._returned = set(map(self._root, results))
+        self._returned = set(map(self.memory_of, results))
 
-    def _root(self, node: Node) -> Node:
+    def memory_of(self, node: Node) -> Node:
+        """Gives the one node that stands for all which may share memory with this."""
         while (parent := self._parents.get(node, node)) is not node:
             self._parents[node] = self._parents.get(parent, parent)
             node = parent
         return node
 
     def reach(self, node: Node) -> bool:
-        return self._root(node) in self._last
+        return self.memory_of(node) in self._last
 
     def is_returned(self, node: Node) -> bool:
         """Whether the caller may get its memory."""
-        return self._root(node) in self._returned
+        return self.memory_of(node) in self._returned
 
     def come_after(self, node: Node, operand: Node) -> bool:
-        return self._last.get(self._root(operand), -1) > self._positions[node]
+        return self._last.get(self.memory_of(operand), -1) > self._positions[node]

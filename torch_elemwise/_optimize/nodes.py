@@ -1,17 +1,18 @@
 """Reads and makes the nodes of an ATen graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._runtime import torch_private
 
 CASTS = ("aten::to", "aten::_to_copy", "aten::type_as")
+SIZE_QUERIES = ("aten::sym_size", "aten::sym_numel")
 
 
 def value_of(node: Any) -> Any:
@@ -65,6 +66,26 @@ def add_call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     node = graph.call_function(op, args, kwargs)
     node.meta["val"] = op(*fx.node.map_arg(args, value_of), **kwargs)
     return node
+
+
+def operands_of(nodes: Collection[Node]) -> list[Node]:
+    """Gives the other nodes that these read."""
+    return [*dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in nodes)]
+
+
+def call_submodule(
+    before: Node, name: str, submodule: nn.Module, inputs: Sequence[Any], example: Any
+) -> Node:
+    """Adds a submodule under a name that is free, and a node that calls it."""
+    graph, count = before.graph, 0
+    assert graph.owning_module is not None
+    while hasattr(graph.owning_module, free := f"{name}_{count}" if count else name):
+        count += 1
+    graph.owning_module.add_submodule(free, submodule)
+    with graph.inserting_before(before):
+        call = graph.call_module(free, tuple(inputs))
+    call.meta["val"] = example
+    return call
 
 
 def splice(node: Node, steps: fx.Graph, inputs: Sequence[Any]) -> None:

@@ -1,13 +1,19 @@
-"""Groups pointwise nodes, in one walk over the graph.
+"""Groups the nodes that can be fused, in one walk over the graph.
 
-A group stays open until something outside it reads one of its values, or until anything is
-mutated. So it can run where its last node stood, and no cycle can arise, whatever lies between a
-residual connection's two ends.
+A node joins the open groups that it reads. A group stays open until something outside it reads one
+of its values, or until anything else is mutated. So it can run where its last node stood, and no
+cycle can arise, whatever lies between a residual connection's two ends.
+
+Nothing that touches memory may move past a write. So a group that holds one takes the members that
+follow even if they do not read it, and closes at any other node that reads a tensor.
 """
 
-from collections.abc import Container, Iterable, Sequence
+import math
+from collections.abc import Container, Sequence
 
 from torch.fx import Node
+
+from torch_elemwise._optimize.memory import ignores_memory, is_view
 
 
 def partition(
@@ -15,32 +21,50 @@ def partition(
     members: Container[Node],
     barriers: Container[Node],
     returned: Container[Node],
-) -> Iterable[list[Node]]:
-    """Each group is in the graph's order. `barriers` are the other nodes that may mutate.
+    most_nodes: float = math.inf,
+) -> list[list[Node]]:
+    """Gives the groups of `members` in the order in which they run, each in the graph's order.
 
-    What reads a `returned` node is not in that node's group, and so is linked to it in autograd.
+    `barriers` are the nodes, members or not, that may mutate what others see. What reads a
+    `returned` node is not in that node's group, and so is linked to it in autograd.
     """
     position = {node: i for i, node in enumerate(nodes)}
-    groups: dict[Node, list[Node]] = {}
-    closed: set[Node] = set()  # the first nodes of groups
-    last_barrier = -1
+    last_use = {x: position[node] for node in nodes[:-1] for x in node.all_input_nodes}
+    groups: dict[Node, list[Node]] = {}  # each is known by its first node
+    opened: set[Node] = set()
+    writer: list[Node] = []  # the last group with a write
+    writer_is_read_until = -1
     for node in nodes:
-        feeding = {groups[x][0]: groups[x] for x in node.all_input_nodes if x in groups}
+        sources = [x for x in node.all_input_nodes if x in groups]
+        feeding = {groups[x][0]: groups[x] for x in sources}
         if node not in members:
-            closed.update(feeding)
-            last_barrier = position[node] if node in barriers else last_barrier
+            opened -= feeding.keys()
+            if node in barriers or (writer and writer[0] in opened and not ignores_memory(node)):
+                opened.clear()
             continue
-        closed.update(groups[x][0] for x in node.all_input_nodes if x in groups and x in returned)
-        joined = [
-            group
-            for first, group in feeding.items()
-            if first not in closed and position[group[-1]] > last_barrier
-        ]
+        opened -= {groups[x][0] for x in sources if x in returned}
+        if writer and writer[0] in opened:
+            feeding[writer[0]] = writer
+            if position[node] > writer_is_read_until:
+                opened.clear()
+        joined = [group for first, group in feeding.items() if first in opened]
+        opened -= feeding.keys()
+        if sum(map(len, joined)) >= most_nodes:
+            joined = []
         merged = max(joined, key=len, default=[])
         for other in (group for group in joined if group is not merged):
             merged += other
             groups.update(dict.fromkeys(other, merged))
         merged.append(node)
         groups[node] = merged
+        if node in barriers or merged is writer:
+            opened.clear()
+            for new in [node] if merged is writer else merged:
+                shared = new.all_input_nodes[:1] if new in barriers or is_view(new) else []
+                uses = [last_use.get(x, -1) for x in (new, *shared)]
+                writer_is_read_until = max(writer_is_read_until, *uses)
+            writer = merged
+        opened.add(merged[0])
     distinct = {group[0]: group for group in groups.values()}
-    return [sorted(group, key=position.__getitem__) for group in distinct.values()]
+    ordered = [sorted(group, key=position.__getitem__) for group in distinct.values()]
+    return sorted(ordered, key=lambda group: position[group[-1]])

@@ -43,10 +43,12 @@ class Region(Submodule):
 
     def _suits(self, inputs: Sequence[Tensor]) -> bool:
         _, dtypes, allows_gradients = self._settings
-        if [x.dtype for x in inputs] != dtypes or torch.is_autocast_enabled("cuda"):
+        if [getattr(x, "dtype", None) for x in inputs] != dtypes or torch.is_autocast_enabled(
+            "cuda"
+        ):
             return False
         return allows_gradients or not (
-            torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+            torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Region":

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from torch_elemwise._optimize.inline import inline_quantization
 from torch_elemwise._optimize.memory import Writes, mutates, owns_its_operand, subgraphs_of
+from torch_elemwise._optimize.moves import reduces, why_not_fast
 from torch_elemwise._optimize.nodes import (
     has_same_shape,
     is_cheaper_to_repeat,
@@ -18,10 +19,11 @@ from torch_elemwise._optimize.nodes import (
     op_name,
     value_of,
 )
+from torch_elemwise._optimize.outline import outline_regions
 from torch_elemwise._optimize.partition import partition
 from torch_elemwise._optimize.replace import Replacement, is_faster_alone
 from torch_elemwise._optimize.report import Report, skip
-from torch_elemwise._optimize.runs import moves_elements, reduces, replace_runs, why_not_fast
+from torch_elemwise._optimize.simplify import simplify
 from torch_elemwise._optimize.translate import (
     PER_CHANNEL,
     Skip,
@@ -33,20 +35,6 @@ from torch_elemwise._optimize.translate import (
 from torch_elemwise._runtime import torch_private
 
 _WRITTEN_LATER = "a later write would change a tensor that our backward pass reads"
-
-
-def remove_idle_nodes(graph: fx.Graph) -> None:
-    """Dropout that is off, and export's checks of intermediates, which keep them in memory."""
-    for node in graph.nodes:
-        if op_name(node) == "aten::dropout":
-            named = named_arguments(node)
-            if not named["train"] or named["p"] == 0:
-                node.replace_all_uses_with(node.args[0])
-                graph.erase_node(node)
-        elif node.target is torch_private.check_metadata and (
-            is_pointwise(node.args[0]) or moves_elements(node.args[0])
-        ):
-            graph.erase_node(node)
 
 
 def _may_give_its_operand(node: Node) -> bool:
@@ -212,15 +200,15 @@ class _Pass:
 
 
 def rewrite(module: GraphModule, report: Report, is_final: bool = False) -> None:
-    """Changes `module`.
+    """Fuses the nodes of `module` in place: first into regions, and then the pointwise rest.
 
     A final graph, as torch.compile makes, runs only with the dtypes that it was traced with, and
     autograd does not record it.
     """
     reported = inline_quantization(module.graph, report, is_final)
-    remove_idle_nodes(module.graph)
+    simplify(module.graph, is_final)
     returned = set() if is_final else _returned(module.graph)
-    replace_runs(
+    outline_regions(
         module,
         report,
         is_final,

@@ -1,6 +1,5 @@
 """Follows some nodes of an ATen graph for given inputs, as a planned function needs."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,34 +8,17 @@ from torch.fx import Node
 
 from torch_elemwise._ir.program import Program
 from torch_elemwise._optimize.memory import is_buffer, mutates
-from torch_elemwise._optimize.nodes import is_idle_cast, op_name
+from torch_elemwise._optimize.moves import is_part, spelling_name
+from torch_elemwise._optimize.nodes import is_idle_cast
 from torch_elemwise._optimize.translate import Translation, is_program
-from torch_elemwise._spellings import indices, losses, norms, reductions, triangles
+from torch_elemwise._spellings import norms, reductions
 from torch_elemwise._spellings.calls import (
-    SHAPED,
     WITH_SEVERAL_RESULTS,
     apply_program,
     apply_shaped,
     write,
 )
 from torch_elemwise._spellings.tensors import Number, Value
-
-_SHAPED_IN_GRAPHS = {"detach", *SHAPED} - {
-    *indices.SPELLINGS,
-    *losses.SPELLINGS,
-    *triangles.SPELLINGS,
-}
-
-
-def shaped_name(node: Any) -> str:
-    """Gives the name of a view, a cat, a reduction or one of their kin, or else ""."""
-    namespace, _, name = op_name(node).partition("::")
-    return name if namespace == "aten" and name in _SHAPED_IN_GRAPHS else ""
-
-
-def is_a_part(node: Node) -> bool:
-    """Says whether a node picks one of the results of a shaped op."""
-    return node.target is operator.getitem and shaped_name(node.args[0]) in WITH_SEVERAL_RESULTS
 
 
 class _Earlier:
@@ -75,7 +57,7 @@ class Subgraph:
                 call = _Call("cast", node.args[:1], {})
             else:
                 call = _Call(
-                    "getitem" if is_a_part(node) else shaped_name(node), node.args, node.kwargs
+                    "getitem" if is_part(node) else spelling_name(node), node.args, node.kwargs
                 )
             args, kwargs = fx.node.map_arg((call.args, call.kwargs), earlier.__getitem__)  # type: ignore[arg-type]
             earlier[node] = _Earlier(len(earlier))

@@ -287,6 +287,28 @@ def example_of(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
 
+def example_number_of(value: Any) -> bool | int | float | None:
+    """Gives a number's value for the example inputs, or None if it has none or is no number."""
+    if isinstance(value, (torch.SymBool, torch.SymInt, torch.SymFloat)):
+        return value.node.hint
+    return value if isinstance(value, (bool, int, float)) else None
+
+
+def formula_of(size: Any) -> Any:
+    """Gives the SymPy expression of a symbolic size."""
+    return size.node.expr
+
+
+def compute_formula(formula: Any, known: dict[Any, torch.fx.Node]) -> Any:
+    """Adds the nodes that compute a formula from those of its symbols, and gives the last."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    symbols = {x: torch.fx.Proxy(known[x]) for x in formula.free_symbols}
+    found = sympy_interp(PythonReferenceAnalysis, symbols, formula)
+    return found.node if isinstance(found, torch.fx.Proxy) else found
+
+
 def example_layout_of(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
     """Gives a tensor's shape and strides, with the example's value for each symbolic one."""
     return [*map(example_of, tensor.shape)], [*map(example_of, tensor.stride())]
@@ -313,12 +335,19 @@ def compile_forward_and_backward(
     decompositions: Any,
     partition: Callable[..., Any],
 ) -> Callable[..., Any]:
-    """Hands `compile_graph` the ATen graphs of a graph that Dynamo has captured."""
+    """Hands `compile_graph` the ATen graphs of a graph that Dynamo has captured.
+
+    It gives a function that takes the graph's inputs as one list, which it may empty.
+    """
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch._aot_autograd.utils import make_boxed_func
+
+    def compile_boxed(graph: torch.fx.GraphModule, _: Any) -> Any:
+        boxed: Any = functools.partial(compile_graph(graph))
+        boxed._boxed_call = True
+        return boxed
 
     return aot_autograd(
-        fw_compiler=lambda graph, _: make_boxed_func(compile_graph(graph).forward),
+        fw_compiler=compile_boxed,
         partition_fn=partition,
         keep_inference_input_mutations=True,
         decompositions=decompositions,

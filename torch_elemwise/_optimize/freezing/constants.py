@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import GraphModule, Node
 
-from torch_elemwise._optimize.freezing.substitutes import call_submodule, module_of, operands_of
+from torch_elemwise._optimize.freezing.substitutes import module_of
 from torch_elemwise._optimize.memory import Writes, mutates
-from torch_elemwise._optimize.nodes import bytes_of, op_name, value_of
+from torch_elemwise._optimize.nodes import bytes_of, call_submodule, op_name, operands_of, value_of
 from torch_elemwise._optimize.region import Submodule
 from torch_elemwise._runtime import torch_private
 

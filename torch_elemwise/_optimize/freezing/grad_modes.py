@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
-from torch_elemwise._optimize.freezing.substitutes import call_submodule
 from torch_elemwise._optimize.memory import Writes, subgraphs_of
-from torch_elemwise._optimize.nodes import splice, value_of
+from torch_elemwise._optimize.nodes import call_submodule, splice, value_of
 from torch_elemwise._optimize.region import Submodule
 from torch_elemwise._optimize.report import Report
 from torch_elemwise._runtime import torch_private

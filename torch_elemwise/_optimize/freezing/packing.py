@@ -20,9 +20,9 @@ from torch_elemwise._optimize.freezing.layers import (
 )
 from torch_elemwise._optimize.freezing.layouts import has_usual_layout
 from torch_elemwise._optimize.freezing.norms import FoldedConvolution, folded_weights
-from torch_elemwise._optimize.freezing.substitutes import module_of, operands_of, replace_nodes
+from torch_elemwise._optimize.freezing.substitutes import module_of, replace_nodes
 from torch_elemwise._optimize.memory import Writes, mutates
-from torch_elemwise._optimize.nodes import all_arguments, op_name, sole_user, value_of
+from torch_elemwise._optimize.nodes import all_arguments, op_name, operands_of, sole_user, value_of
 from torch_elemwise._optimize.report import Report, skip
 from torch_elemwise._optimize.translate import Skip
 from torch_elemwise._runtime import packed_kernels, torch_private

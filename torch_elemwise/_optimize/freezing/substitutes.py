@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx, nn
 from torch.fx import GraphModule, Node
 
+from torch_elemwise._optimize.nodes import call_submodule
 from torch_elemwise._runtime import torch_private
 
 
@@ -20,30 +21,10 @@ def module_of(nodes: Sequence[Node], inputs: Sequence[Any]) -> GraphModule:
     return GraphModule(nn.Module(), graph)
 
 
-def operands_of(nodes: Sequence[Node]) -> list[Node]:
-    """The other nodes that they read."""
-    return [*dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in nodes)]
-
-
 def first_step(graph: fx.Graph) -> Node:
     """The first node that does not just name an input or an attribute, or check the inputs."""
     calls = (x for x in graph.nodes if x.op not in ("placeholder", "get_attr"))
     return next(x for x in calls if not torch_private.checks_inputs(x))
-
-
-def call_submodule(
-    before: Node, name: str, submodule: nn.Module, inputs: Sequence[Any], example: Any
-) -> Node:
-    """Adds a submodule under a name that is free, and a node that calls it."""
-    graph, count = before.graph, 0
-    assert graph.owning_module is not None
-    while hasattr(graph.owning_module, free := f"{name}_{count}" if count else name):
-        count += 1
-    graph.owning_module.add_submodule(free, submodule)
-    with graph.inserting_before(before):
-        call = graph.call_module(free, tuple(inputs))
-    call.meta["val"] = example
-    return call
 
 
 def replace_nodes(

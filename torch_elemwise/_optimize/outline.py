@@ -1,11 +1,11 @@
-"""Finds runs of neighbouring nodes in which views, cat or writes stand between pointwise ops.
+"""Outlines each group with views, cat, reductions or writes into a region, which runs as one call.
 
-A run is replaced where it stands, so nothing moves past another node. Its views are made again for
-the nodes after it, so aliases stay aliases.
+The group's views are made again for the nodes after it, so aliases stay aliases.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -15,16 +15,26 @@ from torch.fx import GraphModule, Node
 from torch_elemwise._ir.layouts import dense_layout
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._optimize.memory import IS_BUFFER, Writes, is_buffer, mutates, owns_its_operand
+from torch_elemwise._optimize.moves import (
+    is_alias,
+    moves_elements,
+    reduces,
+    spelling_name,
+    why_not_fast,
+)
 from torch_elemwise._optimize.nodes import (
+    CASTS,
     bytes_of,
+    call_submodule,
     is_idle_cast,
-    named_arguments,
     op_name,
+    operands_of,
     value_of,
 )
+from torch_elemwise._optimize.partition import partition
 from torch_elemwise._optimize.region import Region
 from torch_elemwise._optimize.report import Report
-from torch_elemwise._optimize.subgraph import Subgraph, is_a_part, shaped_name
+from torch_elemwise._optimize.subgraph import Subgraph
 from torch_elemwise._optimize.translate import (
     Skip,
     Translation,
@@ -37,60 +47,37 @@ from torch_elemwise._optimize.translate import (
 )
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
-from torch_elemwise._spellings import norms, reductions
-from torch_elemwise._spellings.calls import ALIASING
 from torch_elemwise._spellings.tensors import input_value
 from torch_elemwise._spellings.views import RESHAPES
 
-_SHORTEST_ROW = 32
 # PyTorch's own backward kernels for these are faster than our derived ones.
 _FASTER_BACKWARD = ("layer_norm", "softmax")
 
 
-def reduces(node: Node) -> bool:
-    return shaped_name(node) in reductions.SPELLINGS or shaped_name(node) in norms.SPELLINGS
-
-
-def why_not_fast(node: Node) -> str | None:
-    """None for a reduction of the kind that has been measured to be faster than PyTorch's."""
-    named, x = named_arguments(node), value_of(node.args[0])
-    if not (_is_static(x) and x.is_cpu and x.is_floating_point()):
-        return "only floats of static shapes on the CPU are reduced"
-    if shaped_name(node) == "batch_norm":
-        return "it is in training" if mutates(node) else None
-    dims = named.get("dim", -1 if "normalized_shape" in named else None)
-    dims = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims or ())}
-    is_last = bool(dims) and dims == set(range(x.dim() - len(dims), x.dim()))
-    is_long = is_last and x.stride(-1) == 1 and x.shape[-1] >= _SHORTEST_ROW
-    return None if is_long else f"it does not reduce last dimensions of {_SHORTEST_ROW} or more"
-
-
-def moves_elements(node: Node) -> bool:
-    """Whether it is a view, a cat or one of their kin."""
-    return bool(shaped_name(node)) or is_a_part(node)
-
-
-def _is_alias(node: Node) -> bool:
-    """Whether its result may be, or be a view of, its first operand."""
-    name = shaped_name(node)
-    is_view = name == "detach" or name in ALIASING
-    is_view |= is_a_part(node) and not reduces(node.args[0])  # type: ignore[arg-type]
-    return is_view or mutates(node) or is_idle_cast(node)
-
-
-def _is_static(value: Any) -> bool:
+def _has_example(value: Any) -> bool:
+    """Says whether we take a value's type, and its sizes do not depend on data."""
     if isinstance(value, (list, tuple)):
-        return all(map(_is_static, value))
-    is_known = isinstance(value, Tensor) and value.dtype in DTYPES
-    return is_known and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
+        return all(map(_has_example, value))
+    if isinstance(value, Tensor):
+        return value.dtype in DTYPES and _has_example((*value.shape, *value.stride()))
+    return torch_private.example_number_of(value) is not None
+
+
+def _example(node: Node) -> Any:
+    """Gives a node's value at the example's sizes, so that reading it adds no guard."""
+    value = value_of(node)
+    if not isinstance(value, Tensor):
+        return torch_private.example_number_of(value)
+    shape, strides = torch_private.example_layout_of(value)
+    return value.new_empty_strided(shape, strides)
 
 
 def _translation(node: Node, is_final: bool) -> Translation | None:
-    """None for a view, a cat, or a program, whose results have one each.
+    """Gives a node's program, or None for a view, a cat, a reduction or a call of a program.
 
-    Raises Skip for a node that cannot be in a run."""
-    # Each new shape would be planned anew, which takes longer than it saves.
-    if not all(_is_static(value_of(x)) for x in (node, *node.all_input_nodes)):
+    Raises Skip for a node that cannot be in a region.
+    """
+    if not all(_has_example(value_of(x)) for x in (node, *node.all_input_nodes)):
         raise Skip
     if reduces(node) and why_not_fast(node):
         raise Skip
@@ -107,16 +94,12 @@ def _translation(node: Node, is_final: bool) -> Translation | None:
 
 
 class _Run:
-    def __init__(self) -> None:
-        self.nodes: dict[Node, Translation | None] = {}
-        self.inputs: dict[Node, None] = {}
-
-    def add(self, node: Node, translation: Translation | None) -> None:
-        self.inputs.update(dict.fromkeys(x for x in node.all_input_nodes if x not in self.nodes))
-        self.nodes[node] = translation
+    def __init__(self, nodes: dict[Node, Translation | None]) -> None:
+        self.nodes = nodes
+        self.inputs = operands_of(nodes)
 
     def memory_of(self, node: Any) -> Node:
-        while node in self.nodes and _is_alias(node) and isinstance(node.args[0], Node):
+        while node in self.nodes and is_alias(node) and isinstance(node.args[0], Node):
             node = node.args[0]
         return node
 
@@ -124,9 +107,9 @@ class _Run:
         """Whether it writes to a tensor that the run has made and that nothing else reads."""
         target = write.args[0]
         while target in self.nodes and len(target.users) == 1:
-            if not _is_alias(target):
+            if not is_alias(target):
                 return True
-            if shaped_name(target) not in ("view", "reshape"):
+            if spelling_name(target) not in ("view", "reshape"):
                 break
             target = target.args[0]
         return False
@@ -136,7 +119,7 @@ class _Run:
 
     def work(self) -> list[Node]:
         """The nodes that make a pass over memory."""
-        return [x for x, own in self.nodes.items() if own or not (_is_alias(x) or is_program(x))]
+        return [x for x, own in self.nodes.items() if own or not (is_alias(x) or is_program(x))]
 
     def gains(self) -> bool:
         """Whether it saves a pass that fusing only its pointwise nodes would not."""
@@ -164,35 +147,11 @@ class _Run:
         return GraphModule(torch.nn.Module(), graph), copies
 
 
-def _runs(nodes: Sequence[Node], returned: Container[Node], is_final: bool) -> Iterator[_Run]:
-    run = _Run()
-    for node in (x for x in nodes if x.op not in ("placeholder", "get_attr")):
-        is_check = node.target is torch_private.check_metadata and node.args[0] not in run.nodes
-        if is_check or (op_name(node).startswith("aten::") and not node.all_input_nodes):
-            continue  # it may stay where it is, before the run's call
-        try:
-            translation = _translation(node, is_final)
-        except Skip:
-            yield run
-            run = _Run()
-            continue
-        own = [x for x in node.all_input_nodes if x in run.nodes]
-        is_long = len(run.inputs) >= _C.max_inputs and not own
-        # What reads a returned value must be linked to it in autograd.
-        if is_long or len(run.nodes) >= _C.max_ops or any(x in returned for x in own):
-            yield run
-            run = _Run()
-        run.add(node, translation)
-    yield run
-
-
 def _replace(module: GraphModule, run: _Run, results: Sequence[Node], region: Region) -> None:
     graph, last = module.graph, next(reversed(run.nodes))
-    name = f"region_{last.name}"
-    module.add_submodule(name, region)
+    examples = [value_of(x) for x in results]
+    call = call_submodule(last, f"region_{last.name}", region, run.inputs, examples)
     with graph.inserting_before(last):
-        call = graph.call_module(name, tuple(run.inputs))
-        call.meta["val"] = [value_of(x) for x in results]
         moved = {x: graph.call_function(operator.getitem, (call, i)) for i, x in enumerate(results)}
         for old, new in moved.items():
             new.meta["val"] = value_of(old)
@@ -208,7 +167,21 @@ def _replace(module: GraphModule, run: _Run, results: Sequence[Node], region: Re
         graph.erase_node(node)
 
 
-def replace_runs(
+def _groups(nodes: Sequence[Node], returned: Container[Node], is_final: bool) -> list[_Run]:
+    members: dict[Node, Translation | None] = {}
+    functional, barriers = set[Node](), set[Node]()
+    for node in (x for x in nodes if x.op.startswith("call")):
+        with contextlib.suppress(Skip):
+            members[node] = _translation(node, is_final)
+        if mutates(node) and not (node in members and owns_its_operand(node, functional)):
+            barriers.add(node)
+        elif members.get(node) and op_name(node) not in CASTS:  # a cast may give its operand
+            functional.add(node)
+    groups = partition(nodes, members, barriers, returned, _C.max_ops)
+    return [_Run({node: members[node] for node in group}) for group in groups]
+
+
+def outline_regions(
     module: GraphModule,
     report: Report,
     is_final: bool,
@@ -218,7 +191,7 @@ def replace_runs(
     """`rewrite` fuses the pointwise nodes of a module, given those that are written later."""
     nodes = list(module.graph.nodes)
     writes, chosen = Writes(nodes, ()), []
-    for run in (x for x in _runs(nodes, returned, is_final) if x.gains()):
+    for run in (x for x in _groups(nodes, returned, is_final) if x.gains()):
         last = next(reversed(run.nodes))
         has_writes = any(map(mutates, run.nodes))
         results = _results_of(run)
@@ -226,7 +199,7 @@ def replace_runs(
             # Our backward pass computes from the inputs again, where PyTorch's may not read them.
             later = [x for x in (*run.inputs, *run.nodes) if writes.come_after(last, x)]
             meets_a_write = has_writes or any(x in run.inputs for x in later)
-            trains_slowly = any(shaped_name(x).endswith(_FASTER_BACKWARD) for x in run.nodes)
+            trains_slowly = any(spelling_name(x).endswith(_FASTER_BACKWARD) for x in run.nodes)
             chosen.append((run, results, subgraph, later, not (meets_a_write or trains_slowly)))
     # From the last, so that the inputs of each are still in the graph.
     for run, results, subgraph, later, allows_gradients in reversed(chosen):
@@ -236,14 +209,14 @@ def replace_runs(
         report.replaced += sum(is_pointwise(x) or reduces(x) for x in run.nodes)
         before = sum(bytes_of(x) for node in run.work() for x in {node, *node.all_input_nodes})
         report.bytes_saved += max(before - sum(map(bytes_of, (*run.inputs, *results))), 0)
-        dtypes = [value_of(x).dtype for x in run.inputs]
+        dtypes = [getattr(value_of(x), "dtype", None) for x in run.inputs]
         _replace(module, run, results, Region(subgraph, apart, dtypes, allows_gradients))
 
 
 def _checked_subgraph(run: _Run, results: Sequence[Node]) -> Subgraph | None:
     """Gives None unless the run has the examples' dtypes and strides, on which later views rely."""
-    examples = list(map(value_of, run.inputs))
-    if not all(isinstance(x, Tensor) for x in (*examples, *map(value_of, results))):
+    examples = list(map(_example, run.inputs))
+    if not all(isinstance(value_of(x), Tensor) for x in results):
         return None
     subgraph = Subgraph(list(run.inputs), run.nodes, results)
     try:
@@ -251,7 +224,7 @@ def _checked_subgraph(run: _Run, results: Sequence[Node]) -> Subgraph | None:
             values = subgraph.build([input_value(i, x) for i, x in enumerate(examples)])
     except RuntimeError:
         return None
-    for value, example in zip(values, map(value_of, results), strict=True):
+    for value, example in zip(values, map(_example, results), strict=True):
         layout = dense_layout(value.view, value.dtype)
         if (layout.shape, layout.dtype) != (
             example.shape,
@@ -267,9 +240,9 @@ def _results_of(run: _Run) -> list[Node] | None:
     pending = [x for x in run.nodes if run.is_read_later(x)]
     has_writes = any(mutates(x) and not run.hides(x) for x in run.nodes)
     for node in pending:
-        if not _is_alias(node) or (mutates(node) and run.hides(node)):
+        if not is_alias(node) or (mutates(node) and run.hides(node)):
             results[node] = None
-        elif has_writes and (shaped_name(node) in RESHAPES or is_idle_cast(node)):
+        elif has_writes and (spelling_name(node) in RESHAPES or is_idle_cast(node)):
             return None  # for other strides or dtypes it is a copy, of the values at its own time
         else:
             sources = node.all_input_nodes[:1] if mutates(node) else node.all_input_nodes

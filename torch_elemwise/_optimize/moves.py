@@ -1,0 +1,61 @@
+"""Recognizes the nodes that are not pointwise but may be in a region: views, cat and reductions."""
+
+import operator
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from torch_elemwise._optimize.memory import mutates
+from torch_elemwise._optimize.nodes import is_idle_cast, named_arguments, op_name, value_of
+from torch_elemwise._runtime.torch_private import known_equal
+from torch_elemwise._spellings import indices, losses, norms, reductions, triangles
+from torch_elemwise._spellings.calls import ALIASING, SHAPED, WITH_SEVERAL_RESULTS
+
+_SHORTEST_ROW = 32
+_IN_GRAPHS = {"detach", *SHAPED} - {*indices.SPELLINGS, *losses.SPELLINGS, *triangles.SPELLINGS}
+
+
+def spelling_name(node: Any) -> str:
+    """Gives the name under which such a node is spelled, or "" for any other node."""
+    namespace, _, name = op_name(node).partition("::")
+    return name if namespace == "aten" and name in _IN_GRAPHS else ""
+
+
+def reduces(node: Any) -> bool:
+    return spelling_name(node) in reductions.SPELLINGS or spelling_name(node) in norms.SPELLINGS
+
+
+def why_not_fast(node: Node) -> str | None:
+    """Gives None for a reduction of the kind that has been measured to be faster than PyTorch's."""
+    named, x = named_arguments(node), value_of(node.args[0])
+    if not (isinstance(x, Tensor) and x.is_floating_point()):
+        return "only floats are reduced"
+    if spelling_name(node) == "batch_norm":
+        return "it is in training" if mutates(node) else None
+    dims = named.get("dim", -1 if "normalized_shape" in named else None)
+    dims = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims or ())}
+    is_last = bool(dims) and dims == set(range(x.dim() - len(dims), x.dim()))
+    if is_last and known_equal(x.stride(-1), 1):
+        length = x.shape[-1]
+        if not isinstance(length, int) or length >= _SHORTEST_ROW:  # a symbolic one may be long
+            return None
+    return f"it does not reduce last dimensions of {_SHORTEST_ROW} or more"
+
+
+def is_part(node: Node) -> bool:
+    """Says whether a node picks one of the results of a split, or of a reduction with several."""
+    return node.target is operator.getitem and spelling_name(node.args[0]) in WITH_SEVERAL_RESULTS
+
+
+def moves_elements(node: Any) -> bool:
+    """Says whether a node is a view, a cat or a reduction, or picks a result of one."""
+    return bool(spelling_name(node)) or is_part(node)
+
+
+def is_alias(node: Node) -> bool:
+    """Says whether a node's result may be, or be a view of, its first operand."""
+    name = spelling_name(node)
+    is_view = name == "detach" or name in ALIASING
+    is_view |= is_part(node) and not reduces(node.args[0])
+    return is_view or mutates(node) or is_idle_cast(node)

@@ -1,0 +1,112 @@
+"""Removes or moves the nodes that do no work on tensors, but would keep others from fusing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from torch_elemwise._optimize.memory import Writes
+from torch_elemwise._optimize.moves import moves_elements
+from torch_elemwise._optimize.nodes import (
+    SIZE_QUERIES,
+    add_call,
+    named_arguments,
+    op_name,
+    value_of,
+)
+from torch_elemwise._optimize.partition import partition
+from torch_elemwise._optimize.translate import is_pointwise
+from torch_elemwise._runtime import torch_private
+
+aten = torch.ops.aten
+_COPY = "aten::copy"
+
+
+def remove_idle_nodes(graph: fx.Graph) -> None:
+    """Removes dropout that is off, and export's checks of intermediates, which would store them."""
+    node: Any
+    for node in graph.nodes:
+        if op_name(node) == "aten::dropout":
+            named = named_arguments(node)
+            if not named["train"] or named["p"] == 0:
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+        elif node.target is torch_private.check_metadata and (
+            is_pointwise(node.args[0]) or moves_elements(node.args[0])
+        ):
+            graph.erase_node(node)
+
+
+def _read_sizes_from_inputs(graph: fx.Graph) -> None:
+    """Computes each size of an intermediate from those of the inputs, so that it is not stored."""
+    known: dict[Any, Node] = {}
+    dimensions: dict[Any, tuple[Node, int]] = {}
+    for node in list(graph.nodes):
+        value = value_of(node)
+        if node.op == "placeholder" and isinstance(value, Tensor) and not value.is_nested:
+            sizes = [(x, dim) for dim, x in enumerate(value.shape) if isinstance(x, torch.SymInt)]
+            dimensions |= {torch_private.formula_of(x): (node, dim) for x, dim in sizes}
+        if not isinstance(value, torch.SymInt):
+            continue
+        formula = torch_private.formula_of(value)
+        is_query = op_name(node) in SIZE_QUERIES and node.all_input_nodes[0].op != "placeholder"
+        needed = {formula} if formula in known or formula in dimensions else formula.free_symbols
+        if not (is_query and needed and all(x in known or x in dimensions for x in needed)):
+            known.setdefault(formula, node)
+            continue
+        with graph.inserting_before(node):
+            for missing in [x for x in needed if x not in known]:
+                known[missing] = add_call(graph, aten.sym_size.int, *dimensions[missing])
+            if formula not in known:
+                known[formula] = torch_private.compute_formula(formula, known)
+                known[formula].meta["val"] = value
+        node.replace_all_uses_with(known[formula])
+        graph.erase_node(node)
+
+
+def _spell_conversions(graph: fx.Graph) -> None:
+    """Replaces the casts with which Dynamo turns a float that may vary into an operand."""
+    node: Any
+    target = torch.ops.prims.convert_element_type.default
+    for node in reversed(graph.find_nodes(op="call_function", target=target)):
+        source, dtype = node.args
+        if value_of(source).dtype == dtype and all(map(is_pointwise, node.users)):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+        elif not value_of(source).dim():  # or the two ops might choose other strides
+            node.target, node.args, node.kwargs = torch_private.convert, (source,), {"dtype": dtype}
+
+
+def _hoist_writes(graph: fx.Graph) -> None:
+    """Moves each write that ends a functional graph up to the group that computes its value.
+
+    It stays behind every reader of its operands. It can then be fused with that group.
+    """
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    if not (copies := {x for x in copies if x.all_input_nodes[0].op == "placeholder"}):
+        return
+    nodes = list(graph.nodes)
+    positions, writes = {node: i for i, node in enumerate(nodes)}, Writes(nodes, ())
+    members = {x for x in nodes if is_pointwise(x) or moves_elements(x) or op_name(x) == _COPY}
+    ends = {x: positions[group[-1]] for group in partition(nodes, members, (), ()) for x in group}
+    last_use: dict[Node, int] = {}  # of each memory
+    followers = list(nodes)  # the last of the nodes that now stand at each position
+    for node in nodes:
+        memories = [writes.memory_of(x) for x in (node, *node.all_input_nodes)]
+        position = ends.get(node, positions[node])
+        if node in copies:
+            earliest = max(last_use[x] for x in memories)
+            if earliest < position and nodes[earliest].op != "placeholder":
+                followers[earliest].append(node)
+                followers[earliest], position = node, earliest
+        last_use.update({x: max(position, last_use.get(x, 0)) for x in memories})
+
+
+def simplify(graph: fx.Graph, is_final: bool) -> None:
+    """Prepares a graph for partitioning. `is_final` is as for `rewrite`."""
+    remove_idle_nodes(graph)
+    _read_sizes_from_inputs(graph)
+    if is_final:
+        _spell_conversions(graph)
+        _hoist_writes(graph)
