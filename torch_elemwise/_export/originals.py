@@ -19,6 +19,14 @@ def remember_graph(module: fx.GraphModule) -> None:
     _graphs[module] = copy.deepcopy(module.graph)
 
 
+def inherit_graph(module: fx.GraphModule, source: object) -> bool:
+    """Gives a copy of a module the graph that is remembered for it, and says if there is one."""
+    is_known = isinstance(source, nn.Module) and source in _graphs
+    if is_known:
+        _graphs[module] = _graphs[source]  # type: ignore[index]
+    return is_known
+
+
 def _original(module: nn.Module) -> nn.Module:
     return fx.GraphModule(module, copy.deepcopy(_graphs[module]))
 

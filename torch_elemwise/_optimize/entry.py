@@ -8,8 +8,10 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from torch_elemwise._export.originals import remember_graph
+from torch_elemwise._export.originals import inherit_graph, remember_graph
+from torch_elemwise._optimize.capture import own_module
 from torch_elemwise._optimize.freezing.freeze import freeze_weights
+from torch_elemwise._optimize.freezing.weights import is_frozen
 from torch_elemwise._optimize.lower import lower
 from torch_elemwise._optimize.nodes import is_quantization, op_name
 from torch_elemwise._optimize.report import Report
@@ -21,8 +23,13 @@ from torch_elemwise._optimize.translate import PER_CHANNEL, PER_TENSOR
 from torch_elemwise._runtime import torch_private
 
 
-def optimize(exported: ExportedProgram, *, freeze: bool = False) -> tuple[GraphModule, Report]:
-    """A module that computes what ``exported`` does, with its elementwise work on our ops.
+def optimize(
+    exported: ExportedProgram | GraphModule, *, freeze: bool = False
+) -> tuple[GraphModule, Report]:
+    """Gives a module that computes what ``exported`` does, with its elementwise work on our ops.
+
+    ``exported`` is the result of ``torch.export.export``, or a ``GraphModule`` from its
+    ``module()``, from ``convert_pt2e`` or from this function.
 
     Chains of pointwise ops become fused programs, and PT2E's quantize and dequantize nodes become
     quantized ops. The module shares its parameters with ``exported``, which is not changed. Print
@@ -31,15 +38,12 @@ def optimize(exported: ExportedProgram, *, freeze: bool = False) -> tuple[GraphM
     ``freeze=True`` treats the weights as constants, for inference. It folds batch norms and
     constant subgraphs, packs weights, and runs PT2E's layers on PyTorch's int8 kernels.
     """
-    if not isinstance(exported, ExportedProgram):
-        raise TypeError(
-            f"te.optimize takes the result of torch.export.export, not {type(exported).__name__}"
-        )
-    module, report = exported.module(), Report()
+    module, report = own_module(exported), Report()
     quantizers = {op_name(node) for node in module.graph.nodes if is_quantization(node)}
-    if quantizers and quantizers <= {*PER_CHANNEL, *PER_TENSOR}:  # the exporter knows no others
+    is_exportable = quantizers <= {*PER_CHANNEL, *PER_TENSOR}  # the exporter knows no others
+    if not inherit_graph(module, exported) and quantizers and is_exportable:
         remember_graph(module)
-    if freeze:
+    if freeze and not is_frozen(module):
         remove_idle_nodes(module.graph)
         freeze_weights(module, report)
     split_nodes(module.graph)

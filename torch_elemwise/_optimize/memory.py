@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from torch_elemwise._ops.calls import OVERLOADS
 from torch_elemwise._optimize.nodes import SIZE_QUERIES, named_arguments, op_name, value_of
 from torch_elemwise._optimize.region import Submodule
 from torch_elemwise._runtime import torch_private
@@ -28,6 +29,12 @@ def _submodule_of(node: Node) -> Submodule | None:
     return found if isinstance(found, Submodule) else None
 
 
+def _only_reads(node: Node) -> bool:
+    """Says whether a node without a schema checks the inputs, or is a call that we have made."""
+    is_ours = not op_name(node) and torch_private.name_if_ours(node.target) in OVERLOADS
+    return is_ours or torch_private.checks_inputs(node)
+
+
 def mutates(node: Node) -> bool:
     schema = torch_private.schema_of(node.target)
     if schema is not None:
@@ -35,7 +42,7 @@ def mutates(node: Node) -> bool:
         return schema.is_mutable or (is_norm and named_arguments(node).get("training", True))
     if (submodule := _submodule_of(node)) is not None:
         return submodule.has_writes
-    if torch_private.checks_inputs(node):
+    if _only_reads(node):
         return False
     # Nothing is known of other modules, subgraphs and functions, unless they deal only in sizes.
     is_call = node.op.startswith("call") and getattr(node.target, "__name__", "") != "getitem"
@@ -58,7 +65,7 @@ def gives_new_memory(node: Node) -> bool:
     """Whether a node only reads its operands, and returns no view of them."""
     if (submodule := _submodule_of(node)) is not None:
         return not submodule.has_writes
-    if torch_private.checks_inputs(node):
+    if _only_reads(node):
         return True
     schema = torch_private.schema_of(node.target)
     if schema is None or schema.is_mutable or any(result.alias_info for result in schema.returns):

@@ -264,6 +264,7 @@ def schema_of(target: object) -> Any:
 
 builtins_of_functional = torch._C._nn
 convert = torch.ops.aten._to_copy.default
+unsafe_view = torch.ops.aten._unsafe_view.default
 prelu_kernel = torch.ops.aten._prelu_kernel.default
 prelu_kernel_backward = torch.ops.aten._prelu_kernel_backward.default
 check_metadata = torch.ops.aten._assert_tensor_metadata.default
@@ -437,6 +438,30 @@ def entries_on_path(module: torch.nn.Module, path: str) -> list[tuple[dict[str, 
 def after_deepcopy(module: torch.fx.GraphModule, hook: Callable[[Any], None]) -> None:
     """The hook gets each deep copy of the module, whose submodules are built anew."""
     module._register_deepcopy_hook(hook)
+
+
+def run_deepcopy_hooks(module: torch.fx.GraphModule) -> None:
+    """Tells the hooks of `after_deepcopy` that this module is a new copy."""
+    for hook in module._deepcopy_hooks:
+        hook(module)
+
+
+def fake_mode_of(values: Sequence[Any]) -> Any:
+    """Gives the mode of the first fake tensor among the values, or None."""
+    from torch._subclasses import FakeTensor
+
+    return next((x.fake_mode for x in values if isinstance(x, FakeTensor)), None)
+
+
+@contextlib.contextmanager
+def computing_examples(mode: Any) -> Iterator[None]:
+    """Makes ops give a mode's fake tensors, even where they read a submodule's real ones."""
+    from unittest import mock
+
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with mode, mock.patch.object(mode, "allow_non_fake_inputs", True), enable_python_dispatcher():
+        yield
 
 
 def suggested_format(tensor: torch.Tensor) -> torch.memory_format:

@@ -100,6 +100,11 @@ def _watch_weights(module: Any, *_: Any) -> None:
     module.get_submodule(_CHECK).watch(module)
 
 
+def is_frozen(module: GraphModule) -> bool:
+    """Says whether a module holds values that freezing has computed from its weights."""
+    return isinstance(getattr(module, _CHECK, None), WeightCheck)
+
+
 def guard_weights(module: GraphModule, names: Sequence[str]) -> None:
     """Makes a module raise when one of these tensors is loaded anew, or has changed at a call."""
     weights = {name: operator.attrgetter(name)(module) for name in names}
