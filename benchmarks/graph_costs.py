@@ -71,7 +71,8 @@ def peak_bytes(run: Runner) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
-    return max(itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))
+    changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
+    return max(itertools.accumulate(changes, initial=0))
 
 
 @torch.no_grad()

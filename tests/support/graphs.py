@@ -3,6 +3,7 @@
 import torch
 
 from torch_elemwise._optimize.translate import is_pointwise
+from torch_elemwise._runtime.plans import plan_of
 
 
 class Of(torch.nn.Module):
@@ -20,3 +21,12 @@ def ours(module):
 
 def left(module):
     return [str(node.target) for node in module.graph.nodes if is_pointwise(node)]
+
+
+def passes_of(module, *inputs):
+    """Gives the number of our passes, and then the names of PyTorch's ops that are not views."""
+    module(*inputs)
+    with torch.profiler.profile() as profile:
+        plan = plan_of(module, *inputs)
+    names = {event.name.removeprefix("aten::") for event in profile.events()}
+    return plan.count("program\n"), *sorted(names & {"cat", "copy_", "mul", "add", "neg", "zero_"})

@@ -68,8 +68,11 @@ def _example(node: Node) -> Any:
     value = value_of(node)
     if not isinstance(value, Tensor):
         return torch_private.example_number_of(value)
+    if all(isinstance(x, int) for x in (*value.shape, *value.stride())):
+        return value
     shape, strides = torch_private.example_layout_of(value)
-    return value.new_empty_strided(shape, strides)
+    with torch_private.computing_examples(torch_private.fake_mode_of([value])):
+        return value.new_empty_strided(shape, strides)
 
 
 def _translation(node: Node, is_final: bool) -> Translation | None:
@@ -131,7 +134,8 @@ class _Run:
             reads = own.inputs if own else node.all_input_nodes
             sources = [x for x in reads if self.memory_of(x) in self.nodes]
             crosses = any(map(moves_elements, sources)) or (not own and bool(sources))
-            if crosses or (mutates(node) and not owns_its_operand(node, self.nodes)):
+            is_write = mutates(node) and not owns_its_operand(node, self.nodes)
+            if crosses or is_write or op_name(node) == "aten::copy_":
                 return True
         return False
 
@@ -167,7 +171,7 @@ def _replace(module: GraphModule, run: _Run, results: Sequence[Node], region: Re
         graph.erase_node(node)
 
 
-def _groups(nodes: Sequence[Node], returned: Container[Node], is_final: bool) -> list[_Run]:
+def _groups(nodes: Sequence[Node], stored: Container[Node], is_final: bool) -> list[_Run]:
     members: dict[Node, Translation | None] = {}
     functional, barriers = set[Node](), set[Node]()
     for node in (x for x in nodes if x.op.startswith("call")):
@@ -177,7 +181,7 @@ def _groups(nodes: Sequence[Node], returned: Container[Node], is_final: bool) ->
             barriers.add(node)
         elif members.get(node) and op_name(node) not in CASTS:  # a cast may give its operand
             functional.add(node)
-    groups = partition(nodes, members, barriers, returned, _C.max_ops)
+    groups = partition(nodes, members, barriers, stored, _C.max_ops)
     return [_Run({node: members[node] for node in group}) for group in groups]
 
 
@@ -185,13 +189,13 @@ def outline_regions(
     module: GraphModule,
     report: Report,
     is_final: bool,
-    returned: Container[Node],
+    stored: Container[Node],
     rewrite: Callable[[GraphModule, Sequence[Node]], None],
 ) -> None:
     """`rewrite` fuses the pointwise nodes of a module, given those that are written later."""
     nodes = list(module.graph.nodes)
     writes, chosen = Writes(nodes, ()), []
-    for run in (x for x in _groups(nodes, returned, is_final) if x.gains()):
+    for run in (x for x in _groups(nodes, stored, is_final) if x.gains()):
         last = next(reversed(run.nodes))
         has_writes = any(map(mutates, run.nodes))
         results = _results_of(run)

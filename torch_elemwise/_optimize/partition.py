@@ -20,16 +20,22 @@ def partition(
     nodes: Sequence[Node],
     members: Container[Node],
     barriers: Container[Node],
-    returned: Container[Node],
+    stored: Container[Node],
     most_nodes: float = math.inf,
 ) -> list[list[Node]]:
     """Gives the groups of `members` in the order in which they run, each in the graph's order.
 
     `barriers` are the nodes, members or not, that may mutate what others see. What reads a
-    `returned` node is not in that node's group, and so is linked to it in autograd.
+    `stored` node is not in that node's group, and so is linked to it in autograd.
     """
     position = {node: i for i, node in enumerate(nodes)}
     last_use = {x: position[node] for node in nodes[:-1] for x in node.all_input_nodes}
+
+    def last_read(node: Node) -> int:
+        """Gives the last position at which a node, or the tensor that it aliases, is read."""
+        base = node.all_input_nodes[:1] if node in barriers or is_view(node) else []
+        return max(last_use.get(x, -1) for x in (node, *base))
+
     groups: dict[Node, list[Node]] = {}  # each is known by its first node
     opened: set[Node] = set()
     writer: list[Node] = []  # the last group with a write
@@ -42,7 +48,7 @@ def partition(
             if node in barriers or (writer and writer[0] in opened and not ignores_memory(node)):
                 opened.clear()
             continue
-        opened -= {groups[x][0] for x in sources if x in returned}
+        opened -= {groups[x][0] for x in sources if x in stored}
         if writer and writer[0] in opened:
             feeding[writer[0]] = writer
             if position[node] > writer_is_read_until:
@@ -59,11 +65,10 @@ def partition(
         groups[node] = merged
         if node in barriers or merged is writer:
             opened.clear()
-            for new in [node] if merged is writer else merged:
-                shared = new.all_input_nodes[:1] if new in barriers or is_view(new) else []
-                uses = [last_use.get(x, -1) for x in (new, *shared)]
-                writer_is_read_until = max(writer_is_read_until, *uses)
-            writer = merged
+            if merged is writer:
+                writer_is_read_until = max(writer_is_read_until, last_read(node))
+            else:
+                writer, writer_is_read_until = merged, max(map(last_read, merged))
         opened.add(merged[0])
     distinct = {group[0]: group for group in groups.values()}
     ordered = [sorted(group, key=position.__getitem__) for group in distinct.values()]

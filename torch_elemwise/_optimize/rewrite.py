@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch.fx import GraphModule, Node
 
+from torch_elemwise._optimize.accumulation import partial_sums
 from torch_elemwise._optimize.inline import inline_quantization
 from torch_elemwise._optimize.memory import Writes, mutates, owns_its_operand, subgraphs_of
 from torch_elemwise._optimize.moves import reduces, why_not_fast
@@ -54,6 +55,11 @@ def _returned(graph: fx.Graph) -> set[Node]:
     return found
 
 
+def _stored(graph: fx.Graph, is_final: bool) -> set[Node]:
+    """Gives the nodes that their readers must read from memory."""
+    return partial_sums(graph) if is_final else _returned(graph)
+
+
 class _Pass:
     def __init__(self, module: GraphModule, report: Report, is_final: bool) -> None:
         self.module, self.graph, self.report, self.is_final = module, module.graph, report, is_final
@@ -66,7 +72,7 @@ class _Pass:
         self.replaced: set[Node] = set()
 
     def run(self, written_later: Sequence[Node] = ()) -> None:
-        self.returned = set() if self.is_final else _returned(self.graph)
+        self.stored = _stored(self.graph, self.is_final)
         since_barrier: set[Node] = set()
         for node in list(self.graph.nodes):
             if is_pointwise(node):
@@ -80,7 +86,7 @@ class _Pass:
         self.writes = Writes(nodes, self.translations, written_later)
         for node in nodes:
             self._rewrite_subgraphs(node)
-        for group in partition(nodes, self.translations, self.barriers, self.returned):
+        for group in partition(nodes, self.translations, self.barriers, self.stored):
             try:
                 self._replace(group)
             except Skip as reason:
@@ -117,7 +123,7 @@ class _Pass:
         for source in dict.fromkeys(inputs):
             known = self.translations.get(source) or self.idle_casts.get(source)
             is_target = mutates(node) and source is node.args[0]
-            if not known or source not in near or source in self.returned or is_target:
+            if not known or source not in near or source in self.stored or is_target:
                 continue
             if is_cheaper_to_repeat(source):
                 with self.graph.inserting_before(node):
@@ -207,12 +213,11 @@ def rewrite(module: GraphModule, report: Report, is_final: bool = False) -> None
     """
     reported = inline_quantization(module.graph, report, is_final)
     simplify(module.graph, is_final)
-    returned = set() if is_final else _returned(module.graph)
     outline_regions(
         module,
         report,
         is_final,
-        returned,
+        _stored(module.graph, is_final),
         lambda apart, later: _Pass(apart, Report(), is_final).run(later),
     )
     _Pass(module, report, is_final).run()

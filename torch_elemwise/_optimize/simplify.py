@@ -1,4 +1,4 @@
-"""Removes or moves the nodes that do no work on tensors, but would keep others from fusing."""
+"""Prepares a graph for partitioning, by removing or moving the nodes that would be in the way."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from torch_elemwise._optimize.accumulation import add_in_place
+from torch_elemwise._optimize.linear import restore_linear_layers
 from torch_elemwise._optimize.memory import Writes
 from torch_elemwise._optimize.moves import moves_elements
 from torch_elemwise._optimize.nodes import (
@@ -83,8 +85,8 @@ def _hoist_writes(graph: fx.Graph) -> None:
 
     It stays behind every reader of its operands. It can then be fused with that group.
     """
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    if not (copies := {x for x in copies if x.all_input_nodes[0].op == "placeholder"}):
+    writes_back = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    if not (copies := {x for x in writes_back if x.all_input_nodes[0].op == "placeholder"}):
         return
     nodes = list(graph.nodes)
     positions, writes = {node: i for i, node in enumerate(nodes)}, Writes(nodes, ())
@@ -104,9 +106,11 @@ def _hoist_writes(graph: fx.Graph) -> None:
 
 
 def simplify(graph: fx.Graph, is_final: bool) -> None:
-    """Prepares a graph for partitioning. `is_final` is as for `rewrite`."""
+    """Applies each rewrite in turn. `is_final` is as for `rewrite`."""
     remove_idle_nodes(graph)
     _read_sizes_from_inputs(graph)
     if is_final:
         _spell_conversions(graph)
+        restore_linear_layers(graph)
         _hoist_writes(graph)
+        add_in_place(graph)

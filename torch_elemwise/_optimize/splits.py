@@ -1,4 +1,4 @@
-"""Splits the activations that hold a view, or give two results, into ops that can be fused.
+"""Splits the ops that hold a view, a size or an index, or give two results, into fusible ones.
 
 Each split rounds once, as the op does. It gets a function that calls an op, and the op's arguments.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_elemwise._ir.spellings.losses import MEAN
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._optimize.nodes import add_call, value_of
 from torch_elemwise._runtime import torch_private
@@ -19,6 +20,7 @@ aten = torch.ops.aten
 Call = Callable[..., Any]
 # As a softplus with a beta of -1, log_sigmoid needs no buffer. Past 40 it is x in float64 too.
 _MIRRORED = (-1, 40)
+_NO_REDUCTION = 0
 
 
 def _widened(call: Call, x: Any) -> Any:
@@ -70,6 +72,34 @@ def _log_sigmoid_backward(call: Call, g: Any, x: Any, buffer: Any) -> Any:
     return aten.softplus_backward(g, x, *_MIRRORED)
 
 
+def _nll_loss_backward(
+    call: Call, g: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int, total: Any
+) -> Any:
+    """Spells the rows of zeros with one entry each, so that they are never stored."""
+    if weight is not None or x.dim() != 2:
+        return NotImplemented
+    count = x.shape[1]
+    # Floats are compared fastest, and hold these classes exactly.
+    dtype = torch.float32 if isinstance(count, int) and count <= 2**24 else torch.int64
+    classes = torch.where(target == ignored, -1, target.long()).to(dtype).unsqueeze(1)
+    entry = -(g / total if reduction == MEAN else g)
+    is_target = torch.arange(count, dtype=dtype, device=x.device) == classes
+    return torch.where(is_target, entry.unsqueeze(-1), 0)
+
+
+def _of_a_mean(op: Any) -> Call:
+    """Splits off the division in the gradient of a mean, where the count is no constant."""
+    place = [x.name for x in torch_private.schema_of(op).arguments].index("reduction") - 2
+
+    def split(call: Call, g: Any, x: Any, *rest: Any) -> Any:
+        if isinstance(x.numel(), int) or (len(rest) > place and rest[place] != MEAN):
+            return NotImplemented
+        before = [*rest, None][:place]  # a weight may have been left out
+        return op(g / x.numel(), x, *before, _NO_REDUCTION, *rest[place + 1 :])
+
+    return split
+
+
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
@@ -81,7 +111,12 @@ _IN_COMPILED: dict[Any, Call] = {
     torch_private.prelu_kernel_backward: _prelu_backward,
     aten.log_sigmoid_forward.default: _log_sigmoid_forward,
     aten.log_sigmoid_backward.default: _log_sigmoid_backward,
+    aten.nll_loss_backward.default: _nll_loss_backward,
 }
+_LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
+for _loss in _LOSSES:
+    _backward = getattr(aten, f"{_loss}_backward").default
+    _IN_COMPILED[_backward] = _of_a_mean(_backward)
 DECOMPOSITIONS = {op: functools.partial(split, _run) for op, split in _IN_COMPILED.items()}
 _IN_EXPORTED: dict[Any, Call] = {aten.glu.default: _glu, aten.prelu.default: _prelu}
 

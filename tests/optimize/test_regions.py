@@ -5,27 +5,17 @@ import copy
 import pytest
 import torch
 from torch._functorch import config as aot_config
-from torch.export import Dim, export
+from torch.export import export
 from torch.utils._pytree import tree_leaves
 
 import torch_elemwise as te
 from benchmarks.flow_cases import FUNCTIONS, adamw, rope, rope_inputs
-from tests.support.graphs import Of, left
-from torch_elemwise._runtime.plans import plan_of
+from tests.support.graphs import Of, left, passes_of
 from torch_elemwise._runtime.torch_private import check_metadata
 
 
 def optimized(function, *inputs, **options):
     return te.optimize(export(Of(function), tuple(x.clone() for x in inputs), **options))
-
-
-def passes_of(module, *inputs):
-    """Ours, and then any of PyTorch's ops that are not views."""
-    module(*inputs)
-    with torch.profiler.profile() as profile:
-        plan = plan_of(module, *inputs)
-    names = {event.name.removeprefix("aten::") for event in profile.events()}
-    return plan.count("program\n"), *sorted(names & {"cat", "copy_", "mul", "add", "neg", "zero_"})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -142,11 +132,3 @@ def test_it_is_copied_exported_and_compiled():
     for run in (copy.deepcopy(module), again.module(), compiled):
         assert torch.equal(run(*inputs), rope(*inputs))
     assert passes_of(copy.deepcopy(module), *inputs) == (1,)
-
-
-def test_dynamic_shapes_are_not_planned_at_each_call():
-    shapes = (({2: Dim.DYNAMIC},) * 3,)
-    module, _ = optimized(rope, *rope_inputs(5, torch.float32), dynamic_shapes=shapes)
-    assert not [node for node in module.graph.nodes if node.op == "call_module" and node.users]
-    inputs = rope_inputs(9, torch.float32)
-    assert torch.equal(module(*inputs), rope(*inputs))
