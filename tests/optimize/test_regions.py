@@ -123,6 +123,15 @@ def test_views_stay_views_and_returned_values_keep_their_links():
     assert torch.autograd.grad(tripled.sum(), part)[0].unique().tolist() == [3]
 
 
+def test_a_detached_tensor_keeps_the_history_that_a_write_gives_it():
+    def function(x, y):
+        return x.detach().add_(y * 2).flip(0)
+
+    module, _ = optimized(function, torch.ones(3), torch.ones(3))
+    y = torch.ones(3, requires_grad=True)
+    assert torch.autograd.grad(module(torch.ones(3), y).sum(), y)[0].tolist() == [2, 2, 2]
+
+
 def test_it_is_copied_exported_and_compiled():
     inputs = rope_inputs(5, torch.float32)
     module, _ = optimized(rope, *inputs)

@@ -248,6 +248,8 @@ def _results_of(run: _Run) -> list[Node] | None:
             results[node] = None
         elif has_writes and (spelling_name(node) in RESHAPES or is_idle_cast(node)):
             return None  # for other strides or dtypes it is a copy, of the values at its own time
+        elif has_writes and spelling_name(node) == "detach":
+            return None  # a write may give it a history, which a new one would lack
         else:
             sources = node.all_input_nodes[:1] if mutates(node) else node.all_input_nodes
             pending += [x for x in sources if x in run.nodes]
