@@ -77,7 +77,7 @@ def test_a_norm_after_an_integer_layer_is_not_fused_with_its_sum(tmp_path):
     torch.testing.assert_close(run(path, [x])[0], model(x))
 
 
-@pytest.mark.parametrize("stored", {torch.uint8, dynamic.weight_dtype()}, ids=str)
+@pytest.mark.parametrize("stored", [*dict.fromkeys([torch.uint8, dynamic.weight_dtype()])], ids=str)
 def test_a_fused_quantizer_before_a_linear_layer(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(dynamic, "weight_dtype", lambda: stored)
 

@@ -64,6 +64,14 @@ class Lowering:
         """Makes a whole formula, or gives None where only its steps keep its meaning."""
         raise NotImplementedError
 
+    def size(self, x: Term, dim: int) -> Term:
+        """Gives the size of a dimension, in int64."""
+        raise NotImplementedError
+
+    def move(self, op: str, parts: list[Term], sizes: list[Term], dtype: torch.dtype) -> Term:
+        """Makes a statement that is no step, of its tensors and its integers."""
+        raise NotImplementedError
+
     def run(self, program: Program, inputs: Sequence[Any], kinds: Sequence[Kind]) -> list[Term]:
         """Inputs are the back end's values, or Python numbers for 0-dim ones that are known.
 
@@ -82,11 +90,22 @@ class Lowering:
         matches = find_matches(steps, types, self.formulas)
 
         def lowered(name: str) -> Term:
+            if size := program.sizes.get(name):
+                a, b = map(term_of, size.operands)
+                return (
+                    self.size(a, b.value)
+                    if size.op == "size"
+                    else self.elementwise(size.op, [a, b])
+                )
+            if (step := steps[name]).op not in STEPS:
+                parts = [term_of(x).to(types[x].result) for x in step.names()]
+                sizes = list(map(term_of, step.operands[len(parts) :]))
+                return self.move(step.op, parts, sizes, types[name].result)
             for formula, atoms, _ in matches.get(name, ()):
                 operands = {key: term_of(atom) for key, atom in atoms.items()}
                 if (whole := self.formula(formula, types[name].result, **operands)) is not None:
                     return whole
-            return self._step(steps[name], types[name], list(map(term_of, steps[name].operands)))
+            return self._step(step, types[name], list(map(term_of, step.operands)))
 
         def term_of(atom: Atom) -> Any:
             if not isinstance(atom, str):

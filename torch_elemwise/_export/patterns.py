@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_elemwise._ir import nodes
+from torch_elemwise._ir.layouts import CPU
 from torch_elemwise._ir.nodes import Node
 from torch_elemwise._ir.program import Atom, Step, Types
 from torch_elemwise._ir.terms import Term
@@ -35,7 +36,7 @@ class Match(NamedTuple):
 
 
 def _variable(name: str, *shape: int) -> Node:
-    return Node("input", [], name, shape, _FLOAT, nodes.CPU)
+    return Node("input", [], name, shape, _FLOAT, CPU)
 
 
 def _spelled(op: str, *arguments: Any) -> Node:
@@ -45,7 +46,7 @@ def _spelled(op: str, *arguments: Any) -> Node:
 
 def _named(name: str, x: Term) -> Term:
     """Makes a step an operand of the match too."""
-    return nodes.term(Node("named", [x.value], name, x.value.shape, x.dtype, nodes.CPU))
+    return nodes.term(Node("named", [x.value], name, x.value.shape, x.dtype, CPU))
 
 
 def _clamped(x: Term, least: float | None, most: float | None) -> Term:

@@ -16,6 +16,7 @@ Atom = str | bool | int | float | None
 # for a number.
 Kind = tuple[torch.dtype, bool, bool]
 
+SIZE_KIND: Kind = (torch.int64, False, True)
 _MOST_STEP_TYPES = 4096
 
 
@@ -111,6 +112,14 @@ def parse(text: str) -> Program:
 
 def infer_types(program: Program, kinds: Sequence[Kind | bool | int | float]) -> dict[str, Types]:
     """Gives the types of each input and step, or raises as a call would. A number may be given."""
+    if program.has_moves:
+        known: dict[str, Any] = dict(zip(program.inputs, kinds, strict=True))
+        known |= dict.fromkeys(program.sizes, SIZE_KIND)
+        dtypes = {name: (x if type(x) is tuple else kind_of(x))[0] for name, x in known.items()}
+        types = {name: Types(dtype, dtype) for name, dtype in dtypes.items()}
+        for name, step in program.steps.items():
+            types[name], known[name] = typed(step, known)
+        return types
     found = _C.infer_types(program.script, kinds)
     return dict(zip([*program.inputs, *program.steps], map(Types._make, found), strict=True))
 
@@ -130,6 +139,19 @@ def types_of(op: str, operands: Sequence[Any], options: Mapping[str, Any]) -> Ty
         types = _C.infer_types(_C.script_of(len(kinds), [step], ()), kinds)
         found = _step_types[key] = Types._make(types[-1])
     return found
+
+
+def typed(step: Step, kinds: Mapping[str, Any]) -> tuple[Types, Kind]:
+    """Gives the types of a step or a move, and the kind of its result."""
+    operands: list[Any] = [kinds[x] if isinstance(x, str) else x for x in step.operands]
+    if step.op in STEPS:
+        types = types_of(step.op, operands, step.options)
+        read = operands[: 1 if step.op == "with_slopes" else None]
+        return types, (types.result, any(x[1] for x in read if type(x) is tuple), False)
+    dtype = step.options.get("dtype") or operands[0][0]
+    # The integers of a move follow its tensors, and without any the result has no dimensions.
+    has_dims = operands[0][1] if step.op == "bitcast" else len(operands) > len(step.names())
+    return Types(dtype, dtype), (dtype, has_dims, False)
 
 
 def kind_of(value: Any) -> Kind:

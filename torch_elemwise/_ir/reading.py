@@ -19,7 +19,7 @@ from torch_elemwise._ir.layouts import (
     same_shape,
 )
 from torch_elemwise._ir.nodes import Move, Node
-from torch_elemwise._ir.program import Kind, Program, Step, Types, types_of
+from torch_elemwise._ir.program import SIZE_KIND, Kind, Program, Step, Types, typed
 from torch_elemwise._ir.table import REDUCTIONS, STEPS, compute_type
 from torch_elemwise._runtime.torch_private import require
 
@@ -112,11 +112,10 @@ class _Reader:
         # What each value counts as in promotion. The node of a half may be float32.
         self.kinds = dict(zip(program.inputs, kinds or [x.kind for x in inputs], strict=True))
         for name, size in program.sizes.items():
-            self.values[name], self.kinds[name] = self._size(size), (torch.int64, False, True)
+            self.values[name], self.kinds[name] = self._size(size), SIZE_KIND
         for name, step in program.steps.items():
-            self.values[name], self.kinds[name] = (self._step if step.op in STEPS else self._move)(
-                step
-            )
+            types, self.kinds[name] = typed(step, self.kinds)
+            self.values[name] = self._step(step, types) if step.op in STEPS else self._move(step)
 
     def _operands(self, step: Step) -> list[Any]:
         return [self.values[x] if isinstance(x, str) else x for x in step.operands]
@@ -130,19 +129,14 @@ class _Reader:
             _check(b != 0, step.op, "a size is divided by 0")
         return _ON_SIZES[step.op](a, b)
 
-    def _step(self, step: Step) -> tuple[Node, Kind]:
-        kinds: list[Any] = [self.kinds[x] if isinstance(x, str) else x for x in step.operands]
-        types = types_of(step.op, kinds, step.options)
+    def _step(self, step: Step, types: Types) -> Node:
         operands = [
             nodes.size(value) if isinstance(atom, str) and atom[0] == "s" else value
             for atom, value in zip(step.operands, self._operands(step), strict=True)
         ]
         if step.op in REDUCTIONS:
             self._check_rows(step.op, getattr(operands[0], "shape", ()))
-        has_dims = any(
-            x[1] for x in kinds[: 1 if step.op == "with_slopes" else None] if type(x) is tuple
-        )
-        return _typed_step(step.op, operands, step.options, types), (types.result, has_dims, False)
+        return _typed_step(step.op, operands, step.options, types)
 
     @staticmethod
     def _check_rows(op: str, shape: Sequence[Any]) -> None:
@@ -155,7 +149,7 @@ class _Reader:
     def rounded(self, name: str) -> Node:
         return nodes.cast(self.values[name], self.kinds[name][0])
 
-    def _move(self, step: Step) -> tuple[Node, Kind]:
+    def _move(self, step: Step) -> Node:
         op, names, dtype = step.op, step.names(), step.options.get("dtype")
         if any(self.kinds[name][2] for name in names):
             raise TypeError(f"elemwise.fused: the operand of {op} must not be a number")
@@ -165,18 +159,16 @@ class _Reader:
         tensors = [x for x in self._inputs if x.shape or x.device != CPU]
         device = common_device("fused", [View(x.device, (), ()) for x in tensors])
         if op == "iota":
-            node = nodes.iota(sizes[0], step.options["dtype"], device)
-        elif op == "cat":
+            return nodes.iota(sizes[0], step.options["dtype"], device)
+        if op == "cat":
             dim, first = sizes[0], parts[0]
             for x in parts:
                 _check(x.dtype == first.dtype, op, "the operands must have one dtype")
                 fits = dim < len(x.shape) == len(first.shape)
                 fits = fits and same_shape(resized(x.shape, dim), resized(first.shape, dim))
                 _check(fits, op, f"the shapes {list(first.shape)} and {list(x.shape)} do not fit")
-            node = nodes.cat(parts, dim)
-        else:
-            node = _moved(op, parts[0], sizes, dtype, device)
-        return node, node.kind
+            return nodes.cat(parts, dim)
+        return _moved(op, parts[0], sizes, dtype, device)
 
 
 def nodes_of(program: Program, inputs: Sequence[Node], kinds: Sequence[Kind] = ()) -> list[Node]:

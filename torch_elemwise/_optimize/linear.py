@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from torch_elemwise._ops.fake import dense_strides
+from torch_elemwise._ir.layouts import dense_strides
 from torch_elemwise._optimize.memory import Writes
 from torch_elemwise._optimize.nodes import sole_user, value_of
 from torch_elemwise._runtime import torch_private

@@ -27,7 +27,11 @@ class Region(Submodule):
     """
 
     def __init__(
-        self, subgraph: Any, apart: nn.Module, dtypes: Sequence[torch.dtype], allows_gradients: bool
+        self,
+        subgraph: Any,
+        apart: nn.Module,
+        dtypes: Sequence[torch.dtype | None],
+        allows_gradients: bool,
     ) -> None:
         super().__init__()
         self.apart = apart

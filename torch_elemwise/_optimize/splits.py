@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_elemwise._ir.spellings.losses import MEAN
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._optimize.nodes import add_call, value_of
 from torch_elemwise._runtime import torch_private
+from torch_elemwise._spellings.pointwise.losses import MEAN
 
 aten = torch.ops.aten
 Call = Callable[..., Any]

@@ -288,16 +288,11 @@ def example_of(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
 
-def example_number_of(value: Any) -> bool | int | float | None:
+def example_number_of(value: Any) -> Any:
     """Gives a number's value for the example inputs, or None if it has none or is no number."""
     if isinstance(value, (torch.SymBool, torch.SymInt, torch.SymFloat)):
         return value.node.hint
     return value if isinstance(value, (bool, int, float)) else None
-
-
-def formula_of(size: Any) -> Any:
-    """Gives the SymPy expression of a symbolic size."""
-    return size.node.expr
 
 
 def compute_formula(formula: Any, known: dict[Any, torch.fx.Node]) -> Any:
