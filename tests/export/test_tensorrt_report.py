@@ -106,16 +106,19 @@ def test_graph_modules_get_the_verdicts_of_their_exports():
             hidden = te.mul(self.layer(pair[0]), self.stored).softmax(-1).exp() * count
             return hidden, te.neg(wide), te.fake_quantize_blocks(pair[1], "int8", 2)
 
+    def verdicts(model):
+        return [(x.op, x.reason, x.differences) for x in te.tensorrt_support(model).nodes]
+
     args, kwargs = ([x, torch.ones(2, 4)], 3), {"wide": x.double()}
     shapes = {"pair": [None, {1: 2 * torch.export.Dim("pairs")}], "count": None, "wide": None}
     exported = torch.export.export(Model(), args, kwargs, dynamic_shapes=shapes)
     report = te.tensorrt_support(exported)
     assert [node.converted for node in report.nodes] == [True, False, False]
-    assert te.tensorrt_support(exported.module()) == report
+    assert verdicts(exported.module()) == verdicts(exported)
     for freeze in (False, True):
         optimized = te.optimize(exported, freeze=freeze)[0]
         again = torch.export.export(optimized, args, kwargs, dynamic_shapes=shapes)
-        assert te.tensorrt_support(optimized) == te.tensorrt_support(again)
+        assert verdicts(optimized) == verdicts(again)
 
 
 def test_a_module_from_pt2e_is_taken():

@@ -167,11 +167,12 @@ def _gather(layer, x, index):
     return x.index_select(layer.axis, index.flatten()).reshape(shape)
 
 
-def _slice(layer, x, start=None, size=None, stride=None):
+def _slice(layer, x, start=None, size=None, stride=None, fill=None, axes=None):
     """TensorRT's ONNX parser broadcasts with a stride of 0."""
     given = zip((start, size, stride), ("start", "shape", "stride"), strict=True)
     bounds = [getattr(layer, name) if value is None else value.tolist() for value, name in given]
-    for dim, (first, count, step) in enumerate(zip(*bounds, strict=True)):
+    dims = (layer.axes or range(x.dim())) if axes is None else axes.tolist()
+    for dim, first, count, step in zip(dims, *bounds, strict=True):
         x = x.index_select(dim, first + step * torch.arange(count))
     return x
 

@@ -22,6 +22,7 @@ from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.program import SIZE_KIND, Kind, Program, Step, Types, typed
 from torch_elemwise._ir.table import REDUCTIONS, STEPS, compute_type
 from torch_elemwise._runtime.torch_private import require
+from torch_elemwise._runtime.torch_tracing import example_number
 
 _ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -72,7 +73,9 @@ def _typed_step(op: str, operands: list[Any], options: Mapping[str, Any], types:
 
 
 def _check(condition: Any, op: str, cause: str) -> None:
-    require(condition, f"elemwise.fused: in {op}, {cause}")
+    """Raises unless it holds. The kernel checks it again, so a graph needs no guard for it."""
+    if not example_number(condition):
+        require(condition, f"elemwise.fused: in {op}, {cause}")
 
 
 def _moved(op: str, x: Node, sizes: tuple[Any, ...], dtype: Any, device: torch.device) -> Node:

@@ -78,8 +78,8 @@ class _Writer:
             return self._formula(formula)
         except _NoFormula:
             torch_private.require(size >= 0, "a size is negative")
-            # A tensor with no elements brings the size in.
-            carrier = self._new_input(torch.empty((size, 0), device=self._device))
+            # An expanded element brings the size in. TensorRT cannot make an empty tensor.
+            carrier = self._new_input(torch.zeros(1, device=self._device).expand(size))
             return self._size_names.setdefault(formula, self._size_step("size", carrier, 0))
 
     def add(

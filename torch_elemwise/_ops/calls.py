@@ -124,7 +124,8 @@ def _program_of(
     name: str, present: tuple[bool, ...], values: tuple[Any, ...]
 ) -> tuple[Program, int | None, tuple[bool, ...]]:
     parameters = OPS[name].parameters
-    options = {p.name: x for p, x in zip(parameters[len(present) :], values, strict=True)}
+    pairs = zip(parameters[len(present) :], values, strict=True)
+    options = {p.name: x for p, x in pairs if x is not None}
     axis = options.pop("axis", None)
     graph = Graph()
     result = graph.add(name, [graph.input() if given else None for given in present], options)
