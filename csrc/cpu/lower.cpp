@@ -144,4 +144,21 @@ Lowered lower(const Program& program, const Loop& loop, const KernelSet& kernels
   return lowered;
 }
 
+Lowered LoweringCache::lower(const Program& program, const Loop& loop, const KernelSet& kernels) {
+  decltype(Entry::key) key;
+  key.push_back(reinterpret_cast<uintptr_t>(&kernels));
+  key.push_back(loop.rank);
+  for (int i = 0; i < loop.operand_count; ++i) key.push_back(loop.varying_dims(i));
+  auto found = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& entry) {
+    return std::equal(key.begin(), key.end(), entry.key.begin(), entry.key.end());
+  });
+  if (found == entries_.end()) {
+    entries_.push_front({key, cpu::lower(program, loop, kernels)});
+    found = entries_.begin();
+  }
+  Lowered copy;
+  copy.instructions = found->lowered.instructions;
+  return copy;
+}
+
 }  // namespace elemwise::cpu

@@ -61,4 +61,20 @@ constexpr int cost_of(Op op) {
 // Of the memory that `loop` points to, it reads only zero points.
 Lowered lower(const Program& program, const Loop& loop, const KernelSet& kernels);
 
+// Keeps the lowerings of one program that has no quantized steps, and of loops that fit the cache.
+// These depend only on the dimensions along which each operand varies, and not on sizes.
+class LoweringCache {
+ public:
+  // The result's chains belong to this object.
+  Lowered lower(const Program& program, const Loop& loop, const KernelSet& kernels);
+
+ private:
+  struct Entry {
+    SmallVector<uint64_t, kMaxOperands + 2> key;
+    Lowered lowered;
+  };
+
+  std::forward_list<Entry> entries_;
+};
+
 }  // namespace elemwise::cpu

@@ -43,7 +43,8 @@ struct Memory {
 // A phase on boxes of one size, wherever they lie.
 class PhaseJob {
  public:
-  PhaseJob(const Phase& phase, const Loop& whole, const Box& box) : phase_(phase), whole_(whole) {
+  PhaseJob(const Phase& phase, const Loop& whole, const Box& box, LoweringCache* cache = nullptr)
+      : phase_(phase), whole_(whole), cache_(cache) {
     const int first_dim = phase.first_dim();
     loop_.rank = whole.rank - first_dim;
     std::copy_n(box.sizes + first_dim, loop_.rank, loop_.sizes);
@@ -80,7 +81,7 @@ class PhaseJob {
     }
     if (!job_ || job_->depends_on_values()) {
       walker_.reset();
-      job_.emplace(phase_.program, loop_, kernels, threads);
+      job_.emplace(phase_.program, loop_, kernels, threads, cache_);
     }
     return *job_;
   }
@@ -92,6 +93,7 @@ class PhaseJob {
  private:
   const Phase& phase_;
   const Loop& whole_;
+  LoweringCache* const cache_;
   Loop loop_;
   std::optional<ProgramJob> job_;
   std::unique_ptr<TileWalker> walker_;

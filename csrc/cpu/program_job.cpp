@@ -49,7 +49,7 @@ const KernelSet& fitting_kernels(const Program& program, const Loop& loop,
 }
 
 Lowered lower_or_tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
-                          Table& table, bool& depends_on_values) {
+                          Table& table, bool& depends_on_values, LoweringCache* cache) {
   std::optional<Lowered> lookup = tabulate(program, loop, kernels, table);
   // The choice of a quantized kernel depends on the zero points.
   const auto is_quantized = [](const Node& node) {
@@ -58,6 +58,7 @@ Lowered lower_or_tabulate(const Program& program, const Loop& loop, const Kernel
   depends_on_values =
       lookup || std::any_of(program.nodes.begin(), program.nodes.end(), is_quantized);
   if (lookup) return std::move(*lookup);
+  if (cache != nullptr && !depends_on_values) return cache->lower(program, loop, kernels);
   return lower(program, loop, kernels);
 }
 
@@ -113,10 +114,10 @@ bool run_dense(const Lowered& lowered, const Loop& loop, int64_t begin, int64_t 
 }  // namespace
 
 ProgramJob::ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels,
-                       int threads)
+                       int threads, LoweringCache* cache)
     : loop_(loop),
       kernels_(fitting_kernels(program, loop, kernels)),
-      lowered_(lower_or_tabulate(program, loop, kernels_, table_, depends_on_values_)) {
+      lowered_(lower_or_tabulate(program, loop, kernels_, table_, depends_on_values_, cache)) {
   const int64_t grain = grain_elements(lowered_);
   if (needs_no_tiles(lowered_, loop)) {
     task_count_ = ceil_div(loop.sizes[0], kDenseTask);

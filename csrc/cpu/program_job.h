@@ -21,7 +21,9 @@ class ProgramJob {
   // `loop` is simplified, is not empty, and outlives the job. The tasks are made to divide
   // evenly among up to `threads`. An output may be the same view as any inputs, and all outputs are
   // then computed from the old values. It shares no byte with an operand in any other way.
-  ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels, int threads = 1);
+  // A `cache` is this program's own, and outlives the job too.
+  ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels, int threads = 1,
+             LoweringCache* cache = nullptr);
 
   ProgramJob(const ProgramJob&) = delete;
 

@@ -6,6 +6,7 @@
 
 #include <deque>
 #include <forward_list>
+#include <map>
 #include <string>
 
 #include "cpu/phase_job.h"
@@ -61,18 +62,35 @@ void combine(const Reduction& reduction, const char* parts, const char* squares,
                             : in(int64_t{}, int64_t{});
 }
 
+bool cuts_rows(const Program& program, const Loop& loop, int threads) {
+  const int64_t length = loop.row_length();
+  return length > kLongestWholeRow ||
+         (loop.element_count() / length < threads && length >= 2 * kPiece && !program.has_spans());
+}
+
+// What follows from a program and the geometry of one row, and so serves for any number of rows.
+struct PreparedRow {
+  PreparedRow(const Program& program, const Loop& loop, bool is_cut)
+      : plan(program, loop, !is_cut) {}
+
+  const RowPlan plan;
+  std::map<const Phase*, LoweringCache> lowerings;
+};
+
 // All that follows from a program and a loop's geometry. One thread uses it, for call after call.
-class Rows {
+class RowJob {
  public:
-  Rows(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool)
+  // It makes `prepared` if that is null.
+  RowJob(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool,
+         std::shared_ptr<PreparedRow> prepared)
       : loop_(loop),
         kernels_(kernels),
         pool_(pool),
         length_(loop.row_length()),
         count_(loop.element_count() / length_),
-        is_cut_(length_ > kLongestWholeRow ||
-                (count_ < pool.threads && length_ >= 2 * kPiece && !program.has_spans())),
-        plan_(program, loop, !is_cut_) {
+        is_cut_(cuts_rows(program, loop, pool.threads)),
+        prepared_(prepared ? prepared : std::make_shared<PreparedRow>(program, loop, is_cut_)),
+        plan_(prepared_->plan) {
     if (!is_cut_) choose_batches();
   }
 
@@ -87,6 +105,7 @@ class Rows {
     for (int i = 0; i < loop.operand_count; ++i) loop_.operands[i].data = loop.operands[i].data;
   }
 
+  const std::shared_ptr<PreparedRow>& prepared() const { return prepared_; }
   bool is_cut() const { return is_cut_; }
   int64_t batch_count() const { return batch_count_; }
   int64_t grain() const { return std::max<int64_t>(kFewestToShare / (batch_rows_ * length_), 1); }
@@ -115,7 +134,8 @@ class Rows {
       auto last = known.before_begin();
       const auto run_phases = [&](const std::vector<Phase>& phases) {
         for (const Phase& phase : phases) {
-          if (std::next(last) == known.end()) known.emplace_after(last, phase, loop_, box);
+          if (std::next(last) == known.end())
+            known.emplace_after(last, phase, loop_, box, &prepared_->lowerings[&phase]);
           ok &= (++last)->run(box, memory, kernels_);
         }
       };
@@ -305,76 +325,97 @@ class Rows {
   const Pool pool_;
   const int64_t length_, count_;
   const bool is_cut_;
-  const RowPlan plan_;
+  const std::shared_ptr<PreparedRow> prepared_;
+  const RowPlan& plan_;
   int cut_dim_ = 0;
   int64_t extent_ = 1, batch_rows_ = 1, batch_count_ = 0;
   // For batches of the full extent, and for the last along the cut dimension.
   std::forward_list<PhaseJob> jobs_[2];
 };
 
-// Equal for calls that one Rows can serve. Of the addresses, a job depends only on which outputs
-// start at another operand or next to one.
-SmallVector<int64_t, 256> key_of(const Program& program, const Loop& loop, int threads) {
-  SmallVector<int64_t, 256> key;
-  const auto add = [&](auto... words) { (key.push_back(int64_t(words)), ...); };
-  add(threads, loop.rank, loop.row_rank, loop.operand_count, program.outputs.size(),
-      program.summed);
-  for (int dim = 0; dim < loop.rank; ++dim) {
-    add(loop.sizes[dim]);
-    for (int i = 0; i < loop.operand_count; ++i) add(loop.operands[i].strides[dim]);
-  }
-  for (size_t i = 0; i < program.outputs.size(); ++i) {
-    add(program.outputs[i]);
-    for (int other = 0; other < loop.operand_count; ++other) {
-      const auto gap = intptr_t(loop.operands[other].data) - intptr_t(loop.operands[i].data);
-      add(std::abs(gap) <= kWidest ? gap : -1 - kWidest);
+// It is equal for calls that one RowJob can serve, and its first words for those of one
+// PreparedRow.
+struct Key {
+  SmallVector<int64_t, 512> words;
+  size_t row_words;
+
+  Key(const Program& program, const Loop& loop, const KernelSet& kernels, int threads) {
+    add(intptr_t(&kernels), cuts_rows(program, loop, threads), loop.row_rank, loop.operand_count,
+        program.outputs.size(), program.summed);
+    add_dimensions(loop, 0, loop.row_rank);
+    for (NodeId output : program.outputs) add(output);
+    for (const Node& node : program.nodes) {
+      add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
+          int64_t{node.span} << 32 | int64_t{node.is_iota} << 62);
+      if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
+      for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
+      if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
+    }
+    row_words = words.size();
+    add(threads, loop.rank);
+    add_dimensions(loop, loop.row_rank, loop.rank);
+    // Of the addresses, a job depends only on which outputs start at another operand or next to
+    // one.
+    for (size_t i = 0; i < program.outputs.size(); ++i) {
+      for (int other = 0; other < loop.operand_count; ++other) {
+        const auto gap = intptr_t(loop.operands[other].data) - intptr_t(loop.operands[i].data);
+        add(std::abs(gap) <= kWidest ? gap : -1 - kWidest);
+      }
     }
   }
-  for (const Node& node : program.nodes) {
-    add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
-        int64_t{node.span} << 32 | int64_t{node.is_iota} << 62);
-    if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
-    for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
-    if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
-  }
-  return key;
-}
 
-// Planning takes as long as the work on some 10,000 elements, so each thread keeps its last plans.
-template <class Key>
-Rows& rows_for(const Key& key, const Program& program, const Loop& loop, const KernelSet& kernels,
-               const Pool& pool) {
-  constexpr size_t kMostKept = 16;
-  struct Kept {
-    Key key;
-    const KernelSet* kernels;
-    std::unique_ptr<Rows> rows;
-  };
-  static thread_local std::deque<Kept> kept;
-  for (const Kept& next : kept) {
-    if (next.kernels != &kernels ||
-        !std::equal(key.begin(), key.end(), next.key.begin(), next.key.end()))
-      continue;
-    next.rows->move_to(loop);
-    return *next.rows;
+  template <class... Words>
+  void add(Words... next) {
+    (words.push_back(int64_t(next)), ...);
   }
-  if (kept.size() == kMostKept) kept.pop_back();
-  kept.push_front({key, &kernels, std::make_unique<Rows>(program, loop, kernels, pool)});
-  return *kept.front().rows;
+
+  void add_dimensions(const Loop& loop, int begin, int end) {
+    for (int dim = begin; dim < end; ++dim) {
+      add(loop.sizes[dim]);
+      for (int i = 0; i < loop.operand_count; ++i) add(loop.operands[i].strides[dim]);
+    }
+  }
+};
+
+// Planning takes as long as the work on some 10,000 elements, so each thread keeps its last jobs.
+RowJob& job_for(const Key& key, const Program& program, const Loop& loop, const KernelSet& kernels,
+                const Pool& pool) {
+  constexpr size_t kMostJobs = 16;
+  struct Entry {
+    std::vector<int64_t> words;
+    size_t row_words;
+    std::unique_ptr<RowJob> job;
+  };
+  static thread_local std::deque<Entry> cache;
+  const int64_t *const begin = key.words.begin(), *const middle = begin + key.row_words;
+  std::shared_ptr<PreparedRow> prepared;
+  for (const auto& [words, row_words, job] : cache) {
+    if (row_words != key.row_words || !std::equal(begin, middle, words.begin())) continue;
+    if (std::equal(middle, key.words.end(), words.begin() + row_words, words.end())) {
+      job->move_to(loop);
+      return *job;
+    }
+    prepared = job->prepared();
+  }
+  if (cache.size() == kMostJobs) cache.pop_back();
+  cache.push_front({{begin, key.words.end()},
+                    key.row_words,
+                    std::make_unique<RowJob>(program, loop, kernels, pool, prepared)});
+  return *cache.front().job;
 }
 
 }  // namespace
 
 bool run_rows(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool,
               std::ostream* plan) {
-  const auto key = key_of(program, loop, pool.threads);
-  Rows& rows = rows_for(key, program, loop, kernels, pool);
+  const Key key(program, loop, kernels, pool.threads);
+  RowJob& rows = job_for(key, program, loop, kernels, pool);
   if (plan != nullptr) rows.print(*plan);
   if (rows.is_cut()) return rows.run_in_pieces();
   if (pool.threads == 1 || rows.batch_count() <= rows.grain())
     return rows.run_batches(0, rows.batch_count());
   return pool.run(rows.batch_count(), rows.grain(), [&](int64_t begin, int64_t end) {
-    return rows_for(key, program, loop, kernels, pool).run_batches(begin, end);
+    return job_for(key, program, loop, kernels, pool).run_batches(begin, end);
   });
 }
 

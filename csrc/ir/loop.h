@@ -41,6 +41,14 @@ struct Loop {
     return dim;
   }
 
+  // Gives a bit for each dimension along which an operand varies.
+  uint64_t varying_dims(int operand) const {
+    uint64_t bits = 0;
+    for (int dim = 0; dim < rank; ++dim)
+      bits |= uint64_t{operands[operand].strides[dim] != 0} << dim;
+    return bits;
+  }
+
   // A bit for each dimension.
   uint64_t all_dims() const { return (uint64_t{1} << rank) - 1; }
 

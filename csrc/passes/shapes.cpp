@@ -28,8 +28,7 @@ VaryingDims varying_dims(const Program& program, const Loop& loop) {
   for (size_t id = 0; id < program.nodes.size(); ++id) {
     const Node& node = program.nodes[id];
     for (int i = 0; i < node.arity(); ++i) varying[id] |= varying[node.args[i]];
-    for (int dim = 0; node.kind == Node::Kind::kInput && dim < loop.rank; ++dim)
-      varying[id] |= uint64_t{loop.operands[node.operand].strides[dim] != 0} << dim;
+    if (node.kind == Node::Kind::kInput) varying[id] |= loop.varying_dims(node.operand);
   }
   return varying;
 }

@@ -66,26 +66,33 @@ std::vector<Loop> divide(const Loop& loop, int dim, int64_t parts) {
   return loops;
 }
 
-// Adds up the threads' totals, and rounds them into the target. ATen's ops take longer to start.
-void round_totals(const Sums& sums, const Loop& whole) {
+// Rounds the totals along the dimensions up to `dim` into the target.
+void round_totals(const Sums& sums, const Loop& loop, int dim, const double* totals, char* target) {
+  while (dim >= 0 && sums.target.strides[dim] == 0) --dim;
+  const int64_t size = dim < 0 ? 1 : loop.sizes[dim],
+                stride = dim < 0 ? 0 : sums.target.strides[dim];
+  // The totals are dense, so they have a stride of 1 only in their innermost dimension.
+  const int64_t step = dim < 0 ? 1 : loop.operands[sums.output].strides[dim] / sizeof(double);
+  if (step == 1 && stride == sizeof(float)) {
+    std::copy_n(totals, size, reinterpret_cast<float*>(target));
+    return;
+  }
+  for (int64_t i = 0; i < size; ++i, totals += step, target += stride) {
+    if (step == 1) {
+      *reinterpret_cast<float*>(target) = float(*totals);
+    } else {
+      round_totals(sums, loop, dim - 1, totals, target);
+    }
+  }
+}
+
+// Adds up the threads' totals, and rounds them. ATen's ops and our own take longer to start.
+void finish(const Sums& sums, const Loop& loop) {
   double* const total = sums.stored.mutable_data_ptr<double>();
   const double* const end = total + sums.stored.numel();
   for (const double* copy = total + sums.count; copy != end; copy += sums.count)
     std::transform(total, total + sums.count, copy, total, std::plus());
-  Program cast;
-  cast.outputs = {
-      cast.step(Op::cast, DType::kFloat32, DType::kFloat32, {cast.input(1, DType::kFloat64)})};
-  Loop loop;
-  loop.operands[loop.operand_count++].data = sums.target.data;
-  loop.operands[loop.operand_count++].data = reinterpret_cast<char*>(total);
-  for (int dim = 0; dim < whole.rank; ++dim) {
-    if (sums.target.strides[dim] == 0) continue;
-    loop.operands[0].strides[loop.rank] = sums.target.strides[dim];
-    loop.operands[1].strides[loop.rank] = whole.operands[sums.output].strides[dim];
-    loop.sizes[loop.rank++] = whole.sizes[dim];
-  }
-  loop.simplify();
-  cpu_runner().run(cast, loop, nullptr);
+  round_totals(sums, loop, loop.rank - 1, total, sums.target.data);
 }
 
 // The totals lie in the loop's order, so a tile's rows are contiguous in them or fall on one.
@@ -115,7 +122,7 @@ void add_up_in_tiles(const Call& call, const Program& program, Loop& loop, AllSu
     }
     run_apart_checked(call, program, loops);
   }
-  for (const Sums& sums : all) round_totals(sums, loop);
+  for (const Sums& sums : all) finish(sums, loop);
 }
 
 void store_and_sum(const Call& call, c10::Device device, Program program, Loop& loop, AllSums& all,
