@@ -164,6 +164,22 @@ def test_no_kind_of_effect_is_skipped():
         except ZeroDivisionError:
             in_a_cell()
 
+    def in_a_later_round():
+        step = abs
+        for _ in range(2):
+            step(1)
+            step = skipping(in_a_cell)
+
+    def after_a_loop():
+        for _ in zip((), (), strict=True):
+            break
+        else:
+            box.append(0)
+
+    def by_iterating():
+        for _ in loud:
+            pass
+
     class Loud:
         def __bool__(self):
             in_a_cell()
@@ -181,6 +197,7 @@ def test_no_kind_of_effect_is_skipped():
     loud = Loud()
     effects = [
         *(in_a_cell, in_a_default, by_an_operator, in_a_list_of_lists, in_a_handler),
+        *(in_a_later_round, after_a_loop, by_iterating),
         lambda: in_a_list(box),
         lambda: in_a_copy_of_keywords(table=table),
         lambda: not loud,
@@ -429,6 +446,26 @@ def test_shapes_may_be_unpacked_and_shown_in_an_error():
     assert fused(torch.ones(3, 2)).shape == (3, 2, 1)
     with pytest.raises(ValueError, match="too narrow:  1"):
         fused(torch.ones(2, 1))
+
+
+def test_loops_are_proved():
+    def function(a, count):
+        rows = []
+        for i, row in enumerate(a):
+            for gain in gains:
+                row = scale(row, gain) + i
+            rows.append(row)
+        for _ in range(count):
+            rows.append(rows[-1] * sum(a.shape))
+        return torch.stack(rows)
+
+    gains = [2.0]
+    follows(function, [lambda: gains.append(3.0), lambda: gains.insert(0, 5)], torch.ones(2, 3), 1)
+    fused = te.fuse(function)
+    for rows, width, count in [(2, 3, 1), (2, 4, 1), (3, 4, 1), (3, 4, 2), (2, 3, 0), (2, 3, 1)]:
+        a = torch.randn(rows, width)
+        assert is_replayed(fused, a, count)
+        torch.testing.assert_close(fused(a, count), function(a, count))
 
 
 def test_recursion_ends_the_proof():

@@ -63,8 +63,23 @@ class NewList:
     items: tuple["Value", ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class Iteration:
+    """The iterator of a `for` loop, with the items that remain, or None for any amount of data."""
+
+    items: tuple["Value", ...] | None
+
+
 Value: TypeAlias = (
-    Unknown | Constant | Reference | Keywords | Getter | Super | NewList | tuple["Value", ...]
+    Unknown
+    | Constant
+    | Reference
+    | Keywords
+    | Getter
+    | Super
+    | NewList
+    | Iteration
+    | tuple["Value", ...]
 )
 DATA = Unknown.DATA
 

@@ -17,6 +17,7 @@ from torch_elemwise._fusion.abstract_values import (
     DATA,
     NONE,
     Constant,
+    Iteration,
     Keywords,
     NewList,
     Unknown,
@@ -174,6 +175,8 @@ class Interpreter(abc.ABC):
                     pending.append(dataclasses.replace(frame, index=index_of[instruction.argval]))
                 case "branch":
                     pending += self._branch(frame, name, index_of[instruction.argval])
+                case "FOR_ITER":
+                    pending += self._next(frame, instruction, index_of[instruction.argval])
                 case family:
                     self._step(frame, family, instruction)
                     pending.append(frame)
@@ -193,6 +196,22 @@ class Interpreter(abc.ABC):
         if answer is None:
             return [frame, jumped]
         return [jumped if answer != ("FALSE" in name or "NOT" in name) else frame]
+
+    def _next(self, frame: _Frame, instruction: dis.Instruction, target: int) -> list[_Frame]:
+        """Gives the frames that may follow when a loop asks for its next item."""
+        *below, loop = frame.stack
+        if not isinstance(loop, Iteration):
+            raise Unproved
+        # From Python 3.12, the instructions after the loop pop its iterator and a filler.
+        left = [Unknown.NULL] * (
+            1 + dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
+        )
+        ended = _Frame(frame.function, frame.code, [*below, *left], dict(frame.variables), target)
+        if loop.items is None:
+            frame.stack.append(DATA)
+            return [frame, ended]
+        frame.stack[-1:] = Iteration(loop.items[1:]), *loop.items[:1]
+        return [frame if loop.items else ended]
 
     def _step(self, frame: _Frame, family: str, instruction: dis.Instruction) -> None:
         """Runs an instruction that does not jump."""
@@ -224,8 +243,8 @@ class Interpreter(abc.ABC):
                 stack += [Unknown.NULL] * (_effect(instruction) + 2)
             case "KW_NAMES":
                 frame.names = frame.code.co_consts[instruction.arg or 0]  # 3.11 gives no argval
-            case "POP_TOP":
-                stack.pop()
+            case "POP_TOP" | "POP_ITER" | "END_FOR":
+                del stack[_effect(instruction) :]
             case "COPY" | "DUP_TOP" | "DUP_TOP_TWO":
                 top = self._pop(frame, argument or _effect(instruction))
                 stack += top + top[: _effect(instruction)]
@@ -278,6 +297,8 @@ class Interpreter(abc.ABC):
                 return literal(AssertionError)
             case "IMPORT_NAME", [Constant(value=0), Constant(value=None)] if "." not in argument:
                 return self.module(frame.function, argument)
+            case "GET_ITER", [value]:
+                return Iteration(self.items(value))
             case "BUILD_TUPLE", _:
                 return tuple(operands)
             case "BUILD_LIST", _:

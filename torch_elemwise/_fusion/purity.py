@@ -48,6 +48,7 @@ _LITERALS = (*_SINGLETONS, int, float, str)
 _ERRORS = (AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError)
 _PURE = (
     *(abs, bool, float, int, isinstance, len, list, max, min, pow, range, round, tuple, *_ERRORS),
+    *(enumerate, reversed, sum, zip),
     *(Tensor, torch.finfo, torch.iinfo, torch.is_tensor, torch.promote_types),
     *FUNCTIONS.values(),
     *block_ops.FUNCTIONS.values(),
@@ -181,6 +182,8 @@ class _Proof(Interpreter):
             if type(found) is not property:
                 return Reference(self.watches.attribute(owner.position, name))
             return self._property(owner, name, found)
+        if owner is DATA and name in ("append", "extend"):  # such a list is the function's own
+            return DATA
         # Those of tensors reach the trace. Any other might be state that is not watched.
         is_a_tensors = hasattr(Tensor, name) and is_known(name)
         if not (is_a_tensors or name in _FIELDS) or name.startswith("_"):
