@@ -24,7 +24,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMS
 import torch_elemwise as te
 from benchmarks import networks
 from benchmarks.case import Runner
-from benchmarks.measure import BATCH_SECONDS
+from benchmarks.measure import BATCH_SECONDS, peak_bytes
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -64,15 +64,6 @@ def compare(label: str, runners: Mapping[str, Runner], rounds: int = 15) -> None
         for name, series in zip(runners, zip(*pairs, strict=True), strict=True)
     )
     print(f"{label}: {times}, {statistics.median(a / b for a, b in pairs):.2f}x", flush=True)
-
-
-def peak_bytes(run: Runner) -> int:
-    """Gives the most memory that the tensors which a call makes hold at once."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
-    changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
-    return max(itertools.accumulate(changes, initial=0))
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import resource
 import statistics
@@ -130,6 +131,15 @@ def interleave(
             times[name].append(seconds_per_call(runners[name], calls[name], device))
             faults[name] += (page_faults() - before) / made / rounds
     return times, faults
+
+
+def peak_bytes(run: Runner) -> int:
+    """Gives the most memory that the tensors which a call makes hold at once."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measurement:

@@ -21,8 +21,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 import torch_elemwise as te
 from benchmarks.case import Function, Runner, values
 from benchmarks.flow_cases import rope
-from benchmarks.graph_costs import peak_bytes
-from benchmarks.measure import as_tensors, interleave
+from benchmarks.measure import as_tensors, interleave, peak_bytes
 from benchmarks.row_cases import layer_norm, rms_norm
 
 Inputs = Callable[[int], Sequence[Tensor]]  # of a length

@@ -25,12 +25,13 @@ class Block(nn.Module):
         return self.gain * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
 
     @te.fuse
-    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
+    def gate(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
         return nn.functional.silu(gate) * up
 
     def forward(self, x: Tensor) -> Tensor:
         weight = te.dequantize_blocks(self.data, self.scale, "int4", 32)
-        hidden = self.gate(*(self.norm(x) @ weight.t()).chunk(2, -1))
+        hidden = self.gate(te.fake_quantize_blocks(self.norm(x), "mxfp8") @ weight.t())
         return hidden + te.dequantize(te.qrelu(te.quantize(x, 0.05), 0.05, 0, 0.1, 0), 0.1)
 
 
@@ -40,8 +41,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    model, x = Block(256).eval(), torch.randn(32, 256)
-    exported = torch.export.export(model, (x,))
+    model, x = Block(256).eval(), torch.randn(45, 256)
+    # The package takes any number of rows.
+    rows = {0: torch.export.Dim("rows")}
+    exported = torch.export.export(model, (torch.randn(32, 256),), dynamic_shapes=[rows])
     torch._inductor.aoti_compile_and_package(exported, package_path=str(folder / "model.pt2"))
     torch.save((x, model(x)), folder / "sample.pt")
 

@@ -8,46 +8,9 @@ from torch.utils._pytree import tree_leaves
 import torch_elemwise as te
 import torch_elemwise.onnx
 from tests.support.export_models import Lambda
+from tests.support.move_statements import STATEMENTS
 from tests.support.onnx_runtime import node_types, run
 from tests.support.tensorrt_setup import build_from_onnx, engines_recorded, needs_rtx
-
-# Every statement, on x0 with the shape (rows, columns, 4) and a weight x1 with (2, 4).
-STATEMENTS = """version 3
-inputs x0, x1
-s0 = size(x0, 0)
-s1 = size(x0, -2)
-s2 = floor_divide(s1, 2)
-s3 = sub(s1, s2)
-s4 = remainder(s0, 3)
-s5 = maximum(s4, 1)
-s6 = mul(s0, s1)
-s7 = add(s5, 1)
-t0 = slice(x0, 1, s2, s3, 1)
-t1 = slice(x0, 1, 0, s2, 2)
-t2 = cat(t0, t1, 1)
-t3 = permute(t2, 2, 0, 1)
-t4 = reshape(t3, 4, s6)
-t5 = iota(s6, dtype=float32)
-t6 = add(t4, t5)
-t7 = permute(x1, 1, 0)
-t8 = slice(t7, 1, 1, 1, 1)
-t9 = expand(t8, s7, 4, s1)
-t10 = mul(t9, s0)
-t11 = sum_to(x0, s1, 1)
-t12 = cast(x0, dtype=int8)
-t13 = bitcast(t12, dtype=uint8)
-t14 = cast(t13, dtype=int32)
-t15 = gt(t2, 0)
-t16 = cat(t15, t15, 2)
-t17 = cast(t4, dtype=float16)
-t18 = mul(t17, 0.3)
-t19 = slice(t18, 0, 3, 1, 1)
-t20 = slice(t19, 1, s5, 1, 1)
-t21 = reshape(t20)
-t22 = mul(t21, t17)
-t23 = slice(x0, 2, 4, 0, 1)
-t24 = cat(t23, x0, t23, 2)
-return t6, t10, t11, t14, t16, t21, t22, t24"""
 
 
 @te.fuse

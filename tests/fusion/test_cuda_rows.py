@@ -55,6 +55,20 @@ def test_one_kernel_and_its_gradients():
     )
 
 
+def test_one_function_at_several_lengths():
+    def function(x, w):
+        first, second = F.rms_norm(x, w.shape, w).chunk(2, -1)
+        return torch.cat([-second, first], -1), x.tril(1) / x.shape[0], x.argmax(0)
+
+    def with_gradients(*given):
+        return (results := fused(*given)), torch.autograd.grad(results[0].sin().sum(), given)
+
+    fused = te.fuse(function)
+    for rows, width in [(5, 40), (9, 40), (1, 40), (7, 600)]:
+        given = [torch.randn(x, requires_grad=True) for x in ((rows, width), width)]
+        torch.testing.assert_close(*on_both(with_gradients, *given))
+
+
 def test_in_place():
     def function(x, statistic):
         square = x.square().mean(-1, keepdim=True)

@@ -11,6 +11,7 @@ from tests.support import native_build
 from tests.support.as_a_user import python
 from tests.support.checks import assert_same_bits
 from tests.support.fuse_graphs import random_expression
+from tests.support.move_statements import STATEMENTS
 from torch_elemwise._ir.program import Graph, parse
 
 x = torch.tensor([1.0, -2.0])
@@ -160,7 +161,7 @@ def test_fuzzing_under_sanitizers():
     flags = ["-Og", *native_build.SANITIZERS]
     fuzzer = native_build.build("fuzz-script", sources, flags=flags)
     count = os.environ.get("ELEMWISE_FUZZ_COUNT", "100000")
-    corpus = "\0".join([*map(text_of, range(200)), *[VERSION_2, ROWS] * 40]).encode()
+    corpus = "\0".join([*map(text_of, range(200)), *[VERSION_2, ROWS, STATEMENTS] * 40]).encode()
     result = subprocess.run([fuzzer, "1", count], input=corpus, capture_output=True)
     assert result.returncode == 0, (result.stdout + result.stderr).decode(errors="replace")
     accepted, refused = map(int, result.stdout.split())

@@ -42,6 +42,7 @@ void mutate(std::string& text, const std::vector<std::string>& corpus) {
                                        "dtype=float8_e4m3fn",
                                        "update",
                                        "with_slopes",
+"s0", "s9", "size", "cat", "slice", "iota", "dtype=int64",
                                        ",",
                                        "(",
                                        ")",
@@ -69,13 +70,45 @@ void mutate(std::string& text, const std::vector<std::string>& corpus) {
   }
 }
 
+bool is_sound_size(const Script::Argument& size, int earlier) {
+  if (size.kind == Script::Argument::Kind::kSize) return size.value >= 0 && size.value < earlier;
+  return size.kind == Script::Argument::Kind::kNumber && size.dtype == DType::kInt64;
+}
+
+bool is_sound_move(const Script::Statement& move, int defined, int sizes) {
+  using Kind = Signature::Kind;
+  const Kind kind = move.signature->kind;
+  const size_t operands = move.operands.size(), integers = move.sizes.size();
+  bool sound = kind == Kind::kCat ? operands > 0 : operands == (kind != Kind::kIota);
+  sound &= kind == Kind::kSlice                        ? integers == 4
+           : kind == Kind::kCat || kind == Kind::kIota ? integers == 1
+                                                       : integers <= 64;
+  sound &= move.options.dtype.has_value() == (kind == Kind::kIota || kind == Kind::kBitcast);
+  for (const Script::Argument& operand : move.operands)
+    sound &= operand.kind == Script::Argument::Kind::kValue && operand.value < defined;
+  for (const Script::Argument& size : move.sizes) sound &= is_sound_size(size, sizes);
+  return sound;
+}
+
 // All that the code past the parser takes for granted.
 bool is_sound(const Script& script) {
   int defined = script.input_count, reductions = 0, updates = 0;
   bool sound = defined <= Script::kMaxInputs && !script.outputs.empty() &&
                script.outputs.size() <= Script::kMaxOutputs &&
                int(script.statements.size()) <= Script::kMaxStatements[script.version - 1];
+  int sizes = 0;
+  for (const auto& [op, a, b] : script.sizes) {
+    const bool is_input = a.kind == Script::Argument::Kind::kValue && a.value < defined;
+    sound &= op == SizeOp::kSize ? is_input && is_sound_size(b, 0)
+                                 : is_sound_size(a, sizes) && is_sound_size(b, sizes);
+    sound &= script.has_moves && script.version >= 3;
+    ++sizes;
+  }
   for (const Script::Statement& statement : script.statements) {
+    if (statement.signature->is_move()) {
+      sound &= is_sound_move(statement, defined++, sizes) && script.has_moves && script.version >= 3;
+      continue;
+    }
     sound &= !statement.signature->is_triangle() && !statement.options.axis;
     size_t position = 0;
     for (const Parameter& parameter : statement.signature->parameters) {
@@ -86,6 +119,7 @@ bool is_sound(const Script& script) {
                parameter.kind == Parameter::Kind::kOptionalOperand;
       sound &= operand.kind != Script::Argument::Kind::kValue ||
                (operand.value >= 0 && operand.value < defined);
+      sound &= operand.kind != Script::Argument::Kind::kSize || is_sound_size(operand, sizes);
     }
     sound &= position == statement.operands.size();
     ++defined;
@@ -93,8 +127,8 @@ bool is_sound(const Script& script) {
     updates += statement.signature->kind == Signature::Kind::kUpdate;
   }
   const int operands = script.input_count + script.outputs.size() + reductions;
-  sound &= reductions == script.reduction_count && operands <= Script::kMaxOperands;
-  sound &= reductions == 0 || (updates == 0 && script.version >= 2);
+  sound &= reductions == script.reduction_count && (script.has_moves || operands <= Script::kMaxOperands);
+  sound &= (reductions == 0 && !script.has_moves) || (updates == 0 && script.version >= 2);
   for (int output : script.outputs) sound &= output >= 0 && output < defined;
   return sound;
 }

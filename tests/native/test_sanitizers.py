@@ -18,6 +18,11 @@ PROPERTY_TESTS = ["-m", "hypothesis and not cuda"]
 OTHERS = [
     *(f"tests/ops/test_{name}.py" for name in ("errors", "known_faults", "quantized_calls")),
     "tests/fusion/test_fuse_values.py",
+    "tests/fusion/test_any_shape.py::test_rows_of_every_kind_in_turn",
+    *(
+        f"tests/fusion/test_move_text.py::test_{x}"
+        for x in ("every_statement", "a_move_that_does_not_fit_raises")
+    ),
     "tests/integration/test_generated_flows.py::test_generated_flows[fused-400]",
 ]
 

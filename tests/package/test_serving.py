@@ -19,6 +19,7 @@ def test_the_manuals_recipe(tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr[-4000:]
     assert float(result.stdout.split()[-1]) < 1e-4
+    assert b"= slice(" in (tmp_path / "served/model.pt2").read_bytes()
     program = tmp_path / "served/serve"
     without = subprocess.run([program, "libm.so.6", program.parent], capture_output=True, text=True)
     assert without.returncode != 0
