@@ -41,7 +41,7 @@ void ProgramJob::print(std::ostream& out) const {
     const Placement place = schedule_ ? schedule_->placements[i] : Placement();
     if (place.buffered && value.operand >= 0) out << ", through a buffer";
     if (place.partner >= 0) out << ", interleaved with v" << place.partner;
-    out << (place.buffered && place.kept ? ", kept for later tiles\n" : "\n");
+    out << (place.buffered && place.is_cached ? ", kept for later tiles\n" : "\n");
   }
   if (!schedule_) return void(out << "no tiles\n");
   const Tiling& tiling = schedule_->tiling;

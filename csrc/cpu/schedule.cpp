@@ -96,7 +96,7 @@ class Scheduler {
       place.varies_by_col |= spread_out;
     }
     for (int i = 0; i < instruction.arity; ++i) places_[instruction.args[i]].last_use = index;
-    place.kept = instruction.varying_dims != loop_.all_dims();
+    place.is_cached = instruction.varying_dims != loop_.all_dims();
   }
 
   // An output that starts where an input does is the same view.
@@ -166,7 +166,7 @@ class Scheduler {
         return b.free_after < writer_of(i) && b.bytes >= bytes;
       };
       const auto reused =
-          place.kept ? shared.end() : std::find_if(shared.begin(), shared.end(), is_free);
+          place.is_cached ? shared.end() : std::find_if(shared.begin(), shared.end(), is_free);
       if (reused != shared.end()) {
         place.buffer = reused->offset;
         reused->free_after = std::max(i, place.last_use);
@@ -174,7 +174,7 @@ class Scheduler {
       }
       place.buffer = used;
       used += bytes;
-      if (!place.kept) shared.push_back({place.buffer, bytes, std::max(i, place.last_use)});
+      if (!place.is_cached) shared.push_back({place.buffer, bytes, std::max(i, place.last_use)});
     }
     return used <= Scratch::kTileBytes;
   }

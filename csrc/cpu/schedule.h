@@ -11,7 +11,7 @@ struct Placement {
   bool varies_by_col = false, varies_by_row = false;
   // It is constant along some dimension, so it may serve the next tile too; no other value ever
   // takes its buffer.
-  bool kept = false;
+  bool is_cached = false;
   bool buffered = false;
   int64_t buffer = 0;      // offset into the scratch memory
   int64_t row_stride = 0;  // in bytes

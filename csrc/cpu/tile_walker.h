@@ -69,7 +69,7 @@ class TileWalker {
       const Placement& place = places_[i];
       Value& value = values_[i];
       const size_t first = i - instruction.nth_result;
-      value.changed = grown || !place.kept || (first != i && values_[first].changed);
+      value.changed = grown || !place.is_cached || (first != i && values_[first].changed);
       if (instruction.operand >= 0) {
         char* const in_tensor = locate(loop_.operands[instruction.operand]);
         value.changed |= in_tensor != value.in_tensor;

@@ -1,4 +1,4 @@
-// A run of a fused function as it walks down the tree of known tapes; see _fusion/known.py and
+// A run of a fused function as it walks down the tree of known tapes; see _fusion/tape_cache.py and
 // _fusion/tape.py. This takes the steps that are known, and _fusion/trace.py subclasses it for the
 // rest. In Python a step would cost several times the op that it stands for.
 #include <structmember.h>
@@ -197,7 +197,7 @@ py::bool_ has_hidden_changes(const Walk& walk) {
 }
 
 // The stand-ins that something besides their list refers to. If there is none, all become spare.
-py::list release_or_kept(Walk& walk) {
+py::list release_or_escaped(Walk& walk) {
   py::list found;
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(walk.stand_ins); ++i) {
     PyObject* const stand_in = PyList_GET_ITEM(walk.stand_ins, i);
@@ -259,7 +259,7 @@ void bind_walk(py::module_& module) {
                                   fast_call<method<add_input, 2>>("add_input"),
                                   fast_call<method<reference_to, 1>>("reference_to"),
                                   fast_call<method<has_hidden_changes, 0>>("has_hidden_changes"),
-                                  fast_call<method<release_or_kept, 0>>("release_or_kept"),
+                                  fast_call<method<release_or_escaped, 0>>("release_or_escaped"),
                                   {}};
   static PyMemberDef members[] = {
       {"node", T_OBJECT_EX, offsetof(Walk, node), 0, nullptr},

@@ -79,8 +79,8 @@ PyObject* key_of_call(PyObject*, PyObject* given) {
   END_HANDLE_TH_ERRORS
 }
 
-// _fusion/purity.py has the same.
-enum Test { kAnything, kSame, kAlike, kEmpty, kAbsent };
+// _fusion/watches.py has the same.
+enum Test { kAnything, kSame, kAlike, kEmpty, kAbsent, kHolds, kConstant };
 
 // An item of a dict or a tuple, or else an attribute. A key of None gives the holder itself.
 py::object read_part(PyObject* holder, PyObject* key) {
@@ -107,21 +107,26 @@ bool passes(PyObject* value, long test, PyObject* expected) {
   if (value == nullptr || test == kAbsent) return value == nullptr && test == kAbsent;
   if (test == kSame) return is_same(value, expected);
   if (test == kEmpty) return PyDict_Check(value) && PyDict_GET_SIZE(value) == 0;
+  if (test == kHolds) return py::handle(expected)().ptr() == Py_True;
   if (test != kAlike) return true;
   return PyLong_CheckExact(expected) ? tensor_code(value) == PyLong_AsLongLong(expected)
                                      : reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
 }
 
 // `given` and then each watched value, or null if a test fails. A watch is (the position of an
-// earlier value, what to read of it, a Test, what that expects).
+// earlier value, what to read of it, a Test, what that expects). kHolds calls that, and kConstant
+// gives it as the value.
 py::object watched_values(PyObject* watches, PyObject* given) {
   py::tuple values(PyTuple_GET_SIZE(watches) + PyTuple_GET_SIZE(given));
   Py_ssize_t next = 0;
   for (PyObject* value : items_of(given)) PyTuple_SET_ITEM(values.ptr(), next++, Py_NewRef(value));
   for (PyObject* watch : items_of(watches)) {
     PyObject* const* parts = PySequence_Fast_ITEMS(watch);
-    py::object value = read_part(PyTuple_GET_ITEM(values.ptr(), PyLong_AsLong(parts[0])), parts[1]);
-    if (!passes(value.ptr(), PyLong_AsLong(parts[2]), parts[3])) return {};
+    const long test = PyLong_AsLong(parts[2]);
+    PyObject* const holder =
+        test == kConstant ? parts[3] : PyTuple_GET_ITEM(values.ptr(), PyLong_AsLong(parts[0]));
+    py::object value = read_part(holder, parts[1]);
+    if (!passes(value.ptr(), test, parts[3])) return {};
     PyTuple_SET_ITEM(values.ptr(), next++, value ? value.release().ptr() : Py_NewRef(Py_None));
   }
   return values;

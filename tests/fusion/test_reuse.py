@@ -12,7 +12,7 @@ from torch import nn
 import torch_elemwise as te
 from tests.support.checks import assert_same_bits
 from tests.support.spellings import Norm, x, y
-from torch_elemwise._fusion.known import MAX_PROGRAMS
+from torch_elemwise._fusion.tape_cache import MAX_VARIANTS
 
 
 def runs_python(function, call):
@@ -203,6 +203,6 @@ def test_the_cache_is_bounded():
         return a
 
     fused = te.fuse(function)
-    for count in range(MAX_PROGRAMS + 20):
+    for count in range(MAX_VARIANTS + 20):
         assert fused(x, count).equal(function(x, count))
-    assert programs(fused) <= MAX_PROGRAMS
+    assert programs(fused) <= MAX_VARIANTS

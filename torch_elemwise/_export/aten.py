@@ -37,7 +37,7 @@ class ATen(Lowering):
         return torch.scalar_tensor(term.value, dtype=torch.float64, device="cpu").to(term.dtype)
 
     def detached(self, x: Term) -> Term:
-        return x if x.is_constant else Term(self, x.value.detach(), x.dtype, fixed=True)
+        return x if x.is_constant else Term(self, x.value.detach(), x.dtype, nondifferentiable=True)
 
     def emit(self, op: str, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
         tensors = list(map(self.tensor, operands))

@@ -78,7 +78,7 @@ class Lowering:
         An output may be an input or a constant.
         """
         terms = {
-            name: Term(self, value, kind[0], fixed=kind[2])
+            name: Term(self, value, kind[0], nondifferentiable=kind[2])
             for name, value, kind in zip(program.inputs, inputs, kinds, strict=True)
         }
         known = [
@@ -168,7 +168,11 @@ class Lowering:
             return operands[0]
         if op.family == "conversion":
             return definitions.cast(operands[-1], types.result)
-        if step.op.endswith("_shift") and operands[1].fixed and operands[1].dtype == torch.int64:
+        if (
+            step.op.endswith("_shift")
+            and operands[1].nondifferentiable
+            and operands[1].dtype == torch.int64
+        ):
             operands[1] = definitions.shift_count(operands[1])
         converted = []
         for i, operand in enumerate(operands):

@@ -74,7 +74,7 @@ class Moving(Network):
         if (size := shape_of(x)[dim]) is not None:
             return Term(self, size, torch.int64)
         handle = self.add_size(x.value.handle, dim % len(shape_of(x)))
-        return Term(self, Wire(handle, torch.int64, 1, ()), torch.int64, fixed=True)
+        return Term(self, Wire(handle, torch.int64, 1, ()), torch.int64, nondifferentiable=True)
 
     def _sizes(self, sizes: Sequence[Term]) -> list[Size]:
         return [x.value if x.is_constant else self.handle(x, torch.int64, 1) for x in sizes]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_elemwise._fusion.plan import kind_of_entry, spell
+from torch_elemwise._fusion.executable import kind_of_entry, spell
 from torch_elemwise._fusion.refusals import refusal, shown, written_as
 from torch_elemwise._fusion.tape import OURS, Entry, effect_of
 from torch_elemwise._ir.table import DTYPES, compute_type
@@ -63,8 +63,8 @@ def _device_of(tape: Sequence[Entry], entry: Entry) -> torch.device:
     return next((x for slot in entry.operands() if (x := tape[slot].device or _CPU) != _CPU), _CPU)
 
 
-def _staying(tape: Sequence[Entry], entry: Entry) -> Entry:
-    """Without the arguments that name a device, which must be the one that the tensor is on."""
+def _without_device(tape: Sequence[Entry], entry: Entry) -> Entry:
+    """Drops the arguments that name a device, which must be the one that the tensor is on."""
     slots = entry.operands()
     moves = entry.name in ("to", "type_as")
     device = tape[slots[0]].device if slots else _CPU
@@ -89,10 +89,10 @@ def sample(dtype: torch.dtype, rank: int, length: int = 2) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _asked(
+def _sample_result(
     call: Entry, operands: tuple[tuple[int, Any, Any], ...], numbers: tuple[Any, ...], ambient: int
 ) -> tuple[torch.dtype, int, bool] | None:
-    """The result's dtype and rank, and whether it is the first argument; None for no tensor.
+    """Gives the result's dtype and rank, and whether it is the first argument, if it is a tensor.
 
     `ambient` stands for the state that PyTorch's ops read.
     """
@@ -131,7 +131,7 @@ def sample_call(tape: Sequence[Entry], entry: Entry) -> Callable[[Any], Any]:
 
     def ask(numbers: Any) -> Any:
         used: list[Any] = [(i, type(numbers[i]), numbers[i]) for i in positions]  # 1 equals 1.0
-        return _asked(call, operands, tuple(used), _C.ambient())
+        return _sample_result(call, operands, tuple(used), _C.ambient())
 
     return ask
 
@@ -172,7 +172,7 @@ def checked(tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any]) -> Entr
         raise refusal(entry.function, "it is given out=", "Use its result instead.")
     entry = entry._replace(kwargs=tuple(item for item in entry.kwargs if item[0] != "out"))
     if all(tape[slot].dtype for slot in entry.operands()):
-        entry = _with_result(tape, _staying(tape, entry), numbers)
+        entry = _with_result(tape, _without_device(tape, entry), numbers)
     elif look_up(entry.name)[1] or ("inplace", ("is", True)) in entry.kwargs:
         entry = entry._replace(returns="written")
     # Spelled once now, so that a form that we lack is refused where it stands.

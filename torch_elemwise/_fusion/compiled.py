@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from torch_elemwise._fusion import dynamo_graph, tape
 from torch_elemwise._fusion.checks import check_subclass
+from torch_elemwise._fusion.executable import Source, make_executable
 from torch_elemwise._fusion.follower import planned
 from torch_elemwise._fusion.number_checks import check_numbers
-from torch_elemwise._fusion.plan import Source, make_plan
 from torch_elemwise._fusion.refusals import check_limit
 from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._fusion.tape import Entry, slots_in
@@ -121,10 +121,14 @@ def _plan(
             return name, True, tuple(map(tuple, found.sources))
         if not outputs:
             return _NOTHING, False, ()
-        plan = make_plan(entries, outputs, numbers, groups, follows_strides=True)
+        executable = make_executable(entries, outputs, numbers, groups, follows_strides=True)
     except (NotImplementedError, ValueError):
-        plan = None
-    return (plan.text, False, tuple(map(tuple, plan.sources))) if plan else ("", False, ())
+        executable = None
+    return (
+        (executable.text, False, tuple(map(tuple, executable.sources)))
+        if executable
+        else ("", False, ())
+    )
 
 
 class _Trace(TorchFunctionMode):
@@ -161,7 +165,7 @@ class _Trace(TorchFunctionMode):
         dynamo_graph.claim_new_nodes(0)
         return result
 
-    def likeness(self, value: Any, name: str = "empty") -> Any:
+    def example(self, value: Any, name: str = "empty") -> Any:
         """One that is handed to PyTorch must not keep an unfused op in the graph."""
         if name != "empty":
             return value

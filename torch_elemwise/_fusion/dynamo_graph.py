@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_elemwise._fusion.plan import Plan
+from torch_elemwise._fusion.executable import Executable
 from torch_elemwise._fusion.tape import Entry
 from torch_elemwise._runtime import torch_tracing
 
@@ -24,7 +24,7 @@ _CALL = "elemwise_call"
 _HARMLESS = ("size", "stride", "numel", "nelement", "item")
 _calls = itertools.count(1)
 # The functions that graphs call, by name, each with whether it writes to a tensor.
-_functions: dict[str, tuple[Plan, bool]] = {}
+_functions: dict[str, tuple[Executable, bool]] = {}
 
 
 def _new_nodes(call: int) -> list[Node]:
@@ -77,13 +77,13 @@ def begin_call() -> int:
     return next(_calls)
 
 
-def register(plan: Plan, tape: Sequence[Entry], *rest: Any) -> str:
+def register(executable: Executable, tape: Sequence[Entry], *rest: Any) -> str:
     """Gives the name under which `run_planned` finds a function, which follows from its tape.
 
     A call of it is then one node, which takes the unfused results and the call's number as well.
     """
     name = hashlib.sha256(repr((tape, rest)).encode()).hexdigest()[:32]
-    _functions.setdefault(name, (plan, any(entry.returns == "written" for entry in tape)))
+    _functions.setdefault(name, (executable, any(entry.returns == "written" for entry in tape)))
     torch.compiler.allow_in_graph(run_planned)
     return name
 

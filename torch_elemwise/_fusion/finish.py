@@ -10,15 +10,15 @@ from torch import Tensor
 
 from torch_elemwise._fusion import tape
 from torch_elemwise._fusion.buffers import buffers_among
+from torch_elemwise._fusion.escapes import results_beside
+from torch_elemwise._fusion.executable import Executable, make_executable
 from torch_elemwise._fusion.follower import planned
-from torch_elemwise._fusion.kept import results_beside
-from torch_elemwise._fusion.known import Known
 from torch_elemwise._fusion.links import Links, with_links
 from torch_elemwise._fusion.number_checks import check_numbers, with_number_checks
-from torch_elemwise._fusion.plan import Plan, make_plan
 from torch_elemwise._fusion.refusals import refusal
 from torch_elemwise._fusion.shapes import concrete_follower
 from torch_elemwise._fusion.stand_ins import StandIn
+from torch_elemwise._fusion.tape_cache import TapeCache
 from torch_elemwise._fusion.trace import MOST_INPUTS, Trace
 from torch_elemwise._ir.layouts import ShapeError
 from torch_elemwise._runtime import torch_tracing
@@ -29,22 +29,24 @@ from torch_elemwise._spellings.speller import UnknownDType
 _MOST_SIZES = 64
 
 
-def plan_for(trace: Trace, outputs: tuple[int, ...], links: bool = True) -> Plan:
-    """Finds or makes the plan that computes these slots. Without `links`, the caller adds them."""
+def executable_for(trace: Trace, outputs: tuple[int, ...], links: bool = True) -> Executable:
+    """Finds or makes what computes these slots. Without `links`, the caller adds them."""
     key: Any = (outputs, *map(tuple, trace.symbolic.values())) if trace.symbolic else outputs
     key = key if links else (key, "unlinked")
-    program = trace.node.programs.get(key) or trace.known.add_program(
+    variants = trace.node.variants.get(key) or trace.cache.add_variants(
         trace.node, key, trace.numbers
     )
-    if plan := program.kept_plan(trace.numbers):
-        return plan
+    if executable := variants.cached(trace.numbers):
+        return executable
     check_numbers(trace.tape, trace.numbers)
     varying = dict[Any, Sequence[int]](trace.symbolic)
     if trace.reads_shapes and not trace.values and len(trace.node.sizes or ()) <= _MOST_SIZES:
         # The integers that its views read may come from shapes, and so change with them.
         sizes = (at for at in trace.node.sizes or () if type(trace.numbers[at]) is int)
         varying |= {("size", at): [at] for at in sizes if 1 < trace.numbers[at] < 2**62}
-    return program.new_plan(trace.numbers, varying, partial(_new_plan, trace, outputs, links))
+    return variants.make_another(
+        trace.numbers, varying, partial(_new_executable, trace, outputs, links)
+    )
 
 
 def _needs_planning(trace: Trace, outputs: Sequence[int]) -> bool:
@@ -57,33 +59,35 @@ def _needs_planning(trace: Trace, outputs: Sequence[int]) -> bool:
     return is_special or trace.needs_shapes or tape.skips_broadcasts(trace.tape, outputs)
 
 
-def _new_plan(
+def _new_executable(
     trace: Trace, outputs: Sequence[int], links: bool, numbers: Sequence[Any], varying: Any
-) -> Plan | None:
+) -> Executable | None:
     grad_enabled = trace.ambient & _C.gradients_bit and not torch_tracing.is_under_fx()
     buffers = buffers_among(trace.inputs, *trace.given) if grad_enabled else []
     if _needs_planning(trace, outputs) or any(
         not torch_tracing.is_traced(trace.inputs[x]) for x in buffers
     ):
-        plan = planned(
+        executable = planned(
             trace.tape, outputs, numbers, varying, has_writes=trace.has_writes, buffers=buffers
         )
-    elif made := make_plan(trace.tape, outputs, numbers, varying, trace.follows_strides):
-        plan = made
+    elif made := make_executable(trace.tape, outputs, numbers, varying, trace.follows_strides):
+        executable = made
     else:
         return None
-    plan = with_number_checks(plan, trace.tape, numbers, varying)
+    executable = with_number_checks(executable, trace.tape, numbers, varying)
     return (
-        with_links(plan, trace.tape, outputs, numbers, varying) if grad_enabled and links else plan
+        with_links(executable, trace.tape, outputs, numbers, varying)
+        if grad_enabled and links
+        else executable
     )
 
 
 def _run(trace: Trace, outputs: tuple[int, ...], links: bool = True) -> Sequence[Tensor]:
-    plan, inputs = plan_for(trace, outputs, links), trace.inputs
+    executable, inputs = executable_for(trace, outputs, links), trace.inputs
     try:
-        return plan.run(plan.inputs_from(inputs, trace.numbers), plan.text)
+        return executable.run(executable.inputs_from(inputs, trace.numbers), executable.text)
     except RuntimeError:
-        if not (plan.function or torch_tracing.is_under_fx()):
+        if not (executable.function or torch_tracing.is_under_fx()):
             _check_shapes(trace)
         raise
 
@@ -105,24 +109,24 @@ def finish(trace: Trace, outputs: tuple[int, ...]) -> Sequence[Tensor]:
     if trace.has_hidden_changes():
         cause = "code that we cannot see has changed a tensor in place, or given it a backward pass"
         raise refusal("this function", cause)
-    kept = trace.release_or_kept()
+    escaped = trace.release_or_escaped()
     if trace.foreign:
         trace.foreign.check_all()
-        for slot in trace.watched & {trace.slots[id(x)] for x in kept}:
+        for slot in trace.watched & {trace.slots[id(x)] for x in escaped}:
             trace.foreign.check_view(slot)
         trace.inputs.update(trace.foreign.replaced)
-    if kept:
-        return _run_and_keep(trace, outputs, kept)
+    if escaped:
+        return _run_with_escapes(trace, outputs, escaped)
     return _run(trace, outputs) if outputs or trace.needs_shapes else ()
 
 
-def _run_and_keep(
-    trace: Trace, outputs: Sequence[int], kept: Sequence[StandIn]
+def _run_with_escapes(
+    trace: Trace, outputs: Sequence[int], escaped: Sequence[StandIn]
 ) -> Sequence[Tensor]:
     if torch_tracing.is_under_fx():
         raise refusal("this function", "torch.fx cannot follow a tensor that it keeps")
 
-    by_slot = {trace.slots[id(x)]: x for x in kept}
+    by_slot = {trace.slots[id(x)]: x for x in escaped}
     links = Links(trace.tape, [*outputs, *by_slot])
     is_linked = bool(links.fed) and trace.has_writes and torch.is_grad_enabled()
     old_values = links.old_values(trace.inputs) if is_linked else {}
@@ -141,8 +145,8 @@ def abandon(trace: Trace) -> None:
         with contextlib.suppress(NotImplementedError):
             trace.foreign.check_all()
         trace.inputs.update(trace.foreign.replaced)
-    trace.known, trace.node, trace.has_writes = Known(), trace.node._replace(programs={}), False
-    for stand_in in trace.release_or_kept()[-MOST_INPUTS:]:
+    trace.cache, trace.node, trace.has_writes = TapeCache(), trace.node._replace(variants={}), False
+    for stand_in in trace.release_or_escaped()[-MOST_INPUTS:]:
         with contextlib.suppress(Exception):
             if type(stand_in) is StandIn:  # or else an earlier one has made it real
-                _run_and_keep(trace, (), [stand_in])
+                _run_with_escapes(trace, (), [stand_in])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_elemwise._execute.function import PlannedFunction
-from torch_elemwise._fusion.plan import Plan, Source, kind_of_entry, plain_slots, spell
+from torch_elemwise._fusion.executable import Executable, Source, kind_of_entry, plain_slots, spell
 from torch_elemwise._fusion.refusals import check_limit, shown, written_as
 from torch_elemwise._fusion.tape import Entry, operands_to_round
 from torch_elemwise._ir.layouts import Shape, ShapeError, broadcast, is_dense, same_shape
@@ -156,7 +156,7 @@ def planned(
     *,
     has_writes: bool = True,
     buffers: Collection[int] = (),
-) -> Plan:
+) -> Executable:
     """Makes a planned function of a tape. `buffers` has the slots of the buffers of modules."""
     tape, numbers = list(tape), list(numbers)
     slots = [slot for slot, entry in enumerate(tape) if not entry.name]
@@ -184,4 +184,4 @@ def planned(
         build, buffers=[slots.index(x) for x in buffers], has_writes=has_writes
     )
     run = functools.partial(_with_gradients, function.run) if enables_gradients else function.run
-    return Plan("", sources, True, plain_slots(sources), run, function)
+    return Executable("", sources, True, plain_slots(sources), run, function)

@@ -17,13 +17,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from torch_elemwise._fusion.compiled import call_under_dynamo
-from torch_elemwise._fusion.finish import abandon, finish, plan_for
-from torch_elemwise._fusion.known import Known
+from torch_elemwise._fusion.finish import abandon, executable_for, finish
 from torch_elemwise._fusion.modules import with_fused_forward
 from torch_elemwise._fusion.purity import prove
 from torch_elemwise._fusion.refusals import check_limit
 from torch_elemwise._fusion.replay import Replay
 from torch_elemwise._fusion.symbols import NotRepeatable, Values
+from torch_elemwise._fusion.tape_cache import TapeCache
 from torch_elemwise._fusion.trace import Trace
 from torch_elemwise._ops.dispatch import recording
 from torch_elemwise._runtime import torch_tracing
@@ -91,7 +91,7 @@ class FusedFunction:
         functools.update_wrapper(self, function, updated=())
         self.__name__ = getattr(function, "__name__", type(function).__name__)
         self._calls: dict[Any, _Calls] = {}
-        self._known: Any = None if is_dynamo_compiling() else Known()
+        self._cache: Any = None if is_dynamo_compiling() else TapeCache()
 
         # torch.export and torch.compile expect a method to be made of a real function.
         def method(*args: Any, **kwargs: Any) -> Any:
@@ -131,7 +131,7 @@ class FusedFunction:
         return self._method.__get__(instance)
 
     def __repr__(self) -> str:
-        programs = "\n\n".join(self._known.texts() if self._known else ())
+        programs = "\n\n".join(self._cache.texts() if self._cache else ())
         return f"te.fuse({self.__name__}):\n{programs or '(the first call will trace it)'}"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -144,7 +144,7 @@ class FusedFunction:
 
     def _learns(self, key: Any, given: tuple[Any, ...], keywords: Sequence[str]) -> bool:
         """Tries to make a replay for this call, and says whether there now is one."""
-        self._known = self._known or Known()
+        self._cache = self._cache or TapeCache()
         calls = self._calls.get(key)
         if calls is None:
             if len(self._calls) >= MAX_KEYS:
@@ -159,7 +159,7 @@ class FusedFunction:
             leaves, structure = torch_tracing.flatten((args, kwargs))
             if any(isinstance(leaf, torch.fx.Proxy) for leaf in leaves):
                 return self._run_on_proxies(leaves, structure)
-        trace = Trace(self._known)
+        trace = Trace(self._cache)
         try:
             outputs, pack = _outputs_of(trace, trace.record(self.__wrapped__, args, kwargs))
             results = finish(trace, outputs)
@@ -180,7 +180,7 @@ class FusedFunction:
         count = len(given) - 1 - len(keywords)
         # PyTorch does not take a symbol for every number. Then the numbers choose the replay.
         for is_symbolic in (True, False):
-            trace, arguments = Trace(self._known), list(given[:-1])
+            trace, arguments = Trace(self._cache), list(given[:-1])
             trace.make_trial(values := Values(found, is_symbolic))
             for i in numbers:
                 arguments[i] = values.argument(i)
@@ -191,7 +191,7 @@ class FusedFunction:
                 has_work = bool(outputs) or trace.needs_shapes
                 if not (has_work and trace.is_repeatable):
                     return None
-                return Replay(watches, values, trace, plan_for(trace, outputs), pack)
+                return Replay(watches, values, trace, executable_for(trace, outputs), pack)
             except NotRepeatable:
                 return None
             except Exception:
@@ -201,7 +201,7 @@ class FusedFunction:
 
     def _run_on_proxies(self, leaves: Sequence[Any], structure: Any) -> Any:
         """torch.fx records the program, or else a call of this function."""
-        trace, proxies = Trace(self._known), [x for x in leaves if isinstance(x, torch.fx.Proxy)]
+        trace, proxies = Trace(self._cache), [x for x in leaves if isinstance(x, torch.fx.Proxy)]
         given = [trace.stand_in_for(x) if isinstance(x, torch.fx.Proxy) else x for x in leaves]
         try:
             args, kwargs = torch_tracing.unflatten(given, structure)

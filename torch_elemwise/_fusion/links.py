@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_elemwise._fusion.plan import Plan, Source
+from torch_elemwise._fusion.executable import Executable, Source
 from torch_elemwise._fusion.tape import Entry, may_share_memory, memory_of
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
@@ -237,14 +237,16 @@ class _Link(torch_private.SingleLevelFunction):
 
 
 class _Linking:
-    """Runs a plan, whose last inputs may be ones that only the links read."""
+    """Runs an executable, whose last inputs may be ones that only the links read."""
 
-    def __init__(self, plan: Plan, links: Links, numbers: Sequence[Any], varying: Any) -> None:
-        self._run, self._count, self._links = plan.run, len(plan.sources), links
+    def __init__(
+        self, executable: Executable, links: Links, numbers: Sequence[Any], varying: Any
+    ) -> None:
+        self._run, self._count, self._links = executable.run, len(executable.sources), links
         tensors = [Source(True, slot) for slot in links.inputs]
-        self.plan = plan.also_reading(tensors)
-        self._inputs = [(x.index, self.plan.sources.index(x)) for x in tensors]
-        self._varying = list(plan.number_inputs(varying).items())
+        self.executable = executable.also_reading(tensors)
+        self._inputs = [(x.index, self.executable.sources.index(x)) for x in tensors]
+        self._varying = list(executable.number_inputs(varying).items())
         self._numbers = list(numbers)
 
     def run(self, given: tuple[Any, ...], text: str) -> Sequence[Tensor]:
@@ -261,14 +263,14 @@ class _Linking:
 
 
 def with_links(
-    plan: Plan,
+    executable: Executable,
     tape: Sequence[Entry],
     outputs: Sequence[int],
     numbers: Sequence[Any],
     varying: Sequence[Sequence[int]],
-) -> Plan:
-    """Makes a plan link its results. `varying` is as for make_plan."""
+) -> Executable:
+    """Makes an executable link its results. `varying` is as for make_executable."""
     if not (links := Links(tape, outputs)).fed:
-        return plan
-    linking = _Linking(plan, links, numbers, varying)
-    return linking.plan._replace(run=linking.run)
+        return executable
+    linking = _Linking(executable, links, numbers, varying)
+    return linking.executable._replace(run=linking.run)

@@ -1,7 +1,8 @@
 """Raises PyTorch's errors for numbers that an op does not take, as for -1e9 beside float16.
 
 A known op is recorded without PyTorch's seeing its numbers, and a replay records nothing. So each
-plan has PyTorch judge its numbers, and later ones too unless they lie in a range that it accepts.
+executable has PyTorch judge its numbers, and later ones too unless they lie in a range that it
+accepts.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_elemwise._fusion.checks import Rejected, sample_call
-from torch_elemwise._fusion.plan import Plan
+from torch_elemwise._fusion.executable import Executable
 from torch_elemwise._fusion.tape import OURS, Entry
 from torch_elemwise._runtime.torch_tracing import example_number
 from torch_elemwise._spellings.calls import SHAPED
@@ -64,7 +65,7 @@ def _accepted_range(
 
 
 class _Guard(NamedTuple):
-    index: int  # type: ignore[assignment]  # of the number, among the plan's inputs
+    index: int  # type: ignore[assignment]  # of the number, among the executable's inputs
     least: Any
     most: Any
     call: Callable[[Any], Any]
@@ -72,9 +73,18 @@ class _Guard(NamedTuple):
 
 class _Guarded:
     def __init__(
-        self, plan: Plan, numbers: Sequence[Any], indices: Mapping[int, int], guards: list[_Guard]
+        self,
+        executable: Executable,
+        numbers: Sequence[Any],
+        indices: Mapping[int, int],
+        guards: list[_Guard],
     ) -> None:
-        self._run, self._numbers, self._indices, self._guards = plan.run, numbers, indices, guards
+        self._run, self._numbers, self._indices, self._guards = (
+            executable.run,
+            numbers,
+            indices,
+            guards,
+        )
 
     def run(self, inputs: tuple[Any, ...], text: str) -> Sequence[Tensor]:
         for index, least, most, call in self._guards:
@@ -86,13 +96,20 @@ class _Guarded:
 
 
 def with_number_checks(
-    plan: Plan, tape: Sequence[Entry], numbers: Sequence[Any], varying: Sequence[Sequence[int]]
-) -> Plan:
-    """Makes a plan check the numbers that are its inputs. `varying` is as for make_plan."""
-    indices = plan.number_inputs(varying)
+    executable: Executable,
+    tape: Sequence[Entry],
+    numbers: Sequence[Any],
+    varying: Sequence[Sequence[int]],
+) -> Executable:
+    """Makes an executable check the numbers that are its inputs."""
+    indices = executable.number_inputs(varying)
     examples, guards = list(map(example_number, numbers)), []
     for positions, call in _calls_with_numbers(tape) if indices else ():
         for position in (x for x in positions if x in indices):
             if accepted := _accepted_range(call, examples, position):
                 guards.append(_Guard(indices[position], *accepted, call))
-    return plan._replace(run=_Guarded(plan, examples, indices, guards).run) if guards else plan
+    return (
+        executable._replace(run=_Guarded(executable, examples, indices, guards).run)
+        if guards
+        else executable
+    )

@@ -81,7 +81,7 @@ class _Proof(Interpreter):
 
     def __init__(self, given: Sequence[Any]) -> None:
         self.watches = Watches(given)
-        self._functions: list[int] = []  # the positions of those that are being followed
+        self._depth = 0  # of the calls that are being followed
 
     def _kind(self, value: Value) -> type | None:
         """Gives the type of a reference's object, which is then watched."""
@@ -327,8 +327,7 @@ class _Proof(Interpreter):
         variable = self.watches.expect(owner.position, SAME)
         if not _is_literal(value := variable.get()):
             raise Unproved
-        anchor = self.watches.read(self._functions[-1], "__globals__")
-        self.watches.expect_true(anchor, variable, _holds(variable, value))
+        self.watches.expect_true(variable, _holds(variable, value))
         return literal(value)
 
     def _enter(self, function: int, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
@@ -347,11 +346,11 @@ class _Proof(Interpreter):
         if code.co_flags & inspect.CO_VARKEYWORDS:
             variables[next(names)] = Keywords(tuple(rest.items()))
         # Arguments that do not fit raise a TypeError, and a call that raises is not replayed.
-        if len(self._functions) >= _DEEPEST_CALL:
+        if self._depth >= _DEEPEST_CALL:
             raise Unproved
-        self._functions.append(function)
+        self._depth += 1
         result = self.run(function, code, variables)
-        self._functions.pop()
+        self._depth -= 1
         return result
 
     def _default(self, function: int, key: int | str) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_elemwise._fusion.plan import Plan, Source
+from torch_elemwise._fusion.executable import Executable, Source
 from torch_elemwise._fusion.purity import Watch
 from torch_elemwise._fusion.symbols import Values
 from torch_elemwise._fusion.trace import Trace
@@ -33,18 +33,30 @@ class Replay:
     """
 
     def __init__(
-        self, watches: tuple[Watch, ...], values: Values, trace: Trace, plan: Plan, pack: Any
+        self,
+        watches: tuple[Watch, ...],
+        values: Values,
+        trace: Trace,
+        executable: Executable,
+        pack: Any,
     ) -> None:
         """`pack` makes the function's result of the program's."""
-        self.run, self.text, self.pack, self._watches = plan.run, plan.text, pack, watches
+        self.run, self.text, self.pack, self._watches = (
+            executable.run,
+            executable.text,
+            pack,
+            watches,
+        )
         places: dict[int, list[int]] = {}
         for position, value in enumerate(values.given):
             if isinstance(value, Tensor):
                 places.setdefault(id(value), []).append(position)
         # The trace could not tell these apart, so they must stay one tensor.
         self._twins = [(group[0], other) for group in places.values() for other in group[1:]]
-        self._positions = positions = tuple([_position_of(x, values, trace) for x in plan.sources])
-        for symbol in () if plan.takes_numbers else trace.symbols.values():
+        self._positions = positions = tuple(
+            [_position_of(x, values, trace) for x in executable.sources]
+        )
+        for symbol in () if executable.takes_numbers else trace.symbols.values():
             values.pin(symbol.position)
         for *_, position in values.indexed:
             values.pin(position)

@@ -30,7 +30,7 @@ class Tracer(Protocol):
     def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Has PyTorch make a tensor now. It is then an input like any other."""
 
-    def likeness(self, value: Any, name: str = "empty") -> Any:
+    def example(self, value: Any, name: str = "empty") -> Any:
         """Gives a real tensor with the value's metadata."""
 
     def shape_of(self, value: Any) -> Any:
@@ -43,15 +43,15 @@ class Tracer(Protocol):
 
 
 def _assign(trace: Tracer, func: Any, x: Any, index: Any, value: Any) -> None:
-    rank = trace.likeness(value, "dim").dim() if isinstance(value, Tensor) else 0
+    rank = trace.example(value, "dim").dim() if isinstance(value, Tensor) else 0
     if not isinstance(index, Tensor):
         target = trace.apply(Tensor.__getitem__, x, index)
-        for _ in range(rank - trace.likeness(target, "dim").dim()):
+        for _ in range(rank - trace.example(target, "dim").dim()):
             value = trace.apply(Tensor.squeeze, value, 0)
         trace.apply(Tensor.copy_ if isinstance(value, Tensor) else Tensor.fill_, target, value)
         return
     mask, whole = trace.shape_of(index), trace.shape_of(x)
-    if trace.likeness(index, "dtype").dtype != torch.bool or rank != 0:
+    if trace.example(index, "dtype").dtype != torch.bool or rank != 0:
         trace.refuse(func, "a tensor as the index must be a mask, and the value one number")
     if mask != whole[: len(mask)]:
         raise IndexError(f"te.fuse: the mask {list(mask)} does not fit {list(whole)}")
@@ -76,7 +76,7 @@ def _dropout(
     if func in _ALPHA_DROPOUTS:
         trace.refuse(func, "it can be fused only where it is off")
     # What PyTorch makes of ones is the scaled mask that it would have drawn for the input.
-    mask = trace.make(func, trace.make(torch.ones_like, trace.likeness(input)), float(p), True)
+    mask = trace.make(func, trace.make(torch.ones_like, trace.example(input)), float(p), True)
     is_in_place = inplace or func is torch.dropout_
     return trace.apply(Tensor.mul_ if is_in_place else Tensor.mul, input, mask)
 
@@ -90,12 +90,12 @@ def _take_no_values(trace: Tracer, func: Any, args: Any, kwargs: Any) -> None:
 
 def _make_like(trace: Tracer, func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
     _take_no_values(trace, func, args, kwargs)
-    return trace.make(func, trace.likeness(input), *args, **kwargs)
+    return trace.make(func, trace.example(input), *args, **kwargs)
 
 
 def _draw_into(trace: Tracer, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     _take_no_values(trace, func, args, kwargs)
-    model = trace.likeness(x)
+    model = trace.example(x)
     fresh = trace.make(Tensor.new_empty_strided, model, model.shape, model.stride())
     return trace.apply(Tensor.copy_, x, trace.make(func, fresh, *args, **kwargs))
 
@@ -112,13 +112,13 @@ def _broadcast(trace: Tracer, func: Any, *tensors: Any) -> Any:
 
 
 def _prelu(trace: Tracer, func: Any, input: Any, weight: Any) -> Any:
-    x, count = trace.likeness(input, "dim"), trace.shape_of(weight).numel()
+    x, count = trace.example(input, "dim"), trace.shape_of(weight).numel()
     channels = trace.shape_of(input)[1] if x.dim() > 1 else 1
-    if trace.likeness(weight, "dim").dim() > 1 or count not in (1, channels):
+    if trace.example(weight, "dim").dim() > 1 or count not in (1, channels):
         raise RuntimeError(f"te.fuse: prelu takes a row of 1 or {channels} weights, not {count}")
     if x.dim() == 0 or (x.dim() > 2 and count > 1):
         weight = trace.apply(Tensor.reshape, weight, [count, *[1] * (x.dim() - 2)][: x.dim()])
-    device = trace.likeness(input, "device").device.type
+    device = trace.example(input, "device").device.type
     if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
         input, weight = trace.apply(Tensor.to, input, dtype), trace.apply(Tensor.to, weight, dtype)

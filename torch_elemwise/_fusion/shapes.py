@@ -86,10 +86,10 @@ class Answers:
         is_plain = all(type(_C.describe(x)) is int for x in self._inputs.values())
         if not is_plain or any(isinstance(x, SYMBOLIC_NUMBERS) for x in self._numbers):
             return *answer(self._concrete), None
-        fixed, sizes = answer(self._symbolic)
+        facts, sizes = answer(self._symbolic)
         steps = SizeSteps(self._symbols, lambda x: x if x >= 0 else len(self._inputs) + ~x)
         slots = steps.slots_of(sizes)
-        return fixed, map_sizes(lambda size: size.value, sizes), _C.make_guards(steps.steps, slots)
+        return facts, map_sizes(lambda size: size.value, sizes), _C.make_guards(steps.steps, slots)
 
 
 def _is_symbolic(position: int, number: Any) -> bool:
@@ -98,8 +98,8 @@ def _is_symbolic(position: int, number: Any) -> bool:
 
 def key_of(question: Any, numbers: Sequence[Any], read: Sequence[int]) -> tuple[Any, ...]:
     """Gives the key of a question's answers. `read` has the numbers that shaped ops have read."""
-    fixed = (numbers[at] for at in read if not _is_symbolic(at, numbers[at]))
-    return question, *[None if isinstance(x, SYMBOLIC_NUMBERS) else x for x in fixed]
+    facts = (numbers[at] for at in read if not _is_symbolic(at, numbers[at]))
+    return question, *[None if isinstance(x, SYMBOLIC_NUMBERS) else x for x in facts]
 
 
 def find_answer(
@@ -107,9 +107,9 @@ def find_answer(
 ) -> tuple[Any, tuple[Any, ...]] | None:
     """Finds a kept answer whose guards hold."""
     values = (*inputs.values(), *numbers[:_SYMBOLIC_NUMBERS])
-    for fixed, guards in known:
+    for facts, guards in known:
         if (sizes := _C.guarded_sizes(guards, values)) is not None:
-            return fixed, sizes
+            return facts, sizes
     return None
 
 

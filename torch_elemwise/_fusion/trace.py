@@ -13,7 +13,6 @@ from torch_elemwise._fusion import shapes, tape
 from torch_elemwise._fusion.checks import Rejected, by_pytorch, check_input, checked
 from torch_elemwise._fusion.follower import Follower
 from torch_elemwise._fusion.foreign import ForeignInputs
-from torch_elemwise._fusion.known import Known, Node
 from torch_elemwise._fusion.refusals import (
     USE_WHERE,
     check_limit,
@@ -24,6 +23,7 @@ from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._fusion.stand_ins import StandIn, add_spare
 from torch_elemwise._fusion.symbols import Symbol, SymbolicShape, Values, pinned
 from torch_elemwise._fusion.tape import Entry, cached_name_of
+from torch_elemwise._fusion.tape_cache import Prefix, TapeCache
 from torch_elemwise._ir.layouts import View
 from torch_elemwise._ir.program import parse
 from torch_elemwise._ir.sizes import example_of
@@ -68,10 +68,10 @@ class Trace(_C.Walk, TorchFunctionMode):
     symbolic: Mapping[int, list[int]] = {}  # by the id of a number, its positions
     symbols: dict[int, Symbol]  # of a trial, by position
 
-    def __init__(self, known: Known) -> None:
-        self.known = known
+    def __init__(self, cache: TapeCache) -> None:
+        self.cache = cache
         self.ambient = ambient = _ambient()
-        self.node = known.roots.get(ambient) or known.add(None, ambient, Entry())
+        self.node = cache.roots.get(ambient) or cache.add(None, ambient, Entry())
 
     @property
     def needs_shapes(self) -> bool:
@@ -161,7 +161,7 @@ class Trace(_C.Walk, TorchFunctionMode):
         first = next((x for x in (*args, *kwargs.values()) if id(x) in self.slots), None)
         return self._take(self.node.next.get(key) or self._new_step(key, name), first)
 
-    def _take(self, node: Node, first: Any) -> Any:
+    def _take(self, node: Prefix, first: Any) -> Any:
         if node.hides_gradients:
             self._check_gradients(node.entry)
         while (result := self.take_step(node, first)) is None:
@@ -203,10 +203,10 @@ class Trace(_C.Walk, TorchFunctionMode):
         if found := shapes.find_answer(self.node.answers.get(key, ()), self.inputs, self.numbers):
             return found
         self._answers = self._answers or shapes.Answers(self.tape, self.inputs, self.numbers)
-        fixed, found_sizes, guards = self._answers.work_out(answer)
+        facts, found_sizes, guards = self._answers.work_out(answer)
         if guards is not None:
-            self.known.add_answer(self.node, key, (fixed, guards))
-        return fixed, found_sizes
+            self.cache.add_answer(self.node, key, (facts, guards))
+        return facts, found_sizes
 
     def _layout_of(self, stand_in: StandIn) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Gives the shape and the strides of a value that the function has computed."""
@@ -231,7 +231,7 @@ class Trace(_C.Walk, TorchFunctionMode):
     def refuse(self, func: Any, cause: str) -> NoReturn:
         raise refusal(func, cause)
 
-    def likeness(self, value: Any, name: str = "empty") -> Any:
+    def example(self, value: Any, name: str = "empty") -> Any:
         """Gives a tensor with a stand-in's metadata, as far as the function `name` reads it."""
         if isinstance(value, torch.fx.Proxy):
             raise UnknownDType
@@ -309,7 +309,7 @@ class Trace(_C.Walk, TorchFunctionMode):
             if isinstance(tensor, Tensor):
                 check_input(tensor)
                 entry = Entry(dtype=tensor.dtype, rank=tensor.dim(), device=tensor.device)
-            node = self.known.add(self.node, key, entry)
+            node = self.cache.add(self.node, key, entry)
         slot = self.add_input(node, tensor)
         if not self.values and _C.is_foreign(tensor):  # a proved function changes nothing
             self.foreign = self.foreign or ForeignInputs(self.tape)
@@ -317,13 +317,13 @@ class Trace(_C.Walk, TorchFunctionMode):
             self.watched.add(slot)
         return slot
 
-    def _new_step(self, key: Any, name: str) -> Node:
+    def _new_step(self, key: Any, name: str) -> Prefix:
         func, args, kwargs, output, _ = key
         entry = Entry(name, args, kwargs, output=output, function=func, place=place_in_users_code())
         examples = list(map(torch_tracing.example_number, self.numbers))
         return self._add(key, checked(self.tape, entry, examples))
 
-    def _add(self, key: Any, entry: Entry) -> Node:
+    def _add(self, key: Any, entry: Entry) -> Prefix:
         check_limit(self.node.call_count, _C.max_ops, "ops", _MOST_ENTRIES)
         check_limit(len(self.tape), 2 * MOST_PIECES, "tensors", 2 * MOST_PIECES)
         is_in_function = self._is_in_autograd_function()
@@ -336,7 +336,7 @@ class Trace(_C.Walk, TorchFunctionMode):
         if needs_shapes and entry.dtype is None:
             raise UnknownDType
         hides_gradients = is_in_function or entry.is_detached or entry.is_enabled
-        return self.known.add(self.node, key, entry, hides_gradients, needs_shapes)
+        return self.cache.add(self.node, key, entry, hides_gradients, needs_shapes)
 
     def _is_in_autograd_function(self) -> bool:
         """Besides inference mode, only a Function's forward turns tangents off."""
@@ -401,7 +401,7 @@ class Trace(_C.Walk, TorchFunctionMode):
         if name in tape.INPUT_METADATA or kwargs.keys() - {"dim", "memory_format"}:
             raise refusal(func, "it is not known for a tensor that the function has computed")
         with torch_tracing.no_torch_functions():
-            return by_pytorch(func, [self.likeness(x, name) for x in args], kwargs)
+            return by_pytorch(func, [self.example(x, name) for x in args], kwargs)
 
     def _symbolic_metadata(
         self, values: Values, name: str, func: Any, args: Any, kwargs: Any

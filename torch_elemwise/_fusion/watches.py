@@ -16,28 +16,16 @@ from torch_elemwise._runtime.extension import _C
 
 # (the position of an earlier value, what to read of it, the test, what the test expects)
 Watch = tuple[int, Any, int, Any]
-_ANYTHING, SAME, ALIKE, _EMPTY, _ABSENT = range(5)
+_ANYTHING, SAME, ALIKE, _EMPTY, _ABSENT, _HOLDS, _CONSTANT = range(7)
 _MOST_WATCHES = 512
 _PLAIN_LOOK_UPS = (object, type, types.ModuleType, types.SimpleNamespace, tuple)
 _PLAIN_DESCRIPTORS = (types.FunctionType, staticmethod, types.MemberDescriptorType)
-# A watch can only start at an argument. This leads from the builtins to `sys.modules`.
-_PATH_TO_MODULES = ("__spec__", "__class__", "__init__", "__globals__", "sys", "modules")
 _MISSING = object()
 
 
 def is_tensor(value: Any) -> bool:
     """Says whether the value is a plain tensor or a parameter."""
     return type(_C.describe(value)) is int
-
-
-class _ConditionalKey(str):
-    """A key that finds its item only while a condition holds, since a watch cannot make a call."""
-
-    condition: Callable[[], bool]
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return self.condition()
 
 
 class Watches:
@@ -100,13 +88,10 @@ class Watches:
         if self._is_new("absent", parent, key):
             self._add((parent, key, _ABSENT, None), None)
 
-    def expect_true(self, anchor: int, name: Any, condition: Callable[[], bool]) -> None:
-        """Makes each later call test a named condition. `anchor` is any dict with string keys."""
+    def expect_true(self, name: Any, condition: Callable[[], bool]) -> None:
+        """Makes each later call test a condition, which has a name so that it is tested once."""
         if self._is_new("true", name):
-            first = next(iter(self.values[anchor]))
-            key = _ConditionalKey(first)
-            key.condition = condition
-            self._add((anchor, key, _ANYTHING, None), self.values[anchor][first])
+            self._add((0, None, _HOLDS, condition), None)
 
     def items(self, position: int) -> list[int]:
         """Reads all items of a tuple or a list."""
@@ -121,23 +106,17 @@ class Watches:
             raise Unproved
         if names := list(holder):
             self.expect(position, SAME)
-            self.expect_true(position, id(holder), lambda: list(holder) == names)
+            self.expect_true(id(holder), lambda: list(holder) == names)
         else:
             self._expect_empty(position, None, holder)
         return {name: self.read(position, name) for name in names}
 
     def imported(self, function: int, name: str) -> int:
         """Reads a module that a function imports, and that is loaded already."""
-        position = self.read(function, "__builtins__")
-        importer = self.expect(self.read(position, "__import__"), SAME)
-        for key in _PATH_TO_MODULES:
-            position = self.read(position, key)
-        if (
-            type(importer) is not types.BuiltinFunctionType
-            or self.values[position] is not sys.modules
-        ):
+        importer = self.read(self.read(function, "__builtins__"), "__import__")
+        if type(self.expect(importer, SAME)) is not types.BuiltinFunctionType:
             raise Unproved
-        return self.read(position, name)
+        return self.read(self._add((0, None, _CONSTANT, sys.modules), sys.modules), name)
 
     def class_attribute(self, instance: int, name: str) -> int:
         """Reads an attribute of an object's class, as Python does for a special method."""

@@ -27,7 +27,7 @@ def _is_ordered_constant(x: Term) -> bool:
 def minimum(x: Term, y: Term) -> Term:
     if not x.is_float:
         return x & y if x.dtype == torch.bool else where(x > y, y, x)
-    if x.fixed and not y.is_constant:
+    if x.nondifferentiable and not y.is_constant:
         x, y = y, x
     if _is_ordered_constant(y):
         return where(x >= y if _is_minus_zero(y.value) else x > y, y, x)
@@ -39,7 +39,7 @@ def minimum(x: Term, y: Term) -> Term:
 def maximum(x: Term, y: Term) -> Term:
     if not x.is_float:
         return x | y if x.dtype == torch.bool else where(x < y, y, x)
-    if x.fixed and not y.is_constant:
+    if x.nondifferentiable and not y.is_constant:
         x, y = y, x
     if _is_ordered_constant(y):
         return where(x < y if _is_minus_zero(y.value) else x <= y, y, x)

@@ -64,7 +64,7 @@ def split_clamp_max(g: Term, result: Term, x: Term, low: Term, high: Term) -> Te
 
 
 def pow_base(g: Term, result: Term, x: Term, y: Term) -> Term:
-    if y.fixed:
+    if y.nondifferentiable:
         return g * (y * x.pow(where(y == 0, 0, y - 1)))
     # Where the plain formula would meet 0 times infinity, in this or a higher derivative, the base
     # is replaced. Masking the result instead would lose the mixed derivative 1 / x at y = 0.
@@ -75,7 +75,7 @@ def pow_base(g: Term, result: Term, x: Term, y: Term) -> Term:
 
 
 def pow_exponent(g: Term, result: Term, x: Term, y: Term) -> Term:
-    if x.fixed:
+    if x.nondifferentiable:
         return g * where(x == 0, _at_zero(y), result * where(x == 0, 1, x).log())
     base = where((x == 0) & (y >= 0), 1, x)
     return g * (base.pow(y) * base.log())

@@ -34,12 +34,14 @@ class Term:
     Nothing is promoted: operands have one dtype, which numbers take too.
     """
 
-    def __init__(self, target: Target, value: Any, dtype: torch.dtype, fixed: bool = False) -> None:
+    def __init__(
+        self, target: Target, value: Any, dtype: torch.dtype, nondifferentiable: bool = False
+    ) -> None:
         self.target = target
         self.value = value
         self.dtype = dtype
         # No derivative is ever taken with respect to it: it comes from numbers and integers.
-        self.fixed = fixed or self.is_constant
+        self.nondifferentiable = nondifferentiable or self.is_constant
 
     @property
     def is_constant(self) -> bool:
@@ -65,8 +67,8 @@ class Term:
             return self
         if self.is_constant and self.dtype in (torch.bool, torch.int64, torch.float64):
             return self.constant(self.value, dtype)
-        fixed = self.fixed or not self.is_float
-        return Term(self.target, self.target.emit("cast", [self], dtype), dtype, fixed)
+        nondifferentiable = self.nondifferentiable or not self.is_float
+        return Term(self.target, self.target.emit("cast", [self], dtype), dtype, nondifferentiable)
 
     def __getattr__(self, op: str) -> Callable[..., "Term"]:
         if op.startswith("_"):
@@ -92,8 +94,8 @@ def apply(op: str, *operands: Term | Number) -> Term:
     model = next(x for x in operands[op == "where" :] if isinstance(x, Term))
     terms = [x if isinstance(x, Term) else model.constant(x) for x in operands]
     dtype = torch.bool if op in STEPS and STEPS[op].gives_bool else model.dtype
-    fixed = dtype == torch.bool or all(term.fixed for term in terms)
-    return Term(model.target, model.target.emit(op, terms, dtype), dtype, fixed)
+    nondifferentiable = dtype == torch.bool or all(term.nondifferentiable for term in terms)
+    return Term(model.target, model.target.emit(op, terms, dtype), dtype, nondifferentiable)
 
 
 def where(condition: Term, x: Term | Number, y: Term | Number) -> Term:

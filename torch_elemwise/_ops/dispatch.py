@@ -118,7 +118,8 @@ def run_step(step: Step, values: Mapping[str, Any]) -> Tensor:
         return operands[0]
     if step.op not in OPS and not step.op.startswith("clamp"):  # PyTorch has these by their names
         tensors = [x if isinstance(x, Tensor) else torch.tensor(unboxed(x)) for x in operands]
-        return getattr(torch, step.op)(*tensors, *[-1, True] * (step.op in REDUCTIONS))
+        function = getattr(torch, step.op)
+        return function(*tensors, -1, True) if step.op in REDUCTIONS else function(*tensors)
     op = OPS["clamp" if step.op.startswith("clamp") else step.op]
     options = [step.options.get(x.name, x.default) for x in op.parameters[op.arity :]]
     return call_through_dispatcher(op.name, None, [*operands, *options])

@@ -60,7 +60,7 @@ def _stored(graph: fx.Graph, is_final: bool) -> set[Node]:
     return partial_sums(graph) if is_final else _returned(graph)
 
 
-class _Pass:
+class _PointwiseFusion:
     def __init__(self, module: GraphModule, report: Report, is_final: bool) -> None:
         self.module, self.graph, self.report, self.is_final = module, module.graph, report, is_final
         self.translations: dict[Node, Translation] = {}
@@ -218,9 +218,9 @@ def rewrite(module: GraphModule, report: Report, is_final: bool = False) -> None
         report,
         is_final,
         _stored(module.graph, is_final),
-        lambda apart, later: _Pass(apart, Report(), is_final).run(later),
+        lambda apart, later: _PointwiseFusion(apart, Report(), is_final).run(later),
     )
-    _Pass(module, report, is_final).run()
+    _PointwiseFusion(module, report, is_final).run()
     for node in (x for x in module.graph.nodes if x not in reported and not is_pointwise(x)):
         if reduces(node):
             skip(report, node, why_not_fast(node) or "alone, it is as fast in PyTorch")

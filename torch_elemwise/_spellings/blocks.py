@@ -74,7 +74,7 @@ class _Piece:
     def computed_scale(self, x: Term) -> tuple[Scale, Term]:
         sizes = Value.of(x.abs().value, None, _FLOAT)
         dims = list(range(self._blocking.first_dim + 1, sizes.rank, 2))
-        blocks = rows.Rows(sizes, dims, _FLOAT, grad_enabled=False)
+        blocks = rows.RowView(sizes, dims, _FLOAT, grad_enabled=False)
         amax = blocks.collapsed(blocks.terms.amax(), True, _FLOAT).read()
         return self.formulas.computed_scale(nodes.term(amax))
 

@@ -9,7 +9,7 @@ from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand, dim_of, integer
 from torch_elemwise._spellings.reductions import Spelling, not_empty
-from torch_elemwise._spellings.rows import Rows
+from torch_elemwise._spellings.rows import RowView
 from torch_elemwise._spellings.tensors import Value
 
 
@@ -39,7 +39,7 @@ def _gather(
     dim = dim_of(dim, input.rank)
     if sparse_grad or not input.rank or not same_shape(index.shape, resized(input.shape, dim, 1)):
         raise NotImplementedError("it does not take exactly one element from each row")
-    x = Rows(input, dim, input.dtype, grad_enabled)
+    x = RowView(input, dim, input.dtype, grad_enabled)
     chosen = rows.reshaped(rows.read(index, torch.int64, grad_enabled), (*x.shape[:-1], 1))
     return x.collapsed(picked(x.terms, *compared_with(chosen, x.terms)), True, input.dtype)
 
@@ -56,7 +56,7 @@ def _with_indices(op: str) -> Spelling:
         input: Value, dim: Any, keepdim: bool = False, *, grad_enabled: bool
     ) -> list[Value]:
         x = not_empty(
-            Rows(rows.as_compared(input, grad_enabled), integer(dim), input.dtype, grad_enabled)
+            RowView(rows.as_compared(input, grad_enabled), integer(dim), input.dtype, grad_enabled)
         )
         extreme, first = _first_extreme(x.terms, op)
         if x.terms.value.requires_grad:  # that element alone gets the gradient
@@ -75,7 +75,9 @@ def _index_of(op: str) -> Spelling:
     ) -> Value:
         demand(input.dtype != torch.bool, "it takes no bools")
         input = rows.as_compared(input, grad_enabled)
-        x = not_empty(Rows(input, dim if dim is None else integer(dim), input.dtype, grad_enabled))
+        x = not_empty(
+            RowView(input, dim if dim is None else integer(dim), input.dtype, grad_enabled)
+        )
         return x.collapsed(_first_extreme(x.terms, op)[1], keepdim, torch.int64)
 
     return spelling

@@ -12,7 +12,7 @@ from torch_elemwise._spellings.arguments import demand, integer
 from torch_elemwise._spellings.indices import compared_with, picked
 from torch_elemwise._spellings.norms import log_probabilities
 from torch_elemwise._spellings.reductions import Spelling, floats
-from torch_elemwise._spellings.rows import Rows
+from torch_elemwise._spellings.rows import RowView
 from torch_elemwise._spellings.tensors import Value
 
 _NONE, _MEAN = 0, 1  # ATen's reductions of a loss
@@ -30,7 +30,7 @@ class _ClassLoss:
             target,
             grad_enabled,
         )
-        self.scores = Rows(input, int(input.rank > 1), self.dtype, grad_enabled)
+        self.scores = RowView(input, int(input.rank > 1), self.dtype, grad_enabled)
         self.weights = None
         if weight is not None:
             demand(

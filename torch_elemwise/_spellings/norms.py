@@ -13,12 +13,12 @@ from torch_elemwise._runtime import torch_private
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand, integer, sizes_of
 from torch_elemwise._spellings.reductions import Spelling, floats, largest
-from torch_elemwise._spellings.rows import Rows
+from torch_elemwise._spellings.rows import RowView
 from torch_elemwise._spellings.speller import Unfusable
 from torch_elemwise._spellings.tensors import Value
 
 
-def log_probabilities(x: Rows) -> tuple[Term, Term]:
+def log_probabilities(x: RowView) -> tuple[Term, Term]:
     """Gives two terms whose difference is the log-softmax. The second is the same along a row."""
     shifted = x.terms - largest(x)
     return shifted, shifted.exp().sum().log()
@@ -26,14 +26,14 @@ def log_probabilities(x: Rows) -> tuple[Term, Term]:
 
 def _softmax(input: Value, dim: Any, dtype: Any = None, *, grad_enabled: bool) -> Value:
     dtype = floats(dtype or rows.widened("softmax.int", input))
-    x = Rows(input, integer(dim), dtype, grad_enabled)
+    x = RowView(input, integer(dim), dtype, grad_enabled)
     powers = (x.terms - largest(x)).exp()
     return rows.result(x.restored(powers * powers.sum().reciprocal()), dtype)
 
 
 def _log_softmax(input: Value, dim: Any, dtype: Any = None, *, grad_enabled: bool) -> Value:
     dtype = floats(dtype or rows.widened("log_softmax.int", input))
-    x = Rows(input, integer(dim), dtype, grad_enabled)
+    x = RowView(input, integer(dim), dtype, grad_enabled)
     shifted, log = log_probabilities(x)
     return rows.result(x.restored(shifted - log), dtype)
 
@@ -47,7 +47,7 @@ def _in_graphs(spelling: Spelling) -> Spelling:
 def _softmax_backward(
     g: Value, output: Value, dim: Any, dtype: Any, *, grad_enabled: bool
 ) -> Value:
-    y = Rows(output, dim, output.dtype, grad_enabled)
+    y = RowView(output, dim, output.dtype, grad_enabled)
     seed = y.like(rows.read(g, output.dtype, grad_enabled))
     return rows.result(y.restored((seed - (seed * y.terms).sum()) * y.terms), dtype)
 
@@ -55,16 +55,18 @@ def _softmax_backward(
 def _log_softmax_backward(
     g: Value, output: Value, dim: Any, dtype: Any, *, grad_enabled: bool
 ) -> Value:
-    y = Rows(output, dim, output.dtype, grad_enabled)
+    y = RowView(output, dim, output.dtype, grad_enabled)
     seed = y.like(rows.read(g, output.dtype, grad_enabled))
     return rows.result(y.restored(seed - y.terms.exp() * seed.sum()), dtype)
 
 
-def _last_dims(input: Value, normalized_shape: Any, dtype: torch.dtype, grad_enabled: bool) -> Rows:
+def _last_dims(
+    input: Value, normalized_shape: Any, dtype: torch.dtype, grad_enabled: bool
+) -> RowView:
     shape = sizes_of([normalized_shape])
     fits = 0 < len(shape) <= input.rank and same_shape(input.shape[-len(shape) :], shape)
     demand(fits, "the shape {} does not end in {}", input.shape, shape)
-    return Rows(input, list(range(-len(shape), 0)), floats(dtype), grad_enabled)
+    return RowView(input, list(range(-len(shape), 0)), floats(dtype), grad_enabled)
 
 
 def _parameter(

@@ -9,7 +9,7 @@ import torch
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand
-from torch_elemwise._spellings.rows import Rows
+from torch_elemwise._spellings.rows import RowView
 from torch_elemwise._spellings.tensors import Value
 
 Spelling = Callable[..., Any]
@@ -25,18 +25,18 @@ def _sum(
 ) -> Value:
     is_float = input.dtype.is_floating_point
     dtype = dtype or (rows.widened("sum", input) if is_float else torch.int64)
-    x = Rows(input, dim, dtype, grad_enabled)
+    x = RowView(input, dim, dtype, grad_enabled)
     return x.collapsed(x.terms.sum(), keepdim, dtype)
 
 
 def _mean(
     input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, grad_enabled: bool
 ) -> Value:
-    x = Rows(input, dim, dtype := floats(dtype or input.dtype), grad_enabled)
+    x = RowView(input, dim, dtype := floats(dtype or input.dtype), grad_enabled)
     return x.collapsed(rows.mean(x.terms), keepdim, dtype)
 
 
-def not_empty(x: Rows) -> Rows:
+def not_empty(x: RowView) -> RowView:
     if x.is_empty:
         raise IndexError("the dimensions that it reduces have no elements")
     return x
@@ -46,7 +46,7 @@ def _extreme(op: str) -> Spelling:
     def spelling(
         input: Value, dim: Any = (), keepdim: bool = False, *, grad_enabled: bool
     ) -> Value:
-        x = not_empty(Rows(input, dim, input.dtype, grad_enabled))
+        x = not_empty(RowView(input, dim, input.dtype, grad_enabled))
         return x.collapsed(getattr(x.terms, op)(), keepdim, input.dtype)
 
     return spelling
@@ -60,7 +60,7 @@ def _quantifier(is_any: bool) -> Spelling:
             raise NotImplementedError("it is given no dimension")
         # Counted in floats, whose kernels are the fastest. Only whether it is 0 matters.
         wide = torch.promote_types(input.dtype, torch.float32)
-        x = Rows(rows.as_compared(input, grad_enabled), dim, wide, grad_enabled)
+        x = RowView(rows.as_compared(input, grad_enabled), dim, wide, grad_enabled)
         count = (x.terms != 0 if is_any else x.terms == 0).to(torch.float32).sum()
         dtype = torch.uint8 if input.dtype == torch.uint8 else torch.bool
         return x.collapsed(count != 0 if is_any else count == 0, keepdim, dtype)
@@ -68,7 +68,7 @@ def _quantifier(is_any: bool) -> Spelling:
     return spelling
 
 
-def largest(x: Rows) -> Term:
+def largest(x: RowView) -> Term:
     """Gives what is subtracted before an exponential. The result does not depend on it."""
     return x.terms.constant(0) if x.is_empty else rows.detached(x.terms.amax())
 
@@ -76,13 +76,13 @@ def largest(x: Rows) -> Term:
 def _logsumexp(input: Value, dim: Any, keepdim: bool = False, *, grad_enabled: bool) -> Value:
     is_float = input.dtype.is_floating_point
     dtype = rows.widened("logsumexp", input) if is_float else torch.get_default_dtype()
-    x = Rows(input, dim, dtype, grad_enabled)
+    x = RowView(input, dim, dtype, grad_enabled)
     shift = largest(x)
     shift = shift if x.is_empty else where(shift.isinf(), 0, shift)
     return x.collapsed((x.terms - shift).exp().sum().log() + shift, keepdim, dtype)
 
 
-def _scale_for_squares(x: Rows, takes_root: bool) -> Term:
+def _scale_for_squares(x: RowView, takes_root: bool) -> Term:
     """Gives a power of 2 for each row, by which its sum and its squares stay within range.
 
     A variance has the range of a square, so it needs room only for the sums.
@@ -111,7 +111,7 @@ def _spread(takes_root: bool, gives_mean: bool) -> Spelling:
         grad_enabled: bool,
     ) -> Any:
         dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
-        x = Rows(input, dim, floats(input.dtype), grad_enabled)
+        x = RowView(input, dim, floats(input.dtype), grad_enabled)
         scale = _scale_for_squares(x, takes_root)
         mean, _, squares = rows.centred(x.terms * scale)
         lost = float(unbiased if correction is None else correction)
@@ -141,7 +141,7 @@ def _vector_norm(
         raise NotImplementedError(f"its order is {ord!r}, and not 1, 2 or infinity")
     dtype = dtype or rows.widened("linalg_vector_norm", x)
     demand(torch.promote_types(floats(x.dtype), dtype) == dtype, "it would narrow to {}", dtype)
-    found = Rows(x, dim, dtype, grad_enabled)
+    found = RowView(x, dim, dtype, grad_enabled)
     if ord == 2:
         return found.collapsed(rows.root((found.terms * found.terms).sum()), keepdim, dtype)
     total = found.terms.abs().sum() if ord == 1 else not_empty(found).terms.abs().amax()

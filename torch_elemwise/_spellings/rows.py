@@ -78,7 +78,7 @@ def centred(x: Term) -> tuple[Term, Term, Term]:
     return rough + correction, near - correction, where(squares < 0, 0, squares)
 
 
-class Rows:
+class RowView:
     """A tensor with its reduced dimensions joined into the last one."""
 
     def __init__(self, x: Value, dims: Any, dtype: torch.dtype, grad_enabled: bool) -> None:

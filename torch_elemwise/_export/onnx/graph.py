@@ -101,7 +101,8 @@ class Graph(Portable):
         self.activations = Portable.activations if opset_version >= 20 else ("relu",)
         # TensorRT's parser makes LogSoftmax the logarithm of a softmax, which underflows.
         self.formulas = ["softmax", "layer_norm", "zero_point", "codes"]
-        self.formulas += ["rms_norm"] * (opset_version >= 23)
+        if opset_version >= 23:
+            self.formulas.append("rms_norm")
         self._may_quantize = True
 
     def term(self, value: Any) -> Term:

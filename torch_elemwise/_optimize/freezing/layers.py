@@ -60,7 +60,7 @@ class Original(nn.Module):
         return self.nodes(*inputs, *self.constants)
 
 
-class _Plan(NamedTuple):
+class _Choice(NamedTuple):
     """How a layer serves inputs of one geometry."""
 
     uses_kernel: bool = False
@@ -88,7 +88,7 @@ class Layer(Submodule):
         """`dtype` is that of the input."""
         super().__init__()
         self.original, self.window, self.weight, self._dtype = original, window, weight, dtype
-        self._plans: dict[bytes, _Plan] = {}
+        self._choices: dict[bytes, _Choice] = {}
 
     def _new_kernel(self) -> Kernel:
         """It takes `forward`'s inputs, and gives images channels-last."""
@@ -116,7 +116,7 @@ class Layer(Submodule):
         """What is packed suits one processor, and cannot be copied."""
         return {key: value for key, value in vars(self).items() if key != "_kernel"}
 
-    def _plan(self, x: Tensor, *residuals: Tensor) -> _Plan:
+    def _choose(self, x: Tensor, *residuals: Tensor) -> _Choice:
         if torch.is_autocast_enabled("cpu") or not all(
             y.dtype == self._dtype
             and y.is_cpu
@@ -124,37 +124,37 @@ class Layer(Submodule):
             and not (y.requires_grad and torch.is_grad_enabled())
             for y in (x, *residuals)
         ):
-            return _Plan()
+            return _Choice()
         if self.window is None:
-            return _Plan(True, _FIRST)
+            return _Choice(True, _FIRST)
         if x.dim() != 4 or not self._takes_shape(self.window, x.shape):
-            return _Plan()
+            return _Choice()
         channels = x.shape[1] if self.weight is None else len(self.weight)
         shape = (len(x), channels, *self.window.result_size(x.shape))
         if any(y.shape != shape for y in residuals):
-            return _Plan()
+            return _Choice()
         is_last = self.weight is not None and torch_private.suggested_format(self.weight) == _LAST
         formats = {_LAST if is_last else _certain_format(x), *map(_certain_format, residuals)}
         is_certain = len(formats) == 1 and channels > 1 and math.prod(shape[2:]) > 1
-        return _Plan(True, formats.pop() if is_certain else None)
+        return _Choice(True, formats.pop() if is_certain else None)
 
-    def _cached_plan(self, inputs: tuple[Any, ...]) -> _Plan:
+    def _cached_plan(self, inputs: tuple[Any, ...]) -> _Choice:
         if (geometry := _C.plain_geometry_of(inputs)) is None:
-            return _Plan()
-        if (plan := self._plans.get(geometry)) is None:
-            if len(self._plans) >= MAX_GEOMETRIES:
-                self._plans.clear()
-            plan = self._plans[geometry] = self._plan(*self._images(inputs))
-        return plan
+            return _Choice()
+        if (choice := self._choices.get(geometry)) is None:
+            if len(self._choices) >= MAX_GEOMETRIES:
+                self._choices.clear()
+            choice = self._choices[geometry] = self._choose(*self._images(inputs))
+        return choice
 
     def forward(self, *inputs: Any, any_layout: bool = False) -> Tensor:
         """Without `any_layout`, the result has the strides that the original nodes give it."""
-        plan = _Plan() if is_dynamo_compiling() else self._cached_plan(inputs)
-        if plan.uses_kernel and self._takes_values(inputs):
+        choice = _Choice() if is_dynamo_compiling() else self._cached_plan(inputs)
+        if choice.uses_kernel and self._takes_values(inputs):
             if any_layout:
                 return self.kernel()(*inputs)
-            if plan.memory_format is not None:
-                return self.kernel()(*inputs).contiguous(memory_format=plan.memory_format)
+            if choice.memory_format is not None:
+                return self.kernel()(*inputs).contiguous(memory_format=choice.memory_format)
         x, *others = inputs
         if any_layout and self.window is not None:
             # PyTorch's own channels-last convolutions have the faults of the packed ones.

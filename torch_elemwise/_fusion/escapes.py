@@ -1,4 +1,4 @@
-"""Gives values to the stand-ins that a function has kept, as in `self.last = x * 2`."""
+"""Gives values to the stand-ins that outlive their function, as in `self.last = x * 2`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from torch_elemwise._spellings.views import RESHAPES
 
 
 def _views_behind(tape: Sequence[Entry], slot: int) -> tuple[int, int, list[int]]:
-    """The slot that made a tensor's memory, one that stands for all of it, and the views since."""
+    """Gives the slot that made a tensor's memory, one for all of it, and the views since."""
     whole, views = slot, list[int]()
     while may_share_memory(tape[slot]):
         entry, operand = tape[slot], tape[slot].operands()[0]
@@ -28,16 +28,16 @@ def _views_behind(tape: Sequence[Entry], slot: int) -> tuple[int, int, list[int]
 
 
 def results_beside(
-    kept: Mapping[int, StandIn],
+    escaped: Mapping[int, StandIn],
     outputs: Sequence[int],
     tape: Sequence[Entry],
     inputs: Mapping[int, Tensor],
     numbers: Sequence[Any],
     run: Callable[[tuple[int, ...]], Sequence[Tensor]],
 ) -> list[Tensor]:
-    """`kept` are by slot, and `run` computes slots. A kept view stays a view, for later writes."""
-    memories = {memory_of(tape, slot) for slot in kept}.difference(inputs)
-    sharing = [*kept, *[slot for slot in outputs if memory_of(tape, slot) in memories]]
+    """Gives the outputs, and makes escaped stand-ins real. A view stays one, for later writes."""
+    memories = {memory_of(tape, slot) for slot in escaped}.difference(inputs)
+    sharing = [*escaped, *[slot for slot in outputs if memory_of(tape, slot) in memories]]
     origins = {slot: _views_behind(tape, slot) for slot in sharing}
     # Of each memory, the slot whose tensor it is to be.
     owners = {memory: slot for slot, (memory, _, views) in origins.items() if not views}
@@ -46,14 +46,14 @@ def results_beside(
     slots = [slot for slot in outputs if slot not in origins]
     slots += [slot for slot in owners.values() if slot not in inputs]
     tensors = {**inputs, **dict(zip(slots, run(tuple(slots)), strict=True))}
-    for slot in (x for x in owners.values() if x in kept):
-        make_real(kept[slot], tensors.pop(slot))
-        tensors[slot] = kept[slot]
+    for slot in (x for x in owners.values() if x in escaped):
+        make_real(escaped[slot], tensors.pop(slot))
+        tensors[slot] = escaped[slot]
     for slot, (memory, _, views) in origins.items():
         tensor = base = tensors[owners[memory]]
         for view in views:
             tensor = tape[view].called({tape[view].operands()[0]: tensor}.__getitem__, numbers)
-        if views and slot in kept:
-            make_real(kept[slot], tensor.view_as(tensor) if tensor is base else tensor)
-        tensors[slot] = kept.get(slot, tensor)
+        if views and slot in escaped:
+            make_real(escaped[slot], tensor.view_as(tensor) if tensor is base else tensor)
+        tensors[slot] = escaped.get(slot, tensor)
     return [tensors[slot] for slot in outputs]

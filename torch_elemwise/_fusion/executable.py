@@ -33,7 +33,9 @@ class Source(NamedTuple):
         return Boxed(value) if self.is_boxed else value
 
 
-class Plan(NamedTuple):
+class Executable(NamedTuple):
+    """What runs a tape: one program, or a planned function, and the sources of its inputs."""
+
     text: str
     sources: tuple[Source, ...]
     takes_numbers: bool  # if not, any that vary are written into the text
@@ -48,19 +50,19 @@ class Plan(NamedTuple):
             [x.passed(tensors[x.index]) if x.is_tensor else numbers[x.index] for x in self.sources]
         )
 
-    def also_reading(self, sources: Iterable[Source]) -> "Plan":
-        """Gives a plan with further inputs at the end, for a `run` that wraps this one's."""
+    def also_reading(self, sources: Iterable[Source]) -> "Executable":
+        """Gives an executable with further inputs at the end, for a `run` that wraps this one's."""
         sources = (*self.sources, *[x for x in dict.fromkeys(sources) if x not in self.sources])
         return self._replace(sources=sources, slots=plain_slots(sources))
 
     def number_inputs(self, varying: Sequence[Sequence[int]]) -> dict[int, int]:
-        """Maps the position of each varying number to its index among the plan's inputs."""
+        """Maps the position of each varying number to its index among the executable's inputs."""
         leaders = {x.index: i for i, x in enumerate(self.sources) if not x.is_tensor}
         return {at: leaders[group[0]] for group in varying if group[0] in leaders for at in group}
 
 
 def plain_slots(sources: Sequence[Source]) -> tuple[int, ...] | None:
-    """Gives Plan.slots for these sources."""
+    """Gives Executable.slots for these sources."""
     is_plain = all(source == Source(True, source.index) for source in sources)
     return tuple([source.index for source in sources]) if is_plain else None
 
@@ -191,13 +193,13 @@ class _Writer:
             self._values[slot, form] = value
 
 
-def make_plan(
+def make_executable(
     tape: Sequence[Entry],
     outputs: Sequence[int],
     numbers: Sequence[Any],
     varying: Sequence[Sequence[int]],
     follows_strides: bool,
-) -> Plan | None:
+) -> Executable | None:
     """Each of `varying` has the positions of a number that is to be an input, and not written out.
 
     None says that there is no room for so many.
@@ -215,4 +217,4 @@ def make_plan(
         return None
     check_limit(len(inputs), _C.max_inputs, "tensor inputs")
     sources = tuple([writer.sources[name] for name in inputs])
-    return Plan(program.text, sources, bool(varying), plain_slots(sources))
+    return Executable(program.text, sources, bool(varying), plain_slots(sources))
