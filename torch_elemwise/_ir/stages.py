@@ -15,6 +15,17 @@ class Stage(NamedTuple):
     outputs: tuple[str, ...]
 
 
+def _with_casts_deferred(graph: Graph, steps: Sequence[str]) -> list[str]:
+    """Moves each cast of an input down to its first reader, so that no stage hands it on."""
+    read = {x for name in steps for x in graph.steps[name].names()}
+    ordered: dict[str, None] = {}
+    for name in steps:
+        computed = [x for x in graph.steps[name].names() if x in graph.steps]
+        if computed or graph.steps[name].op != "cast" or name not in read:
+            ordered.update(dict.fromkeys([*computed, name]))
+    return list(ordered)
+
+
 def split(
     graph: Graph, outputs: Sequence[str], uncut: Container[str] = (), most_steps: int = _C.max_ops
 ) -> list[Stage]:
@@ -22,7 +33,7 @@ def split(
 
     A stage is as long as fits, unless one of over half that length hands fewer values on.
     """
-    _, steps = graph.reach(outputs)
+    steps = _with_casts_deferred(graph, graph.reach(outputs)[1])
     last_use: dict[str, float] = {
         name: i for i, step in enumerate(steps) for name in graph.steps[step].names()
     }

@@ -8,6 +8,8 @@ import torch
 from torch import fx
 from torch.fx import GraphModule
 
+from torch_elemwise._optimize.region import Region
+
 aten = torch.ops.aten
 # These take the op's arguments as they are, and skip the boxing that costs an overload 1 to 2 us.
 _BINDINGS: dict[Any, Any] = {
@@ -25,12 +27,16 @@ _METHODS: dict[Any, str] = {aten.expand.default: "expand", aten.view.default: "v
 
 
 def _call_directly(module: GraphModule) -> None:
-    """Calls PyTorch's commonest ops by their Python bindings, and regions without their hooks."""
+    """Calls PyTorch's commonest ops by their Python bindings, and regions without their checks."""
     for node in module.graph.nodes:
         if node.target in _BINDINGS:
             node.target = _BINDINGS[node.target]
         elif node.target in _METHODS:
             node.op, node.target = "call_method", _METHODS[node.target]
+        elif node.op == "call_module" and isinstance(module.get_submodule(node.target), Region):
+            with module.graph.inserting_before(node):
+                node.args = module.graph.get_attr(node.target), *node.args
+            node.op, node.target = "call_method", "run"
 
 
 def _take_inputs_from_a_list(graph: fx.Graph) -> None:

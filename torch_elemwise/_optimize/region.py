@@ -1,6 +1,5 @@
 """The module that takes the place of nodes with views, cat or writes among them."""
 
-import contextlib
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -40,9 +39,16 @@ class Region(Submodule):
         self.has_writes = subgraph.has_writes
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if not is_dynamo_compiling() and _C.are_plain(inputs) and self._suits(inputs):
-            with contextlib.suppress(RuntimeError):  # nothing was written
+        is_fused = not is_dynamo_compiling() and self._suits(inputs)
+        return self.run(*inputs) if is_fused else self.apart(*inputs)
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """Takes inputs that are known to suit it, as those of a final graph are."""
+        if _C.are_plain(inputs):
+            try:
                 return self._function.run(inputs)
+            except RuntimeError:  # nothing was written
+                pass
         return self.apart(*inputs)
 
     def _suits(self, inputs: Sequence[Tensor]) -> bool:
