@@ -7,10 +7,11 @@ from torch.utils._pytree import tree_leaves
 
 import torch_elemwise as te
 import torch_elemwise.onnx
+from tests.support.checks import INF
 from tests.support.export_models import Lambda
 from tests.support.move_statements import STATEMENTS
 from tests.support.onnx_runtime import node_types, run
-from tests.support.tensorrt_setup import build_from_onnx, engines_recorded, needs_rtx
+from tests.support.tensorrt_setup import HAS_RTX, build_from_onnx, engines_recorded, needs_rtx
 
 
 @te.fuse
@@ -74,6 +75,27 @@ def test_tensorrt(case, file, tmp_path):
     for network in (*networks, build_from_onnx(file, ranges)):
         for sizes in all_sizes:
             torch.testing.assert_close(network(*inputs(*sizes)), MODEL(*inputs(*sizes)))
+
+
+def test_each_dtype_moves_and_the_extremes_of_all_elements_keep_nan(tmp_path):
+    @te.fuse
+    def function(x, y):
+        codes = torch.cat([te.quantize(x, 0.125).t()] * 2)[1:]
+        halves = torch.cat([x.bfloat16() * 3, x[:1].bfloat16().expand(2, 6)])
+        integers = (x.abs() * 9).byte().t()[::2] + 1, (x.long() * 2**40 + 1).t()[1]
+        return [te.dequantize(codes, 0.125), halves, *integers, y.max(), y.min()]
+
+    x = torch.arange(-12, 12).view(4, 6) / 4
+    exported, path = torch.export.export(Lambda(function), (x, x + 1)), tmp_path / "model.onnx"
+    te.onnx.export(exported, (), path, verbose=False)
+    runners = [lambda *given: run(path, given)]
+    if HAS_RTX:
+        with engines_recorded() as networks:
+            te.tensorrt.export_engine(exported, (x, x + 1), tmp_path / "model.engine")
+        runners += [*networks, build_from_onnx(path)]
+    for y in (x + 1, x * 1e38, x * INF + 1, x.where(x != 0, 1) * INF):
+        for runner in runners:
+            torch.testing.assert_close(runner(x, y), function(x, y), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -92,12 +92,10 @@ class Lowering:
         def lowered(name: str) -> Term:
             if size := program.sizes.get(name):
                 a, b = map(term_of, size.operands)
-                return (
-                    self.size(a, b.value)
-                    if size.op == "size"
-                    else self.elementwise(size.op, [a, b])
-                )
+                is_read = size.op == "size"
+                return self.size(a, b.value) if is_read else self.elementwise(size.op, [a, b])
             if (step := steps[name]).op not in STEPS:
+                # A half is rounded before it is moved.
                 parts = [term_of(x).to(types[x].result) for x in step.names()]
                 sizes = list(map(term_of, step.operands[len(parts) :]))
                 return self.move(step.op, parts, sizes, types[name].result)
