@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch._functorch import config as aot_config
-from torch.export import export
+from torch.export import Dim, export
 from torch.utils._pytree import tree_leaves
 
 import torch_elemwise as te
@@ -136,8 +136,20 @@ def test_it_is_copied_exported_and_compiled():
     inputs = rope_inputs(5, torch.float32)
     module, _ = optimized(rope, *inputs)
     again = export(module, tuple(inputs))
-    assert "elemwise.fused" in str(again.graph)
-    compiled = torch.compile(module, backend="aot_eager")
-    for run in (copy.deepcopy(module), again.module(), compiled):
+    strict = export(module, tuple(inputs), strict=True)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    for run in (copy.deepcopy(module), again.module(), strict.module(), compiled):
         assert torch.equal(run(*inputs), rope(*inputs))
-    assert passes_of(copy.deepcopy(module), *inputs) == (1,)
+        assert passes_of(run, *inputs) == (1,)
+
+
+def test_views_stay_in_our_op_when_it_is_exported_with_dynamic_shapes():
+    shapes = ({2: Dim("length", min=2, max=99)},) * 3
+    module, _ = optimized(rope, *rope_inputs(5, torch.float32), dynamic_shapes=(shapes,))
+    again = export(module, tuple(rope_inputs(5, torch.float32)), dynamic_shapes=shapes).module()
+    inputs = rope_inputs(9, torch.float32)
+    assert passes_of(again, *inputs) == (1,)
+    x = inputs[0].requires_grad_()
+    results = [run(*inputs) for run in (again, rope)]
+    torch.testing.assert_close(*results, rtol=0, atol=0, check_stride=True)
+    torch.testing.assert_close(*[torch.autograd.grad(y.sin().sum(), x) for y in results])

@@ -38,6 +38,16 @@ def test_a_norm_is_fused_with_its_neighbours(name):
         torch.testing.assert_close(module(*given), TAKEN[name](*given))
 
 
+@pytest.mark.parametrize("name", TAKEN)
+def test_it_stays_fused_in_training(name):
+    given = tuple(x.requires_grad_() for x in inputs(torch.float64))
+    module, _ = te.optimize(torch.export.export(Lambda(TAKEN[name]), given))
+    with torch.profiler.profile() as profile:
+        found = torch.autograd.grad(module(*given).sin().sum(), given)
+    assert not [x for x in profile.events() if "norm" in x.name or "softmax" in x.name]
+    torch.testing.assert_close(found, torch.autograd.grad(TAKEN[name](*given).sin().sum(), given))
+
+
 def test_other_dimensions_are_left_alone():
     exported = torch.export.export(Lambda(lambda x, w: (x * w).softmax(0) * 2), tuple(inputs()))
     assert reducing_nodes(te.optimize(exported)[0])

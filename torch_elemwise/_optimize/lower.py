@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch.fx import GraphModule
 
+from torch_elemwise._ops.dispatch import call_fused
 from torch_elemwise._optimize.region import Region
 
 aten = torch.ops.aten
@@ -26,17 +27,19 @@ _BINDINGS: dict[Any, Any] = {
 _METHODS: dict[Any, str] = {aten.expand.default: "expand", aten.view.default: "view"}
 
 
-def _call_directly(module: GraphModule) -> None:
-    """Calls PyTorch's commonest ops by their Python bindings, and regions without their checks."""
-    for node in module.graph.nodes:
+def _call_directly(graph: fx.Graph, owner: GraphModule) -> None:
+    """Calls PyTorch's commonest ops by their Python bindings, and ours without their wrappers."""
+    regions = {name: x for name, x in owner.named_children() if isinstance(x, Region)}
+    node: Any
+    for node in graph.nodes:
         if node.target in _BINDINGS:
             node.target = _BINDINGS[node.target]
         elif node.target in _METHODS:
             node.op, node.target = "call_method", _METHODS[node.target]
-        elif node.op == "call_module" and isinstance(module.get_submodule(node.target), Region):
-            with module.graph.inserting_before(node):
-                node.args = module.graph.get_attr(node.target), *node.args
-            node.op, node.target = "call_method", "run"
+        elif node.target is torch.ops.elemwise.fused:
+            node.target, node.args = call_fused, (tuple(node.args[0]), node.args[1])
+        elif node.op == "call_module" and node.target in regions:
+            node.op, node.target = "call_function", regions[node.target].as_final_function()
 
 
 def _take_inputs_from_a_list(graph: fx.Graph) -> None:
@@ -57,8 +60,9 @@ def _take_inputs_from_a_list(graph: fx.Graph) -> None:
 
 
 def lower(module: GraphModule) -> Callable[[list[Any]], Any]:
-    """Gives a function of the list of the graph's inputs. The module is of no other use after."""
-    _call_directly(module)
-    _take_inputs_from_a_list(module.graph)
-    module.recompile()
-    return module.forward
+    """Gives a function that takes the list of the graph's inputs, and empties it."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    _call_directly(graph, module)
+    _take_inputs_from_a_list(graph)
+    return GraphModule(module, graph).forward

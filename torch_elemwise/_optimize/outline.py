@@ -50,9 +50,6 @@ from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.tensors import input_value
 from torch_elemwise._spellings.views import RESHAPES
 
-# PyTorch's own backward kernels for these are faster than our derived ones.
-_FASTER_BACKWARD = ("layer_norm", "softmax")
-
 
 def _has_example(value: Any) -> bool:
     """Says whether we take a value's type, and its sizes do not depend on data."""
@@ -96,7 +93,9 @@ def _translation(node: Node, is_final: bool) -> Translation | None:
     return translate(node, is_final)
 
 
-class _Run:
+class _Group:
+    """Holds the nodes of one group with their translations, and the other nodes that they read."""
+
     def __init__(self, nodes: dict[Node, Translation | None]) -> None:
         self.nodes = nodes
         self.inputs = operands_of(nodes)
@@ -107,7 +106,7 @@ class _Run:
         return node
 
     def hides(self, write: Any) -> bool:
-        """Whether it writes to a tensor that the run has made and that nothing else reads."""
+        """Says whether a write goes to a tensor that the group made and nothing else reads."""
         target = write.args[0]
         while target in self.nodes and len(target.users) == 1:
             if not is_alias(target):
@@ -121,11 +120,11 @@ class _Run:
         return not node.users.keys() <= self.nodes.keys()
 
     def work(self) -> list[Node]:
-        """The nodes that make a pass over memory."""
+        """Gives the nodes that make a pass over memory."""
         return [x for x, own in self.nodes.items() if own or not (is_alias(x) or is_program(x))]
 
     def gains(self) -> bool:
-        """Whether it saves a pass that fusing only its pointwise nodes would not."""
+        """Says whether it saves a pass that fusing only its pointwise nodes would not."""
         work = self.work()
         if len(work) < 2 or not any(self.nodes.values()):
             return False
@@ -140,7 +139,7 @@ class _Run:
         return False
 
     def as_module(self, results: Sequence[Node]) -> tuple[GraphModule, dict[Node, Node]]:
-        """Also gives the module's copy of each node."""
+        """Gives a module that runs the nodes, and its copy of each."""
         graph, copies = fx.Graph(), dict[Node, Node]()
         for node in self.inputs:
             copies[node] = graph.placeholder(f"x{len(copies)}")
@@ -151,27 +150,27 @@ class _Run:
         return GraphModule(torch.nn.Module(), graph), copies
 
 
-def _replace(module: GraphModule, run: _Run, results: Sequence[Node], region: Region) -> None:
-    graph, last = module.graph, next(reversed(run.nodes))
+def _replace(module: GraphModule, group: _Group, results: Sequence[Node], region: Region) -> None:
+    graph, last = module.graph, next(reversed(group.nodes))
     examples = [value_of(x) for x in results]
-    call = call_submodule(last, f"region_{last.name}", region, run.inputs, examples)
+    call = call_submodule(last, f"region_{last.name}", region, group.inputs, examples)
     with graph.inserting_before(last):
         moved = {x: graph.call_function(operator.getitem, (call, i)) for i, x in enumerate(results)}
         for old, new in moved.items():
             new.meta["val"] = value_of(old)
 
         def again(node: Any) -> Node:
-            if node in run.nodes and node not in moved:
+            if node in group.nodes and node not in moved:
                 moved[node] = again(node.args[0]) if mutates(node) else graph.node_copy(node, again)
             return moved.get(node, node)
 
-        for node in [x for x in run.nodes if run.is_read_later(x)]:
-            node.replace_all_uses_with(again(node), lambda user: user not in run.nodes)
-    for node in reversed(run.nodes):
+        for node in [x for x in group.nodes if group.is_read_later(x)]:
+            node.replace_all_uses_with(again(node), lambda user: user not in group.nodes)
+    for node in reversed(group.nodes):
         graph.erase_node(node)
 
 
-def _groups(nodes: Sequence[Node], stored: Container[Node], is_final: bool) -> list[_Run]:
+def _groups(nodes: Sequence[Node], stored: Container[Node], is_final: bool) -> list[_Group]:
     members: dict[Node, Translation | None] = {}
     functional, barriers = set[Node](), set[Node]()
     for node in (x for x in nodes if x.op.startswith("call")):
@@ -182,7 +181,7 @@ def _groups(nodes: Sequence[Node], stored: Container[Node], is_final: bool) -> l
         elif members.get(node) and op_name(node) not in CASTS:  # a cast may give its operand
             functional.add(node)
     groups = partition(nodes, members, barriers, stored, _C.max_ops)
-    return [_Run({node: members[node] for node in group}) for group in groups]
+    return [_Group({node: members[node] for node in group}) for group in groups]
 
 
 def outline_regions(
@@ -192,37 +191,39 @@ def outline_regions(
     stored: Container[Node],
     rewrite: Callable[[GraphModule, Sequence[Node]], None],
 ) -> None:
-    """`rewrite` fuses the pointwise nodes of a module, given those that are written later."""
+    """Puts a region in the place of each group that gains by it.
+
+    `rewrite` fuses the pointwise nodes of a module, given those that are written later.
+    """
     nodes = list(module.graph.nodes)
     writes, chosen = Writes(nodes, ()), []
-    for run in (x for x in _groups(nodes, stored, is_final) if x.gains()):
-        last = next(reversed(run.nodes))
-        has_writes = any(map(mutates, run.nodes))
-        results = _results_of(run)
-        if results is not None and (subgraph := _checked_subgraph(run, results)):
+    for group in (x for x in _groups(nodes, stored, is_final) if x.gains()):
+        last = next(reversed(group.nodes))
+        has_writes = any(map(mutates, group.nodes))
+        results = _results_of(group)
+        if results is not None and (subgraph := _checked_subgraph(group, results)):
             # Our backward pass computes from the inputs again, where PyTorch's may not read them.
-            later = [x for x in (*run.inputs, *run.nodes) if writes.come_after(last, x)]
-            meets_a_write = has_writes or any(x in run.inputs for x in later)
-            trains_slowly = any(spelling_name(x).endswith(_FASTER_BACKWARD) for x in run.nodes)
-            chosen.append((run, results, subgraph, later, not (meets_a_write or trains_slowly)))
+            later = [x for x in (*group.inputs, *group.nodes) if writes.come_after(last, x)]
+            meets_a_write = has_writes or any(x in group.inputs for x in later)
+            chosen.append((group, results, subgraph, later, not meets_a_write))
     # From the last, so that the inputs of each are still in the graph.
-    for run, results, subgraph, later, allows_gradients in reversed(chosen):
-        apart, copies = run.as_module(results)
+    for group, results, subgraph, later, allows_gradients in reversed(chosen):
+        apart, copies = group.as_module(results)
         rewrite(apart, [copies[x] for x in later])
         report.groups += 1
-        report.replaced += sum(is_pointwise(x) or reduces(x) for x in run.nodes)
-        before = sum(bytes_of(x) for node in run.work() for x in {node, *node.all_input_nodes})
-        report.bytes_saved += max(before - sum(map(bytes_of, (*run.inputs, *results))), 0)
-        dtypes = [getattr(value_of(x), "dtype", None) for x in run.inputs]
-        _replace(module, run, results, Region(subgraph, apart, dtypes, allows_gradients))
+        report.replaced += sum(is_pointwise(x) or reduces(x) for x in group.nodes)
+        before = sum(bytes_of(x) for node in group.work() for x in {node, *node.all_input_nodes})
+        report.bytes_saved += max(before - sum(map(bytes_of, (*group.inputs, *results))), 0)
+        dtypes = [getattr(value_of(x), "dtype", None) for x in group.inputs]
+        _replace(module, group, results, Region(subgraph, apart, dtypes, allows_gradients))
 
 
-def _checked_subgraph(run: _Run, results: Sequence[Node]) -> Subgraph | None:
-    """Gives None unless the run has the examples' dtypes and strides, on which later views rely."""
-    examples = list(map(_example, run.inputs))
+def _checked_subgraph(group: _Group, results: Sequence[Node]) -> Subgraph | None:
+    """Gives the subgraph if its results have the examples' layouts, on which later views rely."""
+    examples = list(map(_example, group.inputs))
     if not all(isinstance(value_of(x), Tensor) for x in results):
         return None
-    subgraph = Subgraph(list(run.inputs), run.nodes, results)
+    subgraph = Subgraph(list(group.inputs), group.nodes, results)
     try:
         with torch.no_grad():
             values = subgraph.build([input_value(i, x) for i, x in enumerate(examples)])
@@ -230,21 +231,19 @@ def _checked_subgraph(run: _Run, results: Sequence[Node]) -> Subgraph | None:
         return None
     for value, example in zip(values, map(_example, results), strict=True):
         layout = dense_layout(value.view, value.dtype)
-        if (layout.shape, layout.dtype) != (
-            example.shape,
-            example.dtype,
-        ) or not layout.has_strides_of(example):
+        is_alike = (layout.shape, layout.dtype) == (example.shape, example.dtype)
+        if not (is_alike and layout.has_strides_of(example)):
             return None
     return subgraph
 
 
-def _results_of(run: _Run) -> list[Node] | None:
-    """The new tensors that later nodes read, or None if a view of one cannot be made again."""
+def _results_of(group: _Group) -> list[Node] | None:
+    """Gives the new tensors that later nodes read, or None if a view cannot be made again."""
     results: dict[Node, None] = {}
-    pending = [x for x in run.nodes if run.is_read_later(x)]
-    has_writes = any(mutates(x) and not run.hides(x) for x in run.nodes)
+    pending = [x for x in group.nodes if group.is_read_later(x)]
+    has_writes = any(mutates(x) and not group.hides(x) for x in group.nodes)
     for node in pending:
-        if not is_alias(node) or (mutates(node) and run.hides(node)):
+        if not is_alias(node) or (mutates(node) and group.hides(node)):
             results[node] = None
         elif has_writes and (spelling_name(node) in RESHAPES or is_idle_cast(node)):
             return None  # for other strides or dtypes it is a copy, of the values at its own time
@@ -252,5 +251,5 @@ def _results_of(run: _Run) -> list[Node] | None:
             return None  # a write may give it a history, which a new one would lack
         else:
             sources = node.all_input_nodes[:1] if mutates(node) else node.all_input_nodes
-            pending += [x for x in sources if x in run.nodes]
+            pending += [x for x in sources if x in group.nodes]
     return list(results)
