@@ -80,6 +80,16 @@ def test_cuda_fuses_what_the_cpu_does(name, monkeypatch):
     assert report == expected
 
 
+def test_a_size_as_an_operand_of_our_op():
+    def function(x):
+        return torch.cat([te.div(x, x.shape[0]), -x]) * 2
+
+    compiled = torch.compile(function, backend="elemwise", dynamic=True)
+    for x in (inputs(5)[0], inputs(7)[0]):
+        torch.testing.assert_close(compiled(x), function(x))
+    assert passes_of(compiled, x)[1:] == ()
+
+
 @torch.no_grad()
 def test_floats_that_may_vary_stay_in_the_pass():
     model = torch.nn.Sequential(*[LlamaRMSNorm(64) for _ in range(3)])

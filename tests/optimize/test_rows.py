@@ -53,6 +53,18 @@ def test_other_dimensions_are_left_alone():
     assert reducing_nodes(te.optimize(exported)[0])
 
 
+def test_a_region_reads_the_result_of_a_norm_that_is_left_alone():
+    def function(x):
+        hidden = F.layer_norm(x, (4,))
+        return torch.cat([hidden * 2, -hidden])
+
+    x = torch.randn(3, 4)
+    module, report = te.optimize(torch.export.export(Lambda(function), (x,)).run_decompositions())
+    assert (len(reducing_nodes(module)), report.groups) == (1, 1)
+    assert "aten.cat" not in module.code
+    torch.testing.assert_close(module(x), function(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=short_name)
 def test_every_function_keeps_its_meaning(dtype):
     def everything(x, w):

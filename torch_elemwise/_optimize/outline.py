@@ -98,7 +98,9 @@ class _Group:
 
     def __init__(self, nodes: dict[Node, Translation | None]) -> None:
         self.nodes = nodes
-        self.inputs = operands_of(nodes)
+        # A translation reads the number behind a tensor that only boxes it.
+        numbers = [x for own in nodes.values() if own for x in own.inputs if x not in nodes]
+        self.inputs = list(dict.fromkeys([*operands_of(nodes), *numbers]))
 
     def memory_of(self, node: Any) -> Node:
         while node in self.nodes and is_alias(node) and isinstance(node.args[0], Node):
@@ -174,6 +176,8 @@ def _groups(nodes: Sequence[Node], stored: Container[Node], is_final: bool) -> l
     members: dict[Node, Translation | None] = {}
     functional, barriers = set[Node](), set[Node]()
     for node in (x for x in nodes if x.op.startswith("call")):
+        if node.target is operator.getitem and node.args[0] not in members:
+            continue
         with contextlib.suppress(Skip):
             members[node] = _translation(node, is_final)
         if mutates(node) and not (node in members and owns_its_operand(node, functional)):
@@ -221,8 +225,8 @@ def outline_regions(
 def _checked_subgraph(group: _Group, results: Sequence[Node]) -> Subgraph | None:
     """Gives the subgraph if its results have the examples' layouts, on which later views rely."""
     examples = list(map(_example, group.inputs))
-    if not all(isinstance(value_of(x), Tensor) for x in results):
-        return None
+    if any(isinstance(value_of(x), (list, tuple)) for x in (*group.inputs, *results)):
+        return None  # the group was cut between a node and the picking of its results
     subgraph = Subgraph(list(group.inputs), group.nodes, results)
     try:
         with torch.no_grad():

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from torch_elemwise._optimize.accumulation import add_in_place
 from torch_elemwise._optimize.linear import restore_linear_layers
-from torch_elemwise._optimize.memory import Writes
+from torch_elemwise._optimize.memory import Writes, mutates
 from torch_elemwise._optimize.moves import moves_elements
 from torch_elemwise._optimize.nodes import (
     SIZE_QUERIES,
@@ -37,6 +37,15 @@ def remove_idle_nodes(graph: fx.Graph) -> None:
         elif node.target is torch_private.check_metadata and (
             is_pointwise(node.args[0]) or moves_elements(node.args[0])
         ):
+            graph.erase_node(node)
+
+
+def _remove_unused_arithmetic(graph: fx.Graph) -> None:
+    """Removes the pointwise ops on floats whose results nothing reads. They check no values."""
+    for node in reversed(graph.nodes):
+        is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_unused = is_tagged and not node.users and is_pointwise(node) and not mutates(node)
+        if is_unused and value_of(node).is_floating_point():
             graph.erase_node(node)
 
 
@@ -108,6 +117,7 @@ def _hoist_writes(graph: fx.Graph) -> None:
 def simplify(graph: fx.Graph, is_final: bool) -> None:
     """Applies each rewrite in turn. `is_final` is as for `rewrite`."""
     remove_idle_nodes(graph)
+    _remove_unused_arithmetic(graph)
     _read_sizes_from_inputs(graph)
     if is_final:
         _spell_conversions(graph)
