@@ -8,6 +8,7 @@ from torch.export import Dim, export
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import torch_elemwise as te
+from benchmarks.graph_costs import peak_bytes
 from tests.support.graphs import Of, left, passes_of
 from torch_elemwise._optimize import translate
 
@@ -97,6 +98,15 @@ def test_floats_that_may_vary_stay_in_the_pass():
     assert passes_of(compiled, x) == (1,)
     model[1].variance_epsilon = 3.0
     torch.testing.assert_close(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_a_region_past_the_limit_of_inputs_stores_no_broadcast_weights():
+    model = torch.nn.Sequential(*[LlamaRMSNorm(64) for _ in range(8)]).bfloat16()
+    compiled, x = torch.compile(model, backend="elemwise", dynamic=True), inputs(99)[0].bfloat16()
+    torch.testing.assert_close(compiled(x), model(x))
+    # Two float32 values pass between the stages, beside the result.
+    assert peak_bytes(lambda: compiled(x)) < 6 * x.nbytes
 
 
 @pytest.mark.parametrize("name", ["MSE", "SmoothL1", "Huber", "SoftMargin", "BCE"])

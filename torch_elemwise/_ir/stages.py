@@ -33,7 +33,9 @@ def split(
 
     A stage is as long as fits, unless one of over half that length hands fewer values on.
     """
-    steps = _with_casts_deferred(graph, graph.reach(outputs)[1])
+    _, steps = graph.reach(outputs)
+    if not uncut:  # or a stage might end at a cast between steps that must stay together
+        steps = _with_casts_deferred(graph, steps)
     last_use: dict[str, float] = {
         name: i for i, step in enumerate(steps) for name in graph.steps[step].names()
     }
