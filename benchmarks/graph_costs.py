@@ -1,7 +1,7 @@
 """Times whole graphs through te.optimize and the backend, and measures their peak memory.
 
 `python -m benchmarks.graph_costs [name ...]` runs the named cases, or all of them. Times are the
-CPU time of one thread. Only `generate` needs a download.
+CPU time of one thread. Only `generate` and `exports` need a download.
 """
 
 from __future__ import annotations
@@ -10,22 +10,28 @@ import copy
 import itertools
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 import transformers
+from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 from torch.export import Dim, export
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
 
 import torch_elemwise as te
-from benchmarks import networks
+import torch_elemwise.onnx
+from benchmarks import networks, peers
 from benchmarks.case import Runner
 from benchmarks.measure import BATCH_SECONDS, peak_bytes
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -153,8 +159,33 @@ def generate() -> None:
     time_generation("SmolLM2", model)
 
 
+@torch.no_grad()
+def exports() -> None:
+    """Times MiniLM in ONNX Runtime, against the stock export and the runtime's own int8."""
+    model = networks.Logits(transformers.AutoModelForSequenceClassification.from_pretrained(MINILM))
+    inputs = (torch.randint(1000, 20000, (1, 128)),)
+    exported = export(model, inputs)
+    quantized = export(networks.quantized(model, *inputs, is_dynamic=True), inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        stock, stock_int8, ours, ours_int8 = (Path(folder, f"{i}.onnx") for i in range(4))
+        torch.onnx.export(exported, (), stock, external_data=False, verbose=False)
+        graph = onnx.load(stock)
+        del graph.graph.value_info[:]  # the quantizer infers these again, and fails on them
+        quantize_dynamic(graph, stock_int8, op_types_to_quantize=["MatMul"], per_channel=True)
+        for program, path in ((exported, ours), (quantized, ours_int8)):
+            te.onnx.export(
+                te.optimize(program)[0], inputs, path, external_data=False, verbose=False
+            )
+        for label, paths in (("float32", (stock, ours)), ("dynamic int8", (stock_int8, ours_int8))):
+            runners = [peers.onnx_session(x.read_bytes(), inputs) for x in paths]
+            compare(
+                f"MiniLM in ONNX Runtime, {label}", {"stock": runners[0], "ours": runners[1]}, 41
+            )
+
+
 CASES: dict[str, Callable[[], None]] = {
-    case.__name__: case for case in (norms, memory, adamw, shapes, generate_small, generate)
+    case.__name__: case
+    for case in (norms, memory, adamw, shapes, generate_small, generate, exports)
 }
 
 if __name__ == "__main__":
