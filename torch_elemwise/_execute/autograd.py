@@ -26,7 +26,7 @@ class _Function(torch_private.SingleLevelFunction):
 
 
 class Elementwise(_Function):
-    """It takes (derivatives, inputs, results, has_tangents), and then the linked inputs."""
+    """Records a program. It takes the call as one tuple, and then the linked inputs."""
 
     @staticmethod
     def forward(

@@ -109,7 +109,7 @@ class Backward:
         self.reductions = list(filter(is_worth_saving, needed))
 
     def _snapshots(self, inputs: Sequence[Any], buffers: Collection[int]) -> dict[Node, Saved]:
-        """Of an input that is sliced, a planned call copies only the slice."""
+        """Finds what to copy. Of an input that is sliced, a planned call copies only the slice."""
         strides = {i: x.memory.base.strides for i, x in enumerate(inputs) if isinstance(x, Value)}
         expanded = [i for i, own in strides.items() if any(known_equal(x, 0) for x in own)]
         found = {}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
-from torch_elemwise._runtime.torch_private import example_layout_of, example_of
+from torch_elemwise._runtime.torch_private import example_layout_of, example_number
 
 
 class _Flattened(nn.Module):
@@ -24,7 +24,7 @@ def _example(value: Any) -> Any:
     if isinstance(value, Tensor):
         shape, strides = example_layout_of(value)
         return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
-    return example_of(value) if isinstance(value, torch.SymInt) else value
+    return example_number(value) if isinstance(value, torch.SymInt) else value
 
 
 def _dynamic_sizes(value: Any) -> Any:

@@ -320,7 +320,7 @@ class Trace(_C.Walk, TorchFunctionMode):
     def _new_step(self, key: Any, name: str) -> Prefix:
         func, args, kwargs, output, _ = key
         entry = Entry(name, args, kwargs, output=output, function=func, place=place_in_users_code())
-        examples = list(map(torch_tracing.example_number, self.numbers))
+        examples = list(map(torch_private.example_number, self.numbers))
         return self._add(key, checked(self.tape, entry, examples))
 
     def _add(self, key: Any, entry: Entry) -> Prefix:

@@ -72,7 +72,7 @@ def _batched_program(call: ProgramCall, dims: Sequence[int | None]) -> tuple[Any
 
 
 def _batched_moves(call: ProgramCall, dims: Sequence[int | None]) -> tuple[Any, Any]:
-    """PyTorch's views have rules of their own."""
+    """Batches a program with moves through PyTorch's views, which have rules of their own."""
 
     def with_views(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)

@@ -26,7 +26,7 @@ def bytes_of(node: Node) -> int:
     # What is expanded is read once.
     sizes = zip(value.shape, value.stride(), strict=True)
     count = math.prod(
-        torch_private.example_of(n) for n, step in sizes if torch_private.example_of(step)
+        torch_private.example_number(n) for n, step in sizes if torch_private.example_number(step)
     )
     return count * value.element_size()
 

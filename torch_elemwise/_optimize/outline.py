@@ -57,14 +57,14 @@ def _has_example(value: Any) -> bool:
         return all(map(_has_example, value))
     if isinstance(value, Tensor):
         return value.dtype in DTYPES and _has_example((*value.shape, *value.stride()))
-    return torch_private.example_number_of(value) is not None
+    return torch_private.has_example(value)
 
 
 def _example(node: Node) -> Any:
     """Gives a node's value at the example's sizes, so that reading it adds no guard."""
     value = value_of(node)
     if not isinstance(value, Tensor):
-        return torch_private.example_number_of(value)
+        return torch_private.example_number(value) if torch_private.has_example(value) else None
     if all(isinstance(x, int) for x in (*value.shape, *value.stride())):
         return value
     shape, strides = torch_private.example_layout_of(value)

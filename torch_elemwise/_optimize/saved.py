@@ -40,7 +40,7 @@ def _broadcasts(node: Node, operand: Node) -> bool:
     # The results of a program may be smaller than its inputs.
     own, others = value_of(operand), [value_of(x) for x in node.all_input_nodes]
     return any(
-        torch_private.example_of(x.numel()) > torch_private.example_of(own.numel())
+        torch_private.example_number(x.numel()) > torch_private.example_number(own.numel())
         for x in others
         if isinstance(x, Tensor)
     )

@@ -35,7 +35,7 @@ def _pass_for(
 def passes_of(
     loop: Loop, input_count: int, new_buffer: Callable[[Shape, torch.dtype, torch.device], Access]
 ) -> list[Pass]:
-    """Each step is computed once. A later pass reads it from its target, or from a new buffer."""
+    """Gives a loop's passes. A later one reads a step from its target, or from a new buffer."""
     if loop.fits():
         return [_pass_for(loop, loop.outputs, loop.inputs)] if loop.outputs else []
     targets: dict[str, list[Access]] = {}

@@ -60,7 +60,7 @@ class _Planner:
     def __init__(
         self, buffers: Sequence[Buffer | None], input_count: int, to_save: Collection[Node]
     ) -> None:
-        """A number has no buffer."""
+        """Takes the buffers of the inputs and the results, with None for a number."""
         self.buffers, self.passes = list(buffers), list[Pass]()
         self.saved: dict[Node, int] = {}
         self._input_count, self._to_save = input_count, to_save

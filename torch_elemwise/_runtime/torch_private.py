@@ -283,16 +283,18 @@ def is_composite(op: Any) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
-def example_of(size: Any) -> int:
-    """A size's value for the example inputs, with no guard; 1 if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint or 1
+def example_number(value: Any) -> Any:
+    """Gives a number's value for the example inputs, with no guard, or 1 if it depends on data."""
+    if isinstance(value, (bool, int, float)):
+        return value
+    return value.node.pytype(1 if value.node.hint is None else value.node.hint)
 
 
-def example_number_of(value: Any) -> Any:
-    """Gives a number's value for the example inputs, or None if it has none or is no number."""
+def has_example(value: Any) -> bool:
+    """Says whether a value is a number that does not depend on data."""
     if isinstance(value, (torch.SymBool, torch.SymInt, torch.SymFloat)):
-        return value.node.hint
-    return value if isinstance(value, (bool, int, float)) else None
+        return value.node.hint is not None
+    return isinstance(value, (bool, int, float))
 
 
 def compute_formula(formula: Any, known: dict[Any, torch.fx.Node]) -> Any:
@@ -307,7 +309,7 @@ def compute_formula(formula: Any, known: dict[Any, torch.fx.Node]) -> Any:
 
 def example_layout_of(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
     """Gives a tensor's shape and strides, with the example's value for each symbolic one."""
-    return [*map(example_of, tensor.shape)], [*map(example_of, tensor.stride())]
+    return [*map(example_number, tensor.shape)], [*map(example_number, tensor.stride())]
 
 
 def partition_by_min_cut(joint: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:

@@ -81,13 +81,6 @@ def tensor_without_memory(kind: Any) -> Any:
     return Tensor._make_wrapper_subclass(kind, (), device=torch.device("cpu"))
 
 
-def example_number(value: Any) -> Any:
-    """A symbolic number's value for the example inputs, with no guard; 1 if it depends on data."""
-    if isinstance(value, (bool, int, float)):
-        return value
-    return value.node.pytype(1 if value.node.hint is None else value.node.hint)
-
-
 @functools.lru_cache(maxsize=1024)
 def _autograd_function_with(code: types.CodeType) -> str:
     pending: list[Any] = [torch.autograd.Function]

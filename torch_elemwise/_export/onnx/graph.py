@@ -150,7 +150,7 @@ class Graph(Portable):
     def _raw(
         self, tensor: Tensor, dtype: torch.dtype, kind: ir.DataType, shape: Sequence[int]
     ) -> Any:
-        """ONNX lays out every dtype as we do, pairs included."""
+        """Makes a constant of the bytes, since ONNX lays out every dtype as we do, pairs too."""
         data = tensor.contiguous().flatten().view(torch.uint8).numpy()
         value = (
             ir.PackedTensor(data, kind, shape=shape)
@@ -222,7 +222,7 @@ class Graph(Portable):
         return _op.Reshape(values, self.add_constant(torch.tensor(sizes, dtype=torch.int64)))
 
     def _zero_points(self, scale: Scale) -> Any:
-        """With none, ONNX Runtime may assume uint8 for a layer without blocks."""
+        """Makes the zero points. With none, ONNX Runtime may take a layer's data for uint8."""
         sizes, format = scale.sizes(), scale.format
         if scale.zero_point is None and (scale.block or -1 in sizes or not format.is_integer):
             return None
@@ -354,7 +354,7 @@ class Graph(Portable):
         return super().primitive(op, operands, dtype)
 
     def _undroppable(self, op: str, x: Term, y: Term) -> Term:
-        """ONNX Runtime removes a step whose constant would have no effect in float32."""
+        """Makes a step that ONNX Runtime keeps, even if its constant has no effect in float32."""
         if op in ("add", "sub"):
             return self.layer("sum", [x, y if op == "add" else -y], x.dtype)
         if any(is_known(v) and (known_tensor(v).float() == 1).all() for v in (x, y)):
@@ -379,7 +379,7 @@ class Graph(Portable):
 
 
 def _survives_fusion(scales: Sequence[Term], out_scale: Term) -> bool:
-    """Whether ONNX Runtime's optimizer keeps the meaning of a qNAME between Q/DQ nodes."""
+    """Says whether ONNX Runtime's optimizer keeps the meaning of a qNAME between Q/DQ nodes."""
     if not all(map(is_known, (*scales, out_scale))):
         return True
     peaks = [128 * known_tensor(scale).max().item() for scale in scales]

@@ -55,7 +55,7 @@ def _operands(node: Node) -> _Operands:
         return _Operands(named["mat1"], named["mat2"], named["input"], is_transposed=True)
     if named.get("transposed") or isinstance(named["padding"], str) or value_of(node).dim() != 4:
         raise Skip("only plain convolutions of batches of images are packed")
-    size = [*map(torch_private.example_of, value_of(named["weight"]).shape[2:])]
+    size = [*map(torch_private.example_number, value_of(named["weight"]).shape[2:])]
     stride, padding, dilation = (both_sides(named[x]) for x in ("stride", "padding", "dilation"))
     window = Window(size, stride, padding, dilation, named["groups"])
     if not all(isinstance(x, int) for x in (*stride, *padding, *dilation, window.groups)):
@@ -269,4 +269,4 @@ class Packer:
 
 
 def _example_shape(node: Node) -> list[int]:
-    return list(map(torch_private.example_of, value_of(node).shape))
+    return list(map(torch_private.example_number, value_of(node).shape))
