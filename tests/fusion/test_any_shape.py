@@ -1,5 +1,6 @@
 """One plan serves many shapes, and its guards keep it from serving any that it does not fit."""
 
+import math
 import operator
 import os
 import random
@@ -166,6 +167,45 @@ def test_rows_of_every_kind_in_turn(name):
         inputs = [x.double() for x in inputs]
         found, expected = (with_gradients(f, inputs) for f in (fused, FUNCTIONS[name]))
         torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("reruns", [False, True])
+def test_integers_at_the_ends_of_int64(reruns):
+    def function(x, n):
+        return x.tril(n), x.triu(n), x[:n] * 2, x[n:].sum(0), x.long() + math.floor(n)
+
+    x, calls = torch.rand(5, 6), []
+    fused = te.fuse((lambda *x: calls.append(0) or function(*x)) if reruns else function)
+    for n in (3, 4, 2**31 - 1, 2**31, 2**53 + 1, 2**62, 2**63 - 1, -(2**63) + 1, -(2**63), -2):
+        diagonal = max(-9, min(n, 9))  # PyTorch's own triangles overflow
+        expected = *function(x, diagonal)[:2], *function(x, n)[2:]
+        torch.testing.assert_close(fused(x, n), expected)
+
+
+def test_long_integer_arithmetic_stays_quick():
+    def function(x, s):
+        total = 0
+        for i in range(1000):
+            s = s * s // 100 % 10000 + 1
+            total += s % (i + 2)
+        return x[: total % 3 + 1] * total
+
+    x, fused = torch.ones(3), te.fuse(function)
+    for s in (5735, 1234, 5735):
+        assert fused(x, s).equal(function(x, s))
+
+
+def test_the_second_derivative_by_an_input_that_overlaps_itself():
+    def second_derivative(function):
+        x = torch.ones(3, 3, requires_grad=True)
+        y = torch.arange(5.0).unfold(0, 3, 1).requires_grad_()
+        (first,) = torch.autograd.grad(function(x, y).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), y)
+
+    def function(x, y):
+        return x * y[0].sin()
+
+    torch.testing.assert_close(second_derivative(te.fuse(function)), second_derivative(function))
 
 
 def test_formulas_hold_wherever_their_guards_do():

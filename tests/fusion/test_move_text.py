@@ -143,3 +143,38 @@ def test_an_export_is_one_op_for_any_length(name):
         results = tree_leaves(Unplanned(module).run(x, w))
         torch.testing.assert_close(results, tree_leaves(function(x, w)))
     assert Unplanned.count == before + 1
+
+
+def through_no_grad(x, y):
+    with torch.no_grad():
+        rows = y.amax(-1, keepdim=True)
+    return (x - rows).exp()[1:]
+
+
+TRAINED_LATER = {
+    "detach": lambda x, y: torch.cat([x * 2, (y * 3).detach()]).sin(),
+    "no_grad": through_no_grad,
+    "ties": lambda x, y: (x.round() + x - x.detach()).max(-1).values * y[:, 0],
+    "quantizer": lambda x, y: te.fake_quantize_blocks(x * y, "int8", 16)[1:],
+}
+
+
+@pytest.mark.parametrize("name", TRAINED_LATER)
+def test_an_export_without_gradients_can_be_trained(name):
+    function, given = TRAINED_LATER[name], (torch.randn(3, 64), torch.randn(3, 64))
+
+    def gradients(run):
+        leaves = [x.clone().requires_grad_() for x in given]
+        return torch.autograd.grad(run(*leaves).sum(), leaves, materialize_grads=True)
+
+    optimized = te.optimize(export(Of(function), given))[0]
+    for module in (Of(te.fuse(function)), optimized):
+        torch.testing.assert_close(gradients(export(module, given).module()), gradients(function))
+
+
+def test_the_channels_of_prelu_stay_dynamic():
+    fused, size = te.fuse(torch.nn.functional.prelu), Dim("channels", min=2)
+    shapes = (({1: size}, {0: size}),)
+    module = export(Of(fused), (torch.ones(4, 6), torch.ones(6)), dynamic_shapes=shapes).module()
+    given = torch.randn(4, 9), torch.randn(9)
+    torch.testing.assert_close(module(*given), torch.nn.functional.prelu(*given))

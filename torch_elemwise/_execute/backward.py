@@ -9,7 +9,7 @@ import torch
 from torch_elemwise._execute.snapshots import needing_snapshots
 from torch_elemwise._ir import nodes
 from torch_elemwise._ir.gradients import exponent_of_softmax, gradients, groups_of
-from torch_elemwise._ir.layouts import View, dense_layout, same_shape
+from torch_elemwise._ir.layouts import View, dense_layout, has_strides_of_a_copy, same_shape
 from torch_elemwise._ir.nodes import Node, in_order
 from torch_elemwise._ir.sizes import Size, SizeSteps, Symbols, map_sizes
 from torch_elemwise._ir.table import REDUCTIONS, STEPS
@@ -119,16 +119,17 @@ class Backward:
             )
             for view in views:
                 access = access and access.moved(view)
-            is_plain = (
-                self._symbols
-                and first.detail not in expanded
-                and all(x.op != "bitcast" for x in views)
-            )
-            if views and access and is_plain:
+            is_plain = first.detail not in expanded and all(x.op != "bitcast" for x in views)
+            if views and access and is_plain and self._may_restride(inputs[first.detail]):
                 found[views[-1]] = Saved(views[-1], first.detail, How.SNAPSHOT_OF_VIEW, access)
             else:
                 found[first] = Saved(first, first.detail, How.SNAPSHOT)
         return found
+
+    def _may_restride(self, x: Value) -> bool:
+        """Says whether `as_strided` may take a view. Its gradient needs elements that lie apart."""
+        has_gradient = x.memory.first_node.requires_grad
+        return self._symbols is not None and (not has_gradient or has_strides_of_a_copy(x.view))
 
     def save_reductions(self, buffers: dict[Node, int]) -> None:
         """Takes the buffers in which the forward pass leaves some reductions."""

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_elemwise._execute.composite import apply_move
-from torch_elemwise._ir.layouts import dense_layout, is_dense
+from torch_elemwise._ir.layouts import has_strides_of_a_copy
 from torch_elemwise._ir.nodes import Move
 from torch_elemwise._ir.sizes import Size, map_sizes
-from torch_elemwise._runtime.torch_private import assumed
 from torch_elemwise._spellings.tensors import Memory, Value
 
 
@@ -28,11 +27,6 @@ def _viewed(tensor: Tensor, view: Value, size_of: Callable[[Size], Any]) -> Tens
     for move in view.moves:
         tensor = apply_move(tensor, Move(*map_sizes(size_of, tuple(move))))
     return tensor
-
-
-def _has_strides_of_a_copy(value: Value) -> bool:
-    is_empty = any(assumed(size == 0) for size in value.shape)
-    return is_empty or is_dense(value.view, dense_layout(value.view, value.dtype).order)
 
 
 def _depth(value: Value) -> int:
@@ -67,7 +61,7 @@ class Results:
             base = value.memory.base
             if value.memory not in positions:
                 positions[value.memory] = len(inputs) + len(self.computed)
-                if sharers[value.memory] == 1 and _has_strides_of_a_copy(value):
+                if sharers[value.memory] == 1 and has_strides_of_a_copy(value.view):
                     base = value  # nothing can tell a copy from the view, which may be far smaller
                 is_detached = all(x.is_detached for x in distinct if x.memory is value.memory)
                 self.computed.append(base._replace(is_detached=is_detached))

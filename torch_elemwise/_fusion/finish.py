@@ -12,15 +12,17 @@ from torch_elemwise._fusion import tape
 from torch_elemwise._fusion.buffers import buffers_among
 from torch_elemwise._fusion.escapes import results_beside
 from torch_elemwise._fusion.executable import Executable, make_executable
-from torch_elemwise._fusion.follower import planned
+from torch_elemwise._fusion.follower import planned, with_shape_checks
 from torch_elemwise._fusion.links import Links, with_links
 from torch_elemwise._fusion.number_checks import check_numbers, with_number_checks
 from torch_elemwise._fusion.refusals import refusal
+from torch_elemwise._fusion.repeats import computed_among, with_repeats
 from torch_elemwise._fusion.shapes import concrete_follower
 from torch_elemwise._fusion.stand_ins import StandIn
 from torch_elemwise._fusion.tape_cache import TapeCache
 from torch_elemwise._fusion.trace import MOST_INPUTS, Trace
 from torch_elemwise._ir.layouts import ShapeError
+from torch_elemwise._ir.sizes import is_small
 from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.speller import UnknownDType
@@ -42,21 +44,19 @@ def executable_for(trace: Trace, outputs: tuple[int, ...], links: bool = True) -
     varying = dict[Any, Sequence[int]](trace.symbolic)
     if trace.reads_shapes and not trace.values and len(trace.node.sizes or ()) <= _MOST_SIZES:
         # The integers that its views read may come from shapes, and so change with them.
-        sizes = (at for at in trace.node.sizes or () if type(trace.numbers[at]) is int)
-        varying |= {("size", at): [at] for at in sizes if 1 < trace.numbers[at] < 2**62}
+        sizes = (at for at in trace.node.sizes or () if is_small(trace.numbers[at]))
+        varying |= {("size", at): [at] for at in sizes if trace.numbers[at] > 1}
     return variants.make_another(
         trace.numbers, varying, partial(_new_executable, trace, outputs, links)
     )
 
 
-def _needs_planning(trace: Trace, outputs: Sequence[int]) -> bool:
+def _needs_planning(trace: Trace, computed: Sequence[int]) -> bool:
     """Says whether one program without moves cannot do all that the function does."""
-    is_special = not 0 < len(outputs) <= _C.max_outputs or tape.has_aliases(trace.tape, outputs)
-    if any(entry.dtype is None for entry in trace.tape):
-        if is_special:
-            raise UnknownDType
-        return trace.needs_shapes
-    return is_special or trace.needs_shapes or tape.skips_broadcasts(trace.tape, outputs)
+    is_special = not 0 < len(computed) <= _C.max_outputs or tape.has_aliases(trace.tape, computed)
+    if is_special and any(entry.dtype is None for entry in trace.tape):
+        raise UnknownDType
+    return is_special or trace.needs_shapes
 
 
 def _new_executable(
@@ -64,14 +64,16 @@ def _new_executable(
 ) -> Executable | None:
     grad_enabled = trace.ambient & _C.gradients_bit and not torch_tracing.is_under_fx()
     buffers = buffers_among(trace.inputs, *trace.given) if grad_enabled else []
-    if _needs_planning(trace, outputs) or any(
-        not torch_tracing.is_traced(trace.inputs[x]) for x in buffers
-    ):
+    has_snapshots = not all(torch_tracing.is_traced(trace.inputs[x]) for x in buffers)
+    computed = computed_among(trace.tape, outputs)
+    if _needs_planning(trace, computed) or has_snapshots:
         executable = planned(
             trace.tape, outputs, numbers, varying, has_writes=trace.has_writes, buffers=buffers
         )
-    elif made := make_executable(trace.tape, outputs, numbers, varying, trace.follows_strides):
-        executable = made
+    elif made := make_executable(trace.tape, computed, numbers, varying, trace.follows_strides):
+        executable = with_repeats(made, trace.tape, outputs)
+        if tape.skips_broadcasts(trace.tape, outputs) and not torch_tracing.is_under_fx():
+            executable = with_shape_checks(executable, trace.tape, numbers, varying)
     else:
         return None
     executable = with_number_checks(executable, trace.tape, numbers, varying)

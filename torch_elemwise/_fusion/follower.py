@@ -38,7 +38,7 @@ def _check_target(shapes: Sequence[Shape]) -> None:
     if not same_shape(broadcast("fused", shapes), shapes[0]):
         listed = " and ".join(str(list(shape)) for shape in shapes)
         raise ShapeError(
-            f"the shapes {listed} broadcast to more than the tensor that is written to"
+            f"the shapes {listed} would broadcast to more than the tensor that is written to"
         )
 
 
@@ -185,3 +185,18 @@ def planned(
     )
     run = functools.partial(_with_gradients, function.run) if enables_gradients else function.run
     return Executable("", sources, True, plain_slots(sources), run, function)
+
+
+def with_shape_checks(
+    executable: Executable, tape: Sequence[Entry], numbers: Sequence[Any], varying: Any
+) -> Executable:
+    """Makes a call raise, as in PyTorch, if an op that no result needs cannot broadcast."""
+    check = planned(tape, (), numbers, varying, has_writes=False)
+    wider = executable.also_reading(check.sources)
+    positions = list(map(wider.sources.index, check.sources))
+
+    def run(inputs: tuple[Any, ...], text: str) -> Any:
+        check.run(tuple([inputs[i] for i in positions]), text)
+        return executable.run(inputs[: len(executable.sources)], text)
+
+    return wider._replace(run=run)

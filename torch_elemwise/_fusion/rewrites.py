@@ -4,6 +4,7 @@ A rewrite gives NotImplemented for a form that has a spelling.
 """
 
 import inspect
+import math
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
@@ -112,7 +113,7 @@ def _broadcast(trace: Tracer, func: Any, *tensors: Any) -> Any:
 
 
 def _prelu(trace: Tracer, func: Any, input: Any, weight: Any) -> Any:
-    x, count = trace.example(input, "dim"), trace.shape_of(weight).numel()
+    x, count = trace.example(input, "dim"), math.prod(trace.shape_of(weight))
     channels = trace.shape_of(input)[1] if x.dim() > 1 else 1
     if trace.example(weight, "dim").dim() > 1 or count not in (1, channels):
         raise RuntimeError(f"te.fuse: prelu takes a row of 1 or {channels} weights, not {count}")

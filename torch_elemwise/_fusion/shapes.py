@@ -15,7 +15,7 @@ from torch_elemwise._fusion.follower import Follower
 from torch_elemwise._fusion.refusals import place_in_users_code, refusal
 from torch_elemwise._fusion.symbols import Symbol, Values
 from torch_elemwise._fusion.tape import Entry
-from torch_elemwise._ir.sizes import SizeSteps, Symbols, map_sizes
+from torch_elemwise._ir.sizes import SizeSteps, Symbols, is_small, map_sizes
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS
 from torch_elemwise._runtime.extension import _C
@@ -93,7 +93,7 @@ class Answers:
 
 
 def _is_symbolic(position: int, number: Any) -> bool:
-    return position < _SYMBOLIC_NUMBERS and type(number) is int and abs(number) < 2**62
+    return position < _SYMBOLIC_NUMBERS and is_small(number)
 
 
 def key_of(question: Any, numbers: Sequence[Any], read: Sequence[int]) -> tuple[Any, ...]:

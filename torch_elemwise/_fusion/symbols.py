@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._ir.layouts import View, is_dense
-from torch_elemwise._ir.sizes import Size, Symbols
+from torch_elemwise._ir.sizes import Size, Symbols, is_small
 
 _ON_SIZES: set[Any] = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod}
 _ON_SIZES |= {operator.neg, operator.abs, bool}
 _ON_SIZES |= {operator.gt, operator.ge, operator.lt, operator.le, operator.eq, operator.ne}
-_LARGEST_SIZE = 2**62
 
 
 class NotRepeatable(Exception):
@@ -70,7 +69,7 @@ class Values:
         value = self.given[position]
         if not self.is_symbolic:
             return self.pin(position)
-        if type(value) is not int or abs(value) >= _LARGEST_SIZE:
+        if not is_small(value):
             return Symbol(self, position)
         size = self.sizes[position] = self.symbols.number(position, value)
         return self._by_size.setdefault(id(size), Symbol(self, position))
@@ -150,10 +149,7 @@ class Symbol:
             return NotImplemented
         values = self.values
         sizes: list[Any] = [x.size if type(x) is Symbol else x for x in operands]
-        are_sizes = all(
-            type(x) is Size or (type(x) is int and abs(x) < _LARGEST_SIZE) for x in sizes
-        )
-        if are_sizes and function in _ON_SIZES:
+        if function in _ON_SIZES and all(map(is_small, sizes)):
             return values.number_for(function(*sizes))
         positions = [x.position if type(x) is Symbol else values.constant(x) for x in operands]
         position = values.derive(function, *positions)
@@ -185,7 +181,8 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     _define(f"__r{_name}__", getattr(operator, _name), is_reflected=True)
 for _name in ("neg", "pos", "abs", "gt", "ge", "lt", "le", "eq", "ne"):
     _define(f"__{_name}__", getattr(operator, _name))
-_define("__round__", round)
+for _rounding in (round, math.floor, math.ceil, math.trunc):
+    _define(f"__{_rounding.__name__}__", _rounding)
 for _function in (float, int, hash, repr, str, format):
     _define_pinning(f"__{_function.__name__}__", _function)
 

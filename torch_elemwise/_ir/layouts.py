@@ -14,7 +14,6 @@ from torch import Tensor
 from torch_elemwise._ir.program import Kind, Program, infer_types
 from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._runtime.torch_private import assumed, known_equal, require
-from torch_elemwise._runtime.torch_tracing import is_a_prediction
 
 Shape = tuple[Any, ...]  # of ints, our symbolic sizes or PyTorch's
 CPU = torch.device("cpu")
@@ -47,13 +46,11 @@ class Layout(NamedTuple):
 
     def given_to(self, value: Tensor, is_shared: bool = False) -> Tensor:
         """Gives `value` memory of its own, with these strides, on which later views rely."""
-        if is_shared or not self.has_strides_of(value):
-            order = list(self.order)
-            copy = value.permute(order).clone(memory_format=torch.contiguous_format)
-            value = copy.permute(sorted(range(len(order)), key=order.__getitem__))
-        if is_a_prediction(value) and not known_same_shape(value.stride(), self.strides):
-            return value.as_strided(self.shape, self.strides)  # they differ where a size is 1
-        return value
+        if self.has_strides_of(value) and not is_shared:
+            return value
+        order = list(self.order)
+        copy = value.permute(order).clone(memory_format=torch.contiguous_format)
+        return copy.permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 class View(NamedTuple):
@@ -173,6 +170,12 @@ def _strides(shape: Sequence[Any], views: Sequence[View], rule: str) -> tuple[An
 def dense_layout(view: View, dtype: torch.dtype) -> Layout:
     """Gives the layout of a copy."""
     return Layout(view.shape, *_strides(view.shape, [view], "copy"), dtype, view.device)
+
+
+def has_strides_of_a_copy(view: View) -> bool:
+    """Says whether a tensor's elements fill their memory, with no gaps and no overlap."""
+    is_empty = any(assumed(size == 0) for size in view.shape)
+    return is_empty or is_dense(view, _strides(view.shape, [view], "copy")[1])
 
 
 def expanded_strides(shape: Shape, strides: Shape, wanted: Shape) -> Shape:

@@ -84,6 +84,11 @@ class Node:
     def kind(self) -> Kind:
         return self.dtype, bool(self.shape), self.is_number
 
+    @property
+    def may_require_grad(self) -> bool:
+        """Says whether it needs a gradient, or is being exported and so may need one later."""
+        return self.requires_grad or (self.is_differentiable and torch.compiler.is_exporting())
+
     def as_move(self) -> Move:
         return Move(self.op, self.shape, self.detail)
 
@@ -217,7 +222,7 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 
 
 def detached(node: Node) -> Node:
-    return step("detach", [node], {}, node.dtype) if node.requires_grad else node
+    return step("detach", [node], {}, node.dtype) if node.may_require_grad else node
 
 
 class _Nodes:

@@ -35,11 +35,11 @@ _ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
 
 def _drops_a_link(old: Node, new: Node) -> bool:
     """Says whether the old value has a derivative by an input by which the new one has none."""
-    if not old.requires_grad or old in new.differentiable():
+    if not old.may_require_grad or old in new.differentiable():
         return False
     linked = set(nodes.in_order([new], Node.differentiable))
     behind = nodes.in_order([old], lambda x: [] if x in linked else x.differentiable())
-    return any(x.op == "input" and x.requires_grad and x not in linked for x in behind)
+    return any(x.op == "input" and x.may_require_grad and x not in linked for x in behind)
 
 
 def _typed_step(op: str, operands: list[Any], options: Mapping[str, Any], types: Types) -> Node:

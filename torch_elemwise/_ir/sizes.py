@@ -17,7 +17,11 @@ _Monomial = tuple[int, ...]  # the positions of its variables, in order
 _Terms = dict[_Monomial, int]
 SizeStep = tuple[str, int, int]
 
-_LARGEST = 2**63 - 1
+_INT64 = range(-(2**63), 2**63)
+# An integer argument is symbolic only below this magnitude, so that formulas do not overflow.
+_LARGEST_NUMBER = 2**31
+# Arithmetic on a larger formula, or among more variables, would take ever longer.
+_MOST_FACTORS, _MOST_VARIABLES = 16, 512
 
 
 class _Variable(NamedTuple):
@@ -100,6 +104,14 @@ class Size:
 def example_of(size: Any) -> Any:
     """Gives a size's value for the call at hand, with no guard."""
     return size.value if type(size) is Size else size
+
+
+def is_small(size: Any) -> bool:
+    """Says whether a value is an int or a size that is fit to be an operand of a formula."""
+    if type(size) is Size:
+        is_short = sum(map(len, size.terms)) <= _MOST_FACTORS
+        return is_short and len(size.symbols.variables) <= _MOST_VARIABLES and is_small(size.value)
+    return type(size) is int and abs(size) < _LARGEST_NUMBER
 
 
 def map_sizes(function: Callable[[Size], Any], value: Any) -> Any:
@@ -306,12 +318,12 @@ class SizeSteps:
         self._by_id: dict[int, int] = {}
         for formula, allowed in symbols.guards.values():
             slot = self.slot_of(formula)
-            if allowed.least > -_LARGEST:
+            if allowed.least > _INT64[0]:
                 self._step("at_least", slot, int(allowed.least))
-            if allowed.most < _LARGEST:
+            if allowed.most < _INT64[-1]:
                 self._step("at_most", slot, int(allowed.most))
             for value in allowed.excluded:
-                if max(allowed.least, -_LARGEST) <= value <= min(allowed.most, _LARGEST):
+                if value in _INT64 and allowed.least <= value <= allowed.most:
                     self._step("differs", slot, value)
 
     @property

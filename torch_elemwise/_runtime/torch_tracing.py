@@ -68,15 +68,6 @@ def is_traced(value: Any) -> bool:
     return type(value).__module__.startswith("torch._subclasses")
 
 
-def is_a_prediction(value: Any) -> bool:
-    """Says whether a value is a fake tensor that only stands for a result, in no graph."""
-    if type(value).__name__ != "FakeTensor" or torch.compiler.is_compiling():
-        return False
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # it is slow to import
-
-    return get_proxy_mode() is None
-
-
 def tensor_without_memory(kind: Any) -> Any:
     return Tensor._make_wrapper_subclass(kind, (), device=torch.device("cpu"))
 

@@ -225,7 +225,7 @@ def _fake_quantize(
             slope = where(is_inside, levels - scaled, where(levels == levels, levels, 0))
             slopes = [where(is_inside, passed, 0).value, 1.0]
             slopes += [term.to(result.dtype).value for term in (unit, slope)]
-        has_gradient = any(isinstance(node, Node) and node.requires_grad for node in slopes)
+        has_gradient = any(isinstance(node, Node) and node.may_require_grad for node in slopes)
         sloped = nodes.step("with_slopes", [result, *slopes], {}, result.dtype)
         return [nodes.term(sloped if has_gradient else result)]
 

@@ -59,7 +59,7 @@ def _with_indices(op: str) -> Spelling:
             RowView(rows.as_compared(input, grad_enabled), integer(dim), input.dtype, grad_enabled)
         )
         extreme, first = _first_extreme(x.terms, op)
-        if x.terms.value.requires_grad:  # that element alone gets the gradient
+        if x.terms.value.may_require_grad:  # that element alone gets the gradient
             extreme = where(_in_row(x.terms) == first, x.terms, 0).sum()
         return [
             x.collapsed(extreme, keepdim, input.dtype),

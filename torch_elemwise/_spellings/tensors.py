@@ -18,7 +18,7 @@ from torch_elemwise._ir.layouts import (
     same_shape,
 )
 from torch_elemwise._ir.nodes import Move, Node
-from torch_elemwise._ir.sizes import Symbols
+from torch_elemwise._ir.sizes import Symbols, is_small
 from torch_elemwise._ir.table import NARROW_INTEGERS
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._runtime.torch_private import (
@@ -198,11 +198,11 @@ class Number:
 
     @property
     def value(self) -> Any:
-        """Gives an integer as a size. Any other number is given as it is, and guarded."""
+        """Gives a small integer as a size. Any other number is given as it is, and guarded."""
         given, position, self._was_read = self._given, self.node.detail, True
         if self._symbols is None:
             return given
-        if type(given) is int:
+        if is_small(given):
             return self._symbols.number(position, given)
         bits = (
             struct.unpack("q", struct.pack("d", given))[0] if type(given) is float else int(given)
