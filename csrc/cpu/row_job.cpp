@@ -8,6 +8,7 @@
 #include <forward_list>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "cpu/phase_job.h"
 
@@ -68,13 +69,36 @@ bool cuts_rows(const Program& program, const Loop& loop, int threads) {
          (loop.element_count() / length < threads && length >= 2 * kPiece && !program.has_spans());
 }
 
+// Whether a node is an iota that gives each position in a row, and is the same for all rows.
+bool counts_along_row(const Node& node, const Loop& loop) {
+  if (!node.is_iota) return false;
+  const int64_t* const strides = loop.operands[node.operand].strides;
+  for (int dim = 0; dim < loop.rank; ++dim) {
+    if (strides[dim] != (dim < loop.row_rank ? loop.count_before(dim) * size_of(node.dtype) : 0))
+      return false;
+  }
+  return true;
+}
+
 // What follows from a program and the geometry of one row, and so serves for any number of rows.
 struct PreparedRow {
   PreparedRow(const Program& program, const Loop& loop, bool is_cut)
-      : plan(program, loop, !is_cut) {}
+      : plan(is_cut ? program : reading_iotas(program, loop), loop, !is_cut) {}
 
+  // These are written to working memory once for all batches, which is quicker than for each tile.
+  SmallVector<Node, 2> iotas;
   const RowPlan plan;
   std::map<const Phase*, LoweringCache> lowerings;
+
+ private:
+  Program reading_iotas(Program program, const Loop& loop) {
+    for (Node& node : program.nodes) {
+      if (!counts_along_row(node, loop)) continue;
+      iotas.push_back(node);
+      node.is_iota = false;
+    }
+    return program;
+  }
 };
 
 // All that follows from a program and a loop's geometry. One thread uses it, for call after call.
@@ -116,12 +140,22 @@ class RowJob {
     return ok;
   }
 
+  // Each call must follow the making of the job, or `move_to`.
   bool run_batches(int64_t begin, int64_t end) {
     // An odd number of lines, so that the buffers do not share cache sets.
     const int64_t buffer_bytes = round_up(batch_rows_ * length_ * kWidest, 64) | 64,
                   totals_bytes = round_up(batch_rows_ * kWidest, 64),
-                  all_buffers = plan_.buffer_count * buffer_bytes;
-    char* const start = working_memory(all_buffers + plan_.total_count * totals_bytes);
+                  all_buffers = plan_.buffer_count * buffer_bytes,
+                  used = all_buffers + plan_.total_count * totals_bytes,
+                  iota_bytes = round_up(length_ * kWidest, 64);
+    char* const start = working_memory(used + prepared_->iotas.size() * iota_bytes);
+    char* positions = start + used;
+    for (const Node& iota : prepared_->iotas) {
+      char*& data = loop_.operands[iota.operand].data;
+      const int64_t step = size_of(iota.dtype);
+      kernels_.iota[int(iota.dtype)]({positions, 0, step}, {data, 0, step}, 1, length_);
+      data = std::exchange(positions, positions + iota_bytes);
+    }
     const Memory memory{start, start + all_buffers, buffer_bytes, totals_bytes};
     const int64_t size = loop_.sizes[cut_dim_], along = ceil_div(size, extent_);
     Box box(loop_);
@@ -346,7 +380,8 @@ struct Key {
     for (NodeId output : program.outputs) add(output);
     for (const Node& node : program.nodes) {
       add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
-          int64_t{node.span} << 32 | int64_t{node.is_iota} << 62);
+          int64_t{node.span} << 32 | int64_t{node.is_iota} << 62 |
+          int64_t{counts_along_row(node, loop)} << 61);
       if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
       for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
       if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);

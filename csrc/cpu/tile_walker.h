@@ -189,9 +189,8 @@ class TileWalker {
       in_buffer[rank++] = place.row_stride;
     }
     char* const buffer = value.view.data;
-    const CopyKernel copy = instruction.is_summed ? kernels_.sum
-                            : instruction.is_iota ? kernels_.iota[int(instruction.dtype)]
-                                                  : copy_kernel(kernels_, instruction.dtype);
+    const CopyKernel copy =
+        instruction.is_summed ? kernels_.sum : copy_kernel(kernels_, instruction.dtype);
     if (place.partner >= 0) {
       const int64_t second = values_[place.partner].view.data - buffer;
       const auto zip = [&](Matrix to, Matrix from, int64_t rows, int64_t cols) {
@@ -200,9 +199,25 @@ class TileWalker {
       copy_box(zip, instruction.dtype, rank, sizes, value.in_tensor, in_tensor, buffer, in_buffer);
     } else if (instruction.is_output()) {
       copy_box(copy, instruction.dtype, rank, sizes, value.in_tensor, in_tensor, buffer, in_buffer);
+    } else if (instruction.is_iota) {
+      fill_with_iota(instruction.dtype, rank, sizes, buffer, in_buffer, value.in_tensor, in_tensor);
     } else {
       copy_box(copy, instruction.dtype, rank, sizes, buffer, in_buffer, value.in_tensor, in_tensor);
     }
+  }
+
+  // A few positions that repeat are counted once, since the copying kernels spread them faster.
+  void fill_with_iota(DType dtype, int rank, const int64_t* sizes, char* to,
+                      const int64_t* to_strides, char* from, const int64_t* from_strides) const {
+    const CopyKernel count_up = kernels_.iota[int(dtype)];
+    const int64_t size = size_of(dtype);
+    int64_t bytes = size;
+    for (int dim = 0; dim < rank; ++dim) bytes += (sizes[dim] - 1) * from_strides[dim];
+    alignas(64) char few[1024];
+    if (bytes > int64_t{sizeof few})
+      return copy_box(count_up, dtype, rank, sizes, to, to_strides, from, from_strides);
+    count_up({few, 0, size}, {from, 0, size}, 1, bytes / size);
+    copy_box(copy_kernel(kernels_, dtype), dtype, rank, sizes, to, to_strides, few, from_strides);
   }
 
   const Loop& loop_;

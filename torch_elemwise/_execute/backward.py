@@ -166,6 +166,7 @@ class Backward:
             elif node.op not in REDUCTIONS or not torch.is_grad_enabled():
                 # A second derivative has to pass through the reductions.
                 changes[new[node]] = _node_of(value, new[node])
+        found = nodes.with_equal_steps_merged(found)
         final = nodes.copied(found, changes)
         results: list[Value] = []
         for linked, gradient in zip(self.linked, map(final.__getitem__, found), strict=True):

@@ -138,6 +138,17 @@ def copied(
     return found
 
 
+def with_equal_steps_merged(roots: Sequence[Node]) -> list[Node]:
+    """Gives the roots, with one node for all that make the same steps on the same operands."""
+    first: dict[Node, Node] = {}
+    by_key: dict[Any, Node] = {}
+    for node in in_order(roots):
+        atoms = [first[x] if isinstance(x, Node) else repr(x) for x in node.operands]
+        key = (node.op, node.dtype, *atoms, *node.detail.items()) if node.is_step else node
+        first[node] = by_key.setdefault(key, node)
+    return [first[x] for x in roots]
+
+
 def input_node(position: int, value: Any, shape: Shape | None = None) -> Node:
     """Makes the node of a tensor, which has `shape` if that is given, or of a number."""
     if not isinstance(value, torch.Tensor):
