@@ -103,7 +103,7 @@ def test_an_in_place_op_is_checked_at_each_call():
     fused = te.fuse(lambda a, b: (a * 2).add_(b))
     assert fused(torch.ones(3, 2), torch.ones(1, 2)).shape == (3, 2)
     with pytest.raises(
-        RuntimeError, match=r"add_, the shapes \[1, 2\] and \[3, 2\] broadcast to more"
+        RuntimeError, match=r"add_, the shapes \[1, 2\] and \[3, 2\] would broadcast to more"
     ):
         fused(torch.ones(1, 2), torch.ones(3, 2))
 

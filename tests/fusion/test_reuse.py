@@ -1,7 +1,6 @@
 """When a fused function's Python is skipped, and that nothing is stale when it is."""
 
 import math
-import sys
 import types
 
 import pytest
@@ -10,20 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_elemwise as te
-from tests.support.checks import assert_same_bits
+from tests.support.checks import assert_same_bits, runs_python
 from tests.support.spellings import Norm, x, y
 from torch_elemwise._fusion.tape_cache import MAX_VARIANTS
-
-
-def runs_python(function, call):
-    """Whether a call enters `function`. Counting from inside would itself be an effect."""
-    entered = []
-    sys.setprofile(lambda frame, *_: entered.append(frame.f_code))
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return function.__code__ in entered
 
 
 def programs(fused):

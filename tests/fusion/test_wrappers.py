@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_elemwise as te
-from tests.fusion.test_reuse import runs_python
+from tests.support.checks import runs_python
 from tests.support.spellings import x, y
 
 

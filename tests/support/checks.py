@@ -1,5 +1,7 @@
 """Inputs and assertions that the tests share."""
 
+import sys
+
 import numpy as np
 import torch
 
@@ -128,3 +130,14 @@ def allocated_by(function):
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
     return sum(max(x.self_cpu_memory_usage, 0) for x in profile.events())
+
+
+def runs_python(function, call):
+    """Says whether a call enters `function`. Counting from inside would itself be an effect."""
+    entered = []
+    sys.setprofile(lambda frame, *_: entered.append(frame.f_code))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return function.__code__ in entered
