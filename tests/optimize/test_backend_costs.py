@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.graph_costs import peak_bytes
+from benchmarks.measure import peak_bytes
 from tests.support.graphs import passes_of
 
 
