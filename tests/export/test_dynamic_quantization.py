@@ -14,6 +14,7 @@ from benchmarks import networks
 from tests.support.export_models import Lambda
 from tests.support.onnx_runtime import kernel_types, node_types, run
 from torch_elemwise._export.onnx import dynamic
+from torch_elemwise._runtime.packed_kernels import has_int8_kernels, int8_sums_saturate
 
 pt2e = torch.ops.quantized_decomposed
 RANGES = [(0, 255, torch.uint8), (0, 127, torch.uint8), (-128, 127, torch.int8)]
@@ -52,8 +53,13 @@ def test_the_codes_and_their_parameters_are_exact(tmp_path):
 def test_an_optimized_linear_layer_is_one_integer_kernel(style, freeze, tmp_path):
     torch.manual_seed(0)
     x, path = samples()[0], tmp_path / "model.onnx"
+    if freeze and not has_int8_kernels():
+        pytest.skip("freezing makes the weights float32 here")
+    # It does so too where the sums of the full range would saturate.
+    options = {"reduce_range": int8_sums_saturate()} if freeze else {}
     with torch.no_grad():
-        model = networks.quantized(torch.nn.Linear(64, 8).eval(), x, style, is_dynamic=True)
+        layer = torch.nn.Linear(64, 8).eval()
+        model = networks.quantized(layer, x, style, is_dynamic=True, **options)
         module = te.optimize(torch.export.export(model, (x,)), freeze=freeze)[0]
         table = te.onnx.translation_table()
         torch.onnx.export(module, (x,), path, custom_translation_table=table, verbose=False)
