@@ -42,7 +42,13 @@ void mutate(std::string& text, const std::vector<std::string>& corpus) {
                                        "dtype=float8_e4m3fn",
                                        "update",
                                        "with_slopes",
-"s0", "s9", "size", "cat", "slice", "iota", "dtype=int64",
+                                       "s0",
+                                       "s9",
+                                       "size",
+                                       "cat",
+                                       "slice",
+                                       "iota",
+                                       "dtype=int64",
                                        ",",
                                        "(",
                                        ")",
@@ -106,7 +112,8 @@ bool is_sound(const Script& script) {
   }
   for (const Script::Statement& statement : script.statements) {
     if (statement.signature->is_move()) {
-      sound &= is_sound_move(statement, defined++, sizes) && script.has_moves && script.version >= 3;
+      sound &=
+          is_sound_move(statement, defined++, sizes) && script.has_moves && script.version >= 3;
       continue;
     }
     sound &= !statement.signature->is_triangle() && !statement.options.axis;
@@ -127,7 +134,8 @@ bool is_sound(const Script& script) {
     updates += statement.signature->kind == Signature::Kind::kUpdate;
   }
   const int operands = script.input_count + script.outputs.size() + reductions;
-  sound &= reductions == script.reduction_count && (script.has_moves || operands <= Script::kMaxOperands);
+  sound &= reductions == script.reduction_count &&
+           (script.has_moves || operands <= Script::kMaxOperands);
   sound &= (reductions == 0 && !script.has_moves) || (updates == 0 && script.version >= 2);
   for (int output : script.outputs) sound &= output >= 0 && output < defined;
   return sound;
