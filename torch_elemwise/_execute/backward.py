@@ -14,7 +14,7 @@ from torch_elemwise._ir.nodes import Node, in_order
 from torch_elemwise._ir.sizes import Size, SizeSteps, Symbols, map_sizes
 from torch_elemwise._ir.table import REDUCTIONS, STEPS
 from torch_elemwise._plan.passes import Access, Source
-from torch_elemwise._runtime.torch_private import is_known, known_equal
+from torch_elemwise._runtime.torch_sizes import is_known, known_equal
 from torch_elemwise._spellings.tensors import Number, Value
 
 # The backward pass reads a row's reductions, in place of computing them again, from this length on.

@@ -17,7 +17,7 @@ from torch_elemwise._ir.reading import results_of
 from torch_elemwise._ir.stages import Stage, split
 from torch_elemwise._ops.calls import ProgramCall
 from torch_elemwise._ops.dispatch import run_stages
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_sizes
 
 
 def _slice_of(x: Tensor, move: Move) -> tuple[int, Any, Any, Any]:
@@ -25,7 +25,7 @@ def _slice_of(x: Tensor, move: Move) -> tuple[int, Any, Any, Any]:
     dim, start, step = move.detail
     count = move.shape[dim]
     # An end that may lie past the last element would add a guard on a symbolic size.
-    is_open = torch_private.known_equal(count, (x.shape[dim] - start + step - 1) // step)
+    is_open = torch_sizes.known_equal(count, (x.shape[dim] - start + step - 1) // step)
     return dim, start, sys.maxsize if is_open else start + count * step, step
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
-from torch_elemwise._runtime.torch_private import example_number
+from torch_elemwise._runtime.torch_sizes import example_number
 from torch_elemwise._spellings.tensors import Memory
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
-from torch_elemwise._runtime.torch_private import example_layout_of, example_number
+from torch_elemwise._runtime.torch_sizes import example_layout_of, example_number
 
 
 class _Flattened(nn.Module):

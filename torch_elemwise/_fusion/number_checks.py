@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_elemwise._fusion.checks import Rejected, sample_call
 from torch_elemwise._fusion.executable import Executable
 from torch_elemwise._fusion.tape import OURS, Entry
-from torch_elemwise._runtime.torch_private import example_number
+from torch_elemwise._runtime.torch_sizes import example_number
 from torch_elemwise._spellings.calls import SHAPED
 
 # The largest magnitudes of the dtypes, to which PyTorch may convert a number.

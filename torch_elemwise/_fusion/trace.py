@@ -34,7 +34,7 @@ from torch_elemwise._ops.dispatch import (
     is_number,
     recording,
 )
-from torch_elemwise._runtime import torch_private, torch_tracing
+from torch_elemwise._runtime import torch_private, torch_sizes, torch_tracing
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.calls import SHAPED, WITH_SEVERAL_RESULTS
 from torch_elemwise._spellings.speller import UnknownDType
@@ -320,7 +320,7 @@ class Trace(_C.Walk, TorchFunctionMode):
     def _new_step(self, key: Any, name: str) -> Prefix:
         func, args, kwargs, output, _ = key
         entry = Entry(name, args, kwargs, output=output, function=func, place=place_in_users_code())
-        examples = list(map(torch_private.example_number, self.numbers))
+        examples = list(map(torch_sizes.example_number, self.numbers))
         return self._add(key, checked(self.tape, entry, examples))
 
     def _add(self, key: Any, entry: Entry) -> Prefix:

@@ -19,7 +19,7 @@ from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
 from torch_elemwise._ops.dispatch import call_fused
 from torch_elemwise._ops.fake import layouts_of, travels_by_value
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_compilers, torch_private
 from torch_elemwise._runtime.extension import PACKAGE
 
 # Up to this many elements on the CPU, the cost of one more call outweighs a faster formula.
@@ -86,7 +86,7 @@ def _with_dtype_in_text(call: ProgramCall) -> Any:
 
 def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
     call = read_call(name, args, kwargs)
-    is_captured = torch_private.inductor_uses_cuda_graphs()
+    is_captured = torch_compilers.inductor_uses_cuda_graphs()
     if isinstance(call, TriangleCall):
         return expand(capturable_triangle(call) if is_captured else call)
     if call.program.has_moves:
@@ -97,7 +97,7 @@ def _expand(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if not _is_inlined(call):
         return (
             _with_dtype_in_text(call)
-            if torch_private.inductor_misreads_dtypes()
+            if torch_compilers.inductor_misreads_dtypes()
             else NotImplemented
         )
     return expand(call, _ForTriton if any(unboxed(x).is_cuda for x in call.inputs) else ATen)
@@ -119,7 +119,7 @@ def _key_suffix(module: GraphModule) -> str:
 def register() -> None:
     with_out = [getattr(torch.ops.elemwise, f"_{name}_out").default for name in OPS]
     for overload in (*OVERLOADS.values(), *with_out):
-        torch_private.call_in_inductor(overload, travels_by_value)
+        torch_compilers.call_in_inductor(overload, travels_by_value)
     for name, overload in OVERLOADS.items():
-        torch_private.decompose_in_inductor(overload, functools.partial(_expand, name))
-    torch_private.extend_cache_keys(_key_suffix)
+        torch_compilers.decompose_in_inductor(overload, functools.partial(_expand, name))
+    torch_compilers.extend_cache_keys(_key_suffix)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from torch_elemwise._runtime.torch_private import assumed
+from torch_elemwise._runtime.torch_sizes import assumed
 
 _E4M3, _E8M0, _E2M1 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 _REAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

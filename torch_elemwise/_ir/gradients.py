@@ -17,7 +17,7 @@ from torch_elemwise._ir.layouts import known_same_shape, resized, same_shape
 from torch_elemwise._ir.nodes import Node, in_order
 from torch_elemwise._ir.table import REDUCTIONS, STEPS, compute_type
 from torch_elemwise._ir.terms import where
-from torch_elemwise._runtime.torch_private import known_equal
+from torch_elemwise._runtime.torch_sizes import known_equal
 
 
 class _Piece(NamedTuple):

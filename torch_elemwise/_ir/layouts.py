@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_elemwise._ir.program import Kind, Program, infer_types
 from torch_elemwise._ir.table import REDUCTIONS
-from torch_elemwise._runtime.torch_private import assumed, known_equal, require
+from torch_elemwise._runtime.torch_sizes import assumed, known_equal, require
 
 Shape = tuple[Any, ...]  # of ints, our symbolic sizes or PyTorch's
 CPU = torch.device("cpu")

@@ -21,7 +21,7 @@ from torch_elemwise._ir.layouts import (
 from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.program import SIZE_KIND, Kind, Program, Step, Types, typed
 from torch_elemwise._ir.table import REDUCTIONS, STEPS, compute_type
-from torch_elemwise._runtime.torch_private import example_number, require
+from torch_elemwise._runtime.torch_sizes import example_number, require
 
 _ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,

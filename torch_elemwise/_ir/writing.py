@@ -9,7 +9,7 @@ import torch
 from torch_elemwise._ir.layouts import CPU, Layout
 from torch_elemwise._ir.nodes import Node, in_order
 from torch_elemwise._ir.program import Atom, Program, Step
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_sizes
 from torch_elemwise._runtime.extension import _C
 
 # By the names of SymPy's classes.
@@ -32,7 +32,7 @@ class _Writer:
         self._input_names: dict[int, str] = {}
         self._size_names: dict[Any, Atom] = {}  # by formula
         self._dimensions = {
-            torch_private.formula_of(size): (position, dim)
+            torch_sizes.formula_of(size): (position, dim)
             for position, x in reversed(list(enumerate(inputs)))
             if isinstance(x, torch.Tensor)
             for dim, size in enumerate(x.shape)
@@ -73,11 +73,11 @@ class _Writer:
     def size(self, size: Any) -> Atom:
         if isinstance(size, int):
             return size
-        formula = torch_private.formula_of(size)
+        formula = torch_sizes.formula_of(size)
         try:
             return self._formula(formula)
         except _NoFormula:
-            torch_private.require(size >= 0, "a size is negative")
+            torch_sizes.require(size >= 0, "a size is negative")
             # An expanded element brings the size in. TensorRT cannot make an empty tensor.
             carrier = self._new_input(torch.zeros(1, device=self._device).expand(size))
             return self._size_names.setdefault(formula, self._size_step("size", carrier, 0))
@@ -96,7 +96,7 @@ class _Writer:
             return self.names[operand]
         try:
             size = operand.detail
-            return size if isinstance(size, int) else self._formula(torch_private.formula_of(size))
+            return size if isinstance(size, int) else self._formula(torch_sizes.formula_of(size))
         except _NoFormula:
             return self._new_input(operand.detail)
 
@@ -121,7 +121,7 @@ class _Writer:
             end = start + node.operands[1].shape[dim]
             before, after = (
                 []
-                if torch_private.known_equal(count, 0)
+                if torch_sizes.known_equal(count, 0)
                 else [self.add("slice", operands[:1], (dim, first, count, 1))]
                 for first, count in ((0, start), (end, node.shape[dim] - end))
             )
@@ -138,7 +138,7 @@ class _Writer:
 
 
 def _can_write(node: Node, device: torch.device) -> bool:
-    if node.op == "scatter" and not torch_private.known_equal(node.detail[2], 1):
+    if node.op == "scatter" and not torch_sizes.known_equal(node.detail[2], 1):
         return False
     # Beside the tensors of one device, a program has only values that are passed by value.
     is_by_value = not node.shape and (node.is_step or not node.sources)

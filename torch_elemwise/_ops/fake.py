@@ -18,7 +18,7 @@ from torch_elemwise._ir.nodes import input_node
 from torch_elemwise._ir.program import Boxed, kinds_of, unboxed
 from torch_elemwise._ir.reading import results_of
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
-from torch_elemwise._runtime.torch_private import assumed
+from torch_elemwise._runtime.torch_sizes import assumed
 
 
 def _view(tensor: Tensor, trailing: int = 0) -> View:

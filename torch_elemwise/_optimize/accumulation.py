@@ -13,7 +13,7 @@ from torch_elemwise._optimize.memory import gives_new_memory, is_view
 from torch_elemwise._optimize.moves import moves_elements
 from torch_elemwise._optimize.nodes import CASTS, bytes_of, op_name, sole_user, value_of
 from torch_elemwise._optimize.translate import is_pointwise
-from torch_elemwise._runtime.torch_private import known_equal
+from torch_elemwise._runtime.torch_sizes import known_equal
 
 aten = torch.ops.aten
 _LARGE = 1 << 18  # bytes

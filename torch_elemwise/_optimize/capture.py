@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from torch_elemwise._optimize.nodes import value_of
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_private, torch_sizes
 
 
 def _copy_sharing_tensors(module: GraphModule) -> GraphModule:
@@ -34,7 +34,7 @@ def _is_alike(a: Any, b: Any) -> bool:
     if (a.dtype, a.device, a.layout, a.dim()) != (b.dtype, b.device, b.layout, b.dim()):
         return False
     sizes = [(*x.shape, *(x.stride() if x.layout == torch.strided else ())) for x in (a, b)]
-    return all(map(torch_private.known_equal, *sizes))
+    return all(map(torch_sizes.known_equal, *sizes))
 
 
 def _update_examples(module: GraphModule) -> None:

@@ -20,7 +20,7 @@ from torch_elemwise._optimize.saved import partition
 from torch_elemwise._optimize.simplify import remove_idle_nodes
 from torch_elemwise._optimize.splits import DECOMPOSITIONS, split_nodes
 from torch_elemwise._optimize.translate import PER_CHANNEL, PER_TENSOR
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_compilers
 
 
 def optimize(
@@ -73,6 +73,6 @@ def backend(
         rewrite(graph, Report(), is_final=True)
         return lower(graph)
 
-    return torch_private.compile_forward_and_backward(
+    return torch_compilers.compile_forward_and_backward(
         module, example_inputs, compile_graph, DECOMPOSITIONS, partition
     )

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch_elemwise._ir.layouts import dense_strides
 from torch_elemwise._optimize.memory import Writes
 from torch_elemwise._optimize.nodes import sole_user, value_of
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_private, torch_sizes
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, torch_private.unsafe_view)
@@ -24,7 +24,7 @@ def _unflattened(rows: Any, product: Node) -> tuple[Node, Node] | None:
     found = (*x.shape, *x.stride(), y.shape[-1])
     wanted = (*y.shape[:-1], value_of(rows).shape[1], *dense_strides(x.shape))
     wanted += (value_of(product).shape[1],)
-    fits = x.dim() == y.dim() > 2 and all(map(torch_private.known_equal, found, wanted))
+    fits = x.dim() == y.dim() > 2 and all(map(torch_sizes.known_equal, found, wanted))
     return (rows.args[0], result) if fits else None
 
 

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from torch_elemwise._optimize.memory import mutates
 from torch_elemwise._optimize.nodes import is_idle_cast, named_arguments, op_name, value_of
-from torch_elemwise._runtime.torch_private import known_equal
+from torch_elemwise._runtime.torch_sizes import known_equal
 from torch_elemwise._spellings import indices, losses, norms, reductions, triangles
 from torch_elemwise._spellings.calls import ALIASING, SHAPED, WITH_SEVERAL_RESULTS
 

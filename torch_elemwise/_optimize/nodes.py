@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from torch_elemwise._ir.table import compute_type
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_private, torch_sizes
 
 CASTS = ("aten::to", "aten::_to_copy", "aten::type_as")
 SIZE_QUERIES = ("aten::sym_size", "aten::sym_numel")
@@ -26,14 +26,14 @@ def bytes_of(node: Node) -> int:
     # What is expanded is read once.
     sizes = zip(value.shape, value.stride(), strict=True)
     count = math.prod(
-        torch_private.example_number(n) for n, step in sizes if torch_private.example_number(step)
+        torch_sizes.example_number(n) for n, step in sizes if torch_sizes.example_number(step)
     )
     return count * value.element_size()
 
 
 def has_same_shape(a: Tensor, b: Tensor) -> bool:
     """Says whether two examples have one shape, as far as that shows without a guard."""
-    return a.dim() == b.dim() and all(map(torch_private.known_equal, a.shape, b.shape))
+    return a.dim() == b.dim() and all(map(torch_sizes.known_equal, a.shape, b.shape))
 
 
 def op_name(node: Node) -> str:

@@ -45,7 +45,7 @@ from torch_elemwise._optimize.translate import (
     translate,
     translate_copy,
 )
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_private, torch_sizes
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.tensors import input_value
 from torch_elemwise._spellings.views import RESHAPES
@@ -57,17 +57,17 @@ def _has_example(value: Any) -> bool:
         return all(map(_has_example, value))
     if isinstance(value, Tensor):
         return value.dtype in DTYPES and _has_example((*value.shape, *value.stride()))
-    return torch_private.has_example(value)
+    return torch_sizes.has_example(value)
 
 
 def _example(node: Node) -> Any:
     """Gives a node's value at the example's sizes, so that reading it adds no guard."""
     value = value_of(node)
     if not isinstance(value, Tensor):
-        return torch_private.example_number(value) if torch_private.has_example(value) else None
+        return torch_sizes.example_number(value) if torch_sizes.has_example(value) else None
     if all(isinstance(x, int) for x in (*value.shape, *value.stride())):
         return value
-    shape, strides = torch_private.example_layout_of(value)
+    shape, strides = torch_sizes.example_layout_of(value)
     with torch_private.computing_examples(torch_private.fake_mode_of([value])):
         return value.new_empty_strided(shape, strides)
 

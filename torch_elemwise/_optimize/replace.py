@@ -20,7 +20,7 @@ from torch_elemwise._optimize.folding import fold
 from torch_elemwise._optimize.memory import gives_new_memory, is_buffer, mutates
 from torch_elemwise._optimize.nodes import bytes_of, has_same_shape, op_name, value_of
 from torch_elemwise._optimize.translate import Skip, Translation
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_sizes
 from torch_elemwise._runtime.extension import _C
 
 # PyTorch's loops are slow over a last dimension up to this size, if an operand is broadcast.
@@ -35,14 +35,14 @@ def is_faster_alone(node: Node, translation: Translation) -> bool:
         return True
     if result.device.type != "cpu" or mutates(node):
         return False
-    if torch_private.example_number(result.numel()) <= _SMALL:
+    if torch_sizes.example_number(result.numel()) <= _SMALL:
         return True
     if any("cpu" not in op.rule.inlined_on and op.name != "pow" for op in ops):
         return True
     tensors = [x for x in map(value_of, translation.inputs) if isinstance(x, Tensor) and x.dim()]
     if len(tensors) < 2 or ops[0].name == "where":
         return False
-    width = torch_private.example_number(result.shape[-1])
+    width = torch_sizes.example_number(result.shape[-1])
     is_broadcast = any(x.dim() < result.dim() for x in tensors)
     return len({x.dtype for x in tensors}) > 1 or (is_broadcast and 1 < width <= _NARROW)
 

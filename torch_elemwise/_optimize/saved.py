@@ -19,7 +19,7 @@ from torch_elemwise._ops.calls import PROGRAM_SCHEMA, ProgramCall, read_call
 from torch_elemwise._optimize.memory import is_view
 from torch_elemwise._optimize.nodes import add_call, has_same_shape, op_name, value_of
 from torch_elemwise._optimize.translate import is_pointwise, is_program
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_compilers, torch_sizes
 
 
 def _base_of(node: Node) -> Node:
@@ -40,7 +40,7 @@ def _broadcasts(node: Node, operand: Node) -> bool:
     # The results of a program may be smaller than its inputs.
     own, others = value_of(operand), [value_of(x) for x in node.all_input_nodes]
     return any(
-        torch_private.example_number(x.numel()) > torch_private.example_number(own.numel())
+        torch_sizes.example_number(x.numel()) > torch_sizes.example_number(own.numel())
         for x in others
         if isinstance(x, Tensor)
     )
@@ -80,8 +80,8 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     for node in joint.graph.nodes:
         is_slice = op_name(node) in ("aten::slice", "aten::select")
         if is_slice and _base_of(node).op == "placeholder":
-            torch_private.forbid_recomputing(node)  # or all of a long table would be copied
-    forward, backward = torch_private.partition_by_min_cut(joint, inputs, **options)
+            torch_compilers.forbid_recomputing(node)  # or all of a long table would be copied
+    forward, backward = torch_compilers.partition_by_min_cut(joint, inputs, **options)
     # These are the module's parameters and buffers.
     static = options.get("static_lifetime_input_indices") or ()
     buffers = [i for i in static if not inputs[0][i].requires_grad]

@@ -19,7 +19,7 @@ from torch_elemwise._optimize.nodes import (
 )
 from torch_elemwise._optimize.partition import partition
 from torch_elemwise._optimize.translate import is_pointwise
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_private, torch_sizes
 
 aten = torch.ops.aten
 _COPY = "aten::copy"
@@ -57,10 +57,10 @@ def _read_sizes_from_inputs(graph: fx.Graph) -> None:
         value = value_of(node)
         if node.op == "placeholder" and isinstance(value, Tensor) and not value.is_nested:
             sizes = [(x, dim) for dim, x in enumerate(value.shape) if isinstance(x, torch.SymInt)]
-            dimensions |= {torch_private.formula_of(x): (node, dim) for x, dim in sizes}
+            dimensions |= {torch_sizes.formula_of(x): (node, dim) for x, dim in sizes}
         if not isinstance(value, torch.SymInt):
             continue
-        formula = torch_private.formula_of(value)
+        formula = torch_sizes.formula_of(value)
         is_query = op_name(node) in SIZE_QUERIES and node.all_input_nodes[0].op != "placeholder"
         needed = {formula} if formula in known or formula in dimensions else formula.free_symbols
         if not (is_query and needed and all(x in known or x in dimensions for x in needed)):
@@ -70,7 +70,7 @@ def _read_sizes_from_inputs(graph: fx.Graph) -> None:
             for missing in [x for x in needed if x not in known]:
                 known[missing] = add_call(graph, aten.sym_size.int, *dimensions[missing])
             if formula not in known:
-                known[formula] = torch_private.compute_formula(formula, known)
+                known[formula] = torch_sizes.compute_formula(formula, known)
                 known[formula].meta["val"] = value
         node.replace_all_uses_with(known[formula])
         graph.erase_node(node)

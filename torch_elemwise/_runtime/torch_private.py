@@ -1,7 +1,6 @@
-"""The private torch APIs that Python uses, but for those of tracing. Each feature tests its own."""
+"""Wraps torch's private APIs for ops, autograd and graphs. Each feature tests those it uses."""
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +10,8 @@ import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from torch_elemwise._runtime.torch_sizes import assumed, known_equal
 
 
 def route_packet(name: str, function: Callable[..., object]) -> None:
@@ -141,34 +142,6 @@ def why_not_writable(tensor: torch.Tensor, is_recorded: bool) -> str | None:
     return None
 
 
-def known_equal(a: Any, b: Any) -> bool:
-    """Says whether two sizes are equal, as far as that shows without a guard of PyTorch's."""
-    return is_known(a == b)
-
-
-def is_known(condition: Any) -> bool:
-    """Says whether a condition on sizes holds, as far as that shows without such a guard."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
-
-
-def assumed(condition: Any) -> bool:
-    """A condition on sizes. It is guarded on if it can be, and false if it depends on data."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return guard_or_false(condition)
-
-
-def formula_of(size: Any) -> Any:
-    """Gives the SymPy expression of one of PyTorch's symbolic sizes."""
-    return size.node.expr
-
-
 def traced_literal(tensor: torch.Tensor) -> bool | int | float | None:
     """The number from which the graph that is being traced made `tensor`, if it is a constant."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
@@ -184,61 +157,6 @@ def traced_literal(tensor: torch.Tensor) -> bool | int | float | None:
     return node.args[0] if is_box and isinstance(node.args[0], (bool, int, float)) else None
 
 
-def inductor_uses_cuda_graphs() -> bool:
-    from torch._inductor import config
-
-    return config.triton.cudagraphs
-
-
-def inductor_misreads_dtypes() -> bool:
-    """A package from AOTInductor 2.11 hands an op int16 for int8, and so on. 2.14 is right."""
-    from torch._inductor.virtualized import V
-
-    return torch.__version__ < "2.14" and V.aot_compilation is True
-
-
-def call_in_inductor(op: Any, is_read_at_launch: Callable[[torch.Tensor], bool]) -> None:
-    """Inductor is to call the op itself, and to capture no graph where it reads such a tensor."""
-    from torch._inductor import lowering
-    from torch._inductor.virtualized import V
-
-    lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False, override_decomp=True)
-    fallback = lowering.lowerings[op]
-
-    @functools.wraps(fallback)
-    def lower(*args: Any, **kwargs: Any) -> Any:
-        values = [node.meta.get("val") for node in V.graph.current_node.all_input_nodes]
-        if any(isinstance(x, torch.Tensor) and is_read_at_launch(x) for x in values):
-            graph = V.graph
-            while hasattr(graph, "parent"):
-                graph = graph.parent
-            graph.disable_cudagraphs_reason = f"{op}, which reads a 0-dim CPU tensor at launch"
-        return fallback(*args, **kwargs)
-
-    lowering.lowerings[op] = lower
-
-
-def decompose_in_inductor(op: Any, function: Callable[..., Any]) -> None:
-    """`function` may return NotImplemented, and the op then stays in the graph."""
-    from torch._inductor import decomposition
-
-    decomposition.decompositions[op] = function
-    decomposition.fast_random_decomps()[op] = function  # a cached copy
-
-
-def extend_cache_keys(suffix_for: Callable[[torch.fx.GraphModule], str]) -> None:
-    """Appends to the key under which torch.compile keeps what it has made of a captured graph."""
-    from torch._functorch._aot_autograd import autograd_cache
-
-    key_of = autograd_cache.autograd_cache_key
-
-    def extended_key_of(module: Any, *args: Any, **kwargs: Any) -> tuple[str, list[str]]:
-        key, notes = key_of(module, *args, **kwargs)
-        return key + suffix_for(getattr(module, "gm", module)), notes
-
-    autograd_cache.autograd_cache_key = extended_key_of  # type: ignore[assignment]
-
-
 def handle_dtensors(op: Any, handler: Callable[..., Any]) -> None:
     """Unlike register_sharding, this can give each rank arguments of its own."""
     from torch.distributed.tensor import DTensor
@@ -250,11 +168,6 @@ def replicates_implicitly() -> bool:
     from torch.distributed.tensor import DTensor
 
     return bool(DTensor._op_dispatcher._allow_implicit_replication)
-
-
-def require(condition: Any, message: str) -> None:
-    """Raises now, or at run time if the condition depends on data."""
-    torch._check(condition, lambda: message)
 
 
 def schema_of(target: object) -> Any:
@@ -283,75 +196,6 @@ def is_composite(op: Any) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
-def example_number(value: Any) -> Any:
-    """Gives a number's value for the example inputs, with no guard, or 1 if it depends on data."""
-    if isinstance(value, (bool, int, float)):
-        return value
-    return value.node.pytype(1 if value.node.hint is None else value.node.hint)
-
-
-def has_example(value: Any) -> bool:
-    """Says whether a value is a number that does not depend on data."""
-    if isinstance(value, (torch.SymBool, torch.SymInt, torch.SymFloat)):
-        return value.node.hint is not None
-    return isinstance(value, (bool, int, float))
-
-
-def compute_formula(formula: Any, known: dict[Any, torch.fx.Node]) -> Any:
-    """Adds the nodes that compute a formula from those of its symbols, and gives the last."""
-    from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
-
-    symbols = {x: torch.fx.Proxy(known[x]) for x in formula.free_symbols}
-    found = sympy_interp(PythonReferenceAnalysis, symbols, formula)
-    return found.node if isinstance(found, torch.fx.Proxy) else found
-
-
-def example_layout_of(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
-    """Gives a tensor's shape and strides, with the example's value for each symbolic one."""
-    return [*map(example_number, tensor.shape)], [*map(example_number, tensor.stride())]
-
-
-def partition_by_min_cut(joint: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
-    """Splits a joint graph so that the backward half computes pointwise work again."""
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    return min_cut_rematerialization_partition(joint, inputs, **options)
-
-
-def forbid_recomputing(node: torch.fx.Node) -> None:
-    """Makes the partitioner save a node that the backward pass needs, unless it is marked."""
-    from torch.utils.checkpoint import CheckpointPolicy
-
-    node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-
-
-def compile_forward_and_backward(
-    module: torch.fx.GraphModule,
-    inputs: Any,
-    compile_graph: Callable[[Any], Any],
-    decompositions: Any,
-    partition: Callable[..., Any],
-) -> Callable[..., Any]:
-    """Hands `compile_graph` the ATen graphs of a graph that Dynamo has captured.
-
-    It gives a function that takes the graph's inputs as one list, which it may empty.
-    """
-    from torch._dynamo.backends.common import aot_autograd
-
-    def compile_boxed(graph: torch.fx.GraphModule, _: Any) -> Any:
-        boxed: Any = functools.partial(compile_graph(graph))
-        boxed._boxed_call = True
-        return boxed
-
-    return aot_autograd(
-        fw_compiler=compile_boxed,
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-        decompositions=decompositions,
-    )(module, inputs)
-
-
 def real_tensors() -> AbstractContextManager[Any]:
     """Suspends the fake tensor mode under which torch.compile calls a back end."""
     from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -372,21 +216,6 @@ def autocasts(op: str, device: torch.device) -> bool:
     if key is None or not torch.is_autocast_enabled(device.type):
         return False
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
-
-
-@contextlib.contextmanager
-def onnx_exporter_with(types: dict[torch.dtype, Any], ir_version: int) -> Iterator[None]:
-    """Meanwhile it knows more dtypes, and its files have at least this version of ONNX's format."""
-    from unittest import mock
-
-    from torch.onnx._internal.exporter import _constants, _core
-
-    version = max(ir_version, _constants.ONNX_IR_VERSION)
-    with (
-        mock.patch.dict(_core._TORCH_DTYPE_TO_ONNX, types),
-        mock.patch.object(_constants, "ONNX_IR_VERSION", version),
-    ):
-        yield
 
 
 def implementation_of(op: Any) -> Callable[..., Any]:
@@ -459,11 +288,3 @@ def computing_examples(mode: Any) -> Iterator[None]:
 
     with mode, mock.patch.object(mode, "allow_non_fake_inputs", True), enable_python_dispatcher():
         yield
-
-
-def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
-    """The memory format that a convolution sees in a tensor's strides, at the example's sizes."""
-    from torch._prims_common import suggest_memory_format
-
-    shape, strides = example_layout_of(tensor)
-    return suggest_memory_format(torch.empty_strided(shape, strides, device="meta"))

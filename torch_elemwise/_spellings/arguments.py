@@ -7,7 +7,7 @@ import torch
 
 from torch_elemwise._ir.layouts import Shape
 from torch_elemwise._ir.sizes import Size
-from torch_elemwise._runtime.torch_private import assumed
+from torch_elemwise._runtime.torch_sizes import assumed
 from torch_elemwise._spellings.tensors import Value
 
 

@@ -11,7 +11,7 @@ from torch_elemwise._ir.formats import Blocking, Format, blocking_of, real_dtype
 from torch_elemwise._ir.layouts import CPU
 from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.terms import Term, apply, where
-from torch_elemwise._runtime.torch_private import assumed
+from torch_elemwise._runtime.torch_sizes import assumed
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.tensors import Value
 

@@ -11,7 +11,7 @@ from torch_elemwise._ir import nodes
 from torch_elemwise._ir.layouts import Shape, dense_layout, dense_strides, resized, same_shape
 from torch_elemwise._ir.nodes import Move
 from torch_elemwise._ir.table import compute_type
-from torch_elemwise._runtime.torch_private import assumed
+from torch_elemwise._runtime.torch_sizes import assumed
 from torch_elemwise._spellings.arguments import demand, integer, sizes_of
 from torch_elemwise._spellings.tensors import Value
 from torch_elemwise._spellings.views import Spelling, along, flatten, select, slice_of, unsqueeze

@@ -9,8 +9,8 @@ import torch
 from torch_elemwise._ir import nodes
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._ir.terms import Term, where
-from torch_elemwise._runtime import torch_private
-from torch_elemwise._runtime.torch_private import assumed
+from torch_elemwise._runtime import torch_private, torch_sizes
+from torch_elemwise._runtime.torch_sizes import assumed
 from torch_elemwise._spellings.arguments import demand, dim_of, sizes_of
 from torch_elemwise._spellings.tensors import Value
 
@@ -48,7 +48,7 @@ def length_of(x: Term, dtype: torch.dtype | None = None) -> Term:
 
 def positions(count: Any, largest: Any, device: torch.device) -> Term:
     """Gives 0 to `count` as floats, which compare fastest. They hold integers up to `largest`."""
-    dtype = torch.float32 if torch_private.is_known(largest <= 2**24) else torch.float64
+    dtype = torch.float32 if torch_sizes.is_known(largest <= 2**24) else torch.float64
     return nodes.term(nodes.iota(count, dtype, device))
 
 

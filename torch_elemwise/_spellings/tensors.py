@@ -21,12 +21,8 @@ from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.sizes import Symbols, is_small
 from torch_elemwise._ir.table import NARROW_INTEGERS
 from torch_elemwise._runtime.extension import _C
-from torch_elemwise._runtime.torch_private import (
-    assumed,
-    example_number,
-    hides_derivatives,
-    known_equal,
-)
+from torch_elemwise._runtime.torch_private import hides_derivatives
+from torch_elemwise._runtime.torch_sizes import assumed, example_number, known_equal
 
 _UNRECORDED = "a tensor that needs a gradient is written to under no_grad or through detach, and {}"
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_elemwise._ir.layouts import Shape, broadcast, resized
-from torch_elemwise._runtime.torch_private import assumed
+from torch_elemwise._runtime.torch_sizes import assumed
 from torch_elemwise._spellings.arguments import demand, dim_of, integer, sizes_of
 from torch_elemwise._spellings.tensors import Value
 

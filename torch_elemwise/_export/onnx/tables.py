@@ -18,7 +18,8 @@ from torch_elemwise._export.onnx import dynamic, translation
 from torch_elemwise._export.onnx.graph import OPSET_OF_BLOCKS, OPSET_OF_DTYPE
 from torch_elemwise._export.weights import weights_of
 from torch_elemwise._ops.calls import OVERLOADS
-from torch_elemwise._runtime.torch_private import map_leaves, onnx_exporter_with
+from torch_elemwise._runtime.torch_compilers import onnx_exporter_with
+from torch_elemwise._runtime.torch_private import map_leaves
 
 
 class _NeedsWeights(Exception):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torch_elemwise._optimize.region import Submodule
-from torch_elemwise._runtime import packed_kernels, torch_private
+from torch_elemwise._runtime import packed_kernels, torch_sizes
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._runtime.packed_kernels import Kernel, Window
 
@@ -133,7 +133,7 @@ class Layer(Submodule):
         shape = (len(x), channels, *self.window.result_size(x.shape))
         if any(y.shape != shape for y in residuals):
             return _Choice()
-        is_last = self.weight is not None and torch_private.suggested_format(self.weight) == _LAST
+        is_last = self.weight is not None and torch_sizes.suggested_format(self.weight) == _LAST
         formats = {_LAST if is_last else _certain_format(x), *map(_certain_format, residuals)}
         is_certain = len(formats) == 1 and channels > 1 and math.prod(shape[2:]) > 1
         return _Choice(True, formats.pop() if is_certain else None)

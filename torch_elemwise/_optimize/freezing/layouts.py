@@ -21,7 +21,7 @@ from torch_elemwise._optimize.memory import Writes
 from torch_elemwise._optimize.nodes import CASTS, call_submodule, op_name, value_of
 from torch_elemwise._optimize.region import Submodule
 from torch_elemwise._optimize.translate import is_pointwise
-from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime import torch_sizes
 from torch_elemwise._runtime.extension import _C
 
 _LAST, _FIRST = torch.channels_last, torch.contiguous_format
@@ -50,13 +50,11 @@ class _Layout(NamedTuple):
 
     @staticmethod
     def of(x: Tensor) -> "_Layout":
-        sizes, strides = torch_private.example_layout_of(x)
+        sizes, strides = torch_sizes.example_layout_of(x)
         order = sorted((i for i, n in enumerate(sizes) if n > 1), key=strides.__getitem__)
         packed = itertools.accumulate([sizes[i] for i in order], operator.mul, initial=1)
         is_dense = all(strides[i] == step for i, step in zip(order, packed, strict=False))
-        return _Layout(
-            [i for i in order if strides[i]], torch_private.suggested_format(x), is_dense
-        )
+        return _Layout([i for i in order if strides[i]], torch_sizes.suggested_format(x), is_dense)
 
 
 class LayoutCheck(Submodule):
@@ -106,7 +104,7 @@ def _format_of(node: Node) -> torch.memory_format | None:
     if not isinstance(x, Tensor):
         return None
     if x.dim() == 4 and x.is_contiguous(memory_format=_LAST):
-        return torch_private.suggested_format(x) if x.is_contiguous() else _LAST
+        return torch_sizes.suggested_format(x) if x.is_contiguous() else _LAST
     return _FIRST if x.is_contiguous() else None
 
 
@@ -134,7 +132,7 @@ def _real_result(node: Any) -> Tensor:
 
     def ones_for(operand: Node) -> Tensor:
         x = value_of(operand)
-        shape, strides = torch_private.example_layout_of(x)
+        shape, strides = torch_sizes.example_layout_of(x)
         return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device).fill_(1)
 
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), ones_for)
@@ -162,9 +160,7 @@ def correct_examples(graph: fx.Graph) -> None:
             and any(map(_is_last_in_name_only, operands))
             and all(isinstance(value_of(x), Tensor) for x in operands)
         ):
-            node.meta["val"] = in_format(
-                example, torch_private.suggested_format(_real_result(node))
-            )
+            node.meta["val"] = in_format(example, torch_sizes.suggested_format(_real_result(node)))
         if _format_of(node) != before:
             changed.add(node)
 

@@ -25,7 +25,7 @@ from torch_elemwise._optimize.memory import Writes, mutates
 from torch_elemwise._optimize.nodes import all_arguments, op_name, operands_of, sole_user, value_of
 from torch_elemwise._optimize.report import Report, skip
 from torch_elemwise._optimize.translate import Skip
-from torch_elemwise._runtime import packed_kernels, torch_private
+from torch_elemwise._runtime import packed_kernels, torch_sizes
 from torch_elemwise._runtime.packed_kernels import Window
 
 _LAYERS = ("aten::conv2d", "aten::convolution", "aten::linear", "aten::addmm")
@@ -55,7 +55,7 @@ def _operands(node: Node) -> _Operands:
         return _Operands(named["mat1"], named["mat2"], named["input"], is_transposed=True)
     if named.get("transposed") or isinstance(named["padding"], str) or value_of(node).dim() != 4:
         raise Skip("only plain convolutions of batches of images are packed")
-    size = [*map(torch_private.example_number, value_of(named["weight"]).shape[2:])]
+    size = [*map(torch_sizes.example_number, value_of(named["weight"]).shape[2:])]
     stride, padding, dilation = (both_sides(named[x]) for x in ("stride", "padding", "dilation"))
     window = Window(size, stride, padding, dilation, named["groups"])
     if not all(isinstance(x, int) for x in (*stride, *padding, *dilation, window.groups)):
@@ -166,7 +166,7 @@ class Packer:
         other: Any = user.args[user.args[0] is node]
         x, y = value_of(node), value_of(other)
         is_alike = isinstance(y, Tensor) and (y.dtype, y.device, y.dim()) == (x.dtype, x.device, 4)
-        is_alike = is_alike and all(map(torch_private.known_equal, x.shape, y.shape))
+        is_alike = is_alike and all(map(torch_sizes.known_equal, x.shape, y.shape))
         return other if is_alike and other is not node and not self._writes.reach(other) else None
 
     def _pack_floats(
@@ -269,4 +269,4 @@ class Packer:
 
 
 def _example_shape(node: Node) -> list[int]:
-    return list(map(torch_private.example_number, value_of(node).shape))
+    return list(map(torch_sizes.example_number, value_of(node).shape))
