@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_elemwise._execute.backward import How
+from torch_elemwise._execute.backward import SaveMode
 from torch_elemwise._execute.programs import Derivatives, called_program
 from torch_elemwise._ir.program import Boxed, unboxed
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
@@ -44,7 +44,7 @@ class Elementwise(_Function):
             with torch.enable_grad():  # a second derivative passes through a snapshot
                 saved = [
                     known[x.buffer]
-                    if x.how is How.AS_IT_IS or has_tangents
+                    if x.how is SaveMode.AS_IT_IS or has_tangents
                     else _C.snapshot(known[x.buffer])
                     for x in backward.saved
                 ]

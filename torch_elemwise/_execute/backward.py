@@ -21,8 +21,8 @@ from torch_elemwise._spellings.tensors import Number, Value
 _SHORTEST_SAVED_ROW = 16
 
 
-class How(enum.IntEnum):
-    """How a tensor is saved. These are the values of Saved::Kind in csrc/python/plans.h."""
+class SaveMode(enum.IntEnum):
+    """Says how a tensor is saved, with the values of Saved::Kind in csrc/python/plans.h."""
 
     AS_IT_IS = 0
     SNAPSHOT = 1
@@ -32,7 +32,7 @@ class How(enum.IntEnum):
 class Saved(NamedTuple):
     node: Node
     buffer: int  # its position among the call's inputs, and then its new tensors
-    how: How = How.AS_IT_IS
+    how: SaveMode = SaveMode.AS_IT_IS
     view: Access | None = None
 
 
@@ -121,9 +121,9 @@ class Backward:
                 access = access and access.moved(view)
             is_plain = first.detail not in expanded and all(x.op != "bitcast" for x in views)
             if views and access and is_plain and self._may_restride(inputs[first.detail]):
-                found[views[-1]] = Saved(views[-1], first.detail, How.SNAPSHOT_OF_VIEW, access)
+                found[views[-1]] = Saved(views[-1], first.detail, SaveMode.SNAPSHOT_OF_VIEW, access)
             else:
-                found[first] = Saved(first, first.detail, How.SNAPSHOT)
+                found[first] = Saved(first, first.detail, SaveMode.SNAPSHOT)
         return found
 
     def _may_restride(self, x: Value) -> bool:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._ir.layouts import Layout, known_same_shape
-from torch_elemwise._ir.nodes import Move, Node, in_order, input_node
+from torch_elemwise._ir.nodes import Move, Node, in_order
 from torch_elemwise._ir.program import Graph
-from torch_elemwise._ir.reading import results_of
+from torch_elemwise._ir.reading import results_for
 from torch_elemwise._ir.stages import Stage, split
 from torch_elemwise._ops.calls import ProgramCall
 from torch_elemwise._ops.dispatch import run_stages
@@ -140,5 +140,4 @@ class Composite:
 
 def call_with_views(call: ProgramCall) -> list[Tensor]:
     """Gives the results of a program that has moves, with PyTorch's ops in place of those."""
-    sources = [input_node(i, x) for i, x in enumerate(call.inputs)]
-    return Composite(results_of(call.program, sources))(call.inputs)
+    return Composite(results_for(call.program, call.inputs))(call.inputs)

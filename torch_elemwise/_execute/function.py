@@ -30,7 +30,7 @@ from torch_elemwise._spellings.tensors import Value, input_value
 # Takes a Value, a Number or None for each input, and gives the Values of the results.
 Build = Callable[[Sequence[Any]], Sequence[Value]]
 
-_MOST_UNPLANNED = 64
+MOST_UNPLANNED = 64
 
 
 def key_of_unplanned(inputs: Sequence[Any]) -> Any:
@@ -161,7 +161,7 @@ class PlannedFunction:
             x.stands_for(y) for x, y in numbers if x and not isinstance(x, Value)
         ):
             call = _Call(self._build, inputs, self._has_writes)
-            if len(self._unplanned) >= _MOST_UNPLANNED:
+            if len(self._unplanned) >= MOST_UNPLANNED:
                 self._unplanned = {}
             if key is not None:
                 self._unplanned[key] = call

@@ -7,7 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from torch_elemwise._execute.backward import Backward, backwards_of
-from torch_elemwise._execute.function import PlannedFunction, key_of_unplanned, row_of
+from torch_elemwise._execute.function import (
+    MOST_UNPLANNED,
+    PlannedFunction,
+    key_of_unplanned,
+    row_of,
+)
 from torch_elemwise._ir.chain_rule import tangents
 from torch_elemwise._ir.gradients import groups_of
 from torch_elemwise._ir.nodes import Node
@@ -17,8 +22,6 @@ from torch_elemwise._ir.sizes import SizeSteps, Symbols
 from torch_elemwise._plan.plan import make_plan
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.tensors import Value, input_value
-
-_MOST_UNPLANNED = 64
 
 
 def _sources(values: Sequence[Any]) -> list[Node]:
@@ -83,7 +86,7 @@ class CalledProgram:
         key = key_of_unplanned(inputs)
         if (found := self._unplanned.get((key, has_tangents))) is None:
             found = self._derive(inputs, has_tangents)
-            if len(self._unplanned) >= _MOST_UNPLANNED:
+            if len(self._unplanned) >= MOST_UNPLANNED:
                 self._unplanned = {}
             if key is not None:
                 self._unplanned[key, has_tangents] = found

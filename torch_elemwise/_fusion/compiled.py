@@ -166,7 +166,7 @@ class _Trace(TorchFunctionMode):
         return result
 
     def example(self, value: Any, name: str = "empty") -> Any:
-        """One that is handed to PyTorch must not keep an unfused op in the graph."""
+        """Gives a tensor with a value's metadata, which keeps no unfused op in the graph."""
         if name != "empty":
             return value
         options = {"dtype": value.dtype, "device": value.device}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_elemwise._execute.composite import Composite, call_with_views
 from torch_elemwise._ir.nodes import Node, in_order, input_node
 from torch_elemwise._ir.program import Step, infer_types, kinds_of, unboxed
-from torch_elemwise._ir.reading import results_of
+from torch_elemwise._ir.reading import results_for, results_of
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
 from torch_elemwise._ops.dispatch import call_fused, call_through_dispatcher, run_step
 
@@ -55,8 +55,7 @@ def _batched_program(call: ProgramCall, dims: Sequence[int | None]) -> tuple[Any
     values = dict(zip(program.inputs, inputs, strict=True))
     if infer_types(program, kinds) != infer_types(program, samples):
         # A batch of 0-dim tensors must go on promoting as they do.
-        sources = [input_node(i, x) for i, x in enumerate(inputs)]
-        results: Sequence[Tensor] = Composite(results_of(program, sources, samples))(inputs)
+        results: Sequence[Tensor] = Composite(results_for(program, inputs, samples))(inputs)
     else:
         results = (
             [run_step(program.steps["t0"], values)] if call.op else call_fused(inputs, program.text)

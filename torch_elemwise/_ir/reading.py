@@ -182,6 +182,13 @@ def nodes_of(program: Program, inputs: Sequence[Node], kinds: Sequence[Kind] = (
     return [values[name] for name in program.outputs]
 
 
+def results_for(
+    program: Program, inputs: Sequence[Any], kinds: Sequence[Kind] = ()
+) -> list[tuple[Node, Layout]]:
+    """Gives what `results_of` does, for inputs that are tensors and numbers."""
+    return results_of(program, [nodes.input_node(i, x) for i, x in enumerate(inputs)], kinds)
+
+
 def results_of(
     program: Program, inputs: Sequence[Node], kinds: Sequence[Kind] = ()
 ) -> list[tuple[Node, Layout]]:

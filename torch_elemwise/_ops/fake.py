@@ -14,9 +14,8 @@ from torch_elemwise._ir.layouts import (
     layouts_for,
     same_shape,
 )
-from torch_elemwise._ir.nodes import input_node
 from torch_elemwise._ir.program import Boxed, kinds_of, unboxed
-from torch_elemwise._ir.reading import results_of
+from torch_elemwise._ir.reading import results_for
 from torch_elemwise._ops.calls import ProgramCall, TriangleCall, read_call
 from torch_elemwise._runtime.torch_sizes import assumed
 
@@ -75,8 +74,7 @@ def triangle_layout(call: TriangleCall) -> Layout:
 def layouts_of(call: ProgramCall) -> list[Layout]:
     """Gives the layouts of a call's results. Inputs may be numbers."""
     if call.program.has_moves:
-        sources = [input_node(i, x) for i, x in enumerate(call.inputs)]
-        return [layout for _, layout in results_of(call.program, sources)]
+        return [layout for _, layout in results_for(call.program, call.inputs)]
     inputs = enumerate(zip(map(unboxed, call.inputs), call.trailing(), strict=True))
     views = {
         i: _view(x, trailing)

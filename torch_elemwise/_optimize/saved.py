@@ -13,8 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from torch_elemwise._execute.snapshots import needing_snapshots
-from torch_elemwise._ir.nodes import input_node
-from torch_elemwise._ir.reading import results_of
+from torch_elemwise._ir.reading import results_for
 from torch_elemwise._ops.calls import PROGRAM_SCHEMA, ProgramCall, read_call
 from torch_elemwise._optimize.memory import is_view
 from torch_elemwise._optimize.nodes import add_call, has_same_shape, op_name, value_of
@@ -34,8 +33,7 @@ def _broadcasts(node: Node, operand: Node) -> bool:
         return spreads and not has_same_shape(value_of(operand), value_of(node))
     call = read_call(PROGRAM_SCHEMA, *map_arg((node.args, node.kwargs), value_of))
     if isinstance(call, ProgramCall) and call.program.has_moves:
-        sources = [input_node(i, x) for i, x in enumerate(call.inputs)]
-        paths = needing_snapshots([x for x, _ in results_of(call.program, sources)], ())
+        paths = needing_snapshots([x for x, _ in results_for(call.program, call.inputs)], ())
         return any(call.inputs[path[0].detail] is value_of(operand) for path in paths)
     # The results of a program may be smaller than its inputs.
     own, others = value_of(operand), [value_of(x) for x in node.all_input_nodes]

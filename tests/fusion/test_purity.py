@@ -1,4 +1,4 @@
-"""Wrappers do not defeat the proof of purity, and nothing behind one is ever stale."""
+"""The proof of purity follows wrappers, branches and loops, and no replay is ever stale."""
 
 import contextvars
 import functools
