@@ -6,11 +6,11 @@
 
 #include <deque>
 #include <forward_list>
-#include <map>
 #include <string>
 #include <utility>
 
 #include "cpu/phase_job.h"
+#include "cpu/row_key.h"
 
 namespace elemwise::cpu {
 namespace {
@@ -18,11 +18,10 @@ namespace {
 using Kind = Holder::Kind;
 
 constexpr int64_t kFewestToShare = 1 << 14;
-constexpr int64_t kBatch = 1 << 15, kLongestWholeRow = 1 << 17, kPiece = 1 << 15;
+constexpr int64_t kBatch = 1 << 15;
 // Rows that lie side by side in memory are gathered this many at a time, for whole cache lines.
 constexpr int64_t kTransposedRows = 16;
 static_assert(kLongestSpannedRow <= kLongestWholeRow);
-constexpr int64_t kWidest = sizeof(double);
 
 // It stays with the thread, since fresh memory would be slow to map at each call.
 char* working_memory(int64_t bytes) {
@@ -62,44 +61,6 @@ void combine(const Reduction& reduction, const char* parts, const char* squares,
   : type == DType::kFloat64 ? in(0.0, 0.0)
                             : in(int64_t{}, int64_t{});
 }
-
-bool cuts_rows(const Program& program, const Loop& loop, int threads) {
-  const int64_t length = loop.row_length();
-  return length > kLongestWholeRow ||
-         (loop.element_count() / length < threads && length >= 2 * kPiece && !program.has_spans());
-}
-
-// Whether a node is an iota that gives each position in a row, and is the same for all rows.
-bool counts_along_row(const Node& node, const Loop& loop) {
-  if (!node.is_iota) return false;
-  const int64_t* const strides = loop.operands[node.operand].strides;
-  for (int dim = 0; dim < loop.rank; ++dim) {
-    if (strides[dim] != (dim < loop.row_rank ? loop.count_before(dim) * size_of(node.dtype) : 0))
-      return false;
-  }
-  return true;
-}
-
-// What follows from a program and the geometry of one row, and so serves for any number of rows.
-struct PreparedRow {
-  PreparedRow(const Program& program, const Loop& loop, bool is_cut)
-      : plan(is_cut ? program : reading_iotas(program, loop), loop, !is_cut) {}
-
-  // These are written to working memory once for all batches, which is quicker than for each tile.
-  SmallVector<Node, 2> iotas;
-  const RowPlan plan;
-  std::map<const Phase*, LoweringCache> lowerings;
-
- private:
-  Program reading_iotas(Program program, const Loop& loop) {
-    for (Node& node : program.nodes) {
-      if (!counts_along_row(node, loop)) continue;
-      iotas.push_back(node);
-      node.is_iota = false;
-    }
-    return program;
-  }
-};
 
 // All that follows from a program and a loop's geometry. One thread uses it, for call after call.
 class RowJob {
@@ -367,54 +328,9 @@ class RowJob {
   std::forward_list<PhaseJob> jobs_[2];
 };
 
-// It is equal for calls that one RowJob can serve, and its first words for those of one
-// PreparedRow.
-struct Key {
-  SmallVector<int64_t, 512> words;
-  size_t row_words;
-
-  Key(const Program& program, const Loop& loop, const KernelSet& kernels, int threads) {
-    add(intptr_t(&kernels), cuts_rows(program, loop, threads), loop.row_rank, loop.operand_count,
-        program.outputs.size(), program.summed);
-    add_dimensions(loop, 0, loop.row_rank);
-    for (NodeId output : program.outputs) add(output);
-    for (const Node& node : program.nodes) {
-      add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
-          int64_t{node.span} << 32 | int64_t{node.is_iota} << 62 |
-          int64_t{counts_along_row(node, loop)} << 61);
-      if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
-      for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
-      if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
-    }
-    row_words = words.size();
-    add(threads, loop.rank);
-    add_dimensions(loop, loop.row_rank, loop.rank);
-    // Of the addresses, a job depends only on which outputs start at another operand or next to
-    // one.
-    for (size_t i = 0; i < program.outputs.size(); ++i) {
-      for (int other = 0; other < loop.operand_count; ++other) {
-        const auto gap = intptr_t(loop.operands[other].data) - intptr_t(loop.operands[i].data);
-        add(std::abs(gap) <= kWidest ? gap : -1 - kWidest);
-      }
-    }
-  }
-
-  template <class... Words>
-  void add(Words... next) {
-    (words.push_back(int64_t(next)), ...);
-  }
-
-  void add_dimensions(const Loop& loop, int begin, int end) {
-    for (int dim = begin; dim < end; ++dim) {
-      add(loop.sizes[dim]);
-      for (int i = 0; i < loop.operand_count; ++i) add(loop.operands[i].strides[dim]);
-    }
-  }
-};
-
 // Planning takes as long as the work on some 10,000 elements, so each thread keeps its last jobs.
-RowJob& job_for(const Key& key, const Program& program, const Loop& loop, const KernelSet& kernels,
-                const Pool& pool) {
+RowJob& job_for(const RowKey& key, const Program& program, const Loop& loop,
+                const KernelSet& kernels, const Pool& pool) {
   constexpr size_t kMostJobs = 16;
   struct Entry {
     std::vector<int64_t> words;
@@ -443,7 +359,7 @@ RowJob& job_for(const Key& key, const Program& program, const Loop& loop, const 
 
 bool run_rows(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool,
               std::ostream* plan) {
-  const Key key(program, loop, kernels, pool.threads);
+  const RowKey key(program, loop, kernels, pool.threads);
   RowJob& rows = job_for(key, program, loop, kernels, pool);
   if (plan != nullptr) rows.print(*plan);
   if (rows.is_cut()) return rows.run_in_pieces();

@@ -1,0 +1,53 @@
+// Tells apart the calls of programs with reductions, for the cache of row_job.cpp.
+#pragma once
+
+#include "cpu/prepared_row.h"
+
+namespace elemwise::cpu {
+
+// It is equal for calls that one RowJob can serve, and its first words for those of one
+// PreparedRow.
+struct RowKey {
+  SmallVector<int64_t, 512> words;
+  size_t row_words;
+
+  RowKey(const Program& program, const Loop& loop, const KernelSet& kernels, int threads) {
+    add(intptr_t(&kernels), cuts_rows(program, loop, threads), loop.row_rank, loop.operand_count,
+        program.outputs.size(), program.summed);
+    add_dimensions(loop, 0, loop.row_rank);
+    for (NodeId output : program.outputs) add(output);
+    for (const Node& node : program.nodes) {
+      add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
+          int64_t{node.span} << 32 | int64_t{node.is_iota} << 62 |
+          int64_t{counts_along_row(node, loop)} << 61);
+      if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
+      for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
+      if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
+    }
+    row_words = words.size();
+    add(threads, loop.rank);
+    add_dimensions(loop, loop.row_rank, loop.rank);
+    // Of the addresses, a job depends only on which outputs start at another operand or next to
+    // one.
+    for (size_t i = 0; i < program.outputs.size(); ++i) {
+      for (int other = 0; other < loop.operand_count; ++other) {
+        const auto gap = intptr_t(loop.operands[other].data) - intptr_t(loop.operands[i].data);
+        add(std::abs(gap) <= kWidest ? gap : -1 - kWidest);
+      }
+    }
+  }
+
+  template <class... Words>
+  void add(Words... next) {
+    (words.push_back(int64_t(next)), ...);
+  }
+
+  void add_dimensions(const Loop& loop, int begin, int end) {
+    for (int dim = begin; dim < end; ++dim) {
+      add(loop.sizes[dim]);
+      for (int i = 0; i < loop.operand_count; ++i) add(loop.operands[i].strides[dim]);
+    }
+  }
+};
+
+}  // namespace elemwise::cpu
