@@ -4,13 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 Function = Callable[..., Any]
 Runner = Callable[[], Any]
+
+NO_KERNEL = "no kernel"
+
+
+class Unavailable(Exception):
+    """The peer cannot run this case."""
+
+
+class Call(NamedTuple):
+    """A peer's runner, with a way to get its results as tensors that is not timed."""
+
+    run: Runner
+    # It is given what the runner returned, and is dropped before the timing.
+    read: Callable[[Any], Any] = lambda results: results
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,9 @@ class Case:
     traffic: Callable[[Sequence[Tensor]], int] | None = None
     # Further peers, each made from the inputs. One named "dense" is only a yardstick: a simpler
     # case of our own, with another result.
-    rivals: Mapping[str, Callable[[Sequence[Tensor]], Runner]] = field(default_factory=dict)
+    rivals: Mapping[str, Callable[[Sequence[Tensor]], Runner | Call]] = field(default_factory=dict)
+    # Its name in benchmarks.kernels, if it is one of those that other libraries run too.
+    kernel: str | None = None
 
     def runner(self, function: Function, inputs: Sequence[Tensor]) -> Runner:
         if not self.trains:

@@ -10,11 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.case import Case, Function, Runner
-
-
-class Unavailable(Exception):
-    """The peer cannot run this case."""
+from benchmarks.case import NO_KERNEL, Case, Function, Runner, Unavailable
 
 
 def eager(case: Case, inputs: Sequence[Tensor]) -> Runner:
@@ -37,19 +33,25 @@ def inductor(case: Case, inputs: Sequence[Tensor]) -> Runner:
     return case.runner(compiled, inputs)
 
 
-def onnx_session(model: bytes, inputs: Sequence[Tensor]) -> Runner:
+def session_options() -> Any:
     import onnxruntime
-    from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4
     # Its idle threads would otherwise take a core from whoever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def onnx_session(model: bytes, inputs: Sequence[Tensor]) -> Runner:
+    import onnxruntime
+    from onnxruntime.capi import onnxruntime_pybind11_state as errors
+
     try:
-        session = onnxruntime.InferenceSession(model, options)
+        session = onnxruntime.InferenceSession(model, session_options())
     except (errors.NotImplemented, errors.InvalidGraph, errors.Fail) as error:
-        raise Unavailable("no kernel") from error
+        raise Unavailable(NO_KERNEL) from error
     if any("bfloat16" in entry.type or "float8" in entry.type for entry in session.get_outputs()):
         raise Unavailable("returns no arrays of bfloat16 or float8")
     feed = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=False)}
