@@ -7,17 +7,20 @@ import random
 import resource
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from benchmarks import peers
-from benchmarks.case import Case, Runner
+from benchmarks import libraries, peers
+from benchmarks.case import Call, Case, Runner, Unavailable
+from benchmarks.process import wait_for_idle_threads
 
 BATCH_SECONDS = 0.004
 ROUNDS = 15
+WARM_UP_SECONDS = 0.06  # some runners compile themselves once they have run for a while
 WARM_UP_CALLS = 3  # the cache takes a few calls to fill with a runner's data
 # Timed beside the peers, but none is one.
 YARDSTICKS = ("copy", "dense", "one thread")
@@ -36,8 +39,16 @@ class Measurement:
     memory_bound: bool
 
     @property
+    def family(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def fastest_peer(self) -> str:
+        return min((x for x in self.speedups if x not in YARDSTICKS), key=self.speedups.__getitem__)
+
+    @property
     def against_fastest(self) -> float:
-        return min(ratio for peer, ratio in self.speedups.items() if peer not in YARDSTICKS)
+        return self.speedups[self.fastest_peer]
 
     @property
     def missed(self) -> dict[str, float]:
@@ -108,6 +119,14 @@ def seconds_per_call(runner: Runner, calls: int, device: str) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def warm_up(runner: Runner, device: str) -> None:
+    """Calls the runner at least twice, and then until WARM_UP_SECONDS have passed."""
+    seconds_per_call(runner, 1, device)  # two calls, of which the first may compile for long
+    deadline = time.perf_counter() + WARM_UP_SECONDS
+    while time.perf_counter() < deadline:
+        seconds_per_call(runner, 1, device)
+
+
 def page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
@@ -116,10 +135,10 @@ def interleave(
     runners: Mapping[str, Runner], device: str, rounds: int
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
     """Each runner's seconds for a call in every round, and its page faults for a call."""
-    calls = {
-        name: int(BATCH_SECONDS / seconds_per_call(run, 2, device)) + 1
-        for name, run in runners.items()
-    }
+    calls = {}
+    for name, run in runners.items():
+        warm_up(run, device)
+        calls[name] = int(BATCH_SECONDS / seconds_per_call(run, 2, device)) + 1
     times: dict[str, list[float]] = {name: [] for name in runners}
     faults = dict.fromkeys(runners, 0.0)
     order = list(runners)
@@ -127,6 +146,7 @@ def interleave(
     for _ in range(rounds):
         shuffle(order)  # so that none always follows the same one
         for name in order:
+            wait_for_idle_threads()
             before, made = page_faults(), calls[name] + min(calls[name], WARM_UP_CALLS)
             times[name].append(seconds_per_call(runners[name], calls[name], device))
             faults[name] += (page_faults() - before) / made / rounds
@@ -142,7 +162,20 @@ def peak_bytes(run: Runner) -> int:
     return max(itertools.accumulate(changes, initial=0))
 
 
-def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measurement:
+def peers_of(
+    case: Case, chosen: Sequence[str]
+) -> dict[str, Callable[[Sequence[Tensor]], Runner | Call]]:
+    """Gives the maker of eager, of each chosen peer that applies, and of the case's own rivals."""
+    makers = {"eager": partial(peers.eager, case)}
+    for name in chosen:
+        if name in peers.COMPILERS and case.compiled:
+            makers[name] = partial(peers.COMPILERS[name], case)
+        elif name in libraries.PEERS and case.kernel:
+            makers[name] = partial(libraries.prepare, name, case)
+    return makers | dict(case.rivals)
+
+
+def measure(case: Case, chosen: Sequence[str], device: str = "cpu") -> Measurement:
     torch.manual_seed(0)
     with torch.device(device):
         inputs = case.inputs()
@@ -150,21 +183,21 @@ def measure(case: Case, compilers: Sequence[str], device: str = "cpu") -> Measur
     runners: dict[str, Runner] = {"ours": case.runner(case.ours, inputs)}
     expected = as_tensors(runners["ours"]())
     skipped = {}
-    makers = {"eager": peers.eager} | {
-        name: peers.COMPILERS[name] for name in compilers if case.compiled
-    }
-    makers |= {name: lambda _, x, make=make: make(x) for name, make in case.rivals.items()}
-    for name, make in makers.items():
+    for name, make in peers_of(case, chosen).items():
         for x, original in zip(inputs, pristine, strict=True):
             x.detach().copy_(original)  # a case may work in place
         try:
-            runner = make(case, inputs)
-        except peers.Unavailable as reason:
-            skipped[name] = str(reason)
+            made = make(inputs)
+            runner, read = made if isinstance(made, Call) else Call(made)
+            results = list(zip(expected, as_tensors(read(runner())), strict=True))
+        except Exception as error:
+            if not isinstance(error, Unavailable) and name not in libraries.PEERS:
+                raise
+            skipped[name] = libraries.reason_for(error)
             continue
+        is_foreign = name in case.rivals or name in libraries.PEERS
         # On a GPU, Inductor's quotients are approximate and its products are contracted.
-        steps = 1 if name in case.rivals or (name, device) == ("inductor", "cuda") else 0
-        results = zip(expected, as_tensors(runner()), strict=True)
+        steps = 1 if is_foreign or (name, device) == ("inductor", "cuda") else 0
         if name == "dense" or all(
             agree(ours, theirs, steps, case.tolerance) for ours, theirs in results
         ):

@@ -159,6 +159,7 @@ def cases(monkeypatch):
     properties = SimpleNamespace(L2_cache_size=256**2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: properties)
     monkeypatch.setattr(measure, "ROUNDS", 1)
+    monkeypatch.setattr(measure, "WARM_UP_SECONDS", 0)
     return {case.name.removeprefix("cuda/"): case for case in cuda_cases.cases()}
 
 
