@@ -7,7 +7,7 @@
 #include <stdexcept>
 
 #include "cuda/fused/compiler.h"
-#include "cuda/fused/recent.h"
+#include "ir/recent.h"
 
 namespace elemwise::cuda {
 namespace {

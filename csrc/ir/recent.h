@@ -8,7 +8,7 @@
 #include <string_view>
 #include <unordered_map>
 
-namespace elemwise::cuda {
+namespace elemwise {
 
 template <class Value>
 class Recent {
@@ -51,4 +51,4 @@ class Recent {
   std::unordered_map<std::string_view, typename Entries::iterator> index_;
 };
 
-}  // namespace elemwise::cuda
+}  // namespace elemwise
