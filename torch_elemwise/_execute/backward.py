@@ -36,13 +36,19 @@ class Saved(NamedTuple):
     view: Access | None = None
 
 
-def _saved_form(output: Node, is_one_op: bool) -> Node | None:
-    """Finds the step that an output stands for, if PyTorch too would save that output."""
-    node = output
+def _before_moves(node: Node) -> Node:
     while node.op in ("reshape", "permute"):
         node = node.operands[0]
-    if exponent_of_softmax(node):
-        return node
+    return node
+
+
+def _saved_form(output: Node, is_one_op: bool) -> Node | None:
+    """Finds the step that an output stands for, if PyTorch too would save that output."""
+    node = rounded = _before_moves(output)
+    if node.op == "cast" and node.dtype in (torch.float16, torch.bfloat16):
+        rounded = _before_moves(node.operands[0])
+    if exponent_of_softmax(rounded):
+        return rounded
     if not is_one_op or not node.is_step:
         return None
     if node.op != "cast":
@@ -54,8 +60,9 @@ def _saved_form(output: Node, is_one_op: bool) -> Node | None:
 
 def _restored(output: Node, step: Node, value: Node) -> Node:
     """Gives a step's value from that of the output which stands for it."""
-    while output is not step and output.op != "cast":
-        value = nodes.put_back(output.operands[0], output.as_move(), value)
+    while output is not step:
+        if output.op != "cast":
+            value = nodes.put_back(output.operands[0], output.as_move(), value)
         output = output.operands[0]
     return nodes.cast(value, step.dtype)
 
