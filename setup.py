@@ -27,6 +27,8 @@ except ModuleNotFoundError as error:
 ROOT = Path(__file__).resolve().parent
 TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
 OLDEST_TORCH, OLDEST_CUDA = "2.11", "12.5"
+# csrc/cpu/jit/llvm.cpp calls functions that llvmlite does not promise to keep.
+LLVMLITE = "llvmlite>=0.44,<0.51"
 BUILD_FOLDER = f"build/torch-{torch.__version__}-{sys.implementation.cache_tag}"
 SHARED_WITH_CUDA = ("passes/*.cpp", "ir/loop.cpp", "ir/number.cpp")
 WERROR = os.environ.get("ELEMWISE_WERROR") == "1"
@@ -204,7 +206,7 @@ if is_older(TORCH_MINOR, OLDEST_TORCH):
     )
 
 setup(
-    install_requires=[f"torch=={TORCH_MINOR}.*"],
+    install_requires=[f"torch=={TORCH_MINOR}.*", LLVMLITE],
     ext_modules=[main_library(), python_module(), *cuda_extensions()],
     cmdclass={"build_ext": BuildExtension},
     # Objects built for one torch must not be linked for another. Forcing leaves it to ninja what

@@ -6,6 +6,7 @@ import torch
 
 from tests.support import on_device
 from tests.support.checks import NO_GPU
+from torch_elemwise._runtime import jit
 
 # What ./run quick runs: something of each layer, and nothing that compiles.
 QUICK = (
@@ -38,6 +39,21 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def precompiled():
+    with jit.using(jit.Mode.NEVER):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _compiling_does_not_fail():
+    """The precompiled kernels would otherwise hide a kernel that cannot be made."""
+    yield
+    if failure := jit.statistics().failure:
+        jit.enable()
+        pytest.fail(failure)
 
 
 def pytest_addoption(parser):

@@ -23,6 +23,7 @@ from torch_elemwise._ops.tensorrt_names import (
 )
 from torch_elemwise._optimize.entry import optimize
 from torch_elemwise._optimize.report import Report as _Report
+from torch_elemwise._runtime import jit as _jit
 from torch_elemwise._runtime.extension import library_path
 
 __version__ = "0.2.0"
@@ -45,6 +46,7 @@ __all__ = [
 
 globals().update(_FUNCTIONS)
 __all__ += _FUNCTIONS
+_jit.enable()
 _registration.register()
 _pickles.publish(
     {name: globals()[name] for name in __all__},

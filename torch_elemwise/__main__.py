@@ -3,7 +3,18 @@
 import torch
 
 from torch_elemwise import __version__
+from torch_elemwise._runtime import jit
 from torch_elemwise._runtime.extension import _C, BUILT_WITH, HAS_CUDA
+
+
+def _machine_code() -> str:
+    """Compiles a kernel, and says how that went."""
+    with jit.using(jit.Mode.ALWAYS):
+        torch.ops.elemwise.neg(torch.ones(64))
+    compiled, _, failure = jit.statistics()
+    if compiled:
+        return f"can be generated, by {jit.llvm_library()}"
+    return f"cannot be generated: {failure or 'this instruction set has no generator'}"
 
 
 def _main() -> None:
@@ -13,6 +24,7 @@ def _main() -> None:
     print(f"built for torch: {BUILT_WITH}")
     print(f"running torch:   {torch.__version__}")
     print(f"instruction set: {_C.instruction_set()}")
+    print(f"machine code:    {_machine_code()}")
     print(f"threads:         {torch.get_num_threads()}")
     print(f"CUDA:            {kernels}; {device}")
 

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "cpu/stages.h"
+#include "ir/op.h"
 #include "ir/quant_range.h"
 
 namespace elemwise::cpu {
@@ -111,6 +111,13 @@ struct ReduceArgs {
 };
 using ReduceKernel = void (*)(const ReduceArgs&);
 
+// What the generator of kernels knows of an instruction set.
+struct GeneratedCode {
+  int vector_bytes = 0;    // 0 if no code is generated for it
+  int least_masked_size;   // of the elements that a masked load or store should take
+  const char* attributes;  // of a function, for LLVM
+};
+
 struct KernelSet {
   const char* name;
   const KernelSet* half_as_wide;             // or null. Every set gives the same bits
@@ -127,9 +134,18 @@ struct KernelSet {
   CopyKernel iota[kDTypeCount];  // from an iota to contiguous rows
   ReduceKernel reduce[kReducerCount][kDTypeCount];  // for int64 and the floats; kPack for bytes
   void (*triangle)(const TriangleArgs&);
-  const StageSet& (*stages)();
+  GeneratedCode generated;
   // A thread calls this before it returns to code that is not ours; see isa/vector.h.
   void (*clear_upper_halves)();
+};
+
+// The kernels that a job may use.
+struct Engine {
+  Engine(const KernelSet& kernels, bool generates = false)
+      : kernels(kernels), generates(generates) {}
+
+  const KernelSet& kernels;
+  bool generates;  // as well as those that are precompiled
 };
 
 extern const KernelSet kBaseline;

@@ -1,19 +1,111 @@
-#include "cpu/lowering.h"
+#include "cpu/lower.h"
+
 #include "cpu/target.h"
+#include "passes/shapes.h"
 
 namespace elemwise::cpu {
+namespace {
 
-Lowering::Lowering(const Program& program, const Loop& loop, const KernelSet& kernels,
-                   Lowered& lowered)
-    : program_(prepare(program, CpuTarget(loop))),
-      loop_(loop),
-      kernels_(kernels),
-      lowered_(lowered),
-      varying_(varying_dims(program_, loop)),
-      emitted_(program_.nodes.size()) {}
+// Says whether a step is a `where` by bools, between halves of its own dtype or constants.
+bool chooses_halves(const Program& program, const Node& node) {
+  const auto is_half_or_constant = [&](NodeId id) {
+    return program.nodes[id].dtype == node.dtype || program.nodes[id].kind == Node::Kind::kConstant;
+  };
+  return node.op == Op::where && is_half(node.dtype) &&
+         program.nodes[node.args[0]].dtype == DType::kBool &&
+         std::all_of(node.args + 1, node.args + 3, is_half_or_constant);
+}
+
+class Lowering {
+ public:
+  Lowering(const Program& program, const Loop& loop, const Engine& engine, Lowered& lowered)
+      : program_(engine.generates ? prepare(program, GeneratedTarget())
+                                  : prepare(program, CpuTarget(loop))),
+        loop_(loop),
+        kernels_(engine.kernels),
+        lowered_(lowered),
+        varying_(varying_dims(program_, loop)),
+        emitted_(program_.nodes.size()) {}
+
+  void emit_generated();
+  void emit_outputs();
+
+ private:
+  int emit(NodeId root);
+  void append_leaf(NodeId id);
+
+  // Each of these chooses a kernel. The instruction's arguments are still nodes.
+  void select(NodeId id, Instruction& call);
+  void select_quantized(NodeId quantize, Instruction& call);
+
+  NodeId constant(int64_t value, DType dtype);
+
+  template <class... Fields>
+  Instruction& append(NodeId id, const Fields&... fields) {
+    Instruction& instruction = lowered_.instructions.emplace_back(fields...);
+    instruction.varying_dims = varying_[id];
+    emitted_[id] = static_cast<int>(lowered_.instructions.size());
+    return instruction;
+  }
+
+  Program program_;
+  const Loop& loop_;
+  const KernelSet& kernels_;
+  Lowered& lowered_;
+  // By node.
+  VaryingDims varying_;
+  SmallVector<int, 32> emitted_;  // its instruction plus one, or 0
+};
+
+// One instruction has all the steps that vary along every dimension. The others keep their
+// precompiled kernels, whose results serve tile after tile.
+void Lowering::emit_generated() {
+  const auto count = NodeId(program_.nodes.size());
+  const auto is_member = [&](NodeId id) {
+    const Node& node = program_.nodes[id];
+    return node.kind == Node::Kind::kConstant ||
+           (node.is_step() && varying_[id] == loop_.all_dims());
+  };
+  SmallVector<bool, 128> is_needed(count);
+  for (NodeId id : program_.outputs) is_needed[id] = true;
+  for (NodeId id = count - 1; id >= 0; --id) {
+    for (int i = 0; is_needed[id] && is_member(id) && i < program_.nodes[id].arity(); ++i)
+      is_needed[program_.nodes[id].args[i]] = true;
+  }
+  const auto part = std::make_shared<Program>();
+  SmallVector<NodeId, 128> moved(count);
+  Instruction call;
+  for (NodeId id = 0; id < count; ++id) {
+    const Node& node = program_.nodes[id];
+    if (!is_needed[id]) continue;
+    if (is_member(id)) {
+      moved[id] = part->append(node);
+      for (int i = 0; i < node.arity(); ++i) part->nodes[moved[id]].args[i] = moved[node.args[i]];
+      continue;
+    }
+    if (call.arity == Instruction::kMostArgs) return;
+    moved[id] = part->input(program_.outputs.size() + call.arity, node.dtype);
+    call.add(id);
+  }
+  // A precompiled copy can gather straight into its output.
+  const Node& first = program_.nodes[program_.outputs[0]];
+  if (part->nodes.size() == 2 && first.op == Op::cast &&
+      program_.nodes[first.args[0]].dtype == first.dtype)
+    return;
+  for (int i = 0; i < call.arity; ++i) call.args[i] = emit(call.args[i]);
+  call.use("generated", {nullptr, kernels_.generated.vector_bytes / 2});
+  call.is_generated = true;
+  call.cost = cost_of(*part);
+  for (NodeId id : program_.outputs) {
+    Instruction& result = append(id, part->outputs.size() == 0 ? call : Instruction());
+    result.dtype = program_.nodes[id].dtype;
+    result.nth_result = part->outputs.size();
+    part->outputs.push_back(moved[id]);
+  }
+  lowered_.generated = part;
+}
 
 void Lowering::emit_outputs() {
-  find_chains();
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const int position = emit(program_.outputs[i]);
     lowered_.instructions[position].operand = static_cast<int>(i);
@@ -31,40 +123,35 @@ int Lowering::emit(NodeId root) {
 
     Pending(NodeId id = 0) : id(id) {}
   };
-  const auto append = [&](NodeId id, const auto&... fields) {
-    lowered_.instructions.emplace_back(fields...).varying_dims = varying_[id];
-    emitted_[id] = static_cast<int>(lowered_.instructions.size());
-  };
   const auto begin = [&](auto& stack, NodeId id) {
     select(id, stack.emplace_back(id).instruction);
   };
   SmallVector<Pending, 8> stack;
-  if (emitted_[root] == 0) begin(stack, root);
+  if (emitted_[root] == 0) program_.nodes[root].is_step() ? begin(stack, root) : append_leaf(root);
   while (stack.size() != 0) {
     Pending& top = stack.end()[-1];
     if (top.ready == top.instruction.arity) {
-      const Group* const group = group_of(top.id);
-      append(group ? group->results[0] : top.id, top.instruction);
-      for (int i = 1; group && i < group->result_count; ++i) {
-        append(group->results[i], Node::Kind::kStep, program_.nodes[group->results[i]].dtype);
-        lowered_.instructions.end()[-1].nth_result = i;
-      }
+      append(top.id, top.instruction);
       stack.pop_back();
       continue;
     }
     const NodeId next = top.instruction.args[top.ready];
-    if (const Node& node = program_.nodes[next]; emitted_[next] == 0) {
-      if (node.is_step()) {
+    if (emitted_[next] == 0) {
+      if (program_.nodes[next].is_step()) {
         begin(stack, next);
         continue;
       }
-      const int operand = node.kind == Node::Kind::kInput ? node.operand : -1;
-      append(next, node.kind, node.dtype, operand, node.element);
-      lowered_.instructions.end()[-1].is_iota = node.is_iota;
+      append_leaf(next);
     }
     top.instruction.args[top.ready++] = emitted_[next] - 1;
   }
   return emitted_[root] - 1;
+}
+
+void Lowering::append_leaf(NodeId id) {
+  const Node& node = program_.nodes[id];
+  const int operand = node.kind == Node::Kind::kInput ? node.operand : -1;
+  append(id, node.kind, node.dtype, operand, node.element).is_iota = node.is_iota;
 }
 
 NodeId Lowering::constant(int64_t value, DType dtype) {
@@ -76,7 +163,6 @@ NodeId Lowering::constant(int64_t value, DType dtype) {
 void Lowering::select(NodeId id, Instruction& call) {
   const Node& node = program_.nodes[id];
   call.dtype = node.dtype;
-  if (const Group* group = group_of(id)) return select_chain(*group, call);
   if (node.op == Op::quantize_by) return select_quantized(id, call);
 
   const auto map = [&](const char* name, Op op, DType type) {
@@ -119,7 +205,7 @@ void Lowering::select_quantized(NodeId quantize, Instruction& call) {
   const auto [real, inverse_scale, zero_point] = step.args;
   const Node source = program_.nodes[real];
   const auto is_float32 = [&](NodeId id) { return program_.nodes[id].dtype == DType::kFloat32; };
-  const bool absorbs = source.is_step() && source.op != Op::cast && !group_of(real) &&
+  const bool absorbs = source.is_step() && source.op != Op::cast &&
                        kernels_.quantized[int(source.op)].run != nullptr &&
                        std::all_of(source.args, source.args + source.arity(), is_float32);
   const Op op = absorbs ? source.op : Op::cast;
@@ -138,27 +224,29 @@ void Lowering::select_quantized(NodeId quantize, Instruction& call) {
   call.immediate.range = step.range;
 }
 
-Lowered lower(const Program& program, const Loop& loop, const KernelSet& kernels) {
+}  // namespace
+
+Lowered lower(const Program& program, const Loop& loop, const Engine& engine) {
   Lowered lowered;
-  Lowering(program, loop, kernels, lowered).emit_outputs();
+  Lowering lowering(program, loop, engine, lowered);
+  if (engine.generates) lowering.emit_generated();
+  lowering.emit_outputs();
   return lowered;
 }
 
-Lowered LoweringCache::lower(const Program& program, const Loop& loop, const KernelSet& kernels) {
+Lowered LoweringCache::lower(const Program& program, const Loop& loop, const Engine& engine) {
   decltype(Entry::key) key;
-  key.push_back(reinterpret_cast<uintptr_t>(&kernels));
+  key.push_back(reinterpret_cast<uintptr_t>(&engine.kernels) + engine.generates);
   key.push_back(loop.rank);
   for (int i = 0; i < loop.operand_count; ++i) key.push_back(loop.varying_dims(i));
   auto found = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& entry) {
     return std::equal(key.begin(), key.end(), entry.key.begin(), entry.key.end());
   });
   if (found == entries_.end()) {
-    entries_.push_front({key, cpu::lower(program, loop, kernels)});
+    entries_.push_front({key, cpu::lower(program, loop, engine)});
     found = entries_.begin();
   }
-  Lowered copy;
-  copy.instructions = found->lowered.instructions;
-  return copy;
+  return found->lowered;
 }
 
 }  // namespace elemwise::cpu

@@ -2,14 +2,17 @@
 #pragma once
 
 #include <forward_list>
+#include <memory>
 
-#include "cpu/chain.h"
+#include "cpu/kernels.h"
 #include "ir/loop.h"
 #include "ir/program.h"
 
 namespace elemwise::cpu {
 
 struct Instruction {
+  static constexpr int kMostArgs = kMaxOperands;
+
   Node::Kind kind;
   DType dtype;
   Op op = Op::cast;        // with `kernel_name`, for printed plans
@@ -23,11 +26,11 @@ struct Instruction {
   int cost = 0;  // of its arithmetic; conversions and quantized kernels count as none
   const char* kernel_name = nullptr;
   Immediate immediate{};
-  // A chain runs in place of `kernel`. The instruction stands for its first result, and is followed
-  // by one with no kernel or arguments for each of the others.
-  const Chain* chain = nullptr;
+  // A generated kernel runs in place of `kernel`. The instruction stands for its first result, and
+  // is followed by one with no kernel or arguments for each of the others.
+  bool is_generated = false;
   int nth_result = 0;
-  int args[Chain::kMaxInputs];  // earlier instructions
+  int args[kMostArgs];  // earlier instructions
 
   // Not an aggregate: clearing all of one takes a noticeable part of a small call.
   Instruction(Node::Kind kind = Node::Kind::kStep, DType dtype = {}, int operand = -1,
@@ -46,10 +49,9 @@ struct Instruction {
 
 struct Lowered {
   SmallVector<Instruction> instructions;
-  std::forward_list<Chain> chains;  // instructions point to them
-
-  Lowered() = default;
-  Lowered(Lowered&&) = default;
+  // The program of the generated instruction, if any. Its operands are the results and then the
+  // args.
+  std::shared_ptr<const Program> generated;
 };
 
 // In cheap ops, roughly.
@@ -58,15 +60,20 @@ constexpr int cost_of(Op op) {
   return info(op).cost == Cost::Costly ? kCostOfCostly : op != Op::cast;
 }
 
-// Of the memory that `loop` points to, it reads only zero points.
-Lowered lower(const Program& program, const Loop& loop, const KernelSet& kernels);
+inline int cost_of(const Program& program) {
+  int cost = 0;
+  for (const Node& node : program.nodes) cost += node.is_step() ? cost_of(node.op) : 0;
+  return cost;
+}
 
-// Keeps the lowerings of one program that has no quantized steps, and of loops that fit the cache.
+// Of the memory that `loop` points to, it reads only zero points.
+Lowered lower(const Program& program, const Loop& loop, const Engine& engine);
+
+// Keeps the lowerings of one program that has no quantized steps.
 // These depend only on the dimensions along which each operand varies, and not on sizes.
 class LoweringCache {
  public:
-  // The result's chains belong to this object.
-  Lowered lower(const Program& program, const Loop& loop, const KernelSet& kernels);
+  Lowered lower(const Program& program, const Loop& loop, const Engine& engine);
 
  private:
   struct Entry {

@@ -71,7 +71,7 @@ class PhaseJob {
   }
 
   // In each buffer, the box begins after `skipped` elements.
-  const ProgramJob& at(const Box& box, const Memory& memory, const KernelSet& kernels,
+  const ProgramJob& at(const Box& box, const Memory& memory, const Engine& engine,
                        int64_t skipped = 0, int threads = 1) {
     for (int i = 0; i < loop_.operand_count; ++i) {
       const Holder& holder = phase_.operands[i];
@@ -81,13 +81,13 @@ class PhaseJob {
     }
     if (!job_ || job_->depends_on_values()) {
       walker_.reset();
-      job_.emplace(phase_.program, loop_, kernels, threads, cache_);
+      job_.emplace(phase_.program, loop_, engine, threads, cache_);
     }
     return *job_;
   }
 
-  bool run(const Box& box, const Memory& memory, const KernelSet& kernels, int64_t skipped = 0) {
-    return at(box, memory, kernels, skipped).run_again(walker_);
+  bool run(const Box& box, const Memory& memory, const Engine& engine, int64_t skipped = 0) {
+    return at(box, memory, engine, skipped).run_again(walker_);
   }
 
  private:

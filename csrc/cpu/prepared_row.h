@@ -5,6 +5,7 @@
 
 #include "cpu/lower.h"
 #include "cpu/row_plan.h"
+#include "ir/ceil_div.h"
 
 namespace elemwise::cpu {
 

@@ -4,14 +4,6 @@
 namespace elemwise::cpu {
 namespace {
 
-void print_links(std::ostream& out, const Chain& chain) {
-  for (const Chain::Link& link : chain.links) {
-    out << (&link == chain.links.begin() ? "(" : ", ") << (link.gate == kNoGate ? "" : "gate ")
-        << info(link.op).name << (link.product == kNoMove ? "" : " product");
-  }
-  out << ")";
-}
-
 void print_instruction(std::ostream& out, const Instruction& value, int index) {
   out << name_of(value.dtype) << " = ";
   if (value.kind == Node::Kind::kConstant)
@@ -22,7 +14,6 @@ void print_instruction(std::ostream& out, const Instruction& value, int index) {
     out << "another result of v" << index - value.nth_result;
   } else {
     out << value.kernel_name;
-    if (value.chain != nullptr) print_links(out, *value.chain);
     if (value.op != Op::cast) out << "(" << info(value.op).name << ")";
     out << " of";
     for (int i = 0; i < value.arity; ++i) out << " v" << value.args[i];
@@ -49,7 +40,6 @@ void ProgramJob::print(std::ostream& out) const {
           : tiling.col_dims > 1 ? "flattened "
                                 : "")
       << "tiles of ";
-  if (tiling.planes > 1) out << tiling.planes << " by ";
   out << tiling.row_extent << " by " << tiling.whole_cols(loop_) * tiling.col_extent << "\n";
 }
 

@@ -8,13 +8,6 @@
 namespace elemwise::cpu {
 namespace {
 
-// The elements that take about as long as waking a thread.
-int64_t grain_elements(const Lowered& lowered) {
-  int cost = 0;
-  for (const Instruction& instruction : lowered.instructions) cost += instruction.cost;
-  return cost >= kCostOfCostly ? kFewestForAThread : 4 * kFewestForAThread;
-}
-
 // The same number of tiles for each thread, and so many that one more matters little.
 int64_t largest_tile(int64_t elements, int64_t grain, int threads) {
   constexpr int64_t kTilesForAThread = 8, kSmallestTile = 4096, kLargestTile = 32768;
@@ -27,10 +20,10 @@ int64_t largest_tile(int64_t elements, int64_t grain, int threads) {
 
 // Cheap steps gain less from the widest vectors than they lose by gathering rows too short for
 // them. One that only streams past the caches is up to a fifth slower with them.
-const KernelSet& fitting_kernels(const Program& program, const Loop& loop,
-                                 const KernelSet& widest) {
+const KernelSet& fitting_kernels(const Program& program, const Loop& loop, const Engine& engine) {
+  const KernelSet& widest = engine.kernels;
   constexpr int64_t kStreamedBytes = 4 << 20;
-  if (widest.half_as_wide == nullptr) return widest;
+  if (widest.half_as_wide == nullptr || engine.generates) return widest;
   const int64_t row = loop.sizes[0];
   const bool has_short_rows =
       loop.rank > 1 && !fills_blocks(row, kMaxBlock) && fills_blocks(row, kMaxBlock / 2);
@@ -48,8 +41,11 @@ const KernelSet& fitting_kernels(const Program& program, const Loop& loop,
   return has_short_rows || (steps == 1 && !converts) ? *widest.half_as_wide : widest;
 }
 
-Lowered lower_or_tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
+Lowered lower_or_tabulate(const Program& program, const Loop& loop, const Engine& engine,
                           Table& table, bool& depends_on_values, LoweringCache* cache) {
+  if (engine.generates)
+    return cache ? cache->lower(program, loop, engine) : lower(program, loop, engine);
+  const KernelSet& kernels = engine.kernels;
   std::optional<Lowered> lookup = tabulate(program, loop, kernels, table);
   // The choice of a quantized kernel depends on the zero points.
   const auto is_quantized = [](const Node& node) {
@@ -67,14 +63,14 @@ constexpr int64_t kDenseTask = 1024;
 
 // Whether one call of one kernel does a thread's share. Tiles would add up to a tenth.
 bool needs_no_tiles(const Lowered& lowered, const Loop& loop) {
-  if (loop.rank != 1) return false;
+  if (loop.rank != 1 || lowered.generated) return false;
   const Instruction& last = lowered.instructions.end()[-1];
   const auto is_in_place = [&](const Instruction& instruction) {
     if (instruction.operand < 0) return !instruction.is_step();
     if (instruction.is_iota) return false;
     const int64_t stride = loop.operands[instruction.operand].strides[0];
     if (instruction.is_step()) {
-      return &instruction >= &last - last.nth_result && !instruction.is_summed &&
+      return &instruction == &last && !instruction.is_summed &&
              stride == size_of(instruction.dtype);
     }
     return stride == 0 || stride == size_of(instruction.dtype);
@@ -91,34 +87,39 @@ bool run_dense(const Lowered& lowered, const Loop& loop, int64_t begin, int64_t 
     const Strided& operand = loop.operands[value.operand];
     return {operand.data + begin * operand.strides[0], 0, value.dtype, operand.strides[0] == 0};
   };
-  const Instruction& last = lowered.instructions.end()[-1];
-  const Instruction* const step = &last - last.nth_result;
-  const int64_t cols = std::min(end, loop.sizes[0]) - begin;
-  Scratch& scratch = Scratch::of_this_thread();
-  if (step->chain == nullptr) {
-    KernelArgs args;
-    args.rows = 1;
-    args.cols = cols;
-    args.immediate = step->immediate;
-    args.out = view_of(*step);
-    for (int i = 0; i < step->arity; ++i) args.in[i] = view_of(lowered.instructions[step->args[i]]);
-    return invoke(step->kernel, step->arity, args, scratch);
-  }
-  View views[kMaxChainViews], *next = views;
-  for (int i = 0; i < step->arity; ++i) *next++ = view_of(lowered.instructions[step->args[i]]);
-  for (const Instruction* result = step; result <= &last; ++result) *next++ = view_of(*result);
-  LinkedChain(*step->chain, views, scratch).run(views, 1, cols);
-  return true;
+  const Instruction& step = lowered.instructions.end()[-1];
+  KernelArgs args;
+  args.rows = 1;
+  args.cols = std::min(end, loop.sizes[0]) - begin;
+  args.immediate = step.immediate;
+  args.out = view_of(step);
+  for (int i = 0; i < step.arity; ++i) args.in[i] = view_of(lowered.instructions[step.args[i]]);
+  return invoke(step.kernel, step.arity, args, Scratch::of_this_thread());
 }
 
 }  // namespace
 
-ProgramJob::ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels,
-                       int threads, LoweringCache* cache)
+ProgramJob::ProgramJob(const Program& program, const Loop& loop, const Engine& engine, int threads,
+                       LoweringCache* cache)
     : loop_(loop),
-      kernels_(fitting_kernels(program, loop, kernels)),
-      lowered_(lower_or_tabulate(program, loop, kernels_, table_, depends_on_values_, cache)) {
-  const int64_t grain = grain_elements(lowered_);
+      kernels_(fitting_kernels(program, loop, engine)),
+      lowered_(lower_or_tabulate(program, loop, {kernels_, engine.generates}, table_,
+                                 depends_on_values_, cache)) {
+  make_tasks(threads);
+  if (!lowered_.generated) return;
+  schedule_->generated = jit::kernel_for(spec_for_tiles(lowered_, loop, *schedule_, kernels_));
+  if (schedule_->generated) return;
+  lowered_ = lower_or_tabulate(program, loop, kernels_, table_, depends_on_values_, cache);
+  make_tasks(threads);
+}
+
+void ProgramJob::make_tasks(int threads) {
+  const Loop& loop = loop_;
+  int cost = 0;
+  for (const Instruction& instruction : lowered_.instructions) cost += instruction.cost;
+  const int64_t grain = grain_elements(cost);
+  schedule_.reset();
+  task_count_ = 1;
   if (needs_no_tiles(lowered_, loop)) {
     task_count_ = ceil_div(loop.sizes[0], kDenseTask);
     grain_ = grain / kDenseTask;

@@ -13,16 +13,20 @@ namespace elemwise::cpu {
 // However costly the program, up to this many elements are not divided among threads.
 inline constexpr int64_t kFewestForAThread = 1 << 13;
 
+// Gives the elements that take about as long as waking a thread, for a program of some cost.
+constexpr int64_t grain_elements(int cost) {
+  return cost >= kCostOfCostly ? kFewestForAThread : 4 * kFewestForAThread;
+}
+
 class TileWalker;
 
 // Tasks are independent, so any thread may run any range of them.
 class ProgramJob {
  public:
   // `loop` is simplified, is not empty, and outlives the job. The tasks are made to divide
-  // evenly among up to `threads`. An output may be the same view as any inputs, and all outputs are
-  // then computed from the old values. It shares no byte with an operand in any other way.
+  // evenly among up to `threads`. Outputs may be inputs as for `run`.
   // A `cache` is this program's own, and outlives the job too.
-  ProgramJob(const Program& program, const Loop& loop, const KernelSet& kernels, int threads = 1,
+  ProgramJob(const Program& program, const Loop& loop, const Engine& engine, int threads = 1,
              LoweringCache* cache = nullptr);
 
   ProgramJob(const ProgramJob&) = delete;
@@ -39,11 +43,13 @@ class ProgramJob {
   void print(std::ostream& out) const;
 
  private:
+  void make_tasks(int threads);
+
   const Loop& loop_;
   const KernelSet& kernels_;
   Table table_;
   bool depends_on_values_ = false;
-  const Lowered lowered_;
+  Lowered lowered_;
   std::optional<Schedule> schedule_;
   int64_t task_count_ = 1, grain_ = 1;
 };

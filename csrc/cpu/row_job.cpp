@@ -1,7 +1,6 @@
 // Threads take *batches* of whole rows, which stay in the cache from the first round to the
 // outputs. A row too long for that, or one of too few to share out, is cut into pieces instead.
-// Either way a row is reduced in stretches of kReducedStretch, whose results are added up pairwise
-// in float64. So the order depends on positions in the row alone.
+// Either way a row is reduced in stretches, so the order depends on positions in the row alone.
 #include "cpu/row_job.h"
 
 #include <deque>
@@ -9,8 +8,9 @@
 #include <string>
 #include <utility>
 
+#include "cpu/job_key.h"
 #include "cpu/phase_job.h"
-#include "cpu/row_key.h"
+#include "cpu/stretches.h"
 
 namespace elemwise::cpu {
 namespace {
@@ -23,53 +23,23 @@ constexpr int64_t kBatch = 1 << 15;
 constexpr int64_t kTransposedRows = 16;
 static_assert(kLongestSpannedRow <= kLongestWholeRow);
 
-// It stays with the thread, since fresh memory would be slow to map at each call.
-char* working_memory(int64_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  static thread_local std::vector<Line> lines;
-  lines.resize(std::max<size_t>(lines.size(), ceil_div(bytes, sizeof(Line))));
-  return reinterpret_cast<char*>(lines.data());
-}
-
-template <class T, class Wide>
-Wide combined(Reducer reducer, const T* parts, int64_t count) {
-  if (count == 1) return *parts;
-  const Wide a = combined<T, Wide>(reducer, parts, count / 2),
-             b = combined<T, Wide>(reducer, parts + count / 2, count - count / 2);
-  if (adds_up(reducer)) {
-    if constexpr (std::is_integral_v<T>) return Wide(uint64_t(a) + uint64_t(b));
-    return a + b;
-  }
-  return a != a || (reducer == kLeast ? a < b : a > b) ? a : b;
-}
-
-// From the results of a row's stretches to its totals. Only kMoments has `squares`.
+// Makes a row's totals from the results of its stretches. Only kMoments has `squares`.
 void combine(const Reduction& reduction, const char* parts, const char* squares, int64_t count,
              char* const* totals) {
-  const auto in = [&](auto zero, auto wide) {
-    using T = decltype(zero);
-    for (int i = 0; i <= int(reduction.reducer == kMoments); ++i) {
-      const auto* const own = reinterpret_cast<const T*>(i == 0 ? parts : squares);
-      *reinterpret_cast<T*>(totals[i]) =
-          T(combined<T, decltype(wide)>(reduction.reducer, own, count));
-    }
-  };
-  const DType type = reduction.totals.dtype;
-  type == DType::kFloat32   ? in(0.0f, 0.0)
-  : type == DType::kFloat64 ? in(0.0, 0.0)
-                            : in(int64_t{}, int64_t{});
+  const Reducer reducer = reduction.reducer;
+  const Op op = adds_up(reducer) ? Op::sum : reducer == kLeast ? Op::amin : Op::amax;
+  combine_stretches(op, reduction.totals.dtype, parts, count, totals[0]);
+  if (reducer == kMoments) combine_stretches(op, reduction.totals.dtype, squares, count, totals[1]);
 }
 
 // All that follows from a program and a loop's geometry. One thread uses it, for call after call.
 class RowJob {
  public:
   // It makes `prepared` if that is null.
-  RowJob(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool,
+  RowJob(const Program& program, const Loop& loop, const Engine& engine, const Pool& pool,
          std::shared_ptr<PreparedRow> prepared)
       : loop_(loop),
-        kernels_(kernels),
+        engine_(engine),
         pool_(pool),
         length_(loop.row_length()),
         count_(loop.element_count() / length_),
@@ -114,7 +84,7 @@ class RowJob {
     for (const Node& iota : prepared_->iotas) {
       char*& data = loop_.operands[iota.operand].data;
       const int64_t step = size_of(iota.dtype);
-      kernels_.iota[int(iota.dtype)]({positions, 0, step}, {data, 0, step}, 1, length_);
+      engine_.kernels.iota[int(iota.dtype)]({positions, 0, step}, {data, 0, step}, 1, length_);
       data = std::exchange(positions, positions + iota_bytes);
     }
     const Memory memory{start, start + all_buffers, buffer_bytes, totals_bytes};
@@ -131,7 +101,7 @@ class RowJob {
         for (const Phase& phase : phases) {
           if (std::next(last) == known.end())
             known.emplace_after(last, phase, loop_, box, &prepared_->lowerings[&phase]);
-          ok &= (++last)->run(box, memory, kernels_);
+          ok &= (++last)->run(box, memory, engine_);
         }
       };
       for (const Round& round : plan_.rounds) {
@@ -184,7 +154,7 @@ class RowJob {
   }
 
   ReduceKernel kernel_of(const Reduction& reduction) const {
-    return kernels_.reduce[reduction.reducer][int(reduction.terms.dtype)];
+    return engine_.kernels.reduce[reduction.reducer][int(reduction.terms.dtype)];
   }
 
   // For one row of `cols` terms, which is the `row`-th of a box.
@@ -255,7 +225,7 @@ class RowJob {
         count *= box.sizes[dim];
       }
       const auto job = std::make_unique<PhaseJob>(phase, loop_, box);
-      ok &= job->run(box, memory, kernels_, position - begin);
+      ok &= job->run(box, memory, engine_, position - begin);
       position += count;
     }
     return ok;
@@ -271,7 +241,7 @@ class RowJob {
     for (const Round& round : plan_.rounds) {
       for (const Phase& phase : round.phases) {
         if (phase.first_dim() != 0)
-          ok &= std::make_unique<PhaseJob>(phase, loop_, box)->run(box, shared, kernels_);
+          ok &= std::make_unique<PhaseJob>(phase, loop_, box)->run(box, shared, engine_);
       }
       parts.resize(2 * round.reductions.size() * stretches);
       const auto parts_of = [&](size_t i, int result) {
@@ -308,7 +278,7 @@ class RowJob {
     }
     for (const Phase& phase : plan_.outputs) {
       const auto made = std::make_unique<PhaseJob>(phase, loop_, box);
-      const ProgramJob& job = made->at(box, shared, kernels_, 0, pool_.threads);
+      const ProgramJob& job = made->at(box, shared, engine_, 0, pool_.threads);
       ok &= pool_.run(job.task_count(), job.grain(),
                       [&](int64_t begin, int64_t end) { return job.run(begin, end); });
     }
@@ -316,7 +286,7 @@ class RowJob {
   }
 
   Loop loop_;
-  const KernelSet& kernels_;
+  const Engine engine_;
   const Pool pool_;
   const int64_t length_, count_;
   const bool is_cut_;
@@ -329,8 +299,8 @@ class RowJob {
 };
 
 // Planning takes as long as the work on some 10,000 elements, so each thread keeps its last jobs.
-RowJob& job_for(const RowKey& key, const Program& program, const Loop& loop,
-                const KernelSet& kernels, const Pool& pool) {
+RowJob& job_for(const JobKey& key, const Program& program, const Loop& loop, const Engine& engine,
+                const Pool& pool) {
   constexpr size_t kMostJobs = 16;
   struct Entry {
     std::vector<int64_t> words;
@@ -351,22 +321,22 @@ RowJob& job_for(const RowKey& key, const Program& program, const Loop& loop,
   if (cache.size() == kMostJobs) cache.pop_back();
   cache.push_front({{begin, key.words.end()},
                     key.row_words,
-                    std::make_unique<RowJob>(program, loop, kernels, pool, prepared)});
+                    std::make_unique<RowJob>(program, loop, engine, pool, prepared)});
   return *cache.front().job;
 }
 
 }  // namespace
 
-bool run_rows(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool,
+bool run_rows(const Program& program, const Loop& loop, const Engine& engine, const Pool& pool,
               std::ostream* plan) {
-  const RowKey key(program, loop, kernels, pool.threads);
-  RowJob& rows = job_for(key, program, loop, kernels, pool);
+  const JobKey key(program, loop, engine, pool.threads);
+  RowJob& rows = job_for(key, program, loop, engine, pool);
   if (plan != nullptr) rows.print(*plan);
   if (rows.is_cut()) return rows.run_in_pieces();
   if (pool.threads == 1 || rows.batch_count() <= rows.grain())
     return rows.run_batches(0, rows.batch_count());
   return pool.run(rows.batch_count(), rows.grain(), [&](int64_t begin, int64_t end) {
-    return job_for(key, program, loop, kernels, pool).run_batches(begin, end);
+    return job_for(key, program, loop, engine, pool).run_batches(begin, end);
   });
 }
 

@@ -29,9 +29,7 @@ class Planner {
         first_dim = std::min(first_dim, first_dims_[node.args[i]]);
       while (node.span != 0 && loop.count_before(first_dim) > node.span) --first_dim;
       first_dims_.push_back(first_dim);
-      held_.push_back(
-          is_input ? Holder{Kind::kOperand, node.dtype, node.operand, first_dim, node.is_iota}
-                   : Holder());
+      held_.push_back(holder_of_input(node, first_dim));
       used += node.is_reduction();
     }
     room_ = keeps_buffers ? kMaxOperands - used : 0;
@@ -75,6 +73,7 @@ class Planner {
   }
 
   void add_outputs() {
+    if (lies_across_rows(0)) forget_gathered_inputs();
     for (int first_dim = 0; first_dim <= loop_.row_rank; ++first_dim) {
       // A total is copied in a phase of its own, so that the others do not have it as an output
       // too.
@@ -104,6 +103,29 @@ class Planner {
       if (node.op == Op::amax && source.op == Op::abs) return {kLargestMagnitude, source.args[0]};
     }
     return {node.op == Op::sum ? kSum : node.op == Op::amax ? kLargest : kLeast, node.args[0]};
+  }
+
+  bool lies_across_rows(int operand) const {
+    const int64_t* const strides = loop_.operands[operand].strides;
+    return std::any_of(strides + 1, strides + loop_.rank,
+                       [&](int64_t stride) { return stride != 0 && stride < strides[0]; });
+  }
+
+  // A copy that was transposed for the reductions would have to be transposed back.
+  void forget_gathered_inputs() {
+    for (NodeId id = 0; id < NodeId(held_.size()); ++id) {
+      const Node& node = program_.nodes[id];
+      const bool is_cast = node.is_step() && node.op == Op::cast;
+      const Node& source = is_cast ? program_.nodes[node.args[0]] : node;
+      if (held_[id].kind == Kind::kBuffer && source.kind == Node::Kind::kInput &&
+          lies_across_rows(source.operand))
+        held_[id] = holder_of_input(node, first_dims_[id]);
+    }
+  }
+
+  static Holder holder_of_input(const Node& node, int first_dim) {
+    if (node.kind != Node::Kind::kInput) return {};
+    return {Kind::kOperand, node.dtype, node.operand, first_dim, node.is_iota};
   }
 
   bool has_dense_rows(const Holder& holder) const {

@@ -1,7 +1,6 @@
 #include "cpu/schedule.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 #include "cpu/scratch.h"
@@ -14,10 +13,10 @@ namespace {
 constexpr int64_t kBufferBytes = 4096;
 // A program of up to this many instructions has so few buffers that they can be twice as large.
 constexpr size_t kShortProgram = 5;
-// Chains need few buffers, and take longer to start than other kernels.
-constexpr int64_t kChainScale = 4;
+// A generated kernel needs few buffers.
+constexpr int64_t kGeneratedScale = 4;
 // Adding to sums gains more from many rows in a tile than it loses by leaving the L1 cache.
-constexpr int64_t kSummingChainScale = 8;
+constexpr int64_t kSummingScale = 8;
 // A transposed operand needs a tile that is long in both directions.
 constexpr int64_t kTransposedScale = 16;
 
@@ -54,7 +53,7 @@ class Scheduler {
     tiling_.fit(loop_, capacity, max_cols, max_rows);
     for (size_t i = 0; i < instructions_.size(); ++i) {
       if (!instructions_[i].is_output() || !places_[i].buffered) continue;
-      instructions_[i].is_summed ? try_summing_in_chain(i) : find_partner(i);
+      instructions_[i].is_summed ? try_summing_in_kernel(i) : find_partner(i);
       places_[i].last_use = instructions_.size();  // its buffer is emptied when the tile ends
     }
     return assign_buffers();
@@ -77,11 +76,6 @@ class Scheduler {
       place.varies_by_col = !tiling_.has_column_step(loop_, operand, 0);
       place.buffered = instruction.is_iota ||
                        (place.varies_by_col && !tiling_.has_column_step(loop_, operand, size));
-    } else if (instruction.nth_result != 0) {
-      const Placement& first = places_[writer_of(index)];
-      place.buffered = true;
-      place.varies_by_col = first.varies_by_col;
-      place.varies_by_row = first.varies_by_row;
     } else if (instruction.is_step()) {
       place.buffered = true;
       bool spread_out = false;
@@ -111,18 +105,13 @@ class Scheduler {
     return false;
   }
 
-  // A chain adds to a row of sums by itself, if no tile has a ragged row and nothing reads the
-  // terms.
-  void try_summing_in_chain(int output) {
-    const Chain* const chain = instructions_[writer_of(output)].chain;
+  // A generated kernel adds to a row of sums by itself.
+  void try_summing_in_kernel(int output) {
     const Strided& sums = loop_.operands[instructions_[output].operand];
     Placement& place = places_[output];
-    if (chain == nullptr || place.last_use != 0 ||
+    if (!instructions_[writer_of(output)].is_generated ||
         !tiling_.has_column_step(loop_, sums, sizeof(double)))
       return;
-    for (int64_t extent : {tiling_.col_extent, loop_.sizes[tiling_.col_dims - 1]}) {
-      if (tiling_.whole_cols(loop_) * extent % chain->stages->half != 0) return;
-    }
     place.buffered = false;
     place.row_stride = tiling_.row_dim < 0 ? 0 : sums.strides[tiling_.row_dim];
   }
@@ -185,15 +174,6 @@ class Scheduler {
   SmallVector<Placement>& places_;
 };
 
-bool is_one_unbuffered_chain(const Lowered& lowered, const Schedule& schedule) {
-  const Instruction* last = lowered.instructions.end() - 1;
-  last -= last->nth_result;
-  return last->chain != nullptr &&
-         std::none_of(lowered.instructions.begin(), last, std::mem_fn(&Instruction::is_step)) &&
-         std::none_of(schedule.placements.begin(), schedule.placements.end(),
-                      std::mem_fn(&Placement::buffered));
-}
-
 // Tiles follow each other in memory order, unless another order lets rows that took real work
 // to gather or compute serve many tiles in turn.
 void order_dimensions(const Lowered& lowered, const Loop& loop, Schedule& schedule) {
@@ -234,8 +214,9 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
     widest = std::max(widest, size_of(instruction.dtype));
   }
   const bool is_short = lowered.instructions.size() <= kShortProgram;
-  const int64_t chain_scale = sums ? kSummingChainScale : kChainScale;
-  const int64_t scale = !lowered.chains.empty() ? chain_scale : is_short ? 2 : 1;
+  const int64_t scale = lowered.generated ? (sums ? kSummingScale : kGeneratedScale)
+                        : is_short        ? 2
+                                          : 1;
   int64_t elements = kBufferBytes * scale / widest;
   Schedule schedule(Tiling(loop, element_sizes, block, elements, sums_rows),
                     lowered.instructions.size());
@@ -243,16 +224,32 @@ Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_til
     elements /= 2;
     schedule.tiling = Tiling(loop, element_sizes, block, elements, sums_rows);
   }
-  // Such a chain takes a stack of small tiles in one call, and so need not skip a dimension.
-  if (loop.rank > 2 && is_one_unbuffered_chain(lowered, schedule)) {
-    if (schedule.tiling.row_dim == 2 && !schedule.tiling.transposed) {
-      schedule.tiling.row_dim = 1;
-      Scheduler(lowered, loop, schedule).run(elements, max_tile);
-    }
-    if (is_one_unbuffered_chain(lowered, schedule)) schedule.tiling.stack(loop, max_tile);
-  }
   order_dimensions(lowered, loop, schedule);
   return schedule;
+}
+
+jit::KernelSpec spec_for_tiles(const Lowered& lowered, const Loop& loop, const Schedule& schedule,
+                               const KernelSet& kernels) {
+  jit::KernelSpec spec;
+  spec.kernels = &kernels;
+  spec.program = *lowered.generated;
+  const int results = spec.program.outputs.size(), first = lowered.instructions.size() - results;
+  const Instruction& call = lowered.instructions[first];
+  bool is_in_place = false;
+  for (int i = 0; i < results + call.arity; ++i) {
+    const int value = i < results ? first + i : call.args[i - results];
+    const Instruction& instruction = lowered.instructions[value];
+    const Placement& place = schedule.placements[value];
+    spec.columns.push_back(place.varies_by_col ? jit::Columns::kDense : jit::Columns::kRepeated);
+    if (instruction.is_summed && !place.buffered) spec.program.summed |= 1u << i;
+    for (int output = 0; instruction.kind == Node::Kind::kInput && output < results; ++output)
+      is_in_place |= loop.operands[output].data == loop.operands[instruction.operand].data;
+  }
+  const Tiling& tiling = schedule.tiling;
+  const int64_t whole = tiling.whole_cols(loop),
+                last = (loop.sizes[tiling.col_dims - 1] - 1) % tiling.col_extent + 1;
+  spec.fit(whole * tiling.col_extent, whole * last, !is_in_place);
+  return spec;
 }
 
 }  // namespace elemwise::cpu

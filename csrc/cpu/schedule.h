@@ -1,6 +1,7 @@
 // Where each instruction's value lives while a tile is computed.
 #pragma once
 
+#include "cpu/jit/kernel_cache.h"
 #include "cpu/lower.h"
 #include "cpu/tiling.h"
 
@@ -25,6 +26,7 @@ struct Placement {
 struct Schedule {
   Tiling tiling;
   SmallVector<Placement> placements;  // one for each instruction
+  jit::Bound generated;               // the kernel of the generated instruction, if there is one
   uint8_t order[kMaxRank];  // of the dimensions, from the one along which tiles follow each other
 
   Schedule(const Tiling& tiling, size_t count) : tiling(tiling), placements(count) {}
@@ -32,5 +34,9 @@ struct Schedule {
 
 // `max_tile` bounds a tile's elements, so that there are tiles enough for all threads.
 Schedule make_schedule(const Lowered& lowered, const Loop& loop, int64_t max_tile);
+
+// Describes the kernel that the generated instruction needs for the schedule's tiles.
+jit::KernelSpec spec_for_tiles(const Lowered& lowered, const Loop& loop, const Schedule& schedule,
+                               const KernelSet& kernels);
 
 }  // namespace elemwise::cpu

@@ -1,26 +1,24 @@
-// Each thread's working memory. Its size is fixed, and only the part in use is ever touched.
+// Each thread's working memory.
 #pragma once
 
 #include <cstring>
 #include <memory>
+#include <vector>
 
 #include "cpu/kernels.h"
+#include "ir/ceil_div.h"
 
 namespace elemwise::cpu {
 
+// Its size is fixed, and only the part in use is ever touched.
 struct alignas(64) Scratch {
   static constexpr int64_t kTileBytes = 1 << 19;
   static constexpr int64_t kPadBytes = 8 * kMaxBlock;  // one block of any dtype
-  static constexpr int64_t kTailRows = 16, kPads = 36, kSlots = 72;
+  static constexpr int64_t kTailRows = 16, kPads = kMaxKernelInputs + 1;
 
   char pads[kPads][kPadBytes];
-  float slots[kSlots][kMaxBlock];  // for the values that a chain sets aside
   char tails[kTailRows][kPadBytes];
   char tiles[kTileBytes];
-
-  bool holds(const char* data) const {
-    return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(this) < sizeof *this;
-  }
 
   // One row of an input, lengthened from `cols` to `block` elements in a pad.
   View padded(int pad, const View& in, int64_t row, int64_t cols, int block) {
@@ -43,5 +41,16 @@ struct alignas(64) Scratch {
     return *scratch;
   }
 };
+
+// Gives memory for the buffers of a batch. It stays with the thread, since fresh memory would be
+// slow to map at each call.
+inline char* working_memory(int64_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  static thread_local std::vector<Line> lines;
+  lines.resize(std::max<size_t>(lines.size(), ceil_div(bytes, sizeof(Line))));
+  return reinterpret_cast<char*>(lines.data());
+}
 
 }  // namespace elemwise::cpu

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "cpu/program_job.h"
-#include "passes/shapes.h"
 
 namespace elemwise::cpu {
 namespace {
@@ -40,10 +39,10 @@ Kernel lookup_kernel(const KernelSet& kernels, int size) {
 }
 
 // The only input that has more than one element.
-const Node* sole_varying_input(const Program& program, const VaryingDims& varying) {
+const Node* sole_varying_input(const Program& program, const Loop& loop) {
   const Node* found = nullptr;
   for (const Node& node : program.nodes) {
-    if (node.kind != Node::Kind::kInput || varying[&node - program.nodes.begin()] == 0) continue;
+    if (node.kind != Node::Kind::kInput || loop.varying_dims(node.operand) == 0) continue;
     if (found != nullptr) return nullptr;
     found = &node;
   }
@@ -59,19 +58,31 @@ int total_cost(const Program& program) {
   return cost;
 }
 
+// Gives the input by which the table is indexed, or null if none pays.
+const Node* index_of_table(const Program& program, const Loop& loop) {
+  if (program.outputs.size() != 1 || program.summed || loop.element_count() < kFewestElements ||
+      loop.row_rank != 0)
+    return nullptr;
+  const Node* input = sole_varying_input(program, loop);
+  if (input == nullptr || size_of(input->dtype) != 1 || program.has_iota()) return nullptr;
+  const bool gives_bytes = size_of(program.nodes[program.outputs[0]].dtype) == 1;
+  return total_cost(program) < (gives_bytes ? kLookupCost : kWideLookupCost) ? nullptr : input;
+}
+
 }  // namespace
+
+bool is_best_as_table(const Program& program, const Loop& loop) {
+  return index_of_table(program, loop) && (size_of(program.nodes[program.outputs[0]].dtype) == 1 ||
+                                           total_cost(program) >= 3 * kWideLookupCost / 2);
+}
 
 std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const KernelSet& kernels,
                                 Table& table) {
+  const Node* const input = index_of_table(program, loop);
+  // Not `{}`, which would clear the room for instructions at each small call.
+  if (input == nullptr) return std::nullopt;
   const DType dtype = program.nodes[program.outputs[0]].dtype;
   const int size = size_of(dtype);
-  // Not `{}`, which would clear the room for instructions at each small call.
-  if (program.outputs.size() != 1 || program.summed || loop.element_count() < kFewestElements)
-    return std::nullopt;
-  const VaryingDims varying = varying_dims(program, loop);
-  const Node* input = sole_varying_input(program, varying);
-  if (input == nullptr || size_of(input->dtype) != 1 || program.has_iota()) return std::nullopt;
-  if (total_cost(program) < (size == 1 ? kLookupCost : kWideLookupCost)) return std::nullopt;
 
   uint8_t every_byte[256];
   std::iota(every_byte, every_byte + 256, 0);
@@ -90,7 +101,7 @@ std::optional<Lowered> tabulate(const Program& program, const Loop& loop, const 
 
   Lowered lowered;
   Instruction bytes{Node::Kind::kInput, input->dtype, input->operand};
-  bytes.varying_dims = varying[input - program.nodes.begin()];
+  bytes.varying_dims = loop.varying_dims(input->operand);
   Instruction lookup{Node::Kind::kStep, dtype};
   lookup.use("table", lookup_kernel(kernels, size));
   lookup.add(0);

@@ -37,20 +37,28 @@ bool CpuTarget::loads(Op op, DType from, DType type) const {
   return has_formula(op) && cpu::loads(op, from, type);
 }
 
+bool GeneratedTarget::loads(Op op, DType from, DType type) const {
+  return has_formula(op) && cpu::loads(op, from, type);
+}
+
+ZeroPoint GeneratedTarget::classify(const Node& node) const {
+  if (node.kind != Node::Kind::kConstant)
+    return size_of(node.dtype) == 1 ? ZeroPoint::kSmall : ZeroPoint::kAny;
+  if (node.element == 0) return ZeroPoint::kZero;
+  return std::abs(node.number().to_double()) <= kSmallZeroPoint ? ZeroPoint::kSmall
+                                                                : ZeroPoint::kAny;
+}
+
 // PT2E keeps 8-bit zero points in int64 tensors, so the dtype alone would not do.
 ZeroPoint CpuTarget::classify(const Node& node) const {
-  bool is_small = size_of(node.dtype) == 1;
-  if (node.kind == Node::Kind::kConstant) {
-    if (node.element == 0) return ZeroPoint::kZero;
-    is_small = std::abs(node.number().to_double()) <= kSmallZeroPoint;
-  } else if (node.kind == Node::Kind::kInput && !is_small && !node.is_iota) {
-    const Strided& operand = loop_.operands[node.operand];
-    const auto scan = node.dtype == DType::kInt16   ? offset_bits<int16_t>
-                      : node.dtype == DType::kInt32 ? offset_bits<int32_t>
-                                                    : offset_bits<int64_t>;
-    is_small = scan(loop_, operand.strides, operand.data, loop_.rank - 1) < 2 * kSmallZeroPoint;
-  }
-  return is_small ? ZeroPoint::kSmall : ZeroPoint::kAny;
+  const ZeroPoint known = GeneratedTarget().classify(node);
+  if (known != ZeroPoint::kAny || node.kind != Node::Kind::kInput || node.is_iota) return known;
+  const Strided& operand = loop_.operands[node.operand];
+  const auto scan = node.dtype == DType::kInt16   ? offset_bits<int16_t>
+                    : node.dtype == DType::kInt32 ? offset_bits<int32_t>
+                                                  : offset_bits<int64_t>;
+  const uint64_t bits = scan(loop_, operand.strides, operand.data, loop_.rank - 1);
+  return bits < 2 * kSmallZeroPoint ? ZeroPoint::kSmall : ZeroPoint::kAny;
 }
 
 bool CpuTarget::keeps_whole(Op, DType stored, ZeroPoint zero_point) const {

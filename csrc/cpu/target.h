@@ -13,10 +13,17 @@ class CpuTarget final : public Target {
   bool loads(Op op, DType from, DType type) const override;
   ZeroPoint classify(const Node& zero_point) const override;
   bool keeps_whole(Op op, DType stored, ZeroPoint zero_point) const override;
-  bool prefers_float32() const override { return true; }
 
  private:
   const Loop& loop_;
+};
+
+// Generated kernels take every step of quantization by itself, and serve any zero points.
+class GeneratedTarget final : public Target {
+ public:
+  bool loads(Op op, DType from, DType type) const override;
+  ZeroPoint classify(const Node& zero_point) const override;
+  bool keeps_whole(Op, DType, ZeroPoint) const override { return false; }
 };
 
 }  // namespace elemwise::cpu

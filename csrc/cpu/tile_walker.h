@@ -2,12 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <forward_list>
-#include <memory_resource>
 #include <tuple>
 
 #include "cpu/invoke.h"
-#include "cpu/linked_chain.h"
 #include "cpu/schedule.h"
 
 namespace elemwise::cpu {
@@ -21,6 +18,7 @@ class TileWalker {
         tiling_(schedule.tiling),
         instructions_(lowered.instructions),
         places_(schedule.placements),
+        generated_(schedule.generated),
         order_(schedule.order),
         scratch_(Scratch::of_this_thread()),
         whole_cols_(tiling_.whole_cols(loop_)),
@@ -82,10 +80,10 @@ class TileWalker {
       if (!value.changed) continue;
       if (!instruction.is_step()) {
         if (place.buffered) transfer(i);
-      } else if (instructions_[first].chain == nullptr) {
+      } else if (!instructions_[first].is_generated) {
         ok &= run_kernel(i);
-      } else if (instruction.nth_result + 1 == instructions_[first].chain->result_count) {
-        run_chain(first);  // all of its results have now been located
+      } else if (i + 1 == values_.size()) {
+        ok &= run_generated(first);  // all of its results have now been located
       }
     }
     // Last, since an output may replace an input.
@@ -104,10 +102,9 @@ class TileWalker {
 
   struct Value {
     View view;
-    uint64_t element;     // of a constant
-    char* in_tensor;      // the operand's first element in this tile
-    LinkedChain* linked;  // once its chain has run
-    bool changed;         // since the previous tile
+    uint64_t element;  // of a constant
+    char* in_tensor;   // the operand's first element in this tile
+    bool changed;      // since the previous tile
   };
 
   int64_t remaining(int dim) const {
@@ -144,20 +141,18 @@ class TileWalker {
     return invoke(step.kernel, step.arity, args, scratch_);
   }
 
-  void run_chain(int index) {
+  // Its results are the last instructions.
+  bool run_generated(int index) const {
     const Instruction& step = instructions_[index];
-    const bool is_stacked = tiling_.planes > 1;
-    View views[kMaxChainViews];
-    int64_t strides[kMaxChainViews];
-    for (int i = 0; i < step.arity + step.chain->result_count; ++i) {
-      const int value = i < step.arity ? step.args[i] : index + i - step.arity;
-      set_view(views[i], value, places_[index], i >= step.arity);
-      if (is_stacked) strides[i] = loop_.operands[instructions_[value].operand].strides[2];
+    const int results = values_.size() - index;
+    char* data[jit::kMostOperands];
+    int64_t row_strides[jit::kMostOperands];
+    for (int i = 0; i < results + step.arity; ++i) {
+      const View& view = values_[i < results ? index + i : step.args[i - results]].view;
+      data[i] = view.data;
+      row_strides[i] = view.row_stride;
     }
-    LinkedChain*& linked = values_[index].linked;
-    if (linked == nullptr) linked = &linked_.emplace_front(*step.chain, views, scratch_);
-    const auto [rows, cols] = rows_and_cols(places_[index]);
-    linked->run(views, rows, cols, {is_stacked ? remaining(2) : 1, strides});
+    return generated_(data, row_strides, rows_, cols_);
   }
 
   // Gathers an input into its buffer, or scatters an output from it.
@@ -225,15 +220,12 @@ class TileWalker {
   const Tiling& tiling_;
   const SmallVector<Instruction>& instructions_;
   const SmallVector<Placement>& places_;
+  const jit::Bound& generated_;
   const uint8_t* order_;
   Scratch& scratch_;
   const int64_t whole_cols_;
   SmallVector<Value> values_;
   SmallVector<int> buffered_outputs_;
-  // The first few chains stay off the heap, which would slow a small call.
-  char room_[3 * sizeof(LinkedChain) + 64];
-  std::pmr::monotonic_buffer_resource memory_{room_, sizeof room_, std::pmr::new_delete_resource()};
-  std::pmr::forward_list<LinkedChain> linked_{&memory_};
   int64_t extents_[kMaxRank], origin_[kMaxRank];
   int64_t rows_ = 0, cols_ = 0;
 };

@@ -92,9 +92,4 @@ void Tiling::fit(const Loop& loop, int64_t capacity, int64_t max_cols, int64_t m
   }
 }
 
-void Tiling::stack(const Loop& loop, int64_t capacity) {
-  if (row_dim == 1 && col_extent == loop.sizes[0] && row_extent == loop.sizes[1])
-    planes = even_extent(loop.sizes[2], capacity / (col_extent * row_extent), 1);
-}
-
 }  // namespace elemwise::cpu

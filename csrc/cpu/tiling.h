@@ -17,7 +17,6 @@ struct Tiling {
   int row_dim;      // -1 where tiles have one row
   bool transposed;  // an operand is contiguous along the rows
   int64_t col_extent, row_extent;  // along dimensions col_dims - 1 and row_dim
-  int64_t planes = 1;              // a small tile may be repeated along dimension 2, as one
 
   // Chooses the form. `block` is the widest block of the kernels that will run, and `capacity` the
   // number of elements that a flattened tile may have. `sums_rows` says that an output is summed
@@ -27,13 +26,10 @@ struct Tiling {
   // Chooses the extents, for tiles of at most `capacity` elements.
   void fit(const Loop& loop, int64_t capacity, int64_t max_cols, int64_t max_rows);
 
-  // Stacks tiles that cover dimensions 0 and 1 of three or more, up to `capacity` elements.
-  void stack(const Loop& loop, int64_t capacity);
-
   int64_t extent(const Loop& loop, int dim) const {
     if (dim == row_dim) return row_extent;
     if (dim == col_dims - 1) return col_extent;
-    return dim < col_dims ? loop.sizes[dim] : dim == 2 ? planes : 1;
+    return dim < col_dims ? loop.sizes[dim] : 1;
   }
 
   // The columns for each step along the dimension that may be cut.
@@ -51,8 +47,6 @@ struct Tiling {
     return true;
   }
 };
-
-constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
 // A ragged row repeats part of a block; beyond a third of the row, gathering is cheaper.
 constexpr bool fills_blocks(int64_t row, int block) {

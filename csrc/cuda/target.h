@@ -10,7 +10,6 @@ class CudaTarget final : public Target {
  public:
   bool loads(Op, DType, DType) const override { return true; }
   bool keeps_whole(Op op, DType, ZeroPoint) const override { return op == Op::quantize; }
-  bool prefers_float32() const override { return false; }
 
   // Never kZero, since a number's value must not choose the kernel. A number is checked against the
   // quantized dtype beforehand, so it is always small where that matters.

@@ -51,7 +51,8 @@ template <class V>
 ELEMWISE_INLINE V softplus(V x) {
   const V t = exp(-magnitude(x)), half = splat<V>(0.5);
   const auto halved = t > Lane<V>(0.41421356237309515);
-  const LogReduction<V> sum(halved ? splat<V>(1) : V{}, halved ? fma(t, half, -half) : t);
+  const LogReduction<V> sum(select(halved, splat<V>(1), V{}),
+                            select(halved, fma(t, half, -half), t));
   return greater(V{}, x) + sum.log();
 }
 
@@ -80,7 +81,7 @@ ELEMWISE_INLINE V gelu(V x) {
   const ExpReduction<V> reduced(log_erfc(a));
   const V tail = reduced.exp_r() * (reduced.scale() * Lane<V>(0.5));
   const V beyond = greater(splat<V>(-0.0), x);
-  return a > erf_saturation<V>() ? beyond : x * (x < 0 ? tail : 1 - tail);
+  return select(a > erf_saturation<V>(), beyond, x * select(x < 0, tail, 1 - tail));
 }
 
 // The gate is scaled before the product, which therefore cannot overflow.

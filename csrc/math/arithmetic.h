@@ -95,17 +95,17 @@ ELEMWISE_INLINE V shifted(V x, V y) {
   if constexpr (kLanes<V> == 1 || kWidth >= 32) {
     x = shifted_within<kLeft>(x, y & (kWidth - 1));
   } else {  // vector units shift narrow lanes only by one count for all
-    x = (y & 1) == 0 ? x : shifted_within<kLeft>(x, 1);
-    x = (y & 2) == 0 ? x : shifted_within<kLeft>(x, 2);
-    x = (y & 4) == 0 ? x : shifted_within<kLeft>(x, 4);
-    if constexpr (kWidth == 16) x = (y & 8) == 0 ? x : shifted_within<kLeft>(x, 8);
+    x = select((y & 1) == 0, x, shifted_within<kLeft>(x, 1));
+    x = select((y & 2) == 0, x, shifted_within<kLeft>(x, 2));
+    x = select((y & 4) == 0, x, shifted_within<kLeft>(x, 4));
+    if constexpr (kWidth == 16) x = select((y & 8) == 0, x, shifted_within<kLeft>(x, 8));
   }
-  return (y & Lane<V>(-kWidth)) == 0 ? x : emptied;
+  return select((y & Lane<V>(-kWidth)) == 0, x, emptied);
 }
 
 template <class V>
 ELEMWISE_INLINE V relu(V x) {
-  return x <= 0 ? V{} : x;
+  return select(x <= 0, V{}, x);
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

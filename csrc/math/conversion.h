@@ -26,27 +26,34 @@ ELEMWISE_INLINE To convert(From x) {
   }
 }
 
-// A float32 within int32, whose low byte is the one that `convert` to int32 gives for `x`.
+// The rest take and give 16-bit patterns, mostly in 32-bit lanes, and round to nearest even.
+
+// The result is in the high half of the lane, unless `x` is NaN.
 template <class V>
-ELEMWISE_INLINE V within_int32(V x) {
-  return x >= 0x1p31f ? splat<V>(-1) : greater(x, splat<V>(-0x1p31f));
+ELEMWISE_INLINE Unsigned<V> round_number_to_bfloat16(V x) {
+  const Unsigned<V> bits = to_bits(x), below_half = bits + 0x7fff;
+  return select((bits & 0x10000) != 0, below_half + 1, below_half);
 }
 
-// What a conversion to int32 and then to a byte gives, as a float32.
-template <bool kIsSignedByte, class V>
-ELEMWISE_INLINE V wrapped_to_byte(V x) {
-  const V inside = within_int32(x), whole = flip_sign(floor(magnitude(inside)), inside);
-  const V low = whole - floor(whole * 0x1p-8f) * 256;
-  return kIsSignedByte ? (low > 127 ? low - 256 : low) : low;
-}
-
-// The next three take and give 16-bit patterns in 32-bit lanes, and round to nearest even.
-
-// In the high half of the lane.
 template <class V>
 ELEMWISE_INLINE Unsigned<V> round_to_bfloat16(V x) {
-  const Unsigned<V> bits = to_bits(x);
-  return (bits + 0x7fff + ((bits >> 16) & 1)) | (x != x ? ~Unsigned<V>{} : Unsigned<V>{});
+  return select(x != x, ~Unsigned<V>{}, round_number_to_bfloat16(x));
+}
+
+// Gives the rounded value as a float32. A NaN stays as it is.
+template <class V>
+ELEMWISE_INLINE V nearest_bfloat16(V x) {
+  return select(x == x, bit_cast<V>(round_number_to_bfloat16(x) & 0xffff0000), x);
+}
+
+// The same from the two halves of each float, in 16-bit lanes, which does twice as many at a time.
+// A NaN must show in its high half, as a quiet one does.
+template <class V>
+ELEMWISE_INLINE V round_halves_to_bfloat16(V high, V low) {
+  const auto rounds_up = ((low | (high & 1)) ^ int16_t{INT16_MIN}) > 0;
+  const Unsigned<V> bits = to_bits(high);
+  // The maxima undo the carry out of a NaN that is all ones.
+  return greater(V(greater(select(rounds_up, bits + 1, bits), bits)), high);
 }
 
 // For processors without the instruction. An addition lines the mantissa up and rounds it.
@@ -58,15 +65,16 @@ ELEMWISE_INLINE Unsigned<V> round_to_float16(V x) {
   const Bits shift = binade + (13 << 23);
   const Bits mantissa = to_bits(a + bit_cast<V>(shift)) - shift;
   const Bits finite = ((binade >> 13) - (113 << 10)) + mantissa;
-  return (x == x ? finite : splat<Bits>(0x7e00)) | ((to_bits(x) >> 16) & 0x8000);
+  return select(x == x, finite, splat<Bits>(0x7e00)) | ((to_bits(x) >> 16) & 0x8000);
 }
 
 template <class V>
 ELEMWISE_INLINE V from_float16(Unsigned<V> bits) {
   const Unsigned<V> moved = (bits & 0x7fff) << 13;
   const V subnormal = bit_cast<V>(moved + (113 << 23)) - 0x1p-14f;
-  const V normal = bit_cast<V>(moved >= (31 << 23) ? moved | 0x7f800000 : moved + (112 << 23));
-  return flip_sign(moved < (1 << 23) ? subnormal : normal, bit_cast<V>(bits << 16));
+  const V normal =
+      bit_cast<V>(select(moved >= (31 << 23), moved | 0x7f800000, moved + (112 << 23)));
+  return flip_sign(select(moved < (1 << 23), subnormal, normal), bit_cast<V>(bits << 16));
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

@@ -23,9 +23,27 @@ template <class V>
 ELEMWISE_INLINE V exact_fmod(V x, V y) {
   const V a = magnitude(x), b = magnitude(y), quotient = floor(a / b);
   V residue = fma(-quotient, b, a);
-  residue = residue < 0 ? residue + b : residue;
+  residue = select(residue < 0, residue + b, residue);
   const auto rare = (quotient >= constant<V>(0x1p23f, 0x1p52)) | (b == infinity<V>());
   return flip_sign(any(rare) ? patch_fmod(residue, rare, a, b) : residue, x);
+}
+
+// Gives 1 / y for `divide_by_inverse`, or NaN if that cannot take this divisor.
+template <class V>
+ELEMWISE_INLINE V inverse_for_division(V y) {
+  return select((y > Lane<V>(0x1p-40)) & (y < Lane<V>(0x1p40)), 1 / y, not_a_number<V>());
+}
+
+// Gives x / y, correctly rounded, by a product and two FMAs (Brisebarre, Muller and Raina, 2004).
+// That holds unless a step overflows, which ends in NaN, or underflows. Without `kToTheLastBit`, a
+// quotient below 2^-30 is only some such number of the right sign.
+template <bool kToTheLastBit, class V>
+ELEMWISE_INLINE V divide_by_inverse(V x, V y, V inverse) {
+  const V guess = x * inverse, quotient = fma(-fma(guess, y, -x), inverse, guess);
+  // Doubling the bits drops the sign, and zero wraps around to the largest.
+  if (kToTheLastBit && any(to_bits(x) + to_bits(x) - 1 < to_bits(splat<V>(0x1p-70)) << 1))
+    return x / y;
+  return any(quotient != quotient) ? x / y : quotient;
 }
 
 template <class V>
@@ -83,10 +101,10 @@ template <class V>
 ELEMWISE_OUTLINE V floor_divide_by_residue(V x, V y) {
   const V residue = exact_fmod(x, y), quotient = x / y;
   V near_integer = (x - residue) / y;
-  near_integer = has_opposite_sign(residue, y) ? near_integer - 1 : near_integer;
+  near_integer = select(has_opposite_sign(residue, y), near_integer - 1, near_integer);
   const V below = floor(near_integer);
-  const V nearest = near_integer - below > Lane<V>(0.5) ? below + 1 : below;
-  return y == 0 ? quotient : (near_integer == 0 ? flip_sign(V{}, quotient) : nearest);
+  const V nearest = select(near_integer - below > Lane<V>(0.5), below + 1, below);
+  return select(y == 0, quotient, select(near_integer == 0, flip_sign(V{}, quotient), nearest));
 }
 
 // An integer zero divisor gives 0.
@@ -97,9 +115,9 @@ ELEMWISE_INLINE V floor_divide(V x, V y) {
     const V guess = floor(x / y), residue = fma(-guess, y, x);
     const auto rare = (magnitude(guess) >= constant<V>(0x1p21f, 0x1p50)) | (residue != residue);
     if (ELEMWISE_UNLIKELY(any(rare))) return floor_divide_by_residue(x, y);
-    return has_opposite_sign(residue, y) ? guess - 1 : guess;
+    return select(has_opposite_sign(residue, y), guess - 1, guess);
   } else {
-    return y == 0 ? V{} : floor_quotient(x, y == 0 ? splat<V>(1) : y);
+    return select(y == 0, V{}, floor_quotient(x, select(y == 0, splat<V>(1), y)));
   }
 }
 
@@ -107,9 +125,9 @@ template <class V>
 ELEMWISE_INLINE V remainder(V x, V y) {
   if constexpr (kIsFloat<V>) {
     const V residue = exact_fmod(x, y);
-    return flip_sign(magnitude(has_opposite_sign(residue, y) ? residue + y : residue), y);
+    return flip_sign(magnitude(select(has_opposite_sign(residue, y), residue + y, residue)), y);
   } else {
-    const V divisor = y == 0 ? splat<V>(1) : y;
+    const V divisor = select(y == 0, splat<V>(1), y);
     return sub(x, mul(floor_quotient(x, divisor), divisor));
   }
 }

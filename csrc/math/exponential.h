@@ -70,7 +70,9 @@ ELEMWISE_INLINE V exp(V x) {
 // The bits of exp, for an x that is not positive, in three quarters of the time.
 template <class V>
 ELEMWISE_INLINE V exp_up_to_zero(V x) {
-  const ExpReduction<V> reduced(greater(-exp_saturation<V>(), x), 64);
+  // At this bound the scale is zero. Intel's processors take a hundred cycles over a product that
+  // underflows, as a masked score's would otherwise.
+  const ExpReduction<V> reduced(greater(constant<V>(-132.4f, -753.5), x), 64);
   return reduced.exp_r() * reduced.scale() * Lane<V>(0x1p-64);
 }
 
@@ -111,7 +113,7 @@ ELEMWISE_INLINE V quarter_expm1(V x) {
 // For a function that rounds to x near zero.
 template <class V>
 ELEMWISE_INLINE V unless_tiny(V x, V result) {
-  return magnitude(x) < Lane<V>(0x1p-60) ? x : result;
+  return select(magnitude(x) < Lane<V>(0x1p-60), x, result);
 }
 
 template <class V>
@@ -162,8 +164,8 @@ struct LogReduction {
   // For a positive x that may be subnormal.
   static ELEMWISE_INLINE LogReduction of_any(V x) {
     const auto subnormal = x < smallest_normal<V>();
-    LogReduction reduced(subnormal ? x * Lane<V>(0x1p60) : x);
-    reduced.exponent = subnormal ? reduced.exponent - 60 : reduced.exponent;
+    LogReduction reduced(select(subnormal, x * Lane<V>(0x1p60), x));
+    reduced.exponent = select(subnormal, reduced.exponent - 60, reduced.exponent);
     return reduced;
   }
 
@@ -189,8 +191,8 @@ struct LogReduction {
 // log(x) where x is positive and finite, given as `regular`; its limits and NaN elsewhere.
 template <class V>
 ELEMWISE_INLINE V with_log_limits(V x, V regular) {
-  const V not_positive = x == 0 ? -infinity<V>() : not_a_number<V>();
-  return x > 0 ? (x < infinity<V>() ? regular : x) : not_positive;
+  const V not_positive = select(x == 0, -infinity<V>(), not_a_number<V>());
+  return select(x > 0, select(x < infinity<V>(), regular, x), not_positive);
 }
 
 template <int kBase, class V>
@@ -212,7 +214,7 @@ ELEMWISE_INLINE V log1p(V x) {
   const V sum = x + 1;
   LogReduction<V> reduced(sum);
   const V scale = bit_cast<V>(to_bits(splat<V>(1)) + to_bits(reduced.f + 1) - to_bits(sum));
-  reduced.f = x < Lane<V>(0x1p60) ? fma(x, scale, scale - 1) : reduced.f;
+  reduced.f = select(x < Lane<V>(0x1p60), fma(x, scale, scale - 1), reduced.f);
   return with_log_limits(sum, flip_sign(magnitude(reduced.log()), x));
 }
 

@@ -77,7 +77,7 @@ ELEMWISE_UNARY(gelu_tanh, gelu_tanh(x))
 ELEMWISE_UNARY(hardswish, hardswish(x))
 ELEMWISE_UNARY(softplus, softplus(x))
 
-ELEMWISE_TERNARY(where, x != 0 ? y : z)
+ELEMWISE_TERNARY(where, select(x != 0, y, z))
 ELEMWISE_TERNARY(clamp, minimum(maximum(x, y), z))
 ELEMWISE_TERNARY(mul_add, mul_add(x, y, z))
 ELEMWISE_UNARY(cast, x)
@@ -93,7 +93,7 @@ ELEMWISE_UNARY(sinh, sinh(x))
 ELEMWISE_UNARY(cosh, cosh(x))
 ELEMWISE_UNARY(erfc, erfc(x))
 ELEMWISE_UNARY(erfinv, erfinv(x))
-ELEMWISE_UNARY(sign, magnitude(x) > 0 ? flip_sign(splat<V>(1), x) : V{})
+ELEMWISE_UNARY(sign, select(magnitude(x) > 0, flip_sign(splat<V>(1), x), V{}))
 ELEMWISE_UNARY(trunc, flip_sign(floor(magnitude(x)), x))
 
 ELEMWISE_BINARY(bitwise_and, V(x& y))
@@ -111,7 +111,7 @@ ELEMWISE_UNARY(inverse_square, square(1 / x))
 ELEMWISE_UNARY(root, half_power(x))
 ELEMWISE_UNARY(inverse_root, 1 / half_power(x))
 ELEMWISE_UNARY(exp_up_to_zero, exp_up_to_zero(x))
-ELEMWISE_TERNARY(bound, lesser(z, x <= y ? y : x))  // clamp, if no bound is NaN or -0
+ELEMWISE_TERNARY(bound, lesser(z, select(x <= y, y, x)))  // clamp, if no bound is NaN or -0
 ELEMWISE_BINARY(product_even, round_even(nan_to_zero(x* y)))
 ELEMWISE_BINARY(product_away, round_away(nan_to_zero(x* y)))
 
@@ -123,8 +123,6 @@ ELEMWISE_UNARY(encode_e8m0, encode_e8m0(x))
 ELEMWISE_UNARY(decode_e8m0, decode_e8m0(x))
 ELEMWISE_UNARY(encode_e2m1, encode_minifloat<E2M1>(x))
 ELEMWISE_UNARY(decode_e2m1, decode_minifloat<E2M1>(x))
-ELEMWISE_UNARY(wrap_to_uint8, wrapped_to_byte<false>(x))
-ELEMWISE_UNARY(wrap_to_int8, wrapped_to_byte<true>(x))
 
 // Each back end tests these results itself.
 #define X(name, ...) ELEMWISE_UNARY(name, x != 0)

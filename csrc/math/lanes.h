@@ -1,5 +1,6 @@
-// What a formula may assume of its argument type V: a number, or a compiler vector of numbers.
-// This file has the primitives for numbers; cpu/isa/*.h overload them for vectors.
+// What a formula may assume of its argument type V: a number, a compiler vector of numbers, or a
+// vector that records what is done to it. This file has the primitives for numbers. cpu/isa/*.h and
+// cpu/jit/recorded.h overload them for the other two.
 #pragma once
 
 // Each instruction set compiles the formulas in a namespace of its own, so that the linker cannot
@@ -110,14 +111,20 @@ ELEMWISE_INLINE V patch_lanes(V result, Mask mask, Function function, Args... ar
 
 ELEMWISE_INLINE bool any(bool mask) { return mask; }
 
+// Formulas choose with this, since the type that records them cannot overload `?:`.
+template <class Mask, class V>
+ELEMWISE_INLINE V select(Mask mask, V if_true, V if_false) {
+  return mask ? if_true : if_false;
+}
+
 // `lesser` and `greater` return `b` on a tie and when either is NaN, as x86 does.
 template <class V>
 ELEMWISE_INLINE V lesser(V a, V b) {
-  return a < b ? a : b;
+  return select(a < b, a, b);
 }
 template <class V>
 ELEMWISE_INLINE V greater(V a, V b) {
-  return a > b ? a : b;
+  return select(a > b, a, b);
 }
 
 ELEMWISE_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }

@@ -1,5 +1,5 @@
 // Floats of 8 and 4 bits. The *code* of one is its bits read as a number. Formulas take and give
-// codes in float32, so that they can be steps of a chain.
+// codes in float32, so that they are steps like any other.
 #pragma once
 
 #include "math/floats.h"
@@ -40,7 +40,7 @@ ELEMWISE_INLINE Unsigned<V> code_of(V x) {
   // binade before, and the addition carries the rounded mantissa into them.
   constexpr uint32_t kOffset = (F::kDroppedBits << 23) - ((F::kRebias + 1) << F::kMantissaBits);
   const V shift = bit_cast<V>(binade + (binade >> F::kDroppedBits) + kOffset);
-  const Bits is_nan = x != x ? ~Bits{} : Bits{};
+  const Bits is_nan = select(x != x, ~Bits{}, Bits{});
   const Bits sign = to_bits(x) >> 31 << F::kSignPosition, rounded = to_bits(size + shift);
   if constexpr (kIsSame<Format, E2M1>) {
     return ((rounded & (F::kSign - 1)) | sign) & ~is_nan;
@@ -56,18 +56,22 @@ ELEMWISE_INLINE V encode_minifloat(V x) {
 
 // Bits above the sign's are ignored.
 template <class Format, class V>
-ELEMWISE_INLINE V decode_minifloat(V code) {
+ELEMWISE_INLINE V value_of_code(Unsigned<V> bits) {
   using F = Minifloat<Format>;
   using Bits = Unsigned<V>;
-  const Bits bits = to_bits(code + rounding_shift<V>());
   const V normal = bit_cast<V>(((bits & (F::kSign - 1)) << F::kDroppedBits) + (F::kRebias << 23));
   // The second is the lesser only where the exponent field is 0, and is then the subnormal's value.
   Bits size = to_bits(lesser(normal, normal + normal - F::kLeastNormal));
   if constexpr (kIsSame<Format, E4M3>)
-    size |= normal > F::kLimit ? splat<Bits>(0x7fc00000) : Bits{};
+    size |= select(normal > F::kLimit, splat<Bits>(0x7fc00000), Bits{});
   if constexpr (kIsSame<Format, E5M2>)
-    size |= normal >= F::kLimit ? splat<Bits>(0x7f800000) : Bits{};
+    size |= select(normal >= F::kLimit, splat<Bits>(0x7f800000), Bits{});
   return flip_sign(bit_cast<V>(size), bit_cast<V>(bits << (31 - F::kSignPosition)));
+}
+
+template <class Format, class V>
+ELEMWISE_INLINE V decode_minifloat(V code) {
+  return value_of_code<Format, V>(to_bits(code + rounding_shift<V>()));
 }
 
 // E8M0 is float32's exponent field alone, so this rounds towards 0.
@@ -81,7 +85,7 @@ template <class V>
 ELEMWISE_INLINE V decode_e8m0(V code) {
   using Bits = Unsigned<V>;
   const Bits power = (to_bits(code + rounding_shift<V>()) & 255) << 23;
-  return bit_cast<V>(power | (magnitude(code - 127.5f) > 127 ? splat<Bits>(1 << 22) : Bits{}));
+  return bit_cast<V>(power | select(magnitude(code - 127.5f) > 127, splat<Bits>(1 << 22), Bits{}));
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

@@ -97,7 +97,7 @@
   X(product_even,        2, Internal,      Float,    Refused, Cheap)    \
   X(product_away,        2, Internal,      Float,    Refused, Cheap)
 
-// Between float32 and the codes of minifloats.h, and from float32 to the value of its low byte.
+// Between float32 and the codes of minifloats.h.
 #define ELEMWISE_CODING_OPS(X)                                          \
   X(encode_e4m3,         1, Coding,        Float,    Refused, Cheap)    \
   X(decode_e4m3,         1, Coding,        Float,    Refused, Cheap)    \
@@ -106,9 +106,7 @@
   X(encode_e8m0,         1, Coding,        Float,    Refused, Cheap)    \
   X(decode_e8m0,         1, Coding,        Float,    Refused, Cheap)    \
   X(encode_e2m1,         1, Coding,        Float,    Refused, Cheap)    \
-  X(decode_e2m1,         1, Coding,        Float,    Refused, Cheap)    \
-  X(wrap_to_uint8,       1, Coding,        Float,    Refused, Cheap)    \
-  X(wrap_to_int8,        1, Coding,        Float,    Refused, Cheap)
+  X(decode_e2m1,         1, Coding,        Float,    Refused, Cheap)
 
 // Statements of program text that give their bool operand, and make the call fail where it is
 // false. ir/failures.h has their messages.

@@ -53,7 +53,7 @@ ELEMWISE_INLINE V exp_of_product(V y, Extended<V> log_x) {
   const Extended<V> product = exact_product(y, log_x.high);
   const V bounded = limit(product.high, -exp_saturation<V>(), exp_saturation<V>());
   ExpReduction<V> reduced(bounded);
-  reduced.r += bounded == product.high ? fma(y, log_x.low, product.low) : V{};
+  reduced.r += select(bounded == product.high, fma(y, log_x.low, product.low), V{});
   return reduced.exp();
 }
 
@@ -70,7 +70,7 @@ ELEMWISE_INLINE V cube(V x) {
 // Unlike sqrt, pow(x, 1/2) is +0 at -0 and +infinity at -infinity.
 template <class V>
 ELEMWISE_INLINE V half_power(V x) {
-  return sqrt(x == -infinity<V>() ? infinity<V>() : x + 0);
+  return sqrt(select(x == -infinity<V>(), infinity<V>(), x + 0));
 }
 
 // Every case of pow but the common one. The exponents that have a short form get it here too, so
@@ -83,17 +83,17 @@ ELEMWISE_OUTLINE V irregular_power(V x, V y) {
   V result = exp_of_product(y, log_a);
 
   const V halved = y * Lane<V>(0.5);
-  const V for_integer = floor(halved) != halved ? flip_sign(result, x) : result;
-  const V for_fraction = (x < 0) & (a < infinity<V>()) ? not_a_number<V>() : result;
-  result = floor(y) == y ? for_integer : for_fraction;
+  const V for_integer = select(floor(halved) != halved, flip_sign(result, x), result);
+  const V for_fraction = select((x < 0) & (a < infinity<V>()), not_a_number<V>(), result);
+  result = select(floor(y) == y, for_integer, for_fraction);
   const auto is_one = (y == 0) | (x == 1) | ((a == 1) & (magnitude(y) == infinity<V>()));
-  result = is_one ? splat<V>(1) : result;
+  result = select(is_one, splat<V>(1), result);
 
-  const V base = y < 0 ? 1 / x : x, root = half_power(x);
-  result = magnitude(y) == 1 ? base : result;
-  result = magnitude(y) == 2 ? square(base) : result;
-  result = y == 3 ? cube(x) : result;
-  return magnitude(y) == Lane<V>(0.5) ? (y < 0 ? 1 / root : root) : result;
+  const V base = select(y < 0, 1 / x, x), root = half_power(x);
+  result = select(magnitude(y) == 1, base, result);
+  result = select(magnitude(y) == 2, square(base), result);
+  result = select(y == 3, cube(x), result);
+  return select(magnitude(y) == Lane<V>(0.5), select(y < 0, 1 / root, root), result);
 }
 
 template <class V>
@@ -113,11 +113,11 @@ ELEMWISE_INLINE V integer_power(V x, V y) {
   V result = splat<V>(1);
   Unsigned<V> bits = to_bits(y);
   if constexpr (kIsSigned<V>) {
-    result = (y < 0) & (abs(x) != 1) ? V{} : result;
-    bits = to_bits(y < 0 ? V(y & 1) : y);
+    result = select((y < 0) & (abs(x) != 1), V{}, result);
+    bits = to_bits(select(y < 0, V(y & 1), y));
   }
   for (; any(bits != 0); bits >>= 1, x = square(x)) {
-    result = (bits & 1) != 0 ? mul(result, x) : result;
+    result = select((bits & 1) != 0, mul(result, x), result);
   }
   return result;
 }

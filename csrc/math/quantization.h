@@ -13,7 +13,7 @@ ELEMWISE_INLINE V round_away(V x) {
 
 template <class V>
 ELEMWISE_INLINE V nan_to_zero(V x) {
-  return x == x ? x : V{};
+  return select(x == x, x, V{});
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

@@ -70,38 +70,39 @@ ELEMWISE_INLINE V tan(V x) {
   const V r = reduced_angle(a, (shifted - rounding_shift<V>()) * Lane<V>(0.5));
   const V q = fma(cot_polynomial(r * r), r * r, splat<V>(1));
   const auto is_even = (to_bits(shifted) & 1) == 0;
-  const V result = flip_sign((is_even ? r : -q) / (is_even ? q : r), x);
+  const V result = flip_sign(select(is_even, r, -q) / select(is_even, q, r), x);
   return any(a > reduction_limit<V>()) ? patch_large_angles<Circular::kTan>(result, x) : result;
 }
 
 // atan(a) = pi / 2 - atan(1 / a).
 template <class V>
 ELEMWISE_INLINE V atan(V x) {
-  const V a = magnitude(x), t = a > 1 ? 1 / a : a, z = t * t;
+  const V a = magnitude(x), t = select(a > 1, 1 / a, a), z = t * t;
   const V folded = fma(z * atan_polynomial(z), t, t);
-  return flip_sign(a > 1 ? Lane<V>(kPi / 2) - folded : folded, x);
+  return flip_sign(select(a > 1, Lane<V>(kPi / 2) - folded, folded), x);
 }
 
 // asin(a) up to 1/2, and acos(a) / 2 = asin(sqrt((1 - a) / 2)) above it.
 template <class V>
 ELEMWISE_INLINE V folded_asin(V a) {
   const V half = splat<V>(0.5);
-  const V z = a > half ? fma(a, -half, half) : a * a;
-  const V s = a > half ? sqrt(z) : a;
+  const V z = select(a > half, fma(a, -half, half), a * a);
+  const V s = select(a > half, sqrt(z), a);
   return fma(z * asin_polynomial(z), s, s);
 }
 
 template <class V>
 ELEMWISE_INLINE V asin(V x) {
   const V a = magnitude(x), folded = folded_asin(a);
-  return flip_sign(a > Lane<V>(0.5) ? fma(folded, splat<V>(-2), splat<V>(kPi / 2)) : folded, x);
+  return flip_sign(select(a > Lane<V>(0.5), fma(folded, splat<V>(-2), splat<V>(kPi / 2)), folded),
+                   x);
 }
 
 template <class V>
 ELEMWISE_INLINE V acos(V x) {
   const V a = magnitude(x), folded = flip_sign(folded_asin(a), x);
-  const V outer = fma(folded, splat<V>(2), x < 0 ? splat<V>(kPi) : V{});
-  return a > Lane<V>(0.5) ? outer : Lane<V>(kPi / 2) - folded;
+  const V outer = fma(folded, splat<V>(2), select(x < 0, splat<V>(kPi), V{}));
+  return select(a > Lane<V>(0.5), outer, Lane<V>(kPi / 2) - folded);
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

@@ -14,12 +14,6 @@ Program prepare(const Program& program, const Target& target) {
     node.type = uncoded(node.type);
     NodeId args[3] = {};
     for (int i = 0; i < node.arity(); ++i) args[i] = moved[node.args[i]];
-    const NodeId wrapped =
-        node.is_step() && target.prefers_float32() ? float_wrapped_by(program, node) : -1;
-    if (wrapped >= 0) {
-      const Op wrap = node.dtype == DType::kInt8 ? Op::wrap_to_int8 : Op::wrap_to_uint8;
-      args[0] = to.step(wrap, DType::kFloat32, DType::kFloat32, {moved[wrapped]});
-    }
     moved.push_back(!node.is_step()           ? prepared.append(node)
                     : node.op == Op::quantize ? expand_quantize(node, args, to)
                     : node.op == Op::dequantize

@@ -17,8 +17,6 @@ class Target {
   virtual ZeroPoint classify(const Node& zero_point) const = 0;
   // Whether one kernel does all of a quantize or dequantize step, on values stored in this dtype.
   virtual bool keeps_whole(Op op, DType stored, ZeroPoint zero_point) const = 0;
-  // Whether steps are much faster if they stay in float32.
-  virtual bool prefers_float32() const = 0;
 
  protected:
   ~Target() = default;

@@ -18,15 +18,6 @@ inline bool is_below_largest(const Program& program, NodeId id, DType type) {
   return is(largest, Op::amax) && largest.args[0] == node.args[0];
 }
 
-// If `step` casts a float32 or a half to a byte by way of int32, gives that value, and otherwise
-// -1.
-inline NodeId float_wrapped_by(const Program& program, const Node& step) {
-  if (step.op != Op::cast || !is_integer(step.dtype) || size_of(step.dtype) != 1) return -1;
-  const Node& word = program.nodes[step.args[0]];
-  if (!word.is_step() || word.op != Op::cast || word.dtype != DType::kInt32) return -1;
-  return compute_type(program.nodes[word.args[0]].dtype) == DType::kFloat32 ? word.args[0] : -1;
-}
-
 // The op to run for `step`, on as many of its first arguments as that op takes.
 inline Op short_form(const Program& program, const Node& step) {
   // NaN, which has no short form, also stands for an argument that is not constant.

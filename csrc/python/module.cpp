@@ -2,6 +2,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/DynamicTypes.h>
 
+#include "cpu/jit/kernel_cache.h"
+#include "cpu/jit/policy.h"
 #include "python/bindings.h"
 #include "torch/backend.h"
 #include "torch/cpu_runner.h"
@@ -53,6 +55,15 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_walk(module);
   bind_watches(module);
   module.def("instruction_set", cpu_instruction_set);
+  module.def("use_llvm", [](const std::string& library) {
+    cpu::jit::set_compiler(cpu::jit::llvm_at(library));
+  });
+  module.def("jit_statistics", [] {
+    const cpu::jit::Statistics statistics = cpu::jit::statistics();
+    return py::make_tuple(statistics.compiled, statistics.seconds, statistics.failure);
+  });
+  module.def("exchange_jit_mode",
+             [](int mode) { return int(cpu::jit::exchange_mode(cpu::jit::Mode(mode))); });
   // These two are for tests.
   module.def("use_wide_cuda_indices", use_wide_cuda_indices);
   module.def("compile_for_cuda", [](const std::string& source, int architecture) {

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <sstream>
 
+#include "cpu/jit/kernel_cache.h"
 #include "ir/failures.h"
 #include "ir/print.h"
 #include "torch/cpu_runner.h"
@@ -20,12 +21,17 @@ namespace {
 
 bool uses_wide_indices = false;
 
-// Found at loading, since this library's own path may be relative to the working folder.
-const std::string kCudaPath = [] {
+std::string beside_this_library(const char* name) {
   Dl_info own;
   dladdr(&uses_wide_indices, &own);
-  return std::filesystem::absolute(own.dli_fname).replace_filename("libelemwise_cuda.so").string();
-}();
+  return std::filesystem::absolute(own.dli_fname).replace_filename(name).string();
+}
+
+// These are found at loading, since this library's own path may be relative to the working folder.
+const std::string kCudaPath = beside_this_library("libelemwise_cuda.so");
+// Python then names the library of the llvmlite that is installed.
+const bool kHasCompiler =
+    (cpu::jit::set_compiler(cpu::jit::llvm_at(beside_this_library("libllvmlite.so"))), true);
 
 std::atomic<bool> keeps_plans = false;
 std::mutex plans_lock;

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import torch_elemwise as te
 from tests.support.checks import INF, NAN, assert_same_bits, random_values, short_name
 from tests.support.routes import fused_and_compiled, on_every_route, through_the_backend
-from torch_elemwise._runtime.plans import plan_of
 
 NARROW = [torch.uint8, torch.int8, torch.int16]
 HALVES = [torch.bfloat16, torch.float16]
@@ -61,11 +60,6 @@ def test_a_chain_that_wraps_gives_the_bits_of_its_steps(source, dtype, use):
     assert_same_bits(
         torch.ops.elemwise.fused([x], text)[0], expected * 0.5 if use == "t2" else expected
     )
-
-
-def test_a_cast_that_wraps_stays_in_its_chain():
-    plan = plan_of(te.fuse(lambda x: (x * 3).round().to(torch.int8)), OUTSIDE)
-    assert "chain(mul, round, wrap_to_int8)" in plan
 
 
 JUMPS = [

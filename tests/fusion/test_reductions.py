@@ -178,7 +178,7 @@ def test_a_weights_gradient_is_summed_as_it_is_computed(set_threads):
     for threads in (1, 2):
         set_threads(threads)
         result = te.fuse(rms_norm)(x, w)
-        assert "summed into" in plan_of(lambda y=result: torch.autograd.grad(y, (x, w), seed, True))
+        assert "summed" in plan_of(lambda y=result: torch.autograd.grad(y, (x, w), seed, True))
         expected = torch.autograd.grad(rms_norm(x.double(), w.double()), (x, w), seed.double())
         torch.testing.assert_close(
             torch.autograd.grad(result, (x, w), seed), expected, rtol=1e-4, atol=1e-4
@@ -259,6 +259,7 @@ def test_the_gradient_of_a_loss_at_a_certain_prediction():
     torch.testing.assert_close(*[torch.autograd.grad(f(x, target), x) for f in functions])
 
 
+@pytest.mark.usefixtures("precompiled")
 def test_plans():
     x, w = torch.randn(100, 512).bfloat16(), torch.randn(512).bfloat16()
     assert "sum of squares of operand" in plan_of(te.fuse(rms_norm), x, w)

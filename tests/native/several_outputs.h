@@ -5,7 +5,8 @@
 #include <utility>
 
 #include "buffer.h"
-#include "cpu/program_job.h"
+#include "cpu/jit/policy.h"
+#include "cpu/run.h"
 
 namespace elemwise::testing {
 
@@ -30,7 +31,9 @@ class SeveralOutputs {
 
   bool agrees_with_lone_steps() {
     std::vector<Buffer> expected;
+    const cpu::jit::Mode mode = cpu::jit::exchange_mode(cpu::jit::Mode::kNever);
     for (const Node& node : program_.nodes) expected.push_back(value_of(node, expected));
+    cpu::jit::exchange_mode(mode);
     Program program = program_;
     for (Node& node : program.nodes) node.operand += outputs_.size();
     std::vector<View> operands = outputs_;
@@ -144,10 +147,10 @@ class SeveralOutputs {
           view.at(0, 0), {view.buffer->col_stride, row_stride, row_stride * loop.sizes[1]}};
     }
     if (planes_ == 1) loop.simplify();  // which would join the planes again
-    const cpu::ProgramJob job(program, loop, kernels_, /*threads=*/2);
-    const int64_t middle = job.task_count() / 2;
-    job.run(middle, job.task_count());
-    if (middle > 0) job.run(0, middle);
+    const cpu::Pool pool{2, [](int64_t count, int64_t, const cpu::Pool::Work& work) {
+                           return work(count / 2, count) && (count < 2 || work(0, count / 2));
+                         }};
+    cpu::run(program, loop, kernels_, pool, nullptr);
   }
 
   Buffer packed(View view) const {

@@ -18,6 +18,7 @@ PROPERTY_TESTS = ["-m", "hypothesis and not cuda"]
 OTHERS = [
     *(f"tests/ops/test_{name}.py" for name in ("errors", "known_faults", "quantized_calls")),
     "tests/fusion/test_fuse_values.py",
+    "tests/fusion/test_machine_code.py::test_any_shape_and_layout",
     "tests/fusion/test_any_shape.py::test_rows_of_every_kind_in_turn",
     *(
         f"tests/fusion/test_move_text.py::test_{x}"
@@ -36,7 +37,7 @@ def library():
     sources = [
         "csrc/python/all.cpp",
         *(f"csrc/cpu/isa/{name}.cpp" for name in SETS),
-        *(f"csrc/{x}/*.cpp" for x in ("torch", "cpu", "passes", "ir")),
+        *(f"csrc/{x}/*.cpp" for x in ("torch", "cpu", "cpu/jit", "passes", "ir")),
     ]
     unused = native_build.built_objects(["csrc/cpu/isa/*.cpp"])
     headers = [*cpp_extension.include_paths(), sysconfig.get_path("include")]

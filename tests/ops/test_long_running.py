@@ -106,8 +106,9 @@ def test_dataloader_workers_after_a_fork(set_threads):
     assert list(map(same, loader, expected)) == [True] * 4
 
 
-def test_a_million_calls_leak_nothing():
-    growth = json.loads(python("-m", "tests.ops.leaks").stdout)
+@pytest.mark.parametrize("mode", ["0", "always"])  # otherwise LLVM would be loaded midway
+def test_a_million_calls_leak_nothing(mode):
+    growth = json.loads(python("-m", "tests.ops.leaks", ELEMWISE_JIT=mode).stdout)
     for planted in ("a leak of tensors", "a leak of references"):
         assert growth.pop(planted)["most"] > 1
     assert sum(kind["calls"] for kind in growth.values()) >= 1_000_000

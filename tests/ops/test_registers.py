@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import torch_elemwise as te
+from torch_elemwise._runtime import jit
 from torch_elemwise._runtime.extension import _C
 
 pytestmark = pytest.mark.skipif(
@@ -66,14 +67,16 @@ def test_the_probe_sees_both_threads(probe):
 
 
 @pytest.mark.parametrize("shape", [(3, 64), (1024, 1024)])
+@pytest.mark.parametrize("mode", [jit.Mode.NEVER, jit.Mode.ALWAYS])
 @pytest.mark.parametrize("name", CALLS)
-def test_registers_are_left_clear(name, shape, probe, set_threads):
+def test_registers_are_left_clear(name, mode, shape, probe, set_threads):
     set_threads(2)
     x = torch.randn(shape)
-    CALLS[name](x)
-    probe.set_all(False)
-    result = CALLS[name](x)
-    assert probe.count_dirty() == 0
+    with jit.using(mode):
+        CALLS[name](x)
+        probe.set_all(False)
+        result = CALLS[name](x)
+        assert probe.count_dirty() == 0
     del result  # freeing memory may clear them
 
 

@@ -47,7 +47,9 @@ def test_source_that_was_not_built(copy_of_package):
 def test_configuration_report():
     report = python("-m", "torch_elemwise").stdout
     assert f"built for torch: {torch.__version__}" in report
-    assert re.search(r"instruction set: (baseline|avx2|avx512|neon)\nthreads: +\d+\nCUDA: ", report)
+    generates = r"(avx2|avx512|neon)\nmachine code: +can be generated, by .*libllvmlite.so"
+    kernels = rf"(baseline\nmachine code: +cannot be generated: .*|{generates})"
+    assert re.search(rf"instruction set: {kernels}\nthreads: +\d+\nCUDA: ", report)
 
 
 PAGES = [

@@ -87,6 +87,7 @@ ELEMWISE_INLINE U8 shuffle_bytes(U8 table, U8 index) {
 #include "cpu/isa/x86.h"
 #include "cpu/kernels/kernel_set.h"
 
-constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx2 = avx2::make_kernel_set("avx2");
+constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx2 = avx2::make_kernel_set(
+    "avx2", {32, 4, R"("target-features"="+avx2,+fma,+f16c" "tune-cpu"="x86-64-v3")"});
 
 #endif

@@ -91,7 +91,11 @@ ELEMWISE_INLINE U8 shuffle_bytes(U8 table, U8 index) {
 #include "cpu/isa/x86.h"
 #include "cpu/kernels/kernel_set.h"
 
-constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx512 =
-    avx512::make_kernel_set("avx512", &kAvx2);
+constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx512 = avx512::make_kernel_set(
+    "avx512",
+    {64, 1,
+     R"("target-features"="+avx2,+fma,+f16c,+prfchw,+avx512f,+avx512bw,+avx512dq,+avx512vl" )"
+     R"("tune-cpu"="x86-64-v4" "prefer-vector-width"="512" "min-legal-vector-width"="512")"},
+    &kAvx2);
 
 #endif

@@ -92,6 +92,7 @@ class ByteTable {
 
 #include "cpu/kernels/kernel_set.h"
 
-constexpr elemwise::cpu::KernelSet elemwise::cpu::kNeon = neon::make_kernel_set("neon");
+constexpr elemwise::cpu::KernelSet elemwise::cpu::kNeon =
+    neon::make_kernel_set("neon", {16, 4, R"("target-features"="+neon")"});
 
 #endif

@@ -2,6 +2,8 @@
 // rest of the library must be parsed before the target changes, so that they stay baseline code.
 #pragma once
 
+#include <algorithm>
+#include <limits>
 #include <type_traits>
 #include <utility>
 

@@ -8,7 +8,6 @@
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/quantized.h"
 #include "cpu/kernels/reduce.h"
-#include "cpu/kernels/stages.h"
 #include "cpu/kernels/sum.h"
 #include "cpu/kernels/triangle.h"
 
@@ -45,7 +44,7 @@ constexpr void add_quantized_kernel(cpu::KernelSet& set) {
       quantized_kernel<QuantizedRows<Formula, kArity>, kArity, 3 * kArity + 2>, kQuantizedBlock};
 }
 
-constexpr cpu::KernelSet make_kernel_set(const char* name,
+constexpr cpu::KernelSet make_kernel_set(const char* name, cpu::GeneratedCode generated = {},
                                          const cpu::KernelSet* half_as_wide = nullptr) {
   cpu::KernelSet set{};
   set.name = name;
@@ -88,7 +87,7 @@ constexpr cpu::KernelSet make_kernel_set(const char* name,
   set.reduce[cpu::kPack][int(DType::kUInt8)] = set.reduce[cpu::kPack][int(DType::kInt8)] =
       pack_kernel;
   set.triangle = triangle_kernel;
-  set.stages = stage_set;
+  set.generated = generated;
   set.clear_upper_halves = clear_upper_halves;
   return set;
 }

@@ -18,6 +18,11 @@ struct RowReducer {
   static constexpr bool kComparesBits = kReducer == cpu::kLargestMagnitude && kIsFloat<V>;
   static constexpr bool kMayLoseNaN = !kSums && !kComparesBits && kIsFloat<V>;
 
+  using Limits = std::numeric_limits<T>;
+  static constexpr T kBeyondAll = kReducer == cpu::kLeast
+                                      ? (kIsFloat<V> ? Limits::infinity() : Limits::max())
+                                      : (kIsFloat<V> ? -Limits::infinity() : Limits::min());
+
   static ELEMWISE_INLINE V combined(V a, V b) {
     if constexpr (kSums) {
       return add(a, b);
@@ -99,8 +104,7 @@ struct RowReducer {
     const int64_t whole = cols / kPartials * kPartials, rest = cols - whole;
     const Stretch last =
         rest % kLanes<V> == 0 ? row.from(whole) : tail.copy_of(row.from(whole), rest);
-    // Zeros leave a sum as it is, and repeats of an element an extreme.
-    const V neutral = kSums || kComparesBits ? V{} : splat<V>((whole ? row : last).term(0)[0]);
+    const V neutral = kSums || kComparesBits ? V{} : splat<V>(kBeyondAll);
     V partials[kResults][kRegisters];
     decltype(V{} == 0) has_nan{};
     const auto take = [&](auto term) ELEMWISE_LAMBDA {

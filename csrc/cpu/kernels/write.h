@@ -39,17 +39,11 @@ ELEMWISE_INLINE I16 joined_halves(U32 low, U32 high) {
   return shuffle<EvenThenOddLane>(I16(low), I16(high));
 }
 
-// Rounds in 16-bit lanes, which does twice as many at a time. A NaN must show in its high half, as
-// a quiet one does.
 template <bool kIsExact>
 ELEMWISE_INLINE I16 interleaved_bfloat16(F32 even, F32 odd) {
-  using U16 = Unsigned<I16>;
   const I16 high = joined_halves(U32(even) >> 16, U32(odd));
   if constexpr (kIsExact) return high;
-  const I16 low = joined_halves(U32(even), U32(odd) << 16);
-  const I16 rounds_up = ((low | (high & 1)) ^ int16_t{INT16_MIN}) > 0;
-  // The maxima undo the carry out of a NaN that is all ones.
-  return greater(I16(greater(U16(high) - U16(rounds_up), U16(high))), high);
+  return round_halves_to_bfloat16(high, joined_halves(U32(even), U32(odd) << 16));
 }
 
 template <bool kIsExact>

@@ -1,25 +1,25 @@
-// Tells apart the calls of programs with reductions, for the cache of row_job.cpp.
+// Tells calls apart, for the caches of jobs.
 #pragma once
 
 #include "cpu/prepared_row.h"
+#include "ir/iota.h"
 
 namespace elemwise::cpu {
 
-// It is equal for calls that one RowJob can serve, and its first words for those of one
-// PreparedRow.
-struct RowKey {
+// It is equal for calls that one job can serve, and its first words for those of one PreparedRow.
+struct JobKey {
   SmallVector<int64_t, 512> words;
   size_t row_words;
 
-  RowKey(const Program& program, const Loop& loop, const KernelSet& kernels, int threads) {
-    add(intptr_t(&kernels), cuts_rows(program, loop, threads), loop.row_rank, loop.operand_count,
-        program.outputs.size(), program.summed);
+  JobKey(const Program& program, const Loop& loop, const Engine& engine, int threads) {
+    add(intptr_t(&engine.kernels), engine.generates, cuts_rows(program, loop, threads),
+        loop.row_rank, loop.operand_count, program.outputs.size(), program.summed);
     add_dimensions(loop, 0, loop.row_rank);
     for (NodeId output : program.outputs) add(output);
     for (const Node& node : program.nodes) {
       add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
           int64_t{node.span} << 32 | int64_t{node.is_iota} << 62 |
-          int64_t{counts_along_row(node, loop)} << 61);
+          int64_t{counts_along_row(node, loop)} << 61 | int64_t{starts_at_zero(node, loop)} << 60);
       if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
       for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
       if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
@@ -35,6 +35,10 @@ struct RowKey {
         add(std::abs(gap) <= kWidest ? gap : -1 - kWidest);
       }
     }
+  }
+
+  static bool starts_at_zero(const Node& node, const Loop& loop) {
+    return node.is_iota && intptr_t(loop.operands[node.operand].data) == kIotaOrigin;
   }
 
   template <class... Words>

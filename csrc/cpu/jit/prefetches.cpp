@@ -1,0 +1,100 @@
+// A row is read in one sweep and written in another, so the processor's own prefetchers would leave
+// the memory idle in turns. Each sweep therefore fetches what the others will need.
+#include "cpu/jit/prefetches.h"
+
+#include "cpu/lower.h"
+
+namespace elemwise::cpu::jit {
+namespace {
+
+// Smaller loops stay in the second-level cache from call to call.
+constexpr int64_t kFewestBytes = 512 << 10;
+// How far ahead of its place a lone sweep fetches, in bytes.
+constexpr int64_t kAhead = 2048;
+// What lies further ahead is fetched only into the second-level cache.
+constexpr int64_t kNear = 8192;
+// How many rows ahead a sweep fetches whose vectors run across rows.
+constexpr int kRowsAhead = 4;
+// A larger batch would push the one in use out of the second-level cache.
+constexpr int64_t kLargestFetched = 64 << 10;
+// In a shorter row, one more address costs more than it gains.
+constexpr int64_t kFewestColumns = 32;
+
+struct Stream {
+  Place place;
+  bool is_written;
+  Sweep* first_user;
+};
+
+bool uses(const Sweep& sweep, const Stream& stream) {
+  return std::any_of(sweep.places.begin(), sweep.places.end(),
+                     [&](const Place& place) { return place.operand == stream.place.operand; });
+}
+
+void add(const Loop& loop, const Batch& batch, Sweep& sweep, const Stream& stream, int64_t ahead) {
+  if (sweep.places.size() == kMostOperands || sweep.walk.sizes[0] < kFewestColumns) return;
+  sweep.places.push_back(stream.place);
+  sweep.places.back().offset = ahead;
+  const std::optional<Walk> walk = find_walk(loop, batch, sweep.places, sweep.dims, sweep.columns);
+  if (walk && walk->rank == sweep.walk.rank && walk->sizes[0] == sweep.walk.sizes[0] &&
+      walk->sizes[1] == sweep.walk.sizes[1] && walk->columns.end()[-1] == Columns::kDense) {
+    sweep.spec.prefetches.push_back(
+        {int8_t(stream.place.element_size), stream.is_written, ahead > kNear});
+  } else {
+    sweep.places.pop_back();
+  }
+}
+
+}  // namespace
+
+void add_prefetches(const Loop& loop, SweepPlan& plan) {
+  const Batch& batch = plan.batch;
+  std::vector<Sweep*> whole;
+  std::vector<Stream> streams;
+  int64_t bytes = 0;
+  for (Sweep& sweep : plan.sweeps) {
+    if (sweep.dims != batch.dims) continue;
+    whole.push_back(&sweep);
+    for (size_t i = 0; i < sweep.places.size(); ++i) {
+      const Place& place = sweep.places[i];
+      if (!place.is_operand() || place.is_iota ||
+          loop.varying_dims(place.operand) != loop.all_dims())
+        continue;
+      const auto is_same = [&](const Stream& other) {
+        return loop.operands[other.place.operand].data == loop.operands[place.operand].data;
+      };
+      if (std::any_of(streams.begin(), streams.end(), is_same)) continue;
+      streams.push_back({place, i < sweep.spec.program.outputs.size(), &sweep});
+      bytes += place.element_size * loop.element_count();
+    }
+  }
+  if (bytes < kFewestBytes || kFollowsStreams) return;
+  if (batch.across != 0) {
+    // Rows that lie apart are no stream to the processor.
+    for (Sweep* sweep : whole) {
+      const int rows = sweep->parts.size() != 0 ? kPartials : kRowsAhead;
+      for (const Stream& stream : streams) {
+        if (!uses(*sweep, stream) || sweep->walk.dims[1] < 0) continue;
+        add(loop, batch, *sweep, stream, rows * stream.place.strides[sweep->walk.dims[1]]);
+      }
+    }
+    return;
+  }
+  for (const Stream& stream : streams) {
+    Sweep* best = nullptr;
+    for (Sweep* sweep : whole) {
+      if (sweep != stream.first_user &&
+          (!best || cost_of(sweep->spec.program) > cost_of(best->spec.program)))
+        best = sweep;
+    }
+    if (batch.count(batch.dims) * stream.place.element_size > kLargestFetched) best = nullptr;
+    if (best == nullptr) {
+      add(loop, batch, *stream.first_user, stream, kAhead);
+    } else {
+      const int64_t next_batch = batch.extent * stream.place.strides[batch.dim];
+      add(loop, batch, *best, stream, best < stream.first_user ? 0 : next_batch);
+    }
+  }
+}
+
+}  // namespace elemwise::cpu::jit

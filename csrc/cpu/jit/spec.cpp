@@ -1,0 +1,77 @@
+#include "cpu/jit/spec.h"
+
+namespace elemwise::cpu::jit {
+namespace {
+
+constexpr int kFewestLanes = 4;
+
+}  // namespace
+
+void KernelSpec::fit(int64_t cols, int64_t other_cols, bool may_repeat) {
+  const int in_register = kernels->generated.vector_bytes / sizeof(float);
+  bool reduces_rows = false;
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    const Node& node = program.nodes[program.outputs[i]];
+    const bool accumulates = node.is_reduction() && node.op != Op::pack;
+    reduces_rows |= accumulates && columns[i] == Columns::kRepeated;
+    may_repeat &= !accumulates && !(program.summed >> i & 1);
+  }
+  const auto [shortest, longest] = std::minmax(cols, other_cols);
+  const auto divides = [&](int count) { return cols % count == 0 && other_cols % count == 0; };
+  // A value takes two or four registers, which hides much of the latency.
+  const bool is_wide = reduces_rows || (is_for_avx2() && longest > kShortRow);
+  lanes = is_wide ? kPartials : std::max(2 * in_register, 16);
+  if (!reduces_rows && longest <= kShortRow && !divides(lanes) && divides(lanes / 2)) lanes /= 2;
+  while (lanes > kFewestLanes && lanes / 2 >= longest) lanes /= 2;
+  // Two blocks that overlap are faster than masks which only take whole words.
+  if (may_repeat && kernels->generated.least_masked_size > 1 && lanes > shortest &&
+      lanes / 2 <= shortest && lanes > kFewestLanes)
+    lanes /= 2;
+  is_one_block = longest <= lanes;
+  tail = divides(lanes)                    ? Tail::kNone
+         : may_repeat && shortest >= lanes ? Tail::kOverlapped
+                                           : Tail::kMasked;
+  if (reduces_rows) rows_in_fold = std::min(longest <= kShortRow ? in_register : 4, lanes);
+}
+
+bool KernelSpec::is_literal(NodeId id) const {
+  const Node& node = program.nodes[id];
+  if (node.element == 0 || size_of(node.dtype) == 1) return true;
+  return is_integer(node.dtype) &&
+         std::any_of(program.nodes.begin(), program.nodes.end(), [&](const Node& user) {
+           return user.is_step() && shifts(user.op) && user.args[1] == id;
+         });
+}
+
+std::vector<uint64_t> KernelSpec::constants() const {
+  std::vector<uint64_t> elements;
+  for (NodeId id = 0; id < NodeId(program.nodes.size()); ++id) {
+    if (program.nodes[id].kind == Node::Kind::kConstant && !is_literal(id))
+      elements.push_back(program.nodes[id].element);
+  }
+  return elements;
+}
+
+std::string KernelSpec::key() const {
+  std::string bytes;
+  bytes.reserve(64 + 16 * program.nodes.size());
+  const auto add = [&](const auto&... fields) {
+    (bytes.append(reinterpret_cast<const char*>(&fields), sizeof fields), ...);
+  };
+  add(kernels, lanes, tail, is_one_block, rows_in_fold, program.summed, columns.size(),
+      prefetches.size(), program.outputs.size());
+  for (Columns next : columns) add(next);
+  for (Prefetch next : prefetches) add(next);
+  for (NodeId output : program.outputs) add(output);
+  for (NodeId id = 0; id < NodeId(program.nodes.size()); ++id) {
+    const Node& node = program.nodes[id];
+    add(node.kind, node.dtype);
+    if (node.kind == Node::Kind::kInput) add(node.operand, node.is_iota);
+    if (node.kind == Node::Kind::kConstant) is_literal(id) ? add(true, node.element) : add(false);
+    if (node.is_step()) add(node.op, node.type);
+    for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
+  }
+  return bytes;
+}
+
+}  // namespace elemwise::cpu::jit
