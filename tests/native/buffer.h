@@ -1,11 +1,15 @@
 // Matrices for the tests that run without torch.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cmath>
 #include <cstring>
 #include <random>
 #include <vector>
 
+#include "ir/ceil_div.h"
 #include "ir/number.h"
 #include "ir/triangle.h"
 
@@ -24,10 +28,34 @@ enum class Layout {
 };
 inline constexpr int kLayoutCount = 9;
 
+// Allocations take turns to begin and to end at a page that faults.
+template <class T>
+struct Guarded {
+  using value_type = T;
+  static inline const size_t kPage = sysconf(_SC_PAGESIZE);
+
+  T* allocate(size_t bytes) {
+    static bool is_at_end = false;
+    const size_t inner = round_up(bytes, kPage);
+    char* const pages = static_cast<char*>(
+        mmap(nullptr, inner + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    mprotect(pages + kPage, inner, PROT_READ | PROT_WRITE);
+    return pages + kPage + ((is_at_end = !is_at_end) ? inner - bytes : 0);
+  }
+
+  void deallocate(T* data, size_t bytes) {
+    munmap(data - reinterpret_cast<uintptr_t>(data) % kPage - kPage,
+           round_up(bytes, kPage) + 2 * kPage);
+  }
+
+  bool operator==(Guarded) const { return true; }
+  bool operator!=(Guarded) const { return false; }
+};
+
 struct Buffer {
   DType dtype;
   int64_t rows, cols, row_stride, col_stride;  // strides in bytes
-  std::vector<char> bytes;                     // ends with the last element
+  std::vector<char, Guarded<char>> bytes;      // ends with the last element
 
   Buffer(DType dtype, Layout layout, int64_t rows, int64_t cols)
       : dtype(dtype), rows(rows), cols(cols) {

@@ -2,13 +2,19 @@
 // it runs under an emulator; instruction sets agree if they print the same lines. It fails if a
 // program of several outputs differs from its steps run one by one.
 //
-// usage: digest [ATEN_CPU_CAPABILITY value]
+// usage: digest [ATEN_CPU_CAPABILITY value [LLVM]]
+//
+// With LLVM, it runs generated code instead. That is the path of llvmlite's library, or `-` to
+// write each module to stderr and read its object file from stdin, each after a line with its
+// length.
+#include <array>
 #include <cinttypes>
 #include <cstdio>
+#include <iostream>
 
 #include "buffer.h"
-#include "cpu/program_job.h"
-#include "cpu/row_job.h"
+#include "cpu/jit/kernel_cache.h"
+#include "cpu/run.h"
 #include "cpu/triangle_job.h"
 #include "several_outputs.h"
 
@@ -38,8 +44,7 @@ Buffer run(const Program& program, Layout layout, int64_t rows, int64_t cols,
   }
   Loop loop;
   testing::make_loop(loop, out, inputs);
-  const cpu::ProgramJob job(program, loop, *kernels);
-  job.run(0, job.task_count());
+  cpu::run(program, loop, *kernels, cpu::kThisThread, nullptr);
   return out;
 }
 
@@ -55,8 +60,7 @@ Program one_step(Op op, DType from, DType dtype) {
 void digest_ops(DType dtype) {
   for (int i = 0; i < kOpCount; ++i) {
     const Op op = Op(i);
-    const bool wraps = op == Op::wrap_to_int8 || op == Op::wrap_to_uint8;
-    if (!has_kernel(op, dtype) || (op >= Op::square && !wraps)) continue;
+    if (!has_kernel(op, dtype) || op >= Op::square) continue;
     // Large angles go to the C library, which differs between machines.
     const bool bounded = op == Op::sin || op == Op::cos || op == Op::tan;
     const Program program = one_step(op, dtype, dtype);
@@ -117,8 +121,6 @@ void digest_quantized(DType stored) {
 // and of the first two together.
 void digest_reductions(DType dtype) {
   const DType type = is_float(dtype) ? compute_type(dtype) : DType::kInt64;
-  const cpu::Pool pool{
-      1, [](int64_t count, int64_t, const cpu::Pool::Work& work) { return work(0, count); }};
   for (Op op : {Op::sum, Op::amax, Op::amin}) {
     for (int cols : {5, 32, 131, 2500}) {
       for (int variant = 0; variant < 8; ++variant) {
@@ -131,17 +133,63 @@ void digest_reductions(DType dtype) {
         const NodeId terms[] = {x, square, program.step(Op::mul, type, type, {x, square}), square};
         const int kind = variant / 2;
         program.outputs = {less_total(kind == 3 ? less_total(x, x) : x, terms[kind])};
-        Buffer out(type, Layout::kDense, 7, cols);
-        std::vector<Buffer> inputs{{dtype, Layout::kDense, 7, cols}};
+        // The rows of one kind lie side by side.
+        const Layout layout = kind == 1 && cols != 32 ? Layout::kTransposed : Layout::kDense;
+        Buffer out(type, layout, 11, cols);
+        std::vector<Buffer> inputs{{dtype, layout, 11, cols}};
         inputs[0].randomize(1, variant & 1);
         Loop loop;
         testing::fill_loop(loop, out, inputs);
         loop.row_rank = 1;
-        cpu::run_rows(program, loop, *kernels, pool, nullptr);
+        cpu::run(program, loop, *kernels, cpu::kThisThread, nullptr);
         report(info(op).name, {int(dtype), cols, variant}, out);
       }
     }
   }
+}
+
+// Scales blocks of 32 by their largest magnitude, and packs their 4-bit codes. Then it spreads each
+// byte over two columns again.
+void digest_blocks(DType dtype) {
+  if (compute_type(dtype) != DType::kFloat32) return;
+  constexpr DType kReal = DType::kFloat32, kByte = DType::kUInt8;
+  constexpr int kBlocks = 37;
+  const auto run_blocks = [](const Program& program, Buffer& out, Buffer& in, int row_rank) {
+    Loop loop;
+    loop.rank = 3;
+    loop.row_rank = row_rank;
+    std::copy_n(std::array{2, 16, kBlocks}.begin(), 3, loop.sizes);
+    for (Buffer* buffer : {&out, &in}) {
+      const int64_t size = buffer->col_stride, within = buffer->cols == 32 ? size : 0;
+      loop.operands[loop.operand_count++] = {buffer->at(0, 0),
+                                             {within, size + within, buffer->row_stride}};
+    }
+    cpu::run(program, loop, *kernels, cpu::kThisThread, nullptr);
+    report("blocks", {int(in.dtype), int(out.dtype)}, out);
+  };
+  Buffer values(dtype, Layout::kDense, kBlocks, 32), packed(kByte, Layout::kDense, kBlocks, 16);
+  values.randomize(1, true);
+  Program there, back;
+  const auto real = [&](Op op, std::initializer_list<NodeId> args) {
+    return there.step(op, kReal, kReal, args);
+  };
+  const NodeId x = there.input(1, dtype), largest = real(Op::amax, {real(Op::abs, {x})});
+  const NodeId codes = real(Op::encode_e2m1, {real(Op::div, {x, real(Op::sqrt, {largest})})});
+  there.outputs = {
+      there.step(Op::pack, kByte, kByte, {there.step(Op::cast, kByte, kByte, {codes})})};
+  there.nodes[there.outputs[0]].span = 2;
+  run_blocks(there, packed, values, 2);
+  back.outputs = {back.step(Op::decode_e4m3, kReal, dtype, {back.input(1, kByte)})};
+  run_blocks(back, values, packed, 0);
+}
+
+std::string compile_elsewhere(const std::string& text) {
+  std::cerr << text.size() << "\n" << text << std::flush;
+  std::string length;
+  std::getline(std::cin, length);
+  std::string object(std::stoul(length), 0);
+  std::cin.read(object.data(), object.size());
+  return object;
 }
 
 void digest_triangles(DType dtype) {
@@ -164,6 +212,12 @@ void digest_triangles(DType dtype) {
 
 int main(int count, char** arguments) {
   kernels = &cpu::select_kernels(count > 1 ? arguments[1] : nullptr);
+  const bool generates = count > 2;
+  cpu::jit::exchange_mode(generates ? cpu::jit::Mode::kAlways : cpu::jit::Mode::kNever);
+  if (generates) {
+    const std::string llvm = arguments[2];
+    cpu::jit::set_compiler(llvm == "-" ? compile_elsewhere : cpu::jit::llvm_at(llvm));
+  }
   std::printf("%s\n", kernels->name);
   for (int dtype = 0; dtype < kDTypeCount; ++dtype) {
     digest_ops(DType(dtype));
@@ -171,12 +225,18 @@ int main(int count, char** arguments) {
     digest_quantized(DType(dtype));
     digest_triangles(DType(dtype));
     digest_reductions(DType(dtype));
+    digest_blocks(DType(dtype));
   }
-  for (int seed = 0; seed < 1500; ++seed) {
+  for (int seed = 0; seed < (generates ? 400 : 1500); ++seed) {
     testing::SeveralOutputs trial(seed, *kernels);
     if (!trial.agrees_with_lone_steps()) {
-      std::fprintf(stderr, "the program of seed %d has a wrong output\n", seed);
+      std::printf("the program of seed %d has a wrong output\n", seed);
       return 1;
     }
+  }
+  const cpu::jit::Statistics statistics = cpu::jit::statistics();
+  if (generates && (statistics.compiled < 1000 || !statistics.failure.empty())) {
+    std::printf("compiling stopped: %s\n", statistics.failure.c_str());
+    return 1;
   }
 }

@@ -3,14 +3,17 @@
 import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
 from tests.support import native_build
 from tests.support.as_a_user import ROOT
+from torch_elemwise._runtime import jit
 
 pytestmark = pytest.mark.native
 # The values of ATEN_CPU_CAPABILITY that select each set.
@@ -20,17 +23,18 @@ SETS = {
 }
 HOST = platform.machine()
 FOREIGN = "aarch64" if HOST == "x86_64" else "x86_64"
+WIDEST = "neon"  # as a capability, it sets no limit
 DIGEST = "tests/native/digest.cpp"
 
 
-def python(capability, *arguments):
+def python(capability, *arguments, **variables):
     # Torch warns of values that it does not know, so NEON is selected by leaving it unset.
     environment = {k: v for k, v in os.environ.items() if k != "ATEN_CPU_CAPABILITY"}
     if capability != "neon":
         environment["ATEN_CPU_CAPABILITY"] = capability
     return subprocess.run(
         [sys.executable, *arguments],
-        env=environment,
+        env=environment | variables,
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -38,8 +42,33 @@ def python(capability, *arguments):
 
 
 def digests(*command):
-    name, *lines = subprocess.check_output(command, text=True).splitlines()
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-300:] + result.stderr
+    name, *lines = result.stdout.splitlines()
     assert len(lines) > 1000
+    return name, lines
+
+
+def digests_of_generated_code(*command):
+    """Compiles for the other architecture on behalf of an emulated program."""
+    from llvmlite import binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(f"{FOREIGN}-unknown-linux-gnu")
+    machine = target.create_target_machine(opt=2, reloc="pic", codemodel="small")
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with tempfile.TemporaryFile("w+") as output:
+        with subprocess.Popen([*command, "-"], stdout=output, **pipes) as program:
+            while length := program.stderr.readline():
+                code = machine.emit_object(
+                    llvm.parse_assembly(program.stderr.read(int(length)).decode())
+                )
+                program.stdin.write(b"%d\n%s" % (len(code), code))
+                program.stdin.flush()
+        output.seek(0)
+        name, *lines = output.read().splitlines()
+    assert program.returncode == 0, lines[-1]
     return name, lines
 
 
@@ -77,6 +106,32 @@ def test_on_this_processor(name):
         assert result.returncode == 0, result.stdout[-4000:]
 
 
+@pytest.mark.parametrize("name", [name for name in SETS[HOST] if name != "baseline"])
+def test_generated_code_on_this_processor(name):
+    selected, lines = digests(host_program(), SETS[HOST][name], jit.llvm_library())
+    if selected != name:
+        pytest.skip(f"this processor has no {name}")
+    assert lines == reference()
+
+
+def test_the_kernel_tests_in_generated_code():
+    arguments = ["-m", "pytest", "-q", "-x", "-m", "kernels", "-p", "no:cacheprovider"]
+    result = python(WIDEST, *arguments, ELEMWISE_JIT="always", ELEMWISE_EXAMPLES="100")
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_with_the_oldest_llvmlite():
+    version = re.search(r"llvmlite>=([\d.]+)", (ROOT / "setup.py").read_text())[1]
+    folder = ROOT / "build" / "native" / f"llvmlite-{version}"
+    if not folder.exists():
+        pip = [sys.executable, "-m", "pip", "install", "-qq", "--target", folder]
+        # It has no wheel for a later Python, and only its C library is used.
+        options = ["--python-version", "3.12", "--only-binary", ":all:"]
+        subprocess.run([*pip, *options, f"llvmlite=={version}"], check=True)
+    library = folder / "llvmlite" / "binding" / "libllvmlite.so"
+    assert digests(host_program(), WIDEST, library)[1] == reference()
+
+
 @pytest.mark.parametrize("name", [name for name in SETS[FOREIGN] if name != "avx512"])
 def test_under_emulation(name):
     compiler, emulator = f"{FOREIGN}-linux-gnu-g++", f"qemu-{FOREIGN}"
@@ -85,6 +140,9 @@ def test_under_emulation(name):
         f"digest-{FOREIGN}", [DIGEST, *native_build.ENGINE], compiler, ["-static"]
     )
     assert digests(emulator, "-cpu", "max", program, SETS[FOREIGN][name]) == (name, reference())
+    if name != "baseline":
+        found = digests_of_generated_code(emulator, "-cpu", "max", program, SETS[FOREIGN][name])
+        assert found == (name, reference())
 
 
 @pytest.mark.skipif(HOST != "x86_64", reason="about x86-64 builds")
