@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch_elemwise as te
 from tests.support.as_a_user import ROOT, python
+from tests.support.machine_code import GENERATES
 
 
 def test_the_manuals_recipe(tmp_path):
@@ -21,6 +22,14 @@ def test_the_manuals_recipe(tmp_path):
     assert float(result.stdout.split()[-1]) < 1e-4
     assert b"= slice(" in (tmp_path / "served/model.pt2").read_bytes()
     program = tmp_path / "served/serve"
+    compiling = subprocess.run(
+        [program, program.with_name("libelemwise.so"), program.parent],
+        env=os.environ | {"ELEMWISE_JIT": "always", "LD_DEBUG": "bindings"},
+        capture_output=True,
+        text=True,
+    )
+    assert compiling.stdout.split()[-1] == result.stdout.split()[-1]
+    assert ("LLVMPY_GetBufferSize" in compiling.stderr) == GENERATES
     without = subprocess.run([program, "libm.so.6", program.parent], capture_output=True, text=True)
     assert without.returncode != 0
     assert "elemwise::" in without.stderr
