@@ -33,6 +33,17 @@ def pt2e_residual(x: Tensor, q: Tensor) -> Tensor:
     return torch.clamp(torch.round(total * 16.0) - 128, -128, 127).to(torch.int8)
 
 
+def hashed(keys: Tensor, seed: Tensor) -> Tensor:
+    mixed = (keys ^ seed) * 0x2545F4914F6CDD1D
+    mixed = (mixed ^ (mixed >> 29)) + keys
+    return (mixed ^ (mixed << 17)) & 0xFFFFFFFF
+
+
+def leapfrog(position: Tensor, speed: Tensor) -> Tensor:
+    half_step = speed - 0.005 * position * (1 + position * position)
+    return position + 0.01 * half_step
+
+
 def cases() -> Iterator[Case]:
     for chain in CHAINS:
         for tokens in (1, 128, 1000):
@@ -70,6 +81,17 @@ def cases() -> Iterator[Case]:
         3,
         lambda: [values(8, 224, 224, 3, dtype=torch.uint8), values(3), values(3).abs() + 1],
     )
+    for rows in (32, 256):
+        for name, function, dtype in [
+            ("int64 hash", hashed, torch.int64),
+            ("float64 leapfrog", leapfrog, torch.float64),
+        ]:
+            yield fused(
+                f"{name} {rows}x1024",
+                function,
+                7,
+                lambda rows=rows, dtype=dtype: [values(rows, 1024, dtype=dtype) for _ in "xy"],
+            )
     for title, layout in [("", Tensor.contiguous), (" channels-last", channels_last)]:
         for shape in ([1, 256, 56, 56], [1, 2048, 7, 7]):
             size = "x".join(map(str, shape)) + title
