@@ -11,16 +11,23 @@ struct JobKey {
   SmallVector<int64_t, 512> words;
   size_t row_words;
 
-  JobKey(const Program& program, const Loop& loop, const Engine& engine, int threads) {
+  // With `is_fixed`, only the values of the constants that it picks are part of the key.
+  JobKey(const Program& program, const Loop& loop, const Engine& engine, int threads,
+         bool (*is_fixed)(const Program&, NodeId) = nullptr) {
     add(intptr_t(&engine.kernels), engine.generates, cuts_rows(program, loop, threads),
         loop.row_rank, loop.operand_count, program.outputs.size(), program.summed);
     add_dimensions(loop, 0, loop.row_rank);
     for (NodeId output : program.outputs) add(output);
-    for (const Node& node : program.nodes) {
+    for (NodeId id = 0; id < NodeId(program.nodes.size()); ++id) {
+      const Node& node = program.nodes[id];
+      const bool has_value =
+          node.kind == Node::Kind::kConstant && (!is_fixed || is_fixed(program, id));
       add(int(node.kind) | int(node.dtype) << 8 | int(node.op) << 16 | int(node.type) << 24 |
           int64_t{node.span} << 32 | int64_t{node.is_iota} << 62 |
-          int64_t{counts_along_row(node, loop)} << 61 | int64_t{starts_at_zero(node, loop)} << 60);
-      if (!node.is_step()) add(node.kind == Node::Kind::kInput ? node.operand : node.element);
+          int64_t{counts_along_row(node, loop)} << 61 | int64_t{starts_at_zero(node, loop)} << 60 |
+          int64_t{has_value} << 59);
+      if (node.kind == Node::Kind::kInput) add(node.operand);
+      if (has_value) add(node.element);
       for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
       if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
     }

@@ -150,6 +150,20 @@ def test_only_elements_of_the_tensor_can_fail(length):
             fused(x, x - length)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_each_call_has_its_own_numbers(dtype):
+    @te.fuse
+    def steps(x, rate, power, count):
+        normal = x * (x.square().mean(-1, keepdim=True) + rate).rsqrt()
+        levels = te.quantize(x, rate + 0.01, count)
+        return normal.clamp(-rate, 2).pow(power) * rate, (x * 99).int() << count, levels
+
+    x, rng = torch.randn(40, 100).to(dtype), random.Random(0)
+    for _ in range(25):
+        rate, power = rng.choice([0.0, 1.0, rng.random(), rng.random()]), rng.choice([2, 3, 4, 5])
+        assert_same_both_ways(steps, x, rate, power, rng.randrange(3))
+
+
 def sweeps(function, *operands):
     with jit.using(jit.Mode.ALWAYS):
         plan = plan_of(te.fuse(function), *operands)

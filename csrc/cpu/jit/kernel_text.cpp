@@ -234,8 +234,9 @@ class KernelWriter {
       return convert(b_, b_.splat(position, kUniformLanes), DType::kInt32, node.dtype);
     }
     const Value element = node.kind == Node::Kind::kInput ? b_.load(type, 0, rows_[node.operand])
-                          : spec_.is_literal(id) ? constant(type, 0, node.element)
-                                                 : argument("%constants", type, constants++);
+                          : is_literal(spec_.program, id)
+                              ? constant(type, 0, node.element)
+                              : argument("%constants", type, constants++);
     return from_stored(b_, b_.splat(element, kUniformLanes), node.dtype);
   }
 
@@ -259,10 +260,10 @@ class KernelWriter {
       if (known.is_divisor)
         known.inverse = b_.shuffle(inverse_for_division(b_, x), lanes, [](int) { return 0; });
       // LLVM folds a literal into its users only if they name it.
-      known.spread =
-          node.kind == Node::Kind::kConstant && spec_.is_literal(id) && node.dtype != DType::kBool
-              ? constant(x.type, lanes, node.element)
-              : b_.shuffle(x, lanes, [](int) { return 0; });
+      known.spread = node.kind == Node::Kind::kConstant && is_literal(spec_.program, id) &&
+                             node.dtype != DType::kBool
+                         ? constant(x.type, lanes, node.element)
+                         : b_.shuffle(x, lanes, [](int) { return 0; });
     }
     for (int i = 0; level == kRow && i < output_count(); ++i) {
       const Node& node = nodes_[output(i)];

@@ -34,7 +34,7 @@ void KernelSpec::fit(int64_t cols, int64_t other_cols, bool may_repeat) {
   if (reduces_rows) rows_in_fold = std::min(longest <= kShortRow ? in_register : 4, lanes);
 }
 
-bool KernelSpec::is_literal(NodeId id) const {
+bool is_literal(const Program& program, NodeId id) {
   const Node& node = program.nodes[id];
   if (node.element == 0 || size_of(node.dtype) == 1) return true;
   return is_integer(node.dtype) &&
@@ -46,7 +46,7 @@ bool KernelSpec::is_literal(NodeId id) const {
 std::vector<uint64_t> KernelSpec::constants() const {
   std::vector<uint64_t> elements;
   for (NodeId id = 0; id < NodeId(program.nodes.size()); ++id) {
-    if (program.nodes[id].kind == Node::Kind::kConstant && !is_literal(id))
+    if (program.nodes[id].kind == Node::Kind::kConstant && !is_literal(program, id))
       elements.push_back(program.nodes[id].element);
   }
   return elements;
@@ -67,7 +67,8 @@ std::string KernelSpec::key() const {
     const Node& node = program.nodes[id];
     add(node.kind, node.dtype);
     if (node.kind == Node::Kind::kInput) add(node.operand, node.is_iota);
-    if (node.kind == Node::Kind::kConstant) is_literal(id) ? add(true, node.element) : add(false);
+    if (node.kind == Node::Kind::kConstant)
+      is_literal(program, id) ? add(true, node.element) : add(false);
     if (node.is_step()) add(node.op, node.type);
     for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
   }

@@ -62,14 +62,16 @@ struct KernelSpec {
   // also an input.
   void fit(int64_t cols, int64_t other_cols, bool may_repeat);
 
-  // Says whether a constant is part of the code. The others are arguments, since they may be sizes
-  // or change at each call.
-  bool is_literal(NodeId id) const;
+  // Gives the constants that are not literal.
   std::vector<uint64_t> constants() const;
 
   // Gives bytes that are equal for two specs if their code is.
   std::string key() const;
 };
+
+// Says whether a constant is part of the code. The others are arguments, since they may be sizes or
+// change at each call.
+bool is_literal(const Program& program, NodeId id);
 
 // Gives the function in LLVM's intermediate representation.
 std::string text_of(const KernelSpec& spec);

@@ -2,10 +2,12 @@
 
 #include <ostream>
 #include <unordered_map>
+#include <utility>
 
 #include "cpu/job_key.h"
 #include "cpu/program_job.h"
 #include "cpu/stretches.h"
+#include "cpu/target.h"
 #include "ir/print.h"
 
 namespace elemwise::cpu::jit {
@@ -227,6 +229,18 @@ std::unique_ptr<SweepJob> SweepJob::make(SweepPlan given, const Loop& loop) {
   return job;
 }
 
+void SweepJob::use_constants_of(const Program& program) {
+  for (size_t i = 0; i < compiled_.size(); ++i) {
+    KernelSpec& spec = plan_.sweeps[i].spec;
+    bool differs = false;
+    for (const auto& [own, source] : plan_.sweeps[i].constants) {
+      const uint64_t element = program.nodes[source].element;
+      differs |= std::exchange(spec.program.nodes[own].element, element) != element;
+    }
+    if (differs) compiled_[i].kernel.constants = spec.constants();
+  }
+}
+
 bool SweepJob::run(const Loop& loop, int64_t begin, int64_t end) const {
   const Batch& batch = plan_.batch;
   char* const memory = plan_.memory_bytes == 0 ? nullptr : working_memory(plan_.memory_bytes);
@@ -276,7 +290,7 @@ void SweepJob::print(std::ostream& out) const {
   out << "batches of " << batch.count(batch.dims) << (batch.across ? ", across rows\n" : "\n");
 }
 
-const SweepJob* sweep_job_for(const Program& program, const Loop& loop, const KernelSet& kernels,
+const SweepJob* sweep_job_for(const Program& given, const Loop& loop, const KernelSet& kernels,
                               int threads) {
   constexpr size_t kMostJobs = 256;
   struct Entry {
@@ -284,12 +298,16 @@ const SweepJob* sweep_job_for(const Program& program, const Loop& loop, const Ke
     std::unique_ptr<SweepJob> job;
   };
   static thread_local std::unordered_map<size_t, Entry> jobs;
-  const JobKey words(program, loop, {kernels, true}, threads);
+  const Program program = prepare(given, GeneratedTarget());
+  const JobKey words(program, loop, {kernels, true}, threads, is_literal);
   const std::string_view key(reinterpret_cast<const char*>(words.words.begin()),
                              words.words.size() * sizeof(int64_t));
   const size_t hash = std::hash<std::string_view>()(key);
-  if (const auto found = jobs.find(hash); found != jobs.end() && found->second.key == key)
-    return found->second.job.get();
+  if (const auto found = jobs.find(hash); found != jobs.end() && found->second.key == key) {
+    SweepJob* const job = found->second.job.get();
+    if (job != nullptr) job->use_constants_of(program);
+    return job;
+  }
   std::optional<SweepPlan> plan = plan_sweeps(program, loop, kernels, threads);
   Entry entry{std::string(key), plan ? SweepJob::make(std::move(*plan), loop) : nullptr};
   if (plan && !entry.job) return nullptr;

@@ -15,6 +15,9 @@ class SweepJob {
   // Gives null if a kernel cannot be made.
   static std::unique_ptr<SweepJob> make(SweepPlan plan, const Loop& loop);
 
+  // Takes the constants of a program that differs from the planned one in no literal.
+  void use_constants_of(const Program& program);
+
   int64_t task_count() const { return task_count_; }
   // The fewest tasks that are worth a thread.
   int64_t grain() const { return grain_; }
@@ -33,7 +36,7 @@ class SweepJob {
 
   explicit SweepJob(SweepPlan plan) : plan_(std::move(plan)) {}
 
-  const SweepPlan plan_;
+  SweepPlan plan_;
   std::vector<Compiled> compiled_;
   int64_t task_count_ = 1, grain_ = 1;
 };

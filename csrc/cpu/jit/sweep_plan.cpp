@@ -4,7 +4,6 @@
 
 #include "cpu/jit/prefetches.h"
 #include "cpu/lower.h"
-#include "cpu/target.h"
 #include "ir/ceil_div.h"
 #include "passes/rounds.h"
 #include "passes/shapes.h"
@@ -31,7 +30,7 @@ using Marks = SmallVector<bool, 128>;
 class Planner {
  public:
   Planner(const Program& program, const Loop& loop, const KernelSet& kernels, SweepPlan& plan)
-      : program_(prepare(program, GeneratedTarget())),
+      : program_(program),
         nodes_(program_.nodes),
         loop_(loop),
         kernels_(kernels),
@@ -251,6 +250,7 @@ class Planner {
         continue;
       }
       moved[id] = part.append(node);
+      if (node.kind == Node::Kind::kConstant) sweep.constants.emplace_back(moved[id], id);
       for (int i = 0; i < node.arity(); ++i) {
         if (packs(node.args[i])) return std::nullopt;
         part.nodes[moved[id]].args[i] = moved[node.args[i]];
@@ -367,7 +367,7 @@ class Planner {
     }
   }
 
-  const Program program_;
+  const Program& program_;
   const decltype(Program::nodes)& nodes_;
   const Loop& loop_;
   const KernelSet& kernels_;

@@ -11,6 +11,8 @@ namespace elemwise::cpu::jit {
 struct Sweep {
   KernelSpec spec;
   std::vector<Place> places;  // of the kernel's operands
+  // For each constant: its node in the kernel's program, and in the whole program.
+  std::vector<std::pair<NodeId, NodeId>> constants;
   Walk walk;
   Dims dims, columns;  // as `find_walk` takes them
   bool is_invariant;   // it fills buffers with the same values for every batch
@@ -25,7 +27,8 @@ struct SweepPlan {
   int64_t memory_bytes = 0;
 };
 
-// Gives nothing if some operand would have to be gathered.
+// The program has been prepared for a GeneratedTarget. Gives nothing if some operand would have to
+// be gathered.
 std::optional<SweepPlan> plan_sweeps(const Program& program, const Loop& loop,
                                      const KernelSet& kernels, int threads);
 
