@@ -71,10 +71,15 @@ def with_gradients(
     return [gradient, *[x.requires_grad_(i < count) for i, x in enumerate(tensors)]]
 
 
-def stepping(step: Function) -> Function:
-    """Its count goes up at each call, as in training."""
-    counts = itertools.count(1)
-    return lambda *tensors: step(*tensors, next(counts), LR)
+class Stepping:
+    """Calls an optimizer's step with a count that goes up at each call, as in training."""
+
+    def __init__(self, step: Function) -> None:
+        self.step, self.count = step, 0
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        self.count += 1
+        return self.step(*tensors, self.count, LR)
 
 
 def pytorchs_adamw(inputs: Sequence[Tensor], is_fused: bool) -> Runner:
@@ -86,11 +91,17 @@ def pytorchs_adamw(inputs: Sequence[Tensor], is_fused: bool) -> Runner:
 
 
 def adamw_case(*shape: int) -> Case:
+    ours, eager = Stepping(te.fuse(adamw)), Stepping(adamw)
+
+    def inputs() -> list[Tensor]:
+        ours.count = eager.count = 0  # an earlier timing has left them apart
+        return [*[values(*shape) for _ in range(3)], values(*shape).abs()]
+
     return Case(
         f"views/AdamW step {'x'.join(map(str, shape))}",
-        lambda: [*[values(*shape) for _ in range(3)], values(*shape).abs()],
-        stepping(te.fuse(adamw)),
-        stepping(adamw),
+        inputs,
+        ours,
+        eager,
         {"AdamW": 2.5, "AdamW(fused=True)": 1},
         compiled=False,
         rivals={
