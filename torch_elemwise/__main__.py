@@ -9,6 +9,8 @@ from torch_elemwise._runtime.extension import _C, BUILT_WITH, HAS_CUDA
 
 def _machine_code() -> str:
     """Compiles a kernel, and says how that went."""
+    if jit.llvm_library() is None:
+        return "cannot be generated: llvmlite is not installed"
     with jit.using(jit.Mode.ALWAYS):
         torch.ops.elemwise.neg(torch.ones(64))
     compiled, _, failure = jit.statistics()
