@@ -77,8 +77,9 @@ def test_a_norms_backward_pass_sums_the_weights_gradient_too(function):
     assert passes_of(gradients, result) == (1 if function is rms_norm else 2,)
 
 
-def test_softmax_saves_only_its_result():
-    x, saved = torch.randn(5, 64, requires_grad=True), []
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_softmax_saves_only_its_result(dtype):
+    x, saved = torch.randn(5, 64, dtype=dtype, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         result = te.fuse(lambda x: (x * 0.5).softmax(-1))(x)
     assert [x.data_ptr() for x in saved] == [result.data_ptr()]
