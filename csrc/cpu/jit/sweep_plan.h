@@ -14,8 +14,8 @@ struct Sweep {
   // For each constant: its node in the kernel's program, and in the whole program.
   std::vector<std::pair<NodeId, NodeId>> constants;
   Walk walk;
-  Dims dims, columns;  // as `find_walk` takes them
-  bool is_invariant;   // it fills buffers with the same values for every batch
+  Dims dims = 0, columns = 0;  // as `find_walk` takes them
+  bool is_invariant = false;   // it fills buffers with the same values for every batch
   // For each output that is a reduction, in a row of several stretches or across rows: the offset
   // of the working memory for its stretches' results.
   SmallVector<int64_t, 4> parts;
