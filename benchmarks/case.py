@@ -40,6 +40,8 @@ class Case:
     compiled: bool = True
     # The first input is then each result's gradient, and the backward pass is timed too.
     trains: bool = False
+    # This many inputs, at the front, are the results' gradients. Only the backward pass is timed.
+    seeds: int = 0
     headline: bool = False
     # Dense, large, and with too little arithmetic to matter, so that a copy is its yardstick.
     memory_bound: bool = False
@@ -56,6 +58,10 @@ class Case:
     kernel: str | None = None
 
     def runner(self, function: Function, inputs: Sequence[Tensor]) -> Runner:
+        if self.seeds:
+            gradients, operands = inputs[: self.seeds], inputs[self.seeds :]
+            results, leaves = function(*operands), [x for x in operands if x.requires_grad]
+            return lambda: torch.autograd.grad(results, leaves, gradients, retain_graph=True)
         if not self.trains:
             return lambda: function(*inputs)
         gradient, *operands = inputs

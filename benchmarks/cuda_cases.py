@@ -1,9 +1,9 @@
-"""The CUDA cases. Their targets are shares of the device-to-device copy rate."""
+"""The elementwise CUDA cases, and the sizes and targets of all."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,13 +11,45 @@ import torch.ao.quantization.fx._decomposed
 from torch import Tensor
 
 import torch_elemwise as te
-from benchmarks import flow_cases, format_cases, row_cases
+from benchmarks import flow_cases
 from benchmarks.case import Case, Function, channels_last, short_name, values
 from benchmarks.chains import gpt2_gelu, normalised, rms_norm_tail, rope, swiglu
+from benchmarks.gpu_timing import is_simulated
 
 reference = torch.ops.quantized_decomposed
 LIMITS = (-128, 127, torch.int8)
 X, Y, OUT = (0.021240234375, 19), (0.0377197265625, -3), (0.049072265625, 5)
+SIDE, WIDTH, HEAD = 8192, 4096, 128
+TARGETS = {"copy": 0.85, "eager": 1.0, "inductor": 1.0}
+
+
+@dataclass(frozen=True)
+class Size:
+    """An operand has about as many elements as a square of this side."""
+
+    side: int
+
+    @staticmethod
+    def for_this_gpu() -> Size:
+        """Gives 16,384 rows of 4,096, or more if as many bytes would fit in the L2 cache."""
+        side = HEAD if is_simulated() else SIDE
+        while side**2 < torch.cuda.get_device_properties().L2_cache_size:
+            side *= 2
+        return Size(side)
+
+    @property
+    def is_full(self) -> bool:
+        return self.side >= SIDE
+
+    def scaled(self, length: int) -> int:
+        """Gives the length of a row, which shrinks only for tests. A case's name has it in full."""
+        return length * min(self.side, WIDTH) // WIDTH
+
+    def matrix(self, width: int = WIDTH) -> tuple[int, int]:
+        """Gives a shape with more rows for a smaller width, so that none fits in the cache."""
+        count = self.side**2 // self.scaled(width)
+        round_count = count - count % 256  # as batches are, and as suits Inductor's splits
+        return round_count or count, self.scaled(width)
 
 
 def case(
@@ -28,14 +60,30 @@ def case(
     /,
     **targets: float,
 ) -> Case:
-    return Case(
-        f"cuda/{name}",
-        inputs,
-        ours,
-        function,
-        {"eager": 0.95, "inductor": 0.95, **targets},
-        headline=True,
-    )
+    return Case(f"cuda/{name}", inputs, ours, function, TARGETS | targets, headline=True)
+
+
+def fused(
+    name: str,
+    function: Function,
+    inputs: Callable[[], Sequence[Tensor]],
+    tolerance: float | None = None,
+) -> Case:
+    """Gives the case of a function under te.fuse, against the function itself."""
+    return replace(case(name, inputs, te.fuse(function), function), tolerance=tolerance)
+
+
+def halves(*shape: int) -> Tensor:
+    return values(*shape, dtype=torch.bfloat16)
+
+
+def of_halves(*shapes: Sequence[int]) -> Callable[[], list[Tensor]]:
+    return lambda: [halves(*shape) for shape in shapes]
+
+
+def arrays(count: float) -> Callable[[Sequence[Tensor]], int]:
+    """Gives the traffic of `count` arrays like the first input."""
+    return lambda inputs: int(count * inputs[0].nbytes)
 
 
 def traffic_of_tril(inputs: Sequence[Tensor]) -> int:
@@ -44,15 +92,16 @@ def traffic_of_tril(inputs: Sequence[Tensor]) -> int:
     return x.nbytes + len(x) * (len(x) + 1) // 2 * x.itemsize
 
 
-def float_cases(side: int, dtype: torch.dtype) -> Iterator[Case]:
+def float_cases(size: Size, dtype: torch.dtype) -> Iterator[Case]:
     def of(*shapes: Sequence[int]) -> Callable[[], list[Tensor]]:
         return lambda: [values(*shape, dtype=dtype) for shape in shapes]
 
+    side, matrix = size.side, size.matrix()
     name, square, images = short_name(dtype), [side, side], [side // 32, 64, 64, side // 128]
     for kind, inputs in {
-        "dense": of(square, square),
-        "row": of(square, [side]),
-        "column": of(square, [side, 1]),
+        "dense": of(matrix, matrix),
+        "row": of(matrix, matrix[1:]),
+        "column": of(matrix, [matrix[0], 1]),
         "channel": of(images, [64, 1, 1]),
     }.items():
         yield case(f"add {kind}/{name}", inputs, te.add, torch.add, copy=0.9)
@@ -63,10 +112,10 @@ def float_cases(side: int, dtype: torch.dtype) -> Iterator[Case]:
         lambda: [*of(square)(), of(square)()[0].t()],
         te.add,
         torch.add,
-        copy=0.75,
     )
     if dtype != torch.float16:
-        yield case(f"silu/{name}", of(square), te.silu, torch.nn.functional.silu)
+        yield case(f"silu/{name}", of(matrix), te.silu, torch.nn.functional.silu)
+        yield case(f"gelu/{name}", of(matrix), te.gelu, torch.nn.functional.gelu)
         yield case(
             f"add misaligned/{name}",
             lambda: [x[1:] for x in of([side**2], [side**2])()],
@@ -95,26 +144,29 @@ def per_channel(x: Tensor, y: Tensor, scale: Tensor, zero_point: Tensor) -> Tens
     return reference.quantize_per_tensor(x + y, *OUT, *LIMITS)
 
 
-def int8_cases(side: int) -> Iterator[Case]:
-    shape, targets = [side // 32, 256, 64, side // 128], {"copy": 0.8, "eager": 5.0}
+def int8_cases(size: Size) -> Iterator[Case]:
+    side, (count, width) = size.side, size.matrix()
     yield case(
         "qadd per tensor",
-        lambda: [octets(*shape), octets(*shape)],
+        lambda: [octets(count, width), octets(count, width)],
         lambda x, y: te.qadd(x, *X, y, *Y, *OUT),
         per_tensor(torch.add),
-        **targets,
+        eager=5.0,
     )
     yield case(
         "qrelu per tensor",
-        lambda: [octets(*shape)],
+        lambda: [octets(2 * count, width)],
         lambda x: te.qrelu(x, *X, *OUT),
         per_tensor(torch.relu),
-        **targets,
+        eager=5.0,
     )
-    for layout, arrange in [("NCHW", Tensor.contiguous), ("channels-last", channels_last)]:
+    for layout, arrange, shape in [
+        ("NCHW", Tensor.contiguous, [side // 128, 256, 64, side // 128]),
+        ("channels-last", channels_last, [max(side**2 // 256**2, 1), 256, 16, 16]),
+    ]:
         yield case(
             f"qadd per channel {layout}",
-            lambda arrange=arrange: [
+            lambda arrange=arrange, shape=shape: [
                 arrange(octets(*shape)),
                 arrange(octets(*shape)),
                 torch.rand(256) / 20 + 0.02,
@@ -122,7 +174,7 @@ def int8_cases(side: int) -> Iterator[Case]:
             ],
             lambda x, y, scale, zero: te.qadd(x, scale, zero, y, scale, zero, *OUT, axis=1),
             per_channel,
-            **targets,
+            eager=5.0,
         )
 
 
@@ -130,9 +182,8 @@ def int8_residual(x: Tensor, y: Tensor) -> Tensor:
     return te.quantize(torch.relu(te.dequantize(x, *X) + te.dequantize(y, *Y)), *OUT)
 
 
-def fused_cases(side: int) -> Iterator[Case]:
-    def halves(*shape: int) -> Tensor:
-        return values(*shape, dtype=torch.bfloat16)
+def fused_cases(size: Size) -> Iterator[Case]:
+    side = size.side
 
     def rope_inputs() -> list[Tensor]:
         x, turned = (halves(1, side, side // 64, 64).transpose(1, 2) for _ in range(2))
@@ -140,10 +191,7 @@ def fused_cases(side: int) -> Iterator[Case]:
 
     chains: dict[str, tuple[Function, Callable[[], list[Tensor]]]] = {
         "gelu chain": (gpt2_gelu, lambda: [values(side, side)]),
-        "swiglu": (
-            swiglu,
-            lambda: [halves(side, side), halves(side, side)],
-        ),
+        "swiglu": (swiglu, of_halves(size.matrix(), size.matrix())),
         "rmsnorm tail": (
             rms_norm_tail,
             lambda: [values(side, side), values(side, 1).abs(), halves(side)],
@@ -159,76 +207,44 @@ def fused_cases(side: int) -> Iterator[Case]:
         ),
     }
     for name, (chain, inputs) in chains.items():
-        yield case(f"fused {name}", inputs, te.fuse(chain), chain, copy=0.85)
+        yield fused(f"fused {name}", chain, inputs)
     yield case(
         "fused int8 residual",
         lambda: [octets(2 * side, side), octets(2 * side, side)],
         te.fuse(int8_residual),
         per_tensor(lambda x, y: torch.relu(x + y)),
-        copy=0.85,
     )
 
 
-def views_cases(side: int) -> Iterator[Case]:
+def first_step(step: Function) -> Function:
+    """Fixes the count of steps, since Inductor would compile again for each."""
+    return lambda *tensors: step(*tensors, 1, flow_cases.LR)
+
+
+def views_cases(size: Size) -> Iterator[Case]:
+    count, width = size.matrix()
     for name, (function, make, _) in flow_cases.FUNCTIONS.items():
-        tokens = max(side**2 // 768, 1)
+        tokens = size.side**2 // 768
         inputs = partial(make, tokens if "RoPE" in name else -(-tokens // 4), torch.bfloat16)
-        yield replace(
-            case(f"views {name}", inputs, te.fuse(function), function, copy=0.85), tolerance=1e-2
-        )
-    step = flow_cases.adamw_case(side, side)
+        yield fused(f"views {name}", function, inputs, 1e-2)
+
+    def wide_heads() -> list[Tensor]:
+        queries = halves(1, count, width // HEAD, HEAD).transpose(1, 2)
+        return [queries, halves(1, 1, count, HEAD), halves(1, 1, count, HEAD)]
+
+    yield fused(f"views RoPE of heads {HEAD}", flow_cases.rope, wide_heads, 1e-2)
+    step = flow_cases.adamw_case(count, width)
+    ours, eager = first_step(te.fuse(flow_cases.adamw)), first_step(flow_cases.adamw)
     yield replace(
-        step,
-        name="cuda/views AdamW step",
-        targets={**step.targets, "copy": 0.85},
+        case("views AdamW step", step.inputs, ours, eager, **step.targets),
+        rivals=step.rivals,
         # It reads four arrays, and writes all of them but the gradient.
-        traffic=lambda inputs: 7 * inputs[0].nbytes,
+        traffic=arrays(7),
     )
 
 
-def rows_cases(side: int) -> Iterator[Case]:
-    for name, (function, make, *_) in row_cases.FUNCTIONS.items():
-        length = min(side, 4096)
-        count = side**2 // length // (12 if "masked" in name else 1)
-        inputs = partial(make, count, length, torch.bfloat16)
-        yield replace(
-            case(f"rows {name}", inputs, te.fuse(function), function, copy=0.85), tolerance=3e-2
-        )
-
-
-def divide_exactly(x: Tensor, number: int) -> Tensor:
-    """Given a number, CUDA's eager division multiplies by its reciprocal, which changes codes."""
-    return x / x.new_full((), number)
-
-
-def formats_cases(side: int) -> Iterator[Case]:
-    for format, length in [("int8", 128), ("fp8_e4m3", 128), ("mxfp8", 32), ("nvfp4", 16)]:
-        yield case(
-            f"formats to {format}",
-            lambda: [values(side, side, dtype=torch.bfloat16)],
-            partial(te.quantize_blocks, format=format, block=length),
-            partial(format_cases.quantize, format=format, length=length, divide=divide_exactly),
-            copy=0.8,
-        )
-    for format, length in [("int4", 128), ("mxfp8", 32), ("nvfp4", 16)]:
-        yield case(
-            f"formats from {format}",
-            partial(format_cases.stored, format, length, side, side),
-            partial(format_cases.from_bytes, format=format, block=length, dtype=torch.bfloat16),
-            partial(format_cases.dequantize, format=format, length=length, dtype=torch.bfloat16),
-            copy=0.8,
-        )
-
-
-def cases() -> Iterator[Case]:
-    """An operand has at least twice the bytes of the L2 cache: 128 MiB beside an H100's 50."""
-    cache_bytes, side = torch.cuda.get_device_properties().L2_cache_size, 128
-    while side**2 < cache_bytes:
-        side *= 2
+def cases(size: Size) -> Iterator[Case]:
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        yield from float_cases(side, dtype)
-    yield from int8_cases(side)
-    yield from fused_cases(side)
-    yield from views_cases(side)
-    yield from rows_cases(side)
-    yield from formats_cases(side)
+        yield from float_cases(size, dtype)
+    for group in (int8_cases, fused_cases, views_cases):
+        yield from group(size)

@@ -8,13 +8,13 @@ import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from benchmarks import libraries, peers
+from benchmarks import gpu_timing, libraries, peers
 from benchmarks.case import Call, Case, Runner, Unavailable
 from benchmarks.process import wait_for_idle_threads
 
@@ -24,6 +24,9 @@ WARM_UP_SECONDS = 0.06  # some runners compile themselves once they have run for
 WARM_UP_CALLS = 3  # the cache takes a few calls to fill with a runner's data
 # Timed beside the peers, but none is one.
 YARDSTICKS = ("copy", "dense", "one thread")
+# On a GPU, Inductor's quotients are approximate. At a tie that changes a block's scale, and so
+# its codes, or the upper code of a packed pair.
+INDUCTORS_SHARE_OF_OTHER_CODES = 0.05
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Measurement:
     targets: dict[str, float]
     headline: bool
     memory_bound: bool
+    # On a GPU, the runners whose figures may include some of the host's time.
+    waited_for_host: list[str] = field(default_factory=list)
 
     @property
     def family(self) -> str:
@@ -85,6 +90,14 @@ def agree(ours: Tensor, theirs: Tensor, steps: int, distance: float | None) -> b
     return close.logical_not().sum().item() <= ours.numel() // 1000
 
 
+def difference(ours: Tensor, theirs: Tensor) -> str:
+    """Says how far apart two results are."""
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return f"{ours.dtype} {list(ours.shape)} against {theirs.dtype} {list(theirs.shape)}"
+    distance = (ours.float() - theirs).norm() / theirs.float().norm()
+    return f"{distance:.2g} of the norm, in {(ours != theirs).sum()} of {ours.numel()} elements"
+
+
 def copy_of_as_many_bytes(traffic: int, device: torch.device) -> Runner:
     """The copy reads one half of the traffic, and writes the other."""
     source = torch.ones(max(traffic // 8, 1), device=device)
@@ -103,28 +116,21 @@ def on_one_thread(runner: Runner) -> Runner:
     return run
 
 
-def seconds_per_call(runner: Runner, calls: int, device: str) -> float:
+def seconds_per_call(runner: Runner, calls: int) -> float:
     for _ in range(min(calls, WARM_UP_CALLS)):
         runner()
-    if device == "cuda":
-        first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        first.record()
     start = time.perf_counter()
     for _ in range(calls):
         runner()
-    if device == "cuda":
-        last.record()
-        last.synchronize()
-        return first.elapsed_time(last) / 1e3 / calls
     return (time.perf_counter() - start) / calls
 
 
-def warm_up(runner: Runner, device: str) -> None:
+def warm_up(runner: Runner) -> None:
     """Calls the runner at least twice, and then until WARM_UP_SECONDS have passed."""
-    seconds_per_call(runner, 1, device)  # two calls, of which the first may compile for long
+    seconds_per_call(runner, 1)  # two calls, of which the first may compile for long
     deadline = time.perf_counter() + WARM_UP_SECONDS
     while time.perf_counter() < deadline:
-        seconds_per_call(runner, 1, device)
+        seconds_per_call(runner, 1)
 
 
 def page_faults() -> int:
@@ -132,13 +138,13 @@ def page_faults() -> int:
 
 
 def interleave(
-    runners: Mapping[str, Runner], device: str, rounds: int
+    runners: Mapping[str, Runner], rounds: int
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
     """Each runner's seconds for a call in every round, and its page faults for a call."""
     calls = {}
     for name, run in runners.items():
-        warm_up(run, device)
-        calls[name] = int(BATCH_SECONDS / seconds_per_call(run, 2, device)) + 1
+        warm_up(run)
+        calls[name] = int(BATCH_SECONDS / seconds_per_call(run, 2)) + 1
     times: dict[str, list[float]] = {name: [] for name in runners}
     faults = dict.fromkeys(runners, 0.0)
     order = list(runners)
@@ -148,7 +154,7 @@ def interleave(
         for name in order:
             wait_for_idle_threads()
             before, made = page_faults(), calls[name] + min(calls[name], WARM_UP_CALLS)
-            times[name].append(seconds_per_call(runners[name], calls[name], device))
+            times[name].append(seconds_per_call(runners[name], calls[name]))
             faults[name] += (page_faults() - before) / made / rounds
     return times, faults
 
@@ -175,35 +181,43 @@ def peers_of(
     return makers | dict(case.rivals)
 
 
-def measure(case: Case, chosen: Sequence[str], device: str = "cpu") -> Measurement:
+def contenders(
+    case: Case, chosen: Sequence[str], device: str
+) -> tuple[dict[str, Runner], dict[str, str]]:
+    """Gives the runners whose results agree, with the yardsticks, and why the others sit out."""
     torch.manual_seed(0)
     with torch.device(device):
         inputs = case.inputs()
-    pristine = [x.detach().clone() for x in inputs]
+    # A case may work in place. A backward pass does not, and a write would spoil its graph.
+    pristine = [] if case.seeds else [(x.detach(), x.detach().clone()) for x in inputs]
     runners: dict[str, Runner] = {"ours": case.runner(case.ours, inputs)}
     expected = as_tensors(runners["ours"]())
     skipped = {}
     for name, make in peers_of(case, chosen).items():
-        for x, original in zip(inputs, pristine, strict=True):
-            x.detach().copy_(original)  # a case may work in place
+        for x, original in pristine:
+            x.copy_(original)
+        is_triton = (name, device) == ("inductor", "cuda")
         try:
             made = make(inputs)
             runner, read = made if isinstance(made, Call) else Call(made)
             results = list(zip(expected, as_tensors(read(runner())), strict=True))
         except Exception as error:
-            if not isinstance(error, Unavailable) and name not in libraries.PEERS:
+            may_fail = isinstance(error, Unavailable) or name in libraries.PEERS or is_triton
+            if not may_fail or isinstance(error, torch.OutOfMemoryError):
                 raise
             skipped[name] = libraries.reason_for(error)
             continue
-        is_foreign = name in case.rivals or name in libraries.PEERS
-        # On a GPU, Inductor's quotients are approximate and its products are contracted.
-        steps = 1 if is_foreign or (name, device) == ("inductor", "cuda") else 0
-        if name == "dense" or all(
-            agree(ours, theirs, steps, case.tolerance) for ours, theirs in results
-        ):
+        steps = 1 if name in case.rivals or name in libraries.PEERS or is_triton else 0
+        share = INDUCTORS_SHARE_OF_OTHER_CODES if is_triton else case.tolerance
+        differences = [
+            difference(ours, theirs)
+            for ours, theirs in ([] if name == "dense" else results)
+            if not agree(ours, theirs, steps, case.tolerance if ours.is_floating_point() else share)
+        ]
+        if not differences:
             runners[name] = runner
         elif name == "eager":
-            raise AssertionError(f"{case.name}: our result differs from eager's")
+            raise AssertionError(f"our result differs from eager's: {differences[0]}")
         else:
             skipped[name] = "its result differs from ours and eager's"
     if torch.get_num_threads() > 1:
@@ -211,8 +225,16 @@ def measure(case: Case, chosen: Sequence[str], device: str = "cpu") -> Measureme
     tensors = [*inputs, *expected]
     traffic = case.traffic(inputs) if case.traffic else sum(x.nbytes for x in tensors)
     runners["copy"] = copy_of_as_many_bytes(traffic, tensors[0].device)
+    return runners, skipped
 
-    times, faults = interleave(runners, device, ROUNDS)
+
+def measure(case: Case, chosen: Sequence[str], device: str = "cpu") -> Measurement:
+    runners, skipped = contenders(case, chosen, device)
+    faults, waited_for_host = {}, []
+    if device == "cuda":
+        times, waited_for_host = gpu_timing.interleave(runners)
+    else:
+        times, faults = interleave(runners, ROUNDS)
     return Measurement(
         case.name,
         torch.get_num_threads(),
@@ -227,4 +249,5 @@ def measure(case: Case, chosen: Sequence[str], device: str = "cpu") -> Measureme
         dict(case.targets) if torch.get_num_threads() == 1 else {},
         case.headline,
         case.memory_bound,
+        waited_for_host,
     )

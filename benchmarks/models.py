@@ -122,7 +122,7 @@ def frozen_by_inductor(model: nn.Module, inputs: Sequence[Any]) -> Callable[...,
 
 
 def print_times(runners: dict[str, Callable[[], Any]], ours: str) -> None:
-    times, _ = interleave(runners, "cpu", ROUNDS)
+    times, _ = interleave(runners, ROUNDS)
     for name, series in times.items():
         ratio = statistics.median(t / o for t, o in zip(series, times[ours], strict=True))
         print(f"  {name:12} {statistics.median(series) * 1e3:7.1f} ms  {ratio:.2f}x", flush=True)

@@ -28,7 +28,8 @@ class Wrapper(torch.nn.Module):
 
 def inductor(case: Case, inputs: Sequence[Tensor]) -> Runner:
     function = case.eager
-    torch.compiler.reset()
+    if not inputs[0].is_cuda:  # a GPU's cases are compiled first, and timed later
+        torch.compiler.reset()
     compiled = torch.compile(lambda *tensors: function(*tensors), fullgraph=True, dynamic=False)
     return case.runner(compiled, inputs)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 import os
 import threading
 import time
+import warnings
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from malloc.h
 LONGEST_WAIT_SECONDS = 0.1  # OMP_WAIT_POLICY=active spins for minutes
@@ -19,6 +21,12 @@ def keep_heap() -> None:
     settings = {M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0, M_ARENA_MAX: 1}
     if not mallopt or not all(mallopt(*setting) for setting in settings.items()):
         raise SystemExit("--keep-heap needs glibc's malloc")
+
+
+def silence() -> None:
+    """Keeps the exporter and the compilers from burying the table."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
 
 
 def another_thread_runs() -> bool:

@@ -41,7 +41,7 @@ def time_reruns() -> None:
         ways = {"eager": counting(function), "pure": te.fuse(function)}
         ways["rerun"] = te.fuse(ways["eager"])
         x, y = values(2, 16)
-        times, _ = interleave({way: partial(f, x, y) for way, f in ways.items()}, "cpu", 41)
+        times, _ = interleave({way: partial(f, x, y) for way, f in ways.items()}, 41)
         eager, pure, rerun = (statistics.median(times[way]) * 1e6 for way in ways)
         print(f"{name:19} {eager:6.1f} {pure:6.1f} {rerun:20.1f} {3 * eager + 20:16.1f}")
 

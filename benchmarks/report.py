@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from benchmarks import host_cost
 from benchmarks.measure import Measurement
 
 LEAST_RATIO, LEAST_SHARE_OF_COPY = 0.7, 0.9
+GPU_COLUMNS = {"copy": ".0%", "eager": ".2f", "inductor": ".2f"}
+MOST_FAILURES_SHOWN = 8
 
 
 def describe(m: Measurement) -> str:
@@ -46,6 +49,59 @@ def summarize(measurements: Sequence[Measurement]) -> None:
     for m in measurements:
         if m.missed or m.against_fastest < LEAST_RATIO:
             print(describe(m))
+
+
+def gpu_line(label: str, cells: Sequence[str]) -> str:
+    return (f"{label:34}" + "".join(f"{cell:>9}" for cell in cells)).rstrip()
+
+
+def gpu_cell(m: Measurement, peer: str) -> str:
+    if peer not in m.speedups:
+        return "- "
+    is_unsure = {"ours", peer} & set(m.waited_for_host)
+    ratio = format(m.speedups[peer], GPU_COLUMNS[peer])
+    return ("~" if is_unsure else "") + ratio + ("*" if peer in m.missed else " ")
+
+
+def tabulate(measurements: Sequence[Measurement]) -> None:
+    """Prints a short line for each GPU case, and the geometric means."""
+    print("\nThe peer's time over ours. * misses its target; ~ may include the host's time.")
+    print(gpu_line("case", [f"{title} " for title in ("us", *GPU_COLUMNS)]))
+    for m in measurements:
+        cells = [f"{m.microseconds['ours']:.1f} ", *[gpu_cell(m, peer) for peer in GPU_COLUMNS]]
+        others = "".join(
+            f" {peer} {ratio:.2f}{'*' * (peer in m.missed)}"
+            for peer, ratio in m.speedups.items()
+            if peer not in GPU_COLUMNS
+        )
+        print(gpu_line(m.name.partition("/")[2], cells) + others)
+    means, counts = [""], [""]
+    for peer, style in GPU_COLUMNS.items():
+        timed = [m for m in measurements if peer in m.speedups]
+        ratios = [m.speedups[peer] for m in timed]
+        means.append(f"{statistics.geometric_mean(ratios):{style}} " if timed else "- ")
+        counts.append(f"{sum(peer not in m.missed for m in timed)}/{len(timed)} ")
+    print(gpu_line("geometric mean", means))
+    print(gpu_line("targets met", counts))
+
+
+def describe_host_cost(cost: host_cost.HostCost) -> str:
+    """Gives a line for each call, with the excess of ours over eager's one kernel."""
+    lines = ["The host's microseconds for a warm call:"]
+    for name, microseconds in cost.microseconds.items():
+        lines.append(f"  {name:14}{microseconds:7.2f}")
+        if name in host_cost.YARDSTICKS:
+            mark = "*" * (cost.excess(name) > host_cost.MARGIN_MICROSECONDS)
+            lines[-1] += f"  {host_cost.YARDSTICKS[name]} {cost.excess(name):+.2f}{mark}"
+    return "\n".join(lines)
+
+
+def describe_failures(failures: Mapping[str, str]) -> str:
+    """Names the first cases that failed, and counts the rest."""
+    names = list(failures)
+    rest = len(names) - MOST_FAILURES_SHOWN
+    ending = f" and {rest} more" if rest > 0 else ""
+    return f"These cases failed: {', '.join(names[:MOST_FAILURES_SHOWN])}{ending}"
 
 
 def list_absences(measurements: Sequence[Measurement]) -> None:

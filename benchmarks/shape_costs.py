@@ -59,7 +59,7 @@ def training(function: Function, inputs: Sequence[Tensor]) -> Runner:
 def compare(label: str, function: Function, inputs: Sequence[Tensor], way: Any = forward) -> None:
     runners = {"eager": way(function, inputs), "fused": way(te.fuse(function), inputs)}
     torch.testing.assert_close(*[as_tensors(x()) for x in runners.values()], rtol=1e-4, atol=1e-4)
-    times, _ = interleave(runners, "cpu", 41)
+    times, _ = interleave(runners, 41)
     eager, fused = (statistics.median(x) * 1e6 for x in times.values())
     ratio = statistics.median(a / b for a, b in zip(*times.values(), strict=True))
     print(f"{label}: eager {eager:.1f} us, fused {fused:.1f} us, {ratio:.2f}x", flush=True)

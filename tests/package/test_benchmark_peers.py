@@ -87,5 +87,5 @@ def test_the_summary_is_by_family_against_the_fastest_peer(capsys):
 
 def test_a_runner_is_warm_before_its_batch_is_sized():
     start = time.perf_counter()
-    measure.interleave({"idle": lambda: None}, "cpu", rounds=0)
+    measure.interleave({"idle": lambda: None}, rounds=0)
     assert time.perf_counter() - start >= measure.WARM_UP_SECONDS

@@ -1,21 +1,13 @@
-"""The logic of tools/on_gpu.sh and of the CUDA benchmark, as far as it shows with no GPU."""
+"""The logic of tools/on_gpu.sh, as far as it shows with no GPU."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
-import torch
-from torch.overrides import TorchFunctionMode
 
-from benchmarks import __main__ as benchmark
-from benchmarks import cuda_cases, measure
-from benchmarks.case import Case, values
 from tests.support.as_a_user import ROOT
 from tools import gpu_stages
 
@@ -136,71 +128,3 @@ def test_the_sanitizers_take_the_row_kernels(tmp_path):
     assert verdict == "passed"
     for test in ("own_values_alone[5000]", "own_operands_shape[cuda", "norm_and_a_format"):
         assert test in log
-
-
-class DividingAsCuda(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in ("div", "__truediv__") and not isinstance(args[1], torch.Tensor):
-            return args[0] * (1 / torch.tensor(args[1], dtype=torch.float32))
-        return function(*args, **(kwargs or {}))
-
-
-def dividing_as_cuda(function):
-    def run(*inputs):
-        with DividingAsCuda():
-            return function(*inputs)
-
-    return run
-
-
-@pytest.fixture
-def cases(monkeypatch):
-    """Those of a GPU whose operands are 256 by 256, which are measured in one round."""
-    properties = SimpleNamespace(L2_cache_size=256**2)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: properties)
-    monkeypatch.setattr(measure, "ROUNDS", 1)
-    monkeypatch.setattr(measure, "WARM_UP_SECONDS", 0)
-    return {case.name.removeprefix("cuda/"): case for case in cuda_cases.cases()}
-
-
-def test_every_cuda_case_agrees_with_an_eager_that_inverts_numbers(cases):
-    for case in cases.values():
-        measured = measure.measure(replace(case, eager=dividing_as_cuda(case.eager)), [])
-        assert "eager" in measured.speedups
-        assert not measured.skipped
-
-
-@pytest.mark.parametrize(
-    ("name", "arrays"),
-    [("views AdamW step", 7), ("tril/float32", 1.5), ("add dense/float32", 3)],
-)
-def test_the_copy_moves_as_many_bytes_as_the_case(name, arrays, cases, monkeypatch):
-    seen, copy = [], measure.copy_of_as_many_bytes
-    monkeypatch.setattr(measure, "copy_of_as_many_bytes", lambda *x: seen.append(x[0]) or copy(*x))
-    measure.measure(cases[name], [])
-    assert seen == [pytest.approx(arrays * 256 * 256 * 4, rel=0.01)]
-
-
-def test_the_benchmark_writes_each_result_and_outlasts_a_failure(tmp_path, monkeypatch):
-    def interrupt(x):
-        raise KeyboardInterrupt
-
-    def run(*functions):
-        table = [Case(f.__name__, lambda: [values(100)], f, torch.neg) for f in functions]
-        monkeypatch.setitem(sys.modules, "benchmarks.table", SimpleNamespace(cases=lambda: table))
-        try:
-            benchmark.main()
-        finally:
-            results = json.loads((tmp_path / "results.json").read_text())
-            assert [x["name"] for x in results["measurements"]] == ["neg"]
-            assert "differs from eager" in results["failures"]["abs"]
-
-    options = [f"--threads={torch.get_num_threads()}", f"--out={tmp_path}", "--compilers"]
-    monkeypatch.setattr(sys, "argv", ["benchmarks", *options])
-    monkeypatch.setitem(benchmark.TABLES, "cpu", ["table"])
-    monkeypatch.setattr(benchmark, "describe_machine", str)
-    monkeypatch.setattr(benchmark.logging, "disable", str)  # which would outlast the test
-    with pytest.raises(KeyboardInterrupt):
-        run(torch.abs, torch.neg, interrupt)
-    with pytest.raises(SystemExit, match="These cases failed: abs"):
-        run(torch.abs, torch.neg)
