@@ -109,7 +109,7 @@ def cuda_toolkit() -> str:
 
 def write_nvrtc_headers() -> Path:
     """Quotes each header that generated kernels include, for compiler.cpp. Gives the folder."""
-    headers, wanted = {}, ["cuda/kernels/fused.h", "cuda/kernels/rows.h"]
+    headers, wanted = {}, [name.removeprefix("csrc/") for name in sources("cuda/kernels/*.h")]
     for name in wanted:
         if name not in headers:
             folder = ROOT / "csrc" if "/" in name else ROOT / "csrc" / "cuda" / "nvrtc"
@@ -140,20 +140,16 @@ def cuda_extensions() -> list[Extension]:
         print(f"torch_elemwise is built for the CPU only, because {cause}", file=sys.stderr)
         return []
     cpp_extension.CUDA_HOME = toolkit
-    if not torch.cuda.is_available():
-        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0;9.0")
-    if architectures := os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        # The last one's PTX serves newer GPUs, and the tests read it.
-        os.environ["TORCH_CUDA_ARCH_LIST"] = re.sub(r"(\d[a-z]?)$", r"\1+PTX", architectures)
-    device_flags = (ROOT / "csrc" / "cuda" / "compile_flags.txt").read_text().split()
+    # It has no device code, since NVRTC compiles every kernel at run time.
     extension = cpp_extension.CUDAExtension(
         "torch_elemwise.libelemwise_cuda",
-        sources("cuda/*.cu", "cuda/**/*.cpp", *SHARED_WITH_CUDA),
+        sources("cuda/*.cpp", *SHARED_WITH_CUDA),
         include_dirs=[str(ROOT / "csrc")],
-        extra_compile_args={
-            "cxx": [*host_flags(), f"-isystem{toolkit}/include", f"-I{write_nvrtc_headers()}"],
-            "nvcc": [*device_flags, *(["-Werror=all-warnings"] if WERROR else [])],
-        },
+        extra_compile_args=[
+            *host_flags(),
+            f"-isystem{toolkit}/include",
+            f"-I{write_nvrtc_headers()}",
+        ],
     )
     return [without_python(extension)]
 
@@ -210,6 +206,6 @@ setup(
     ext_modules=[main_library(), python_module(), *cuda_extensions()],
     cmdclass={"build_ext": BuildExtension},
     # Objects built for one torch must not be linked for another. Forcing leaves it to ninja what
-    # is stale; setuptools would overlook new flags and architectures.
+    # is stale; setuptools would overlook new flags.
     options={"build": {"build_base": BUILD_FOLDER}, "build_ext": {"force": True}},
 )

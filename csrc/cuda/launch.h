@@ -1,27 +1,25 @@
-// Launches a kernel that was compiled ahead of time.
+// Runs programs and triangles on the current device.
 #pragma once
 
-#include <cuda_runtime.h>
+#include <functional>
+#include <iosfwd>
 
-#include <stdexcept>
-#include <string>
-
-#include "cuda/kernels/kernel.h"
+#include "ir/program.h"
+#include "ir/triangle.h"
 
 namespace elemwise::cuda {
 
-template <class Body, class Index>
-ELEMWISE_ENTRY(entry, Kernel<Body, Index>)
+struct Context {
+  void* stream;
+  // Gives memory that the stream may use until the call ends.
+  std::function<char*(size_t bytes)> allocate;
+  std::ostream* plan;        // where the kernels are printed, or null
+  int64_t assumed_elements;  // see Device in layout.h
+};
 
-template <class Body, class Index>
-void launch(const Kernel<Body, Index>& kernel, uint32_t blocks, int shared_bytes, void* stream) {
-  entry<<<blocks, kThreads, shared_bytes, static_cast<cudaStream_t>(stream)>>>(kernel);
-  const cudaError_t error = cudaGetLastError();
-  if (error == cudaSuccess) return;
-  std::string message = std::string("elemwise: a CUDA launch failed: ") + cudaGetErrorString(error);
-  if (error == cudaErrorNoKernelImageForDevice)
-    message += "; rebuild with this GPU's architecture in TORCH_CUDA_ARCH_LIST";
-  throw std::runtime_error(message);
-}
+// A program that `is_guarded` ends in a `where`, and needs its first input only where that chooses
+// it.
+void run(const Program& program, const Loop& loop, const Context& context, bool is_guarded = false);
+void run(const Triangle& triangle, const Context& context);
 
 }  // namespace elemwise::cuda

@@ -1,39 +1,32 @@
-// Plans a launch: how each operand is reached, and the size of the grid.
+// Divides a task among threads, and says how each of its operands is reached.
 #pragma once
 
-#include "cuda/kernels/grid.h"
-#include "cuda/request.h"
+#include "cuda/task.h"
 
 namespace elemwise::cuda {
 
-// What planning needs to know of a body.
-struct BodyShape {
-  int operands, elements, chunks_per_block, staged_size;
-  int stageable;  // inputs past this one are never staged
+// What a layout depends on, apart from its task.
+struct Device {
+  int multiprocessors;
+  // Layouts are chosen as if each task had at least so many elements. Only tests raise it.
+  int64_t assumed_elements;
 };
 
-struct GridSize {
-  uint32_t blocks;
-  int tile_bytes;
+struct Layout {
+  Tiling tiling;
+  int64_t parts = 1, part_length = 0;
+  int64_t warps = 1;         // that share a row
+  int64_t filled_slots = 1;  // the stretches that a warp can hold, in a part
+  // With Rows::kLooped, the first dimension past the row is cut into `slices` of `depth` rows.
+  int64_t slices = 1, depth = 0;
+  int64_t blocks = 0, threads = 0;
+  bool is_general = false;  // the kernel takes any strides
 };
 
-// Whether 32 bits hold every element number and byte offset.
-bool has_narrow_indices(const Request& request);
+// Whether one launch can take a task that reduces its rows, and keep the GPU busy.
+bool fits_one_launch(const Task& task, const Device& device);
 
-// Covers the first kMaxGridRank dimensions. `outer` numbers a position in the others.
-template <class Index>
-GridSize plan_grid(const Request& request, BodyShape body, int64_t outer, Shape<Index>& shape,
-                   GridOperand<Index>* operands, int& staged);
-
-inline int64_t outer_count(const Loop& loop) {
-  int64_t count = 1;
-  for (int dim = kMaxGridRank; dim < loop.rank; ++dim) count *= loop.sizes[dim];
-  return count;
-}
-
-// Whether an argument has one value per row, in rows long enough for chunks of `elements`.
-inline bool is_repeated(const Loop& loop, const Argument& argument, int elements) {
-  return argument.tensor->strides[0] == 0 && (loop.rank == 1 || loop.sizes[0] >= elements);
-}
+// Also arranges the task's dimensions as the layout needs them.
+Layout choose_layout(Task& task, const Device& device);
 
 }  // namespace elemwise::cuda

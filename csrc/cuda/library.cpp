@@ -1,41 +1,47 @@
 // The CUDA library's one symbol, which the main library looks up.
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include "cuda/fused/compiler.h"
-#include "cuda/request.h"
+#include <atomic>
+
+#include "cuda/compiler.h"
+#include "cuda/launch.h"
 #include "ir/runner.h"
 
 namespace elemwise::cuda {
 namespace {
 
-// The caller has made the operands' device the current one. Once its kernel is loaded a call
-// neither allocates, copies nor waits, so it can be captured in a CUDA graph.
-class CudaRunner final : public Runner {
- public:
-  explicit CudaRunner(bool always_wide) : always_wide_(always_wide) {}
+std::atomic<int64_t> assumed_elements = 0;
 
- private:
-  Context context(std::ostream* plan) const {
-    return {c10::cuda::getCurrentCUDAStream().stream(), plan, always_wide_};
+// The caller has made the operands' device the current one. Once its kernels are loaded a call
+// neither copies nor waits, and takes memory only from torch, so it can be captured in a CUDA
+// graph.
+class CudaRunner final : public Runner {
+  template <class... Work>
+  static void run_now(std::ostream* plan, const Work&... work) {
+    c10::DataPtr scratch;
+    const auto allocate = [&](size_t bytes) {
+      scratch = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+      return static_cast<char*>(scratch.get());
+    };
+    cuda::run(work...,
+              {c10::cuda::getCurrentCUDAStream().stream(), allocate, plan, assumed_elements});
   }
 
   bool run(const Program& program, const Loop& loop, std::ostream* plan) const override {
-    cuda::run(program, loop, context(plan));
+    run_now(plan, program, loop);
     return true;
   }
 
-  void run(const Triangle& triangle, std::ostream* plan) const override {
-    cuda::run(triangle, context(plan));
-  }
-
-  const bool always_wide_;
+  void run(const Triangle& triangle, std::ostream* plan) const override { run_now(plan, triangle); }
 };
 
 }  // namespace
 
 extern "C" C10_EXPORT const CudaLibrary* elemwise_cuda_library() {
-  static const CudaRunner runner(false), wide_runner(true);
-  static const CudaLibrary library{&runner, &wide_runner, compile};
+  static const CudaRunner runner;
+  static const CudaLibrary library{&runner, [](int64_t count) { assumed_elements = count; },
+                                   compile};
   return &library;
 }
 

@@ -44,8 +44,9 @@ struct Program {
   SmallVector<Node> nodes;  // arguments come before their users
   // Distinct steps. Output i is operand i of the loop.
   SmallVector<NodeId> outputs;
-  // A bit for each float32 output that is added to its operand, which holds float64 and may be
-  // broadcast. Only the CPU engine does this, and only one thread may run such a job.
+  // A bit for each output that is summed along the dimensions where its operand is broadcast. The
+  // CPU adds float32 terms to an operand that holds float64, and only one thread may run such a
+  // job. CUDA adds in the compute type, and stores the sums in the output's dtype.
   uint32_t summed = 0;
 
   int step_count() const {

@@ -23,8 +23,9 @@ class Runner {
 // What the function `elemwise_cuda_library` of the CUDA library gives.
 struct CudaLibrary {
   const Runner* runner;
-  // For tests: the kernels with 64-bit indices at any size, and what NVRTC makes of a source.
-  const Runner* wide_runner;
+  // For tests: from now on, kernels are chosen as if each loop had at least so many elements.
+  void (*assume_elements)(int64_t count);
+  // For tests: what NVRTC makes of a source.
   std::string (*compile)(const std::string& source, int architecture);
 };
 

@@ -35,14 +35,26 @@ ELEMWISE_INLINE V inverse_for_division(V y) {
 }
 
 // Gives x / y, correctly rounded, by a product and two FMAs (Brisebarre, Muller and Raina, 2004).
-// That holds unless a step overflows, which ends in NaN, or underflows. Without `kToTheLastBit`, a
-// quotient below 2^-30 is only some such number of the right sign.
+// That holds unless a step overflows, which ends in NaN, or x is tiny.
+template <class V>
+ELEMWISE_INLINE V quotient_by_inverse(V x, V y, V inverse) {
+  const V guess = x * inverse;
+  return fma(-fma(guess, y, -x), inverse, guess);
+}
+
+// Whether a step of `quotient_by_inverse` may underflow.
+template <class V>
+ELEMWISE_INLINE auto is_tiny_dividend(V x) {
+  // Doubling the bits drops the sign, and zero wraps around to the largest.
+  return to_bits(x) + to_bits(x) - 1 < to_bits(splat<V>(0x1p-70)) << 1;
+}
+
+// Gives x / y. Without `kToTheLastBit`, a quotient below 2^-30 is only some such number of the
+// right sign.
 template <bool kToTheLastBit, class V>
 ELEMWISE_INLINE V divide_by_inverse(V x, V y, V inverse) {
-  const V guess = x * inverse, quotient = fma(-fma(guess, y, -x), inverse, guess);
-  // Doubling the bits drops the sign, and zero wraps around to the largest.
-  if (kToTheLastBit && any(to_bits(x) + to_bits(x) - 1 < to_bits(splat<V>(0x1p-70)) << 1))
-    return x / y;
+  const V quotient = quotient_by_inverse(x, y, inverse);
+  if (kToTheLastBit && any(is_tiny_dividend(x))) return x / y;
   return any(quotient != quotient) ? x / y : quotient;
 }
 

@@ -65,7 +65,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("exchange_jit_mode",
              [](int mode) { return int(cpu::jit::exchange_mode(cpu::jit::Mode(mode))); });
   // These two are for tests.
-  module.def("use_wide_cuda_indices", use_wide_cuda_indices);
+  module.def("assume_cuda_elements", [](int64_t count) {
+    TORCH_CHECK(cuda_library(), "this build has no CUDA library");
+    cuda_library()->assume_elements(count);
+  });
   module.def("compile_for_cuda", [](const std::string& source, int architecture) {
     std::string code;
     {

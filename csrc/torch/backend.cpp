@@ -1,7 +1,7 @@
 #include "torch/backend.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <dlfcn.h>
@@ -19,11 +19,9 @@
 namespace elemwise {
 namespace {
 
-bool uses_wide_indices = false;
-
 std::string beside_this_library(const char* name) {
   Dl_info own;
-  dladdr(&uses_wide_indices, &own);
+  dladdr(reinterpret_cast<void*>(&beside_this_library), &own);
   return std::filesystem::absolute(own.dli_fname).replace_filename(name).string();
 }
 
@@ -52,7 +50,7 @@ template <class... Work>
 auto run_with_guard(c10::Device device, const Work&... work) {
   if (device.is_cpu()) return cpu_runner().run(work...);
   const c10::DeviceGuard guard(device);
-  return (uses_wide_indices ? cuda_library()->wide_runner : cuda_library()->runner)->run(work...);
+  return cuda_library()->runner->run(work...);
 }
 
 // The kernels do not say which step failed, so this names each cause that the program can have.
@@ -85,7 +83,12 @@ at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType 
                         c10::Device device) {
   if (device.is_meta()) return at::detail::empty_strided_meta(shape, strides, to_torch(dtype));
   if (device.is_cuda()) {
-    return at::empty_strided(shape, strides, at::TensorOptions(device).dtype(to_torch(dtype)));
+    // This is what at::empty_strided does, without the two trips through the dispatcher.
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    const c10::DeviceGuard guard(device);
+    return at::detail::empty_strided_generic(
+        shape, strides, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+        c10::DispatchKeySet(c10::DispatchKey::CUDA), to_torch(dtype));
   }
   return at::detail::empty_strided_cpu(shape, strides, to_torch(dtype));
 }
@@ -122,7 +125,5 @@ const CudaLibrary* cuda_library() {
   }();
   return library;
 }
-
-void use_wide_cuda_indices(bool on) { uses_wide_indices = on; }
 
 }  // namespace elemwise

@@ -24,7 +24,5 @@ std::vector<std::string> keep_plans(bool on);
 
 // Loads it, from beside this library, at the first call. Null if it was not built.
 const CudaLibrary* cuda_library();
-// For tests.
-void use_wide_cuda_indices(bool on);
 
 }  // namespace elemwise

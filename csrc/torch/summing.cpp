@@ -125,7 +125,7 @@ void add_up_in_tiles(const Call& call, const Program& program, Loop& loop, AllSu
   for (const Sums& sums : all) finish(sums, loop);
 }
 
-void store_and_sum(const Call& call, c10::Device device, Program program, Loop& loop, AllSums& all,
+void store_and_sum(const Call& call, Program program, Loop& loop, AllSums& all,
                    c10::ArrayRef<const at::Tensor*> targets) {
   at::DimVector shape(loop.rank), dense(loop.rank);
   for (int dim = 0; dim < loop.rank; ++dim) {
@@ -135,7 +135,7 @@ void store_and_sum(const Call& call, c10::Device device, Program program, Loop& 
   c10::SmallVector<HugePageRequest, 2> huge_pages;
   for (Sums& sums : all) {
     const DType dtype = program.nodes[program.outputs[sums.output]].dtype;
-    sums.stored = allocate(shape, dense, dtype, device);
+    sums.stored = allocate(shape, dense, dtype, c10::kCPU);
     huge_pages.push_back(prepare_pages(sums.stored));
     Strided& terms = loop.operands[sums.output];
     terms.data = static_cast<char*>(sums.stored.mutable_data_ptr());
@@ -143,7 +143,7 @@ void store_and_sum(const Call& call, c10::Device device, Program program, Loop& 
       terms.strides[dim] = loop.count_before(dim) * size_of(dtype);
   }
   program.summed = 0;
-  run_checked(call, device, program, loop);
+  run_checked(call, c10::kCPU, program, loop);
   const at::AutoDispatchBelowADInplaceOrView unrecorded;
   for (Sums& sums : all) {
     const at::Tensor &target = *targets[sums.output], terms(std::move(sums.stored));
@@ -167,9 +167,10 @@ void run_summed(const Call& call, c10::Device device, const Program& program, Lo
                 c10::ArrayRef<const at::Tensor*> targets) {
   loop.row_rank == 0 ? loop.simplify(leader_of(program, loop))
                      : loop.simplify_rows(!program.has_spans());
+  if (!device.is_cpu()) return run_checked(call, device, program, loop);
   const int64_t count = loop.element_count();
   AllSums all;
-  bool pays = device.is_cpu();
+  bool pays = true;
   for (int i = 0; i < int(program.outputs.size()); ++i) {
     if (!(program.summed >> i & 1)) continue;
     Sums& sums = all.emplace_back(Sums{i, loop.operands[i]});
@@ -180,7 +181,7 @@ void run_summed(const Call& call, c10::Device device, const Program& program, Lo
   }
   const int64_t parts = std::clamp<int64_t>(count / kElementsForAThread, 1, at::get_num_threads());
   const int dim = pays ? dim_to_divide(loop, all, parts) : -1;
-  dim < 0 ? store_and_sum(call, device, program, loop, all, targets)
+  dim < 0 ? store_and_sum(call, program, loop, all, targets)
           : add_up_in_tiles(call, program, loop, all, dim, parts);
 }
 

@@ -10,7 +10,8 @@
 namespace elemwise {
 
 // `loop` is not simplified yet, and `targets` has the tensor behind each output. The CPU adds
-// float32 terms up tile by tile, in float64. Other terms are stored, and PyTorch sums them.
+// float32 terms up tile by tile, in float64. It stores other terms, and PyTorch sums them. CUDA's
+// runner does all of the work itself.
 void run_summed(const Call& call, c10::Device device, const Program& program, Loop& loop,
                 c10::ArrayRef<const at::Tensor*> targets);
 

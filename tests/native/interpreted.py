@@ -27,11 +27,6 @@ def cuobjdump(*arguments):
 
 
 @functools.cache
-def library_ptx():
-    return cuobjdump("-ptx", extension.CUDA_LIBRARY)
-
-
-@functools.cache
 def toolkit_headers():
     command = ["nvcc", "--dryrun", "-E", "-x", "cu", "-"]
     steps = subprocess.run(command, capture_output=True, text=True).stderr
@@ -44,14 +39,12 @@ def environment():
     flags = ["-O3", "-march=native", "-fno-schedule-insns", "-fPIC", "-shared", toolkit_headers()]
     stand_in = native_build.build("gpu", [SOURCES], flags=flags)
     with native_build.locked(FOLDER):
-        native_build.write_if_changed(FOLDER / "library.ptx", library_ptx())
         if not (FOLDER / "libcuda.so.1").exists():  # PyTorch opens the driver by name
             (FOLDER / "libcuda.so.1").symlink_to(stand_in.name)
     return os.environ | {
         "LD_PRELOAD": str(stand_in),
         "LD_LIBRARY_PATH": str(FOLDER),
         "PYTHONPATH": str(ROOT / "tests/native/gpu"),
-        "STAND_IN_PTX": str(FOLDER / "library.ptx"),
         "ELEMWISE_CACHE": str(FOLDER / "kernels"),
         # Each tensor then has bounds of its own, and starts unwritten.
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",

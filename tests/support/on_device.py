@@ -11,9 +11,8 @@ from torch_elemwise._runtime.extension import _C
 
 # These may reach the C library, whose last bit differs from CUDA's.
 USE_THE_LIBRARY = {"sin", "cos", "tan", "qsin", "qcos"}
-# These are written in other ops, so they are compiled as fused programs are.
-COMPOSITES = {"asinh", "acosh", "atanh", "atan2", "elu", "fmod", "isfinite", "isinf"}
-COMPOSITES |= {"logaddexp", "logsigmoid", "mish"}
+# Counts of elements. A large call takes a kernel made for its layout, and a huge one 64-bit indices.
+LARGE, HUGE = 2**26, 2**40
 
 
 class Mirror:
@@ -41,13 +40,13 @@ class Mirror:
 
 
 @contextlib.contextmanager
-def wide_indices():
-    """CUDA calls take the kernels with 64-bit indices, which otherwise need gigabytes."""
-    _C.use_wide_cuda_indices(True)
+def as_if_of(elements):
+    """CUDA calls take the kernels that they would if they had so many elements."""
+    _C.assume_cuda_elements(elements)
     try:
         yield
     finally:
-        _C.use_wide_cuda_indices(False)
+        _C.assume_cuda_elements(0)
 
 
 @contextlib.contextmanager
@@ -58,30 +57,21 @@ def generated_sources():
     try:
         yield sources
     finally:
-        plans = [plan.partition("kernel from NVRTC\n") for plan in _C.keep_plans(False)]
-        sources.update(source for _, _, source in plans if source)
+        for plan in _C.keep_plans(False):
+            sources.update(re.split(r"kernel from NVRTC.*\n", plan)[1:])
 
 
 def mirrored(call, device):
-    """Wrap the extension's `call`. Both widths of index must give the bits that the CPU gives."""
-
-    def run(name, out, arguments, expected):
-        mirror = Mirror(device)
-        with generated_sources() as sources:
-            result = call(name, mirror(out, by_value_if_0_dim=False), tuple(map(mirror, arguments)))
-        assert name in COMPOSITES or not sources, f"{name} needs NVRTC"
-        if name not in USE_THE_LIBRARY:
-            assert_same_bits(result, expected)
-        return mirror, result
+    """Wraps the extension's `call`, which must then give the bits that the CPU gives."""
 
     def call_on_device(name, out, arguments):
         expected = call(name, None, arguments)
         if expected is NotImplemented:
             return expected
-        if device == "cuda" and name not in COMPOSITES:
-            with wide_indices():
-                run(name, out, arguments, expected)
-        mirror, result = run(name, out, arguments, expected)
+        mirror = Mirror(device)
+        result = call(name, mirror(out, by_value_if_0_dim=False), tuple(map(mirror, arguments)))
+        if name not in USE_THE_LIBRARY:
+            assert_same_bits(result, expected)
         if out is None:
             return result.cpu()
         mirror.copy_back()

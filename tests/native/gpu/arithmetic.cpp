@@ -228,10 +228,16 @@ void define_float() {
   define<T>("abs" + type, [](T a) { return std::abs(a); });
   define<T, T>("copysign" + type, [](T sign, T a) { return std::copysign(a, sign); });
   // NaN loses to a number, and -0 is less than 0.
-  define<T, T>("min" + type,
-               [](T a, T b) { return a < b || b != b || (a == b && std::signbit(a)) ? a : b; });
-  define<T, T>("max" + type,
-               [](T a, T b) { return a > b || b != b || (a == b && std::signbit(b)) ? a : b; });
+  const auto least = [](T a, T b) {
+    return a < b || b != b || (a == b && std::signbit(a)) ? a : b;
+  };
+  const auto most = [](T a, T b) { return a > b || b != b || (a == b && std::signbit(b)) ? a : b; };
+  define<T, T>("min" + type, least);
+  define<T, T>("max" + type, most);
+  define<T, T>("min.NaN" + type,
+               [=](T a, T b) { return std::isunordered(a, b) ? NAN : least(a, b); });
+  define<T, T>("max.NaN" + type,
+               [=](T a, T b) { return std::isunordered(a, b) ? NAN : most(a, b); });
 }
 
 // For CUDA's own fmodf and tan, which correct whatever error the approximate ones have.
@@ -283,24 +289,54 @@ void define_conversions() {
   (from_each(Types()), ...);
 }
 
-// A 16-bit float with `kFraction` bits after the point, whose exponent is at most `kBias`.
-template <int kFraction, int kBias>
-void define_half(Name type) {
-  constexpr u32 kInfinity = (2 * kBias + 1) << kFraction;
-  define<float>("cvt.rn" + type + ".f32", [](float x) -> u32 {
-    if (x != x) return 0x7fff;
-    const int exponent = std::clamp(std::ilogb(x), 1 - kBias, kBias);
+// A float of `kWidth` bits with `kFraction` after the point. Its exponents have this bias, and the
+// codes from `kPastFinite` on are not finite.
+template <int kWidth, int kFraction, int kBias, u32 kPastFinite = (2 * kBias + 1) << kFraction>
+struct Narrow {
+  static constexpr u32 kSign = 1 << (kWidth - 1);
+  static constexpr bool kHasInfinity = kPastFinite != kSign - 1;
+
+  static u32 from(float x, u32 largest = kPastFinite) {
+    if (x != x) return kSign - 1;
+    const int exponent = std::clamp(std::ilogb(x), 1 - kBias, kBias + 1);
     const double steps = std::nearbyint(std::ldexp(double(std::abs(x)), kFraction - exponent));
     const double bits = ((exponent + kBias - 1) << kFraction) + steps;
-    return u32(std::min(bits, double(kInfinity))) | std::signbit(x) << 15;
-  });
-  define<u16>("cvt.f32" + type, [](u32 bits) {
-    const u32 magnitude = bits & 0x7fff, exponent = std::max(magnitude >> kFraction, 1u);
+    return u32(std::min(bits, double(largest))) | (std::signbit(x) ? kSign : 0);
+  }
+
+  static u32 from_pair(float high, float low) { return from(high) << kWidth | from(low); }
+
+  static u32 from_saturated_pair(float high, float low) {
+    return from(high, kPastFinite - 1) << kWidth | from(low, kPastFinite - 1);
+  }
+
+  static float value(u32 bits) {
+    const u32 magnitude = bits & (kSign - 1), exponent = std::max(magnitude >> kFraction, 1u);
     const float steps = magnitude - ((exponent - 1) << kFraction);
-    const float value = magnitude < kInfinity ? std::ldexp(steps, int(exponent) - kBias - kFraction)
-                        : magnitude == kInfinity ? INFINITY
-                                                 : NAN;
-    return bits >> 15 ? -value : value;
+    const float value = magnitude < kPastFinite
+                            ? std::ldexp(steps, int(exponent) - kBias - kFraction)
+                        : magnitude == kPastFinite && kHasInfinity ? INFINITY
+                                                                   : NAN;
+    return bits & kSign ? -value : value;
+  }
+};
+
+template <class Half>
+void define_half(Name type) {
+  define<float>("cvt.rn" + type + ".f32", [](float x) { return Half::from(x); });
+  define<float, float>("cvt.rn" + type + "x2.f32", Half::from_pair);
+  define<u16>("cvt.f32" + type, Half::value);
+}
+
+void define_narrow_floats() {
+  using Float16 = Narrow<16, 10, 15>;
+  using E4M3 = Narrow<8, 3, 7, 0x7f>;
+  define_half<Float16>(".f16");
+  define_half<Narrow<16, 7, 127>>(".bf16");
+  define<float, float>("cvt.rn.satfinite.e4m3x2.f32", E4M3::from_saturated_pair);
+  define<float, float>("cvt.rn.satfinite.e5m2x2.f32", Narrow<8, 2, 15>::from_saturated_pair);
+  define<u16>("cvt.rn.f16x2.e4m3x2", [](u32 both) {
+    return Float16::from_pair(E4M3::value(both >> 8), E4M3::value(both));
   });
 }
 
@@ -336,8 +372,7 @@ void define_all() {
   define_float<double>();
   define_for_the_math_library();
   define_conversions<int8_t, int16_t, int32_t, int64_t, u8, u16, u32, u64, float, double>();
-  define_half<10, 15>(".f16");
-  define_half<7, 127>(".bf16");
+  define_narrow_floats();
   define_address_conversion("global", Space::kGlobal);
   define_address_conversion("shared", Space::kShared);
   define_address_conversion("local", Space::kLocal);

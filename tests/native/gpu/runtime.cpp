@@ -2,12 +2,9 @@
 // not here reaches the real runtime, which fails for want of a driver.
 #include <chrono>
 #include <cstring>
-#include <fstream>
-#include <sstream>
 #include <utility>
 
 #include "machine.h"
-#include "parse.h"
 
 using namespace gpu;
 
@@ -46,43 +43,13 @@ void touch(const void* address, size_t bytes, bool writes) {
   writes ? region->write(offset, bytes) : region->read(offset, bytes);
 }
 
+// With so few, small tensors take the paths of large ones.
+int multiprocessors() { return 2; }
+
 cudaError_t wait_for_work() {
   demand(this_thread().captures == 0, "a capturing thread waited, or copied");
   return status_of([] {});
 }
-
-// nvcc has every library register its kernels by name, PyTorch's too.
-std::map<const void*, const char*>& kernel_names() {
-  static auto& names = *new std::map<const void*, const char*>;
-  return names;
-}
-
-std::string read_file(const char* path) {
-  std::ostringstream text;
-  text << std::ifstream(path).rdbuf();
-  return text.str();
-}
-
-// STAND_IN_PTX names what `cuobjdump -ptx` printed of our library. The file that STAND_IN_LAUNCHED
-// names gets a line for each of its kernels that is launched.
-std::shared_ptr<const Kernel> built_kernel(const std::string& name) {
-  static const std::string dump = read_file(std::getenv("STAND_IN_PTX"));
-  static std::map<std::string, std::shared_ptr<const Kernel>> parsed;
-  if (parsed[name]) return parsed[name];
-  const size_t entry = dump.find(".entry " + name + "(");
-  if (entry == dump.npos) throw Fault("there is no PTX for " + name);
-  if (const char* const log = std::getenv("STAND_IN_LAUNCHED"))
-    std::ofstream(log, std::ios::app) << name + "\n";
-  const size_t start = dump.rfind("\n.version", entry), end = dump.find("\nFatbin", entry);
-  return parsed[name] = parse_kernel(std::string_view(dump).substr(start, end - start), name);
-}
-
-struct Configuration {
-  dim3 grid, block;
-  size_t shared_bytes;
-  cudaStream_t stream;
-};
-thread_local Configuration configuration;
 
 }  // namespace
 
@@ -114,13 +81,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->minor = kArchitectures[device] % 10;
   properties->totalGlobalMem = size_t{16} << 30;
   properties->l2CacheSize = 16 << 10;  // the benchmark sizes its operands by this
-  properties->multiProcessorCount = 1;
+  properties->multiProcessorCount = multiprocessors();
   properties->warpSize = kLanes;
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   const int architecture = kArchitectures[device];
+  if (attribute == cudaDevAttrMultiProcessorCount) return give(value, multiprocessors());
   if (attribute == cudaDevAttrComputeCapabilityMajor) return give(value, architecture / 10);
   return give(value, attribute == cudaDevAttrComputeCapabilityMinor ? architecture % 10 : 0);
 }
@@ -242,36 +210,6 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t) {
   return status_of([&] {
     for (const auto& [device, launch] : reinterpret_cast<cudaGraph_t>(executable)->launches)
       run(launch, machine().devices[device].memory);
-  });
-}
-
-// What nvcc turns `kernel<<<...>>>(...)` into
-
-void __cudaRegisterFunction(void**, const char* stub, char*, const char* name, int, uint3*, uint3*,
-                            dim3*, dim3*, int*) {
-  kernel_names()[stub] = name;
-}
-
-unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
-                                     cudaStream_t stream) {
-  configuration = {grid, block, shared_bytes, stream};
-  return 0;
-}
-
-cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_bytes,
-                                       cudaStream_t* stream) {
-  *grid = configuration.grid;
-  *block = configuration.block;
-  *shared_bytes = configuration.shared_bytes;
-  return give(stream, configuration.stream);
-}
-
-cudaError_t __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
-
-cudaError_t __cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments,
-                               size_t shared_bytes, cudaStream_t stream) {
-  return status_of([&] {
-    submit(built_kernel(kernel_names().at(stub)), grid, block, shared_bytes, arguments, stream);
   });
 }
 

@@ -1,4 +1,4 @@
-#include "cuda/fused/loader.h"
+#include "cuda/loader.h"
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -6,7 +6,7 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "cuda/fused/compiler.h"
+#include "cuda/compiler.h"
 #include "ir/recent.h"
 
 namespace elemwise::cuda {
@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kMostLoadedKernels = 1024;
 
 [[noreturn]] void fail(const char* action, const char* cause) {
-  throw std::runtime_error(std::string("elemwise.fused: could not ") + action + ": " + cause);
+  throw std::runtime_error(std::string("elemwise: could not ") + action + ": " + cause);
 }
 
 void check(cudaError_t error, const char* action) {
@@ -65,14 +65,15 @@ void ensure_context(int device) {
   if (context == nullptr) check(cudaSetDevice(device), "select the device");
 }
 
+int attribute_of(int device, cudaDeviceAttr which) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, which, device), "ask about the GPU");
+  return value;
+}
+
 int architecture_of(int device) {
-  const auto attribute = [&](cudaDeviceAttr which) {
-    int value;
-    check(cudaDeviceGetAttribute(&value, which, device), "ask for the GPU's architecture");
-    return value;
-  };
-  return 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-         attribute(cudaDevAttrComputeCapabilityMinor);
+  return 10 * attribute_of(device, cudaDevAttrComputeCapabilityMajor) +
+         attribute_of(device, cudaDevAttrComputeCapabilityMinor);
 }
 
 bool is_capturing(cudaStream_t stream) {
@@ -80,6 +81,8 @@ bool is_capturing(cudaStream_t stream) {
   check(cudaStreamIsCapturing(stream, &status), "ask whether the stream is being captured");
   return status != cudaStreamCaptureStatusNone;
 }
+
+}  // namespace
 
 // A library, unlike a module, belongs to no context, so it serves in each that the device has.
 class LoadedKernel {
@@ -108,12 +111,12 @@ class LoadedKernel {
     driver().cuCtxSetCurrent(current);
   }
 
-  void launch(const void* parameters, uint32_t blocks, int shared_bytes, cudaStream_t stream,
+  void launch(const void* parameters, uint32_t blocks, uint32_t threads, cudaStream_t stream,
               bool is_captured) {
     if (is_captured) stays_loaded_ = true;
     void* arguments[] = {const_cast<void*>(parameters)};
-    check(driver().cuLaunchKernel(reinterpret_cast<CUfunction>(kernel_), blocks, 1, 1, kThreads, 1,
-                                  1, shared_bytes, stream, arguments, nullptr),
+    check(driver().cuLaunchKernel(reinterpret_cast<CUfunction>(kernel_), blocks, 1, 1, threads, 1,
+                                  1, 0, stream, arguments, nullptr),
           "launch the kernel");
   }
 
@@ -125,23 +128,31 @@ class LoadedKernel {
 };
 
 // It is never destroyed, since the driver may shut down first.
-Recent<LoadedKernel>& loaded = *new Recent<LoadedKernel>(kMostLoadedKernels);
+static Recent<LoadedKernel>& loaded = *new Recent<LoadedKernel>(kMostLoadedKernels);
 
-}  // namespace
+Stream::Stream(void* handle) : handle_(handle) {
+  check(cudaGetDevice(&device_), "ask for the current device");
+  ensure_context(device_);
+  is_captured_ = is_capturing(static_cast<cudaStream_t>(handle));
+}
 
-void launch_fused(const Recipe& recipe, bool wide, const void* parameters, uint32_t blocks,
-                  int shared_bytes, void* stream) {
-  int device;
-  check(cudaGetDevice(&device), "ask for the current device");
-  ensure_context(device);
-  const bool is_captured = is_capturing(static_cast<cudaStream_t>(stream));
-  const auto load = [&] {
-    return std::make_shared<LoadedKernel>(
-        compile(generate_source(recipe, wide), architecture_of(device)), device, is_captured);
+int Stream::multiprocessors() const {
+  return attribute_of(device_, cudaDevAttrMultiProcessorCount);
+}
+
+std::shared_ptr<LoadedKernel> Stream::load(const std::string& key,
+                                           const std::function<std::string()>& source) const {
+  const auto make = [&] {
+    return std::make_shared<LoadedKernel>(compile(source(), architecture_of(device_)), device_,
+                                          is_captured_);
   };
   // Dropping a kernel waits for its device, which would invalidate a capture.
-  const auto kernel = loaded.get(recipe.key(wide) + std::to_string(device), load, !is_captured);
-  kernel->launch(parameters, blocks, shared_bytes, static_cast<cudaStream_t>(stream), is_captured);
+  return loaded.get(std::to_string(device_) + ' ' + key, make, !is_captured_);
+}
+
+void Stream::launch(LoadedKernel& kernel, const void* parameters, uint32_t blocks,
+                    uint32_t threads) const {
+  kernel.launch(parameters, blocks, threads, static_cast<cudaStream_t>(handle_), is_captured_);
 }
 
 }  // namespace elemwise::cuda

@@ -1,4 +1,4 @@
-#include "cuda/fused/compiler.h"
+#include "cuda/compiler.h"
 
 #include <cuda.h>
 #include <dlfcn.h>
@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "cuda/fused/disk_cache.h"
+#include "cuda/disk_cache.h"
 
 namespace elemwise::cuda {
 namespace {
@@ -23,7 +23,7 @@ void* nvrtc_symbol(const char* name) {
   const std::string file = "libnvrtc.so." + std::to_string(CUDA_VERSION / 1000);
   void* const library = dlopen(file.c_str(), RTLD_NOW);
   if (void* const symbol = library ? dlsym(library, name) : nullptr) return symbol;
-  throw std::runtime_error(std::string("elemwise.fused: could not load NVRTC: ") + dlerror());
+  throw std::runtime_error(std::string("elemwise: could not load NVRTC: ") + dlerror());
 }
 
 // Declared here, since a toolkit may have neither NVRTC's header nor its library.
@@ -55,7 +55,7 @@ const Nvrtc& nvrtc() {
 
 void check(int status, const std::string& log = "") {
   if (status == 0) return;
-  throw std::runtime_error(std::string("elemwise.fused: NVRTC failed with ") +
+  throw std::runtime_error(std::string("elemwise: NVRTC failed with ") +
                            nvrtc().GetErrorString(status) + "\n" + log);
 }
 

@@ -1,4 +1,4 @@
-#include "cuda/fused/disk_cache.h"
+#include "cuda/disk_cache.h"
 
 #include <c10/util/hash.h>
 #include <unistd.h>

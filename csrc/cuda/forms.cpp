@@ -1,0 +1,57 @@
+#include "cuda/forms.h"
+
+#include <numeric>
+
+namespace elemwise::cuda {
+namespace {
+
+int longest_packet(const Operand& operand, int elements) {
+  return std::min(elements, kPacketBytes / size_of(operand.dtype));
+}
+
+// `alignment` divides the offset of each run's first element.
+int packet_of(const Operand& operand, int elements, int64_t alignment) {
+  const int size = size_of(operand.dtype);
+  const int packet = std::gcd(std::gcd(alignment, longest_packet(operand, elements)),
+                              std::max(operand.address.alignment / size, 1));
+  // Packets of less than a word would have to be joined.
+  return packet * size < 4 && packet != elements ? 1 : packet;
+}
+
+}  // namespace
+
+Form form_of(const Task& task, const Operand& operand, int run) {
+  const Dims &sizes = task.sizes, &strides = operand.strides;
+  Form form;
+  form.role = operand.role;
+  if (operand.role == Role::kColumnSums) {
+    form.packet = packet_of(operand, run, task.length());
+    return form;
+  }
+  for (int dim = 0; dim < task.rank(); ++dim) {
+    const bool follows = dim != 0 && dim != task.row_rank;
+    form.zero |= uint64_t{strides[dim] == 0} << dim;
+    form.one |= uint64_t{strides[dim] == 1} << dim;
+    form.joined |= uint64_t{follows && strides[dim] == strides[dim - 1] * sizes[dim - 1]} << dim;
+  }
+  int first = 0;
+  while (first < task.row_rank && strides[first] == 0) ++first;
+  const int64_t shared = task.count(0, first);
+  form.unit = first == task.row_rank ? run : std::gcd(shared, run);
+  if (form.unit == run || form.unit != shared || strides[first] != 1) return form;
+
+  int end = first + 1;
+  while (end < task.row_rank && form.joined >> end & 1) ++end;
+  if (end != task.row_rank && task.count(0, end) % run != 0) return form;
+  const int64_t alignment =
+      std::accumulate(strides.begin() + end, strides.end(), int64_t{0}, std::gcd<int64_t, int64_t>);
+  form.packet = operand.is_iota() ? 1 : packet_of(operand, run / form.unit, alignment);
+  return form;
+}
+
+bool moves_in_packets(const Task& task, const Operand& operand, int run) {
+  const Form form = form_of(task, operand, run);
+  return form.unit == run || form.packet == longest_packet(operand, run / form.unit);
+}
+
+}  // namespace elemwise::cuda

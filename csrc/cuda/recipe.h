@@ -1,0 +1,40 @@
+// All that decides a kernel's code. It holds only enums and numbers, so no text of the user's can
+// reach the code, and it leaves out the constants, which are parameters.
+#pragma once
+
+#include <string>
+
+#include "cuda/lower.h"
+
+namespace elemwise::cuda {
+
+struct Recipe {
+  const Program& program;  // an input's `operand` is its position among the inputs
+  Tiling tiling;
+  std::vector<Form> forms;  // of the outputs, and then of the inputs
+  NodeId guard;
+
+  explicit Recipe(const Stage& stage);
+
+  // Recipes with equal keys have the same source.
+  std::string key() const;
+};
+
+// The words that a constant takes among the parameters.
+inline int words_of(const Node& node) {
+  return node.kind != Node::Kind::kConstant ? 0 : size_of(node.dtype) == 8 ? 2 : 1;
+}
+
+// Appends all of a program to a key, but for the values of its constants.
+void append_steps(std::string& key, const Program& program);
+
+template <class T>
+void append_bytes(std::string& key, const T* items, size_t count) {
+  static_assert(std::has_unique_object_representations_v<T>, "padding would differ at random");
+  key.append(reinterpret_cast<const char*>(items), count * sizeof(T));
+}
+
+// Gives a translation unit that defines the kernel `elemwise_fused`.
+std::string generate_source(const Recipe& recipe);
+
+}  // namespace elemwise::cuda

@@ -1,7 +1,0 @@
-#include "cuda/step.h"
-
-namespace elemwise::cuda {
-
-template void run_step<double>(const Request&, Op, DType);
-
-}  // namespace elemwise::cuda

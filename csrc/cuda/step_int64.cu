@@ -1,7 +1,0 @@
-#include "cuda/step.h"
-
-namespace elemwise::cuda {
-
-template void run_step<int64_t>(const Request&, Op, DType);
-
-}  // namespace elemwise::cuda

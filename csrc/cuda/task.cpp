@@ -1,0 +1,187 @@
+#include "cuda/task.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "ir/iota.h"
+#include "passes/extract.h"
+#include "passes/prepare.h"
+
+namespace elemwise::cuda {
+namespace {
+
+// Kernels convert as they load, and take the steps of quantization whole.
+class CudaTarget final : public Target {
+ public:
+  bool loads(Op, DType, DType) const override { return true; }
+
+  bool keeps_whole(Op op, DType, ZeroPoint zero_point) const override {
+    return op == Op::quantize || zero_point == ZeroPoint::kAny;
+  }
+
+  // Never kZero, since a number's value must not choose the kernel. A number is checked against the
+  // quantized dtype beforehand, so it is always small where that matters.
+  ZeroPoint classify(const Node& node) const override {
+    const bool is_small = node.kind == Node::Kind::kConstant
+                              ? std::abs(node.number().to_double()) <= kSmallZeroPoint
+                              : size_of(node.dtype) <= 2;
+    return is_small ? ZeroPoint::kSmall : ZeroPoint::kAny;
+  }
+};
+
+bool has_byte_codes(Op op) { return codes(op) && op != Op::encode_e8m0 && op != Op::decode_e8m0; }
+bool encodes(Op op) {
+  return op == Op::encode_e4m3 || op == Op::encode_e5m2 || op == Op::encode_e2m1;
+}
+
+// A program passes codes around as floats. Where they come from bytes or go to bytes, the coding
+// step takes the cast over.
+void keep_codes_in_bytes(Program& program) {
+  for (Node& node : program.nodes) {
+    if (!node.is_step()) continue;
+    const Node& source = program.nodes[node.args[0]];
+    if (!source.is_step() || source.dtype != DType::kFloat32) continue;
+    if (node.op == Op::cast && node.dtype == DType::kUInt8 && encodes(source.op)) {
+      node = source;
+      node.dtype = DType::kUInt8;
+    } else if (has_byte_codes(node.op) && !encodes(node.op) && source.op == Op::cast &&
+               program.nodes[source.args[0]].dtype == DType::kUInt8) {
+      node.args[0] = source.args[0];
+    }
+  }
+}
+
+Operand operand_of(const Loop& loop, int position, const Node& node) {
+  const Strided& given = loop.operands[position];
+  const int64_t start = reinterpret_cast<intptr_t>(given.data), size = size_of(node.dtype);
+  Operand operand{{position, 0, int(std::gcd<int64_t>(start, 16))}, node.dtype, {}};
+  for (int dim = 0; dim < loop.rank; ++dim) operand.strides.push_back(given.strides[dim] / size);
+  if (node.is_iota) {
+    operand.address = {Address::kNowhere, (start - kIotaOrigin) / size, 16};
+    operand.role = start == kIotaOrigin ? Role::kIotaFromZero : Role::kIota;
+  }
+  return operand;
+}
+
+template <class Test>
+bool any_of(const Program& program, Test test) {
+  return std::any_of(program.nodes.begin(), program.nodes.end(), test);
+}
+
+}  // namespace
+
+bool Operand::varies(int begin, int end) const {
+  return std::any_of(&strides[0] + begin, &strides[0] + end, [](int64_t x) { return x != 0; });
+}
+
+Task::Task(const Program& given, const Loop& loop)
+    : program(prepare(given, CudaTarget())),
+      sizes(loop.sizes, loop.sizes + loop.rank),
+      row_rank(loop.row_rank) {
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    outputs.push_back(operand_of(loop, i, program.nodes[program.outputs[i]]));
+    outputs.back().is_summed = given.summed >> i & 1;
+  }
+  for (Node& node : program.nodes) {
+    if (node.kind != Node::Kind::kInput) continue;
+    inputs.push_back(operand_of(loop, node.operand, node));
+    node.operand = inputs.size() - 1;
+  }
+  keep_codes_in_bytes(program);
+  prune();
+}
+
+int64_t Task::count(int begin, int end) const {
+  return std::accumulate(sizes.begin() + begin, sizes.begin() + end, int64_t{1}, std::multiplies());
+}
+
+bool Task::reduces_rows() const { return any_of(program, reduces_row); }
+
+bool Task::has_sums() const {
+  return std::any_of(outputs.begin(), outputs.end(), [](const Operand& x) { return x.is_summed; });
+}
+
+bool Task::has_role(Role role) const {
+  return std::any_of(outputs.begin(), outputs.end(),
+                     [&](const Operand& x) { return x.role == role; });
+}
+
+int Task::longest_span() const {
+  int longest = 1;
+  for (const Node& node : program.nodes) longest = std::max(longest, node.span);
+  return longest;
+}
+
+std::vector<const Operand*> Task::operands() const {
+  std::vector<const Operand*> all;
+  for (const Operand& output : outputs) all.push_back(&output);
+  for (const Operand& input : inputs) all.push_back(&input);
+  return all;
+}
+
+NodeId Task::add_input(const Operand& input) {
+  inputs.push_back(input);
+  return program.input(inputs.size() - 1, input.dtype);
+}
+
+void Task::add_output(NodeId node, const Operand& output) {
+  program.outputs.push_back(node);
+  outputs.push_back(output);
+}
+
+Task Task::without_outputs() const {
+  Task other = *this;
+  other.outputs.clear();
+  other.program.outputs = {};
+  return other;
+}
+
+void Task::prune() {
+  program = extract(program, program.outputs);
+  std::vector<Operand> used;
+  for (Node& node : program.nodes) {
+    if (node.kind != Node::Kind::kInput) continue;
+    used.push_back(inputs[node.operand]);
+    node.operand = used.size() - 1;
+  }
+  inputs = std::move(used);
+}
+
+void Task::select_dims(const std::vector<int>& dims) {
+  // A dimension past the last is a new one, of size 1.
+  const auto select = [&](Dims& values, int64_t of_new) {
+    Dims chosen;
+    for (size_t dim : dims) chosen.push_back(dim < values.size() ? values[dim] : of_new);
+    values = std::move(chosen);
+  };
+  select(sizes, 1);
+  for (Operand& output : outputs) select(output.strides, 0);
+  for (Operand& input : inputs) select(input.strides, 0);
+}
+
+void Task::simplify() {
+  const std::vector<const Operand*> all = operands();
+  std::vector<int> kept;
+  const auto keep = [&](int begin, int end) {
+    const size_t first = kept.size();
+    for (int dim = begin; dim < end; ++dim) {
+      if (sizes[dim] == 1) continue;
+      const auto continues = [&](const Operand* x) {
+        return x->strides[kept.back()] * sizes[kept.back()] == x->strides[dim];
+      };
+      if (kept.size() > first && std::all_of(all.begin(), all.end(), continues)) {
+        sizes[kept.back()] *= sizes[dim];
+      } else {
+        kept.push_back(dim);
+      }
+    }
+    if (kept.size() == first) kept.push_back(rank());
+  };
+  const int given = row_rank;
+  if (given != 0) keep(0, given);
+  row_rank = kept.size();
+  keep(given, rank());
+  select_dims(kept);
+}
+
+}  // namespace elemwise::cuda

@@ -1,0 +1,76 @@
+// A program with its loop, in a form that can be rewritten and that holds no address.
+#pragma once
+
+#include <vector>
+
+#include "cuda/kernels/tiling.h"
+#include "ir/loop.h"
+#include "ir/program.h"
+
+namespace elemwise::cuda {
+
+using Dims = std::vector<int64_t>;
+
+// Where an operand starts.
+struct Address {
+  static constexpr int kScratch = -1, kNowhere = -2;
+
+  int base;        // an operand of the caller's loop, or one of the two above
+  int64_t offset;  // in bytes; of an iota, its first value
+  int alignment;   // in bytes, and at most 16
+};
+
+struct Operand {
+  Address address;
+  DType dtype;
+  Dims strides;  // in elements
+  Role role = Role::kMemory;
+  bool is_summed = false;  // see Program::summed
+
+  bool is_iota() const { return role == Role::kIota || role == Role::kIotaFromZero; }
+  // Whether it changes along any of the dimensions from `begin` to `end`.
+  bool varies(int begin, int end) const;
+};
+
+struct Task {
+  // It is prepared. An input node's `operand` is its position in `inputs`.
+  Program program;
+  Dims sizes;
+  int row_rank = 0;
+  std::vector<Operand> outputs, inputs;
+  // If this is a step, the first input is loaded only in the runs where that is true somewhere.
+  NodeId guard = -1;
+
+  Task() = default;
+  Task(const Program& given, const Loop& loop);
+
+  int rank() const { return sizes.size(); }
+  int64_t count(int begin, int end) const;
+  int64_t element_count() const { return count(0, rank()); }
+  int64_t length() const { return count(0, row_rank); }
+  int64_t row_count() const { return count(row_rank, rank()); }
+  bool reduces_rows() const;
+  bool has_sums() const;
+  bool has_role(Role role) const;
+  int longest_span() const;
+
+  // Gives the outputs, and then the inputs.
+  std::vector<const Operand*> operands() const;
+
+  NodeId add_input(const Operand& input);
+  void add_output(NodeId node, const Operand& output);
+  // Gives a task with the same loop and steps, and no outputs.
+  Task without_outputs() const;
+  // Drops the steps and inputs that no output needs.
+  void prune();
+
+  // Keeps the given dimensions, in that order.
+  void select_dims(const std::vector<int>& dims);
+  // Drops dimensions of size 1, and joins those that all operands walk as one. A row keeps at least
+  // one dimension, and so do the others together.
+  void simplify();
+};
+
+inline bool reduces_row(const Node& node) { return node.is_reduction() && node.span == 0; }
+
+}  // namespace elemwise::cuda
