@@ -21,11 +21,26 @@ class Submodule(nn.Module):
     has_writes = False
 
 
+# Whether the CPU's and CUDA's autocast are on, and each input tensor's `dtype` and `is_cuda`.
+Case = tuple[bool, bool, tuple[tuple[torch.dtype, bool] | None, ...]]
+
+
+def case_of(inputs: Sequence[Any]) -> Case:
+    """Gives all that the dtypes of a region's nodes depend on."""
+    kinds = tuple([(x.dtype, x.is_cuda) if isinstance(x, Tensor) else None for x in inputs])
+    return torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"), kinds
+
+
 class _Subgraph(Protocol):
     buffers: list[int]
-    has_writes: bool
 
     def build(self, inputs: Sequence[Any]) -> Sequence[Any]: ...
+
+
+class _Variants(Protocol):
+    has_writes: bool
+
+    def subgraph_for(self, case: Case) -> _Subgraph | None: ...
 
 
 _regions = weakref.WeakValueDictionary[str, "Region"]()
@@ -43,18 +58,14 @@ class Region(Submodule):
     """
 
     def __init__(
-        self,
-        subgraph: _Subgraph,
-        apart: nn.Module,
-        dtypes: Sequence[torch.dtype | None],
-        allows_gradients: bool,
+        self, variants: _Variants, case: Case, apart: nn.Module, allows_gradients: bool
     ) -> None:
-        """Takes the dtypes for which the nodes were spelled, with None for a number."""
+        """`case` is that of the graph's examples."""
         super().__init__()
-        self.apart, self.has_writes = apart, subgraph.has_writes
-        self._subgraph, self._dtypes = subgraph, list(dtypes)
+        self.apart, self.has_writes = apart, variants.has_writes
+        self._variants, self._case = variants, case
         self._allows_gradients = allows_gradients
-        self._run = PlannedFunction(subgraph.build, buffers=subgraph.buffers).run
+        self._runs: dict[Case, Callable[..., Sequence[Tensor]] | None] = {}
         self._key = uuid.uuid4().hex  # no cache of compiled graphs can take it for another's
         _regions[self._key] = self
         torch.compiler.allow_in_graph(_call_region)
@@ -63,17 +74,22 @@ class Region(Submodule):
         if is_dynamo_compiling():
             is_whole = self._allows_gradients
             return _call_region(self._key, *inputs) if is_whole else self.apart(*inputs)
-        if self._suits(inputs):
+        if self._suits(inputs) and (run := self._run_for(case_of(inputs))):
             try:
-                return self._run(inputs)
+                return run(inputs)
             except RuntimeError:  # nothing was written, and PyTorch runs the case or says why not
                 pass
         return self.apart(*inputs)
 
+    def _run_for(self, case: Case) -> Callable[..., Sequence[Tensor]] | None:
+        try:
+            return self._runs[case]
+        except KeyError:
+            subgraph = self._variants.subgraph_for(case)
+        run = PlannedFunction(subgraph.build, buffers=subgraph.buffers).run if subgraph else None
+        return self._runs.setdefault(case, run)
+
     def _suits(self, inputs: tuple[Any, ...]) -> bool:
-        dtypes = [getattr(x, "dtype", None) for x in inputs]
-        if dtypes != self._dtypes or torch.is_autocast_enabled("cuda"):
-            return False
         if _C.are_plain(inputs):
             return self._allows_gradients or not (
                 torch.is_grad_enabled() and torch_private.any_requires_grad(*inputs)
@@ -84,7 +100,8 @@ class Region(Submodule):
 
     def as_final_function(self) -> Callable[..., Sequence[Tensor]]:
         """Gives a quicker `forward` for a final graph, whose dtypes and modes cannot change."""
-        run, apart, are_plain = self._run, self.apart, _C.are_plain
+        run, apart, are_plain = self._run_for(self._case), self.apart, _C.are_plain
+        assert run is not None
 
         def region(*inputs: Any) -> Sequence[Tensor]:
             try:
@@ -98,4 +115,4 @@ class Region(Submodule):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Region":
         apart = copy.deepcopy(self.apart, memo)
-        return Region(self._subgraph, apart, self._dtypes, self._allows_gradients)
+        return Region(self._variants, self._case, apart, self._allows_gradients)

@@ -8,6 +8,7 @@ from torch import fx
 from torch.fx import GraphModule, Node
 
 from torch_elemwise._optimize.accumulation import partial_sums
+from torch_elemwise._optimize.autocast import MAY_BE_HALF, mark_possible_halves, may_read_a_half
 from torch_elemwise._optimize.inline import inline_quantization
 from torch_elemwise._optimize.memory import Writes, mutates, owns_its_operand, subgraphs_of
 from torch_elemwise._optimize.moves import reduces, why_not_fast
@@ -155,6 +156,8 @@ class _PointwiseFusion:
                 continue
             graph = fx.Graph()
             graph.output(graph.graph_copy(child.graph, {}))
+            for operand in graph.find_nodes(op="placeholder"):
+                operand.meta[MAY_BE_HALF] = may_read_a_half(node)
             copy = GraphModule(child, graph)
             rewrite(copy, self.report, self.is_final)
             setattr(self.module, name, copy)
@@ -213,6 +216,7 @@ def rewrite(module: GraphModule, report: Report, is_final: bool = False) -> None
     """
     reported = inline_quantization(module.graph, report, is_final)
     simplify(module.graph, is_final)
+    mark_possible_halves(module.graph)
     outline_regions(
         module,
         report,

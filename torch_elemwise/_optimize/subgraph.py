@@ -63,7 +63,6 @@ class Subgraph:
             earlier[node] = _Earlier(len(earlier))
             self._calls.append(call._replace(args=args, kwargs=kwargs))
         self._results = [earlier[node].position for node in results]
-        self.has_writes = any(call.is_write for call in self._calls)
 
     def build(self, inputs: Sequence[Any]) -> list[Value]:
         values = list(inputs)

@@ -17,10 +17,11 @@ from torch_elemwise._fusion.checks import sample
 from torch_elemwise._ir.program import Boxed, Program, infer_types, kind_of
 from torch_elemwise._ir.table import NARROW_INTEGERS, OPS, compute_type
 from torch_elemwise._ops.calls import PROGRAM_SCHEMA, ProgramCall, read_call
+from torch_elemwise._optimize.autocast import depends_on_autocast, is_half, is_widened
 from torch_elemwise._optimize.nodes import CASTS, named_arguments, op_name, value_of
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import HAS_CUDA
-from torch_elemwise._spellings.pointwise import SPELLINGS, is_widened_by_autocast, look_up
+from torch_elemwise._spellings.pointwise import SPELLINGS, look_up
 from torch_elemwise._spellings.pointwise.losses import MEAN
 from torch_elemwise._spellings.speller import Speller, Value, is_tensor
 
@@ -119,8 +120,9 @@ def _cast(op: Speller, node: Node, x: Value) -> Value:
         raise Skip("it moves data between devices")
     if named.get("memory_format") not in (None, torch.preserve_format):
         raise Skip("it chooses a memory format")
-    other = named.get("other")
-    if other is not None and other.op == "call_function" and op_name(other) not in CASTS[:2]:
+    other: Any = named.get("other")
+    is_computed = other is not None and other.op == "call_function"
+    if op.may_be_autocast and is_computed and op_name(other) not in CASTS[:2]:
         raise Skip("it follows a dtype that autocast may change")
     # What cannot wrap is exported with fewer layers.
     stays_inside = dtype in NARROW_INTEGERS and _is_clamped_to(node.args[0], dtype)
@@ -176,7 +178,7 @@ def _share_of_each(op: Speller, gradient: Value, result: Tensor) -> Value:
     return op("div", op("cast", gradient, dtype=compute_type(gradient.dtype)), result.numel())
 
 
-def _spell(op: Speller, node: Node, operand: Callable[[Any], Any], is_final: bool) -> Value:
+def _spell(op: Speller, node: Node, operand: Callable[[Any], Any]) -> Value:
     name, result = op_name(node), value_of(node)
     namespace, _, base = name.partition("::")
     if namespace == "elemwise" or is_result_of_a_program(node):
@@ -193,27 +195,32 @@ def _spell(op: Speller, node: Node, operand: Callable[[Any], Any], is_final: boo
     spelling, in_place = look_up(base)
     if spelling is None or "out" in named:
         raise Skip("we have no such op")
-    if is_widened_by_autocast(base, result.device.type) and not is_final:
-        if result.dtype != compute_type(result.dtype):
-            raise Skip("autocast would change its dtype")
-        if result.dtype == torch.float32:
-            named = {
-                k: op("cast", x, dtype=result.dtype) if is_tensor(x) else x
-                for k, x in named.items()
-            }
+    if op.may_be_autocast and depends_on_autocast(node):
+        raise Skip("autocast would change its dtype")
+    if is_widened(node) and result.dtype == torch.float32:
+        named = {
+            k: op("cast", x, dtype=result.dtype)
+            if is_tensor(x) and (op.may_be_autocast or is_half(x.dtype))
+            else x
+            for k, x in named.items()
+        }
     value = spelling(op, **named)
     _check_numbers(node)
     # Without an update, one op on the target and numbers already has its dtype and strides.
-    keeps_dtype = is_final or not result.is_floating_point() or len(node.all_input_nodes) == 1
+    may_change = op.may_be_autocast and result.is_floating_point()
+    keeps_dtype = not may_change or len(node.all_input_nodes) == 1
     is_plain = len(op.graph.steps) == 1 and value.dtype == result.dtype and keeps_dtype
     return op.updated(named["input"], value) if in_place and not is_plain else value
 
 
-def translate(node: Node, is_final: bool) -> Translation:
-    """Of the functional form, for an in-place node. Raises Skip. `is_final` is as for `rewrite`."""
+def translate(node: Node, has_fixed_dtypes: bool) -> Translation:
+    """Of the functional form, for an in-place node. Raises Skip.
+
+    Without `has_fixed_dtypes`, the program also serves when autocast changes its operands' dtypes.
+    """
     check_tensors(node)
     speller, sources = Speller(), {}
-    speller.expected, speller.may_be_autocast = value_of(node).dtype, not is_final
+    speller.expected, speller.may_be_autocast = value_of(node).dtype, not has_fixed_dtypes
     speller.is_on_cpu = value_of(node).device.type == "cpu"
 
     def operand(argument: Any) -> Any:
@@ -224,7 +231,7 @@ def translate(node: Node, is_final: bool) -> Translation:
         return value
 
     try:
-        result = _spell(speller, node, operand, is_final)
+        result = _spell(speller, node, operand)
         program, inputs = speller.graph.write([result.name])
         infer_types(
             program, [kind_of(value_of(sources[name])) for name in inputs]
