@@ -55,6 +55,14 @@ def test_the_backend_takes_one_pass_each_way(name, is_fused):
     assert passes_of(lambda: step(compiled)) == ((2, "copy_") if inputs[count:] else (2,))
 
 
+def test_a_number_is_copied_into_a_tensor():
+    def function(x):
+        return (x * 2).copy_(3) + x
+
+    x = torch.randn(4)
+    torch.testing.assert_close(optimized(function, x)[0](x), function(x))
+
+
 def test_an_optimizer_step():
     def step(*tensors):
         return adamw(*tensors, 3, 0.1)

@@ -247,6 +247,8 @@ def translate_copy(node: Node) -> Translation:
     """Of copy or copy_, which only a run takes. Raises Skip."""
     check_tensors(node)
     target, source = (value_of(x) for x in node.args[:2])
+    if not isinstance(source, Tensor):
+        raise Skip("it copies a number")
     if source.device != target.device:
         raise Skip("it moves data between devices")
     speller = Speller()
