@@ -192,7 +192,7 @@ def _ignoring_nan(name: str, comparison: str) -> Spelling:
 
 
 def _heaviside(op: Speller, input: Any, values: Any) -> Any:
-    return op("where", op("eq", input, 0), values, op("cast", op("gt", input, 0), dtype=op.dtype))
+    return op("where", op("eq", input, 0), values, op("gt", input, 0))
 
 
 def _nan_to_num(
