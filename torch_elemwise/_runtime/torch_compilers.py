@@ -89,18 +89,24 @@ def compile_forward_and_backward(
     It gives a function that takes the graph's inputs as one list, which it may empty.
     """
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config
 
     def compile_boxed(graph: torch.fx.GraphModule, _: Any) -> Any:
         boxed: Any = functools.partial(compile_graph(graph))
         boxed._boxed_call = True
         return boxed
 
-    return aot_autograd(
+    compiler = aot_autograd(
         fw_compiler=compile_boxed,
         partition_fn=partition,
         keep_inference_input_mutations=True,
         decompositions=decompositions,
-    )(module, inputs)
+    )
+    # By default the backward pass is traced under the forward's autocast, which would take the
+    # gradients of a part that turns autocast off in halves. Eager code runs it outside.
+    is_default = config.backward_pass_autocast == "same_as_forward"
+    with config.patch({"backward_pass_autocast": "off"} if is_default else {}):
+        return compiler(module, inputs)
 
 
 @contextlib.contextmanager
