@@ -48,6 +48,42 @@ def test_it_stays_fused_in_training(name):
     torch.testing.assert_close(found, torch.autograd.grad(TAKEN[name](*given).sin().sum(), given))
 
 
+@pytest.mark.parametrize("name", TAKEN)
+def test_it_stays_fused_when_autocast_makes_its_input_a_half(name):
+    def function(x, w):
+        return TAKEN[name](x @ w.diag(), w)
+
+    given = tuple(inputs(torch.float32))
+    module, _ = te.optimize(torch.export.export(Lambda(function), given))
+    with torch.autocast("cpu"):
+        module(*given)
+        with torch.profiler.profile() as profile:
+            found = module(*given)
+        torch.testing.assert_close(found, function(*given), rtol=2**-6, atol=2**-6)
+    assert not [x for x in profile.events() if any(n in x.name for n in ("mean", "norm", "max"))]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"reduction": "none", "ignore_index": 1}, {"reduction": "sum", "label_smoothing": 0.1}],
+)
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_lone_cross_entropy_is_fused(options, has_weights):
+    weight = torch.rand(40) if has_weights else None
+
+    def loss(x, labels):
+        return F.cross_entropy(x, labels, weight, **options)
+
+    x, labels = torch.randn(3, 40, requires_grad=True), torch.tensor([1, 39, 0])
+    module, _ = te.optimize(torch.export.export(Lambda(loss), (x, labels)))
+    assert "aten.cross_entropy" not in module.code
+    found, wanted = module(x, labels), loss(x, labels)
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*[torch.autograd.grad(y.sum(), x) for y in (found, wanted)])
+    with pytest.raises(IndexError):
+        module(x, labels + 1)
+
+
 def test_other_dimensions_are_left_alone():
     exported = torch.export.export(Lambda(lambda x, w: (x * w).softmax(0) * 2), tuple(inputs()))
     assert reducing_nodes(te.optimize(exported)[0])

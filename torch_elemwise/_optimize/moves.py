@@ -13,7 +13,9 @@ from torch_elemwise._spellings import indices, losses, norms, reductions, triang
 from torch_elemwise._spellings.calls import ALIASING, SHAPED, WITH_SEVERAL_RESULTS
 
 _SHORTEST_ROW = 32
-_IN_GRAPHS = {"detach", *SHAPED} - {*indices.SPELLINGS, *losses.SPELLINGS, *triangles.SPELLINGS}
+REDUCING = frozenset(losses.SPELLINGS | norms.SPELLINGS | reductions.SPELLINGS)
+# PyTorch's nll_loss reads one element of a row, where ours reads them all.
+_IN_GRAPHS = {"detach", *SHAPED} - {*indices.SPELLINGS, *triangles.SPELLINGS, "nll_loss_nd"}
 
 
 def spelling_name(node: Any) -> str:
@@ -23,7 +25,11 @@ def spelling_name(node: Any) -> str:
 
 
 def reduces(node: Any) -> bool:
-    return spelling_name(node) in reductions.SPELLINGS or spelling_name(node) in norms.SPELLINGS
+    return spelling_name(node) in REDUCING
+
+
+def is_cross_entropy(node: Node) -> bool:
+    return spelling_name(node) == "cross_entropy_loss"
 
 
 def why_not_fast(node: Node) -> str | None:
@@ -34,6 +40,7 @@ def why_not_fast(node: Node) -> str | None:
     if spelling_name(node) == "batch_norm":
         return "it is in training" if mutates(node) else None
     dims = named.get("dim", -1 if "normalized_shape" in named else None)
+    dims = int(x.dim() > 1) if is_cross_entropy(node) else dims
     dims = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims or ())}
     is_last = bool(dims) and dims == set(range(x.dim() - len(dims), x.dim()))
     if is_last and known_equal(x.stride(-1), 1):

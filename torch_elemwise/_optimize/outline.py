@@ -15,6 +15,7 @@ from torch_elemwise._optimize.autocast import depends_on_autocast
 from torch_elemwise._optimize.memory import Writes, mutates, owns_its_operand
 from torch_elemwise._optimize.moves import (
     is_alias,
+    is_cross_entropy,
     moves_elements,
     reduces,
     spelling_name,
@@ -77,6 +78,8 @@ class _Group:
     def gains(self, is_final: bool) -> bool:
         """Says whether it saves a pass that fusing only its pointwise nodes would not."""
         work = self.work()
+        if any(map(is_cross_entropy, work)):  # PyTorch's stores the log-probabilities
+            return True
         if len(work) < 2 or not any(self.nodes.values()):
             return False
         for node in work:

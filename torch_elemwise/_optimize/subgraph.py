@@ -8,10 +8,9 @@ from torch.fx import Node
 
 from torch_elemwise._ir.program import Program
 from torch_elemwise._optimize.memory import is_buffer, mutates
-from torch_elemwise._optimize.moves import is_part, spelling_name
+from torch_elemwise._optimize.moves import REDUCING, is_part, spelling_name
 from torch_elemwise._optimize.nodes import is_idle_cast
 from torch_elemwise._optimize.translate import Translation, is_program
-from torch_elemwise._spellings import norms, reductions
 from torch_elemwise._spellings.calls import (
     WITH_SEVERAL_RESULTS,
     apply_program,
@@ -96,7 +95,7 @@ def _applied(call: _Call, values: Sequence[Any]) -> Any:
         args[0].round()
         return args[0]
     results = apply_shaped(call.op, args, {k: _resolved(x, values) for k, x in call.kwargs.items()})
-    if call.op in reductions.SPELLINGS or call.op in norms.SPELLINGS:
+    if call.op in REDUCING:
         for result in results:
             result.round()
     return results if call.op in WITH_SEVERAL_RESULTS else results[0]

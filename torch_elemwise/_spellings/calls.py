@@ -27,6 +27,7 @@ WITH_SEVERAL_RESULTS = frozenset(
         *indices.WITH_INDICES,
         *blocks.WITH_SEVERAL_RESULTS,
         "native_layer_norm",
+        "_fused_rms_norm",
     ]
 )
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "self": "input"}

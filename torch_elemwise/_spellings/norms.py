@@ -135,14 +135,31 @@ def _layer_norm(
     ]
 
 
+def _by_root_mean_square(
+    input: Value, normalized_shape: Any, weight: Any, eps: Any, dtype: Any, grad_enabled: bool
+) -> tuple[Term, Value]:
+    """Gives the RMS norm, and the factor by which each row was scaled."""
+    shape = sizes_of([normalized_shape])
+    x = _last_dims(input, shape, dtype, grad_enabled)
+    eps = torch.finfo(x.terms.dtype).eps if eps is None else float(eps)
+    scale = (rows.mean(x.terms * x.terms) + eps).rsqrt()
+    y = x.restored(_affine(x.terms * scale, weight, None, shape, [x.length], grad_enabled))
+    return y, x.collapsed(rows.detached(scale), True, compute_type(dtype))
+
+
+def _fused_rms_norm(
+    input: Value, normalized_shape: Any, weight: Any, eps: Any, *, grad_enabled: bool
+) -> list[Value]:
+    """Spells what a compiled graph for CUDA holds in the place of `rms_norm`."""
+    y, scale = _by_root_mean_square(input, normalized_shape, weight, eps, input.dtype, grad_enabled)
+    return [rows.result(y, input.dtype), scale]
+
+
 def _rms_norm(
     input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None, *, grad_enabled: bool
 ) -> Value:
-    dtype, shape = rows.widened("rms_norm", input), sizes_of([normalized_shape])
-    x = _last_dims(input, shape, dtype, grad_enabled)
-    eps = torch.finfo(x.terms.dtype).eps if eps is None else float(eps)
-    normal = x.terms * (rows.mean(x.terms * x.terms) + eps).rsqrt()
-    y = x.restored(_affine(normal, weight, None, shape, [x.length], grad_enabled))
+    dtype = rows.widened("rms_norm", input)
+    y, _ = _by_root_mean_square(input, normalized_shape, weight, eps, dtype, grad_enabled)
     is_turned = input.is_like_channels_last()
     # CUDA's own kernel, whose result is contiguous, leaves these cases to the CPU's formula.
     is_mixed = weight is not None and rows.widened("rms_norm", weight) != dtype
@@ -228,6 +245,7 @@ SPELLINGS: dict[str, Spelling] = {
     "layer_norm": _layer_norm,
     "native_layer_norm": native_layer_norm,
     "rms_norm": _rms_norm,
+    "_fused_rms_norm": _fused_rms_norm,
     "group_norm": _group_norm,
     "batch_norm": _batch_norm,
 }
