@@ -39,7 +39,7 @@ struct Traits {
   int weight = 1;  // of the steps that change along the first dimension
   int input_bytes = 0, full_inputs = 0;
   int widest_input = 0, widest_output = 0;
-  bool has_column_input = false;
+  int column_bytes = 0;  // of the inputs that all rows share
 
   explicit Traits(const Task& task) {
     const int past_row = std::max(task.row_rank, 1);
@@ -47,7 +47,7 @@ struct Traits {
     for (const Operand& input : task.inputs) {
       if (input.is_iota() || input.strides[0] == 0) continue;
       if (!has_one_row && !input.varies(past_row, task.rank())) {
-        has_column_input = true;
+        column_bytes += size_of(input.dtype);
         continue;
       }
       ++full_inputs;
@@ -217,7 +217,9 @@ class Chooser {
     if (!is_large()) return 1;
     const int wanted = bytes / std::max(run * traits_.input_bytes, 1);
     return power_of_two_to(std::max(
-        std::min({wanted, run < 4 ? 8 : tune("MAP_K", 4), traits_.most_elements() / run}), 1));
+        std::min({wanted, run * traits_.input_bytes < 16 ? tune("MAP_K2", 8) : tune("MAP_K", 4),
+                  traits_.most_elements() / run}),
+        1));
   }
 
   int64_t slots_with_room(int lanes) const {
@@ -303,7 +305,10 @@ class Chooser {
   }
 
   void map() {
-    int run = usual_run();
+    // The columns that a thread keeps must leave it registers.
+    int run = std::min<int>(
+        usual_run(),
+        power_of_two_to(std::max(tune("COL_REGS", 96) / std::max(traits_.column_bytes, 1), 4)));
     if (task_.program.has_spans()) {
       // A span never crosses a row's end, so all rows can pass for one.
       task_.row_rank = task_.rank();
@@ -316,7 +321,7 @@ class Chooser {
     const bool has_many_rows = task_.row_count() >= runs * kWarp;
     tiling_.threads = tune("MAP_T", 128);
     if (task_.rank() > task_.row_rank &&
-        (has_short_rows || (traits_.has_column_input && has_many_rows))) {
+        (has_short_rows || (traits_.column_bytes != 0 && has_many_rows))) {
       // A thread keeps to its columns, and so loads what they share only once.
       cut_rows(run, 1, 1);
       tiling_.rows = runs;

@@ -1,5 +1,6 @@
 // Writes a recipe out as CUDA source. Each run of each value gets a variable of its own, so a value
 // that a thread's runs or rows share is computed once.
+#include <optional>
 #include <set>
 #include <sstream>
 
@@ -306,7 +307,6 @@ class Writer {
   void walk_row(int r, int round, const std::vector<NodeId>& wanted, Body body, After after) {
     const auto each_run = [&] {
       for (int k = 0; k < tiling_.runs; ++k) {
-        compute(wanted, {r, k});
         body(At{r, k});
       }
       after();
@@ -338,6 +338,38 @@ class Writer {
     return is_read;
   }
 
+  // Finds, for a step that picks one position of a row, the iota and the value that it compares.
+  std::optional<std::pair<NodeId, NodeId>> position_picked_by(const Node& node) const {
+    if (!node.is_step() || node.op != Op::where || facts_[node.args[2]].along) return {};
+    const Node& test = program_.nodes[node.args[0]];
+    if (!test.is_step() || test.op != Op::eq || facts_[test.args[1]].along) return {};
+    const Node& iota = program_.nodes[test.args[0]];
+    const bool ascends = iota.is_iota && form_of(iota).packet != 0;
+    const bool has_one_type =
+        iota.dtype == test.type && program_.nodes[test.args[1]].dtype == test.type &&
+        program_.nodes[node.args[2]].dtype == node.dtype && node.type == node.dtype;
+    return ascends && has_one_type ? std::optional(std::pair(test.args[0], test.args[1]))
+                                   : std::nullopt;
+  }
+
+  // Where the terms pick one position, as a loss does its class, most runs need not look for it.
+  void write_terms(const std::string& total, NodeId terms, At at) {
+    const auto take = [&](NodeId id) {
+      compute({id}, at);
+      line(total, ".take(", at.k, ", ", site(at), ", ", name(id, at), ");");
+    };
+    const Node& node = program_.nodes[terms];
+    const auto picked = position_picked_by(node);
+    if (!picked) return take(terms);
+    compute({picked->first, picked->second, node.args[1], node.args[2]}, at);
+    take(node.args[2]);
+    const std::string compared = name(picked->first, at) + ", " + name(picked->second, at);
+    block("if (ELEMWISE_UNLIKELY(may_be_among(" + compared + ")))", [&] {
+      line("asm volatile(\"\");");  // or else the compiler would do away with the branch
+      take(terms);
+    });
+  }
+
   void write_round(int r, int round) {
     std::vector<NodeId> reductions, terms;
     // A loop over rows takes turns with two sets of slots, and so needs no second barrier.
@@ -357,9 +389,7 @@ class Writer {
         line("__shared__ decltype(", total(id), ")::Slots slots", id, "[", 1 + is_looped, "];");
     }
     const auto take = [&](At at) {
-      for (NodeId id : reductions)
-        line(total(id), ".take(", at.k, ", ", site(at), ", ", name(program_.nodes[id].args[0], at),
-             ");");
+      for (NodeId id : reductions) write_terms(total(id), program_.nodes[id].args[0], at);
     };
     walk_row(r, round, terms, take, [&] {
       for (NodeId id : reductions) {
@@ -392,6 +422,7 @@ class Writer {
     }
     if (along.empty()) return;
     const auto write = [&](At at) {
+      compute(wanted, at);
       for (int i : along) {
         const std::string value = joined(site(at), ", ", name(program_.outputs[i], at), ");");
         recipe_.forms[i].role == Role::kColumnSums

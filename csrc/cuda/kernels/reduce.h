@@ -33,6 +33,24 @@ struct Extreme {
     return kIsLeast ? minimum(a, b) : maximum(a, b);
   }
 
+  // Gives the extreme of some halves, which it takes two at a time.
+  template <class Half, int kCount>
+  static ELEMWISE_INLINE float of_halves(const Packed<Half, kCount>& run) {
+    Packed<Half, 2> best{run.words[0]};
+    ELEMWISE_UNROLLED
+    for (int i = 1; i < kCount / 2; ++i) {
+      uint32_t &a = best.words[0], b = run.words[i];
+      if constexpr (kIsSame<Half, Float16>) {
+        if constexpr (kIsLeast) asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        if constexpr (!kIsLeast) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+      } else {
+        if constexpr (kIsLeast) asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        if constexpr (!kIsLeast) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+      }
+    }
+    return apply(computed(best[0]), computed(best[1]));
+  }
+
   template <class T>
   static ELEMWISE_INLINE T neutral() {
     if constexpr (kIsFloat<T>) {
@@ -104,6 +122,7 @@ class Total {
   static constexpr Tiling kTiling = Thread::kTiling;
   static constexpr int kRun = kTiling.run, kRuns = kTiling.runs, kLanes = kTiling.lanes,
                        kSlots = kTiling.slots, kNeighbours = kWarp / kLanes;
+  static constexpr bool kSums = kIsSame<Reducer, reducer::sum_op>;
 
  public:
   // Shared memory for the results of the warps.
@@ -112,18 +131,26 @@ class Total {
   // Takes the terms of the thread's run `k`.
   template <class Run>
   ELEMWISE_INLINE void take(int k, typename Thread::Site site, const Run& run) {
-    T terms[kRun];
-    ELEMWISE_UNROLLED
-    for (int i = 0; i < kRun; ++i) {
-      terms[i] = converted<T>(element<kRun>(run, i));
-      if (kTiling.is_ragged && !site.has(i)) terms[i] = neutral();
+    using Term = typename Run::Element;
+    T own;
+    if constexpr (__CUDA_ARCH__ >= 800 && !kSums && kIsFloat32<T> && kIsHalf<Term> &&
+                  kIsSame<Run, Packed<Term, kRun>> && !kTiling.is_ragged) {
+      own = Reducer::of_halves(run);
+    } else {
+      T terms[kRun];
+      ELEMWISE_UNROLLED
+      for (int i = 0; i < kRun; ++i) {
+        terms[i] = converted<T>(element<kRun>(run, i));
+        if (kTiling.is_ragged && !site.has(i)) terms[i] = neutral();
+      }
+      own = pairwise<Reducer, kRun>(terms);
     }
-    of_runs_[k] = site.has(0) ? pairwise<Reducer, kRun>(terms) : neutral();
+    of_runs_[k] = site.has(0) ? own : neutral();
   }
 
   // Gives the result of the runs that the group's lanes in this warp have taken.
   ELEMWISE_INLINE Values<T, 1> of_warp(const Thread& thread) const {
-    if constexpr (!kIsSame<Reducer, reducer::sum_op> || !kIsFloat<T>) {  // any order will do
+    if constexpr (!kSums || !kIsFloat<T>) {  // any order will do
       return {across_lanes<Reducer, kLanes>(pairwise<Reducer, kRuns>(of_runs_))};
     } else {
       // The runs of one number lie side by side in the lanes, and must be added first. Two lanes

@@ -27,6 +27,8 @@ ELEMWISE_INLINE auto step(const Runs&... runs) {
   return converted_run<Result>(result);
 }
 
+ELEMWISE_OUTLINE float rare_quotient(float x, float y) { return x / y; }
+
 // Divides a run by one float32, with the bits of a division for each element.
 template <class Result, class Dividends, class Divisor>
 ELEMWISE_INLINE auto divide_run(const Dividends& dividends, const Divisor& divisor) {
@@ -41,7 +43,7 @@ ELEMWISE_INLINE auto divide_run(const Dividends& dividends, const Divisor& divis
   }
   if (ELEMWISE_UNLIKELY(is_rare)) {
     ELEMWISE_UNROLLED
-    for (int i = 0; i < Dividends::kCount; ++i) result.at[i] = x[i] / y;
+    for (int i = 0; i < Dividends::kCount; ++i) result.at[i] = rare_quotient(x[i], y);
   }
   return converted_run<Result>(result);
 }
@@ -53,6 +55,12 @@ ELEMWISE_INLINE bool holds(Site site, const Run& run) {
   ELEMWISE_UNROLLED
   for (int i = 0; i < Run::kCount; ++i) is_sound &= run[i] | !site.has(i * kRun / Run::kCount);
   return is_sound;
+}
+
+// Whether a value may be among those of a run, which ascend.
+template <class Run, class One>
+ELEMWISE_INLINE bool may_be_among(const Run& run, const One& one) {
+  return run[0] <= one[0] && one[0] <= run[Run::kCount - 1];
 }
 
 // Gives, for each byte of a run, the entry of a table.

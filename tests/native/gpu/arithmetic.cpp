@@ -326,6 +326,16 @@ void define_half(Name type) {
   define<float>("cvt.rn" + type + ".f32", [](float x) { return Half::from(x); });
   define<float, float>("cvt.rn" + type + "x2.f32", Half::from_pair);
   define<u16>("cvt.f32" + type, Half::value);
+  for (const bool is_least : {false, true}) {
+    define<u32, u32>((is_least ? "min.NaN" : "max.NaN") + type + "x2", [=](u32 a, u32 b) {
+      const auto extreme = [&](int shift) {
+        const float x = Half::value(u16(a >> shift)), y = Half::value(u16(b >> shift));
+        const bool is_less = x < y || (x == y && std::signbit(x));
+        return std::isunordered(x, y) ? NAN : is_less == is_least ? x : y;
+      };
+      return Half::from_pair(extreme(16), extreme(0));
+    });
+  }
 }
 
 void define_narrow_floats() {
