@@ -24,6 +24,7 @@ Form form_of(const Task& task, const Operand& operand, int run) {
   const Dims &sizes = task.sizes, &strides = operand.strides;
   Form form;
   form.role = operand.role;
+  form.partner = operand.partner;
   if (operand.role == Role::kColumnSums) {
     form.packet = packet_of(operand, run, task.length());
     return form;

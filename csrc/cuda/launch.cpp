@@ -21,7 +21,7 @@ class ParameterWriter {
     const auto& [task, layout] = stage;
     const std::vector<const Operand*> operands = task.operands();
     for (const Operand* operand : operands) add(operand->address.offset, 8);
-    for (int64_t count : {task.length(), task.row_count(), layout.part_length, layout.warps,
+    for (int64_t count : {task.length(), task.row_count(), layout.part_length(), layout.warps,
                           layout.filled_slots, layout.depth})
       add_index(count);
     add_divisor(layout.parts);
@@ -95,6 +95,7 @@ void write_key(std::string& key, const Program& program, const Loop& loop, const
   for (int dim = 0; dim < loop.rank; ++dim) words.push_back(loop.sizes[dim]);
   for (int i = 0; i < loop.operand_count; ++i) {
     words.push_back(reinterpret_cast<uintptr_t>(loop.operands[i].data) % 16);
+    words.push_back(operand_before(loop, i));
     for (int dim = 0; dim < loop.rank; ++dim) words.push_back(loop.operands[i].strides[dim]);
   }
   append_bytes(key, words.begin(), words.size());
@@ -111,8 +112,8 @@ Call plan_call(const Task& task, const Context& context, const Stream& stream, K
     launch.parameters = ParameterWriter(stage).words();
     for (const Operand* operand : stage.task.operands())
       launch.bases.push_back(operand->address.base);
-    launch.blocks = stage.layout.blocks;
-    launch.threads = stage.layout.threads;
+    launch.blocks = stage.layout.blocks(stage.task);
+    launch.threads = stage.layout.threads();
     if (context.plan) {
       *context.plan << "kernel from NVRTC, in " << launch.blocks << " blocks of " << launch.threads
                     << " threads\n"

@@ -1,5 +1,7 @@
-// Divides a task among threads, and says how each of its operands is reached.
+// Divides a task among threads. The counts in the layouts' code were tuned on an H100.
 #pragma once
+
+#include <optional>
 
 #include "cuda/task.h"
 
@@ -10,23 +12,42 @@ struct Device {
   int multiprocessors;
   // Layouts are chosen as if each task had at least so many elements. Only tests raise it.
   int64_t assumed_elements;
+
+  int64_t elements_of(const Task& task) const {
+    return std::max(task.element_count(), assumed_elements);
+  }
+  // Whether a task would keep all threads busy even if each took several runs.
+  bool is_filled_by(const Task& task) const { return elements_of(task) >= multiprocessors * 8192; }
 };
 
 struct Layout {
   Tiling tiling;
-  int64_t parts = 1, part_length = 0;
-  int64_t warps = 1;         // that share a row
-  int64_t filled_slots = 1;  // the stretches that a warp can hold, in a part
+  int64_t parts = 1;         // of a row
+  int64_t warps = 1;         // that share a part
+  int64_t filled_slots = 1;  // the stretches of a part, each of which one warp holds at a time
   // With Rows::kLooped, the first dimension past the row is cut into `slices` of `depth` rows.
   int64_t slices = 1, depth = 0;
-  int64_t blocks = 0, threads = 0;
   bool is_general = false;  // the kernel takes any strides
+
+  int64_t part_length() const { return filled_slots * tiling.runs * tiling.lanes * tiling.run; }
+  int64_t threads() const { return tiling.slots > 1 ? kWarp * warps : tiling.threads; }
+  int64_t blocks(const Task& task) const;
+
+  // Makes the groups loop over rows, with no more groups than `count`, so that all run at once.
+  void slice_rows(const Task& task, int64_t count);
 };
 
-// Whether one launch can take a task that reduces its rows, and keep the GPU busy.
-bool fits_one_launch(const Task& task, const Device& device);
-
-// Also arranges the task's dimensions as the layout needs them.
+// Also arranges the task's dimensions and operands as the layout needs them. A task that reduces
+// its rows must have a row_layout.
 Layout choose_layout(Task& task, const Device& device);
+
+// For a task that reduces its rows. It gives nothing if one launch cannot take them, or cannot keep
+// the GPU busy. A task with outputs of parts always has one.
+std::optional<Layout> row_layout(const Task& task, const Device& device);
+// Whether a task with summed outputs has rows whose elements lie apart, which one launch would read
+// slowly.
+bool sums_rows_side_by_side(const Task& task);
+// For a task that reduces no whole rows.
+Layout map_layout(Task& task, const Device& device);
 
 }  // namespace elemwise::cuda

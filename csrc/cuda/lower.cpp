@@ -50,9 +50,9 @@ class Lowering {
       turn_rows_into_spans(task);
       return emit(std::move(task));
     }
-    if (task.reduces_rows()
-            ? !fits_one_launch(task, device_) || sums_within_rows(task) || packs_row(task)
-            : task.row_rank != 0)
+    if (task.reduces_rows() ? !row_layout(task, device_) || sums_rows_side_by_side(task) ||
+                                  sums_within_rows(task) || packs_row(task)
+                            : task.row_rank != 0)
       return lower_by_rounds(std::move(task));
     task.has_sums() ? sum_down_columns(std::move(task)) : emit(std::move(task));
   }
@@ -154,18 +154,16 @@ class Lowering {
       return std::pair(std::count_if(task.outputs.begin(), task.outputs.end(), sums_it),
                        task.sizes[dim]);
     };
-    std::vector<int> dims(std::max(task.rank(), task.row_rank + 1));
-    std::iota(dims.begin(), dims.end(), 0);
-    const auto outer = dims.begin() + task.row_rank;
-    std::iter_swap(outer, std::max_element(outer, dims.end(),
-                                           [&](int a, int b) { return merit(a) < merit(b); }));
-    task.select_dims(dims);
+    int best = task.row_rank;
+    for (int dim = best; dim < task.rank(); ++dim) best = merit(dim) > merit(best) ? dim : best;
+    task.swap_dims(task.row_rank, best);
   }
 
   // Each group sums the columns of its rows, and a second launch adds the groups' sums. An output
   // that is not summed along the chosen dimension has its terms stored.
   void sum_down_columns(Task task) {
     task.row_rank = std::max(task.row_rank, 1);
+    if (task.rank() == task.row_rank) task.simplify();
     choose_columns(task);
     const std::vector<Operand> targets = task.outputs;
     for (size_t i = 0; i < targets.size(); ++i) {

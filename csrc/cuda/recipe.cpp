@@ -17,9 +17,15 @@ Recipe::Recipe(const Stage& stage)
   if (guard >= 0) forms[program.outputs.size()].is_guarded = true;
 }
 
+bool Recipe::is_fixed(const Node& node) const {
+  return node.kind == Node::Kind::kConstant && size_of(node.dtype) == 1 &&
+         tiling.fixed_sizes[0] == 2 && program.has_iota();
+}
+
 std::string Recipe::key() const {
   std::string key;
   append_steps(key, program);
+  for (const Node& node : program.nodes) key += is_fixed(node) ? char(node.element) : 0;
   append_bytes(key, &guard, 1);
   append_bytes(key, &tiling, 1);
   append_bytes(key, forms.data(), forms.size());

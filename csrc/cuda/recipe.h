@@ -16,6 +16,10 @@ struct Recipe {
 
   explicit Recipe(const Stage& stage);
 
+  // Whether a constant's value is in the code all the same. That is so for the masks and shifts
+  // with which a kernel takes pairs out of bytes.
+  bool is_fixed(const Node& node) const;
+
   // Recipes with equal keys have the same source.
   std::string key() const;
 };

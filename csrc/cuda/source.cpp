@@ -154,13 +154,14 @@ class Writer {
     const Tiling& x = tiling_;
     line("using namespace elemwise::cuda;\nstruct Kernel {\nstatic constexpr Tiling kTiling{",
          x.run, ", ", x.runs, ", ", x.rows, ", ", x.lanes, ", ", x.slots, ", ", x.stack, ", ",
-         x.threads, ", ", x.blocks, ", ", x.rank, ", ", x.row_rank, ", {", x.fixed_sizes[0], ", ",
-         x.fixed_sizes[1], ", ", x.fixed_sizes[2], "}, Rows(", int(x.order), "), ", x.is_wide, ", ",
-         x.is_ragged, ", ", x.has_parts, ", ", x.streams, ", ", x.uses_table, "};");
+         x.threads, ", ", x.blocks, ", ", x.ahead, ", ", x.rank, ", ", x.row_rank, ", {",
+         x.fixed_sizes[0], ", ", x.fixed_sizes[1], ", ", x.fixed_sizes[2], "}, Rows(", int(x.order),
+         "), ", x.is_wide, ", ", x.is_ragged, ", ", x.has_parts, ", ", x.streams, ", ",
+         x.uses_table, "};");
     line("static constexpr Form kForms[] = {");
     for (const Form& form : recipe_.forms) {
       line("{", form.zero, "u, ", form.one, "u, ", form.joined, "u, ", form.unit, ", ", form.packet,
-           ", ", form.is_guarded, ", Role(", int(form.role), ")},");
+           ", ", form.partner, ", ", form.is_guarded, ", Role(", int(form.role), ")},");
     }
     line("};\nstatic constexpr int kWords = ", std::max(words_, 1), ";\n};");
     line("extern \"C\" __global__ void __launch_bounds__(", x.threads, ", ", x.blocks,
@@ -199,12 +200,37 @@ class Writer {
     return joined("step<formula::", info(node.op).name, "_op, ", type, ", ", result, ">", args);
   }
 
+  void write_input(NodeId id, At at) {
+    const Node& node = program_.nodes[id];
+    const Form& form = form_of(node);
+    const char* const type = type_name(node.dtype);
+    if (form.role == Role::kTransposed) {
+      if (at.r == 0)
+        line("const auto columns", id, " = load_columns<", operand_of(node), ", ", type, ">(t);");
+      return define(id, at, joined("row_of(columns", id, ", ", at.r, ")"));
+    }
+    const bool is_second = form.role == Role::kSecondOfPair;
+    if (!is_second && form.role != Role::kFirstOfPair)
+      return define(id, at, load(id, site_of(id, at)));
+    // Inputs come in the order of their nodes, so the earlier of the two loads for both.
+    const int earlier = std::min<int>(node.operand, form.partner);
+    const std::string pairs = joined("pairs", earlier, '_', own(id, at).r, '_', own(id, at).k);
+    if (node.operand == earlier) {
+      line("const auto ", pairs, " = load<", operand_of(node), ", ",
+           type_name(twice_as_wide(node.dtype)), ">(t, ", site_of(id, at), ");");
+    }
+    define(id, at, joined("of_pairs<", type, ", ", is_second, ">(", pairs, ")"));
+  }
+
   void write_node(NodeId id, At at) {
     const Node& node = program_.nodes[id];
+    if (recipe_.is_fixed(node))
+      return define(id, at,
+                    joined("Loaded<", type_name(node.dtype), ", 1>{", node.element & 255, "}"));
     if (node.kind == Node::Kind::kConstant)
       return define(id, at,
                     joined("t.constant<", type_name(node.dtype), ">(", facts_[id].word, ")"));
-    if (!node.is_step()) return define(id, at, load(id, site_of(id, at)));
+    if (!node.is_step()) return write_input(id, at);
     define(id, at, step(id, at));
     if (checks(node.op)) {
       line("assert(holds<", tiling_.run, ">(", site_of(id, at), ", ", name(id, at), ") && \"",
@@ -250,18 +276,12 @@ class Writer {
   void write_loads(Test test) {
     const auto is_guarded = [&](NodeId id) { return form_of(program_.nodes[id]).is_guarded; };
     for_each_load([&](NodeId id) { return test(id) && !is_guarded(id); },
-                  [&](NodeId id, At at) {
-                    const Node& node = program_.nodes[id];
-                    if (form_of(node).role != Role::kTransposed) return write_node(id, at);
-                    if (at.r == 0) {
-                      line("const auto columns", id, " = load_columns<", operand_of(node), ", ",
-                           type_name(node.dtype), ">(t);");
-                    }
-                    define(id, at, joined("row_of(columns", id, ", ", at.r, ")"));
-                  });
+                  [&](NodeId id, At at) { write_node(id, at); });
     for_each_load(is_guarded, [&](NodeId id, At at) {
       // A run that several of the thread's runs share may be wanted by any of them.
-      if (!facts_[id].along || (!facts_[id].down && tiling_.rows > 1)) return write_node(id, at);
+      if (!facts_[id].along || (!facts_[id].down && tiling_.rows > 1) ||
+          form_of(program_.nodes[id]).role == Role::kTransposed)
+        return write_node(id, at);
       compute({recipe_.guard}, at);
       define(id, at,
              load(id, joined("only_if_any(", site(at), ", ", name(recipe_.guard, at), ")")));
@@ -306,12 +326,12 @@ class Writer {
   template <class After, class Body>
   void walk_row(int r, int round, const std::vector<NodeId>& wanted, Body body, After after) {
     const auto each_run = [&] {
-      for (int k = 0; k < tiling_.runs; ++k) {
-        body(At{r, k});
-      }
+      for (int k = 0; k < tiling_.runs; ++k) body(At{r, k});
       after();
     };
-    if (!tiling_.streams) return each_run();
+    const std::vector<bool> is_read = read_by(wanted);
+    const auto load_what_is_read = [&] { write_loads([&](NodeId id) { return is_read[id]; }); };
+    if (!tiling_.streams) return load_what_is_read(), each_run();
     std::vector<NodeId> of_row;
     for (NodeId id = 0; id < node_count(); ++id) {
       if (!facts_[id].along && facts_[id].round <= round) of_row.push_back(id);
@@ -320,8 +340,7 @@ class Writer {
     line("#pragma unroll 1");
     block("for (int turn = first.slot; turn < given.filled_slots; turn += given.warps)", [&] {
       line("const auto t = first.in_slot(", round % 2 ? "given.filled_slots - 1 - " : "", "turn);");
-      const std::vector<bool> is_read = read_by(wanted);
-      write_loads([&](NodeId id) { return is_read[id]; });
+      load_what_is_read();
       each_run();
     });
   }
@@ -365,7 +384,7 @@ class Writer {
     take(node.args[2]);
     const std::string compared = name(picked->first, at) + ", " + name(picked->second, at);
     block("if (ELEMWISE_UNLIKELY(may_be_among(" + compared + ")))", [&] {
-      line("asm volatile(\"\");");  // or else the compiler would do away with the branch
+      line("keep_branch();");
       take(terms);
     });
   }
@@ -402,6 +421,20 @@ class Writer {
              total(id) + (has_slots ? ".of_block(t, " + slots(id) + ")" : ".of_warp(t)"));
   }
 
+  void write_output(int i, At at) {
+    const Form& form = recipe_.forms[i];
+    const NodeId id = program_.outputs[i];
+    std::string value = name(id, at);
+    if (form.role == Role::kSecondOfPair) return;
+    if (form.role == Role::kColumnSums)
+      return line("add_to_columns(sums", i, '_', at.k, ", ", site(at), ", ", value, ");");
+    if (form.role == Role::kFirstOfPair) {
+      value = joined("paired<", type_name(twice_as_wide(program_.nodes[id].dtype)), ", ",
+                     tiling_.run, ">(", value, ", ", name(program_.outputs[form.partner], at), ")");
+    }
+    line("store<", i, ">(t, ", site(at), ", ", value, ");");
+  }
+
   void write_outputs(int r) {
     std::vector<int> along;
     std::vector<NodeId> wanted;
@@ -417,25 +450,29 @@ class Writer {
         wanted.push_back(id);
       } else {
         compute({id}, {r, 0});
-        line("store<", i, ">(t, ", site({r, 0}), ", ", name(id, {r, 0}), ");");
+        write_output(i, {r, 0});
       }
     }
     if (along.empty()) return;
     const auto write = [&](At at) {
       compute(wanted, at);
       for (int i : along) {
-        const std::string value = joined(site(at), ", ", name(program_.outputs[i], at), ");");
-        recipe_.forms[i].role == Role::kColumnSums
-            ? line("add_to_columns(sums", i, '_', at.k, ", ", value)
-            : line("store<", i, ">(t, ", value);
+        write_output(i, at);
       }
     };
     walk_row(r, rounds_, wanted, write, [] {});
   }
 
   void write_rows() {
-    if (!tiling_.uses_table)
-      write_loads([&](NodeId id) { return !tiling_.streams || !facts_[id].along; });
+    // What all rows share comes from the cache, and need take no registers until it is used.
+    const auto is_down = [](const Form& form) {
+      return form.role == Role::kMemory && form.zero == 0;
+    };
+    const bool shares_late =
+        rounds_ != 0 && std::any_of(recipe_.forms.begin(), recipe_.forms.end(), is_down);
+    write_loads([&](NodeId id) {
+      return !facts_[id].along || (!tiling_.streams && (facts_[id].down || !shares_late));
+    });
     for (int r = 0; r < tiling_.rows; ++r) {
       for (int round = 0; round < rounds_; ++round) write_round(r, round);
       write_outputs(r);
@@ -469,6 +506,15 @@ class Writer {
         define(id, at, "next_" + name(id, at));
         line("next_", name(id, at), " = ", load(id, site_of(id, {at.r + tiling_.rows, at.k})), ";");
       });
+      for (NodeId id = 0; id < node_count() && tiling_.ahead; ++id) {
+        const Node& node = program_.nodes[id];
+        if (node.kind != Node::Kind::kInput || node.is_iota || !facts_[id].down ||
+            !facts_[id].along)
+          continue;
+        for (int k = 0; k < tiling_.runs; ++k)
+          line("prefetch<", operand_of(node), ", ", type_name(node.dtype), ">(t, ",
+               site({tiling_.ahead, k}), ");");
+      }
       write_rows();
     });
     for_each_column_sum([&](int i, int k, const std::string& sums) {

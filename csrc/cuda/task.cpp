@@ -56,6 +56,8 @@ Operand operand_of(const Loop& loop, int position, const Node& node) {
   const int64_t start = reinterpret_cast<intptr_t>(given.data), size = size_of(node.dtype);
   Operand operand{{position, 0, int(std::gcd<int64_t>(start, 16))}, node.dtype, {}};
   for (int dim = 0; dim < loop.rank; ++dim) operand.strides.push_back(given.strides[dim] / size);
+  if (const int before = operand_before(loop, position); before >= 0)
+    operand.address = {before, given.strides[0] / 2, operand.address.alignment};
   if (node.is_iota) {
     operand.address = {Address::kNowhere, (start - kIotaOrigin) / size, 16};
     operand.role = start == kIotaOrigin ? Role::kIotaFromZero : Role::kIota;
@@ -69,6 +71,14 @@ bool any_of(const Program& program, Test test) {
 }
 
 }  // namespace
+
+int operand_before(const Loop& loop, int operand) {
+  const Strided& own = loop.operands[operand];
+  for (int i = 0; i < loop.operand_count && own.strides[0] > 1; ++i) {
+    if (loop.operands[i].data + own.strides[0] / 2 == own.data) return i;
+  }
+  return -1;
+}
 
 bool Operand::varies(int begin, int end) const {
   return std::any_of(&strides[0] + begin, &strides[0] + end, [](int64_t x) { return x != 0; });
@@ -157,6 +167,12 @@ void Task::select_dims(const std::vector<int>& dims) {
   select(sizes, 1);
   for (Operand& output : outputs) select(output.strides, 0);
   for (Operand& input : inputs) select(input.strides, 0);
+}
+
+void Task::swap_dims(int a, int b) {
+  std::swap(sizes[a], sizes[b]);
+  for (Operand& output : outputs) std::swap(output.strides[a], output.strides[b]);
+  for (Operand& input : inputs) std::swap(input.strides[a], input.strides[b]);
 }
 
 void Task::simplify() {

@@ -25,6 +25,7 @@ struct Operand {
   DType dtype;
   Dims strides;  // in elements
   Role role = Role::kMemory;
+  int partner = 0;         // see Form
   bool is_summed = false;  // see Program::summed
 
   bool is_iota() const { return role == Role::kIota || role == Role::kIotaFromZero; }
@@ -51,7 +52,7 @@ struct Task {
   int64_t row_count() const { return count(row_rank, rank()); }
   bool reduces_rows() const;
   bool has_sums() const;
-  bool has_role(Role role) const;
+  bool has_role(Role role) const;  // among the outputs
   int longest_span() const;
 
   // Gives the outputs, and then the inputs.
@@ -66,10 +67,20 @@ struct Task {
 
   // Keeps the given dimensions, in that order.
   void select_dims(const std::vector<int>& dims);
+  void swap_dims(int a, int b);
   // Drops dimensions of size 1, and joins those that all operands walk as one. A row keeps at least
   // one dimension, and so do the others together.
   void simplify();
 };
+
+// Gives the integer type that holds two elements of a dtype.
+inline DType twice_as_wide(DType dtype) {
+  return size_of(dtype) == 1 ? DType::kInt16 : size_of(dtype) == 2 ? DType::kInt32 : DType::kInt64;
+}
+
+// Gives the operand of a loop that starts half a step before this one, or else -1. The elements of
+// the two may then alternate.
+int operand_before(const Loop& loop, int operand);
 
 inline bool reduces_row(const Node& node) { return node.is_reduction() && node.span == 0; }
 

@@ -87,9 +87,15 @@ ELEMWISE_INLINE auto load(const Thread& thread, typename Thread::Site site) {
     }
     return run;
   } else {
-    Loaded<T, kCount> run;
-    ELEMWISE_UNROLLED
-    for (int i = 0; i < kCount; ++i) run.at[i] = own.has(i) ? *own.address(i) : 0;
+    Loaded<T, kCount> run{};
+    if (own.is_whole()) {
+      ELEMWISE_UNROLLED
+      for (int i = 0; i < kCount; ++i) run.at[i] = *own.address(i);
+    } else if constexpr (Thread::kTiling.is_ragged) {
+      keep_branch();
+      ELEMWISE_UNROLLED
+      for (int i = 0; i < kCount - 1; ++i) run.at[i] = own.has(i) ? *own.address(i) : 0;
+    }
     return run;
   }
 }
@@ -114,6 +120,34 @@ ELEMWISE_INLINE Values<T, kCount> row_of(const Values<Packed<T, kRows>, kCount>&
   ELEMWISE_UNROLLED
   for (int i = 0; i < kCount; ++i) run.at[i] = columns.at[i][row];
   return run;
+}
+
+// Gives the first or the second element of each pair.
+template <class T, int kWhich, class Pairs>
+ELEMWISE_INLINE Loaded<T, Pairs::kCount> of_pairs(const Pairs& pairs) {
+  Loaded<T, Pairs::kCount> run;
+  ELEMWISE_UNROLLED
+  for (int i = 0; i < Pairs::kCount; ++i) run.at[i] = pairs[i] >> kWhich * 8 * sizeof(T);
+  return run;
+}
+
+template <class Pair, int kCount, class First, class Second>
+ELEMWISE_INLINE Values<Pair, kCount> paired(const First& first, const Second& second) {
+  using Bits = Raw<typename First::Element>;
+  Values<Pair, kCount> pairs;
+  ELEMWISE_UNROLLED
+  for (int i = 0; i < kCount; ++i) {
+    pairs.at[i] = bit_cast<Bits>(element<kCount>(first, i)) |
+                  Raw<Pair>{bit_cast<Bits>(element<kCount>(second, i))} << 8 * sizeof(Bits);
+  }
+  return pairs;
+}
+
+// Asks for a run to be brought into the second cache.
+template <int kOperand, class T, class Thread>
+ELEMWISE_INLINE void prefetch(const Thread& thread, typename Thread::Site site) {
+  const Elements<kOperand, T, Thread> own{thread, site};
+  if (own.has(0)) asm volatile("prefetch.global.L2 [%0];" ::"l"(own.address(0)));
 }
 
 // Gives a site that has no positions if `wanted` is false at all of them.

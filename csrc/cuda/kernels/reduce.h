@@ -70,10 +70,6 @@ struct pack_op {
 
 }  // namespace reducer
 
-constexpr int power_of_two_from(int count) {
-  return count <= 1 ? 1 : 2 * power_of_two_from((count + 1) / 2);
-}
-
 template <class Reducer, int kCount, class T>
 ELEMWISE_INLINE T pairwise(const T* terms) {
   if constexpr (kCount == 1) {
@@ -139,9 +135,11 @@ class Total {
     } else {
       T terms[kRun];
       ELEMWISE_UNROLLED
-      for (int i = 0; i < kRun; ++i) {
-        terms[i] = converted<T>(element<kRun>(run, i));
-        if (kTiling.is_ragged && !site.has(i)) terms[i] = neutral();
+      for (int i = 0; i < kRun; ++i) terms[i] = converted<T>(element<kRun>(run, i));
+      if (kTiling.is_ragged && ELEMWISE_UNLIKELY(site.count < kRun)) {
+        keep_branch();
+        ELEMWISE_UNROLLED
+        for (int i = 0; i < kRun; ++i) terms[i] = site.has(i) ? terms[i] : neutral();
       }
       own = pairwise<Reducer, kRun>(terms);
     }

@@ -10,6 +10,9 @@ namespace elemwise::cuda {
 
 using namespace elemwise::ELEMWISE_TARGET;
 
+// Stops the compiler from replacing a rare branch with selections that every run would pay for.
+ELEMWISE_INLINE void keep_branch() { asm volatile(""); }
+
 struct Float16 {
   uint16_t bits;
 };

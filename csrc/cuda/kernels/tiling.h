@@ -18,6 +18,12 @@ inline constexpr int kFixedDims = 3;
 // Up to this magnitude a zero point can be added to 16-bit values, or subtracted, in float32.
 inline constexpr int64_t kSmallZeroPoint = 1 << 21;
 
+// These give the nearest power of two that is no less than a count, and that is no more, or 1.
+constexpr int64_t power_of_two_from(int64_t count) {
+  return count <= 1 ? 1 : 2 * power_of_two_from((count + 1) / 2);
+}
+constexpr int64_t power_of_two_to(int64_t count) { return power_of_two_from(count / 2 + 1); }
+
 // How a thread's rows are chosen.
 enum class Rows : uint8_t {
   kSpread,    // they are 32 apart, so that a warp's accesses are contiguous however short rows are
@@ -37,6 +43,7 @@ struct Tiling {
   int16_t stack = 1;
   // The launch bounds: the most threads in a block, and the blocks that a multiprocessor must hold.
   int16_t threads = 128, blocks = 1;
+  int16_t ahead = 0;
   int16_t rank = 0, row_rank = 0;
   int16_t fixed_sizes[kFixedDims] = {};  // 0 for a size that is a parameter
   Rows order = Rows::kSpread;
@@ -52,6 +59,9 @@ enum class Role : uint8_t {
   kIota,
   kIotaFromZero,
   kTransposed,  // an input whose elements in a thread's rows are contiguous
+  // Two inputs, or two outputs, whose elements alternate. Both have the form of their pairs.
+  kFirstOfPair,
+  kSecondOfPair,
   kOfParts,     // an output with a value for each part of a row; its first stride goes with parts
   kColumnSums,  // an output with a dense row for each group, which sums the group's rows
 };
@@ -61,9 +71,10 @@ struct Form {
   // These have a bit for each dimension: its stride is 0; it is 1; it continues the one before.
   uint64_t zero = 0, one = 0, joined = 0;
   // The positions of a run that share an element.
-  int32_t unit = 1;
+  int16_t unit = 1;
   // The elements that one aligned access moves, or 0 if those of a run are not contiguous.
   int16_t packet = 0;
+  int16_t partner = 0;      // of one of a pair: the other's position among the inputs or outputs
   bool is_guarded = false;  // an input that is loaded only where a step says that it is used
   Role role = Role::kMemory;
 };

@@ -1,0 +1,212 @@
+// The layouts of tasks that reduce no whole rows.
+#include <numeric>
+
+#include "cuda/forms.h"
+#include "cuda/layout.h"
+#include "cuda/traits.h"
+#include "ir/ceil_div.h"
+
+namespace elemwise::cuda {
+namespace {
+
+// Up to this many elements a launch takes longer than any indexing, so all layouts of a program
+// share a kernel, which has this rank or else that of its loop.
+constexpr int64_t kFewElements = 1 << 15;
+constexpr int kSharedRank = 4;
+// A look-up in a table takes about as long as steps of this weight.
+constexpr int kTableWeight = 8;
+// A transposed input must be this long both ways to be worth loading in squares.
+constexpr int kShortestSide = 16;
+// The registers' bytes for the inputs that a thread's rows share.
+constexpr int kColumnBytes = 192;
+
+// Each group takes one stretch of a row, or of a few rows.
+Layout cut_rows(const Task& task, int run, int runs, int lanes) {
+  Layout layout;
+  layout.tiling.run = run;
+  layout.tiling.runs = runs;
+  layout.tiling.lanes = lanes;
+  layout.tiling.has_parts = true;
+  layout.parts = ceil_div(task.length(), layout.part_length());
+  return layout;
+}
+
+Layout general_layout(Task& task) {
+  std::vector<int> dims(std::max(task.rank(), kSharedRank));
+  std::iota(dims.begin(), dims.end(), 0);
+  task.select_dims(dims);
+  task.row_rank = task.rank();
+  Layout layout = cut_rows(task, 1, 1, kWarp);
+  layout.is_general = true;
+  return layout;
+}
+
+// Gives the runs with which a thread loads so many bytes at a time.
+int runs_for(int bytes, int run, const Traits& traits) {
+  return bytes / std::max(run * traits.input_bytes, 1);
+}
+
+int affordable(int runs, int run, const Traits& traits) {
+  return power_of_two_to(std::min(runs, traits.most_elements() / run));
+}
+
+Layout layout_of_column_sums(const Task& task, const Device& device) {
+  const Traits traits(task);
+  const int run = run_for_outputs(task, traits.usual_run());
+  Layout layout = cut_rows(task, run, 1, std::max(task.longest_span() / run, 1));
+  layout.tiling.rows =
+      affordable(std::min(runs_for(tune("COL_BYTES", 128), run, traits), 8), run, traits);
+  layout.slice_rows(task, device.multiprocessors * tune("COL_RES", 512) / layout.tiling.lanes);
+  return layout;
+}
+
+// Two operands whose elements alternate become one, with elements of twice the size.
+void join_pairs(std::vector<Operand>& operands) {
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Operand& first = operands[i];
+    const int size = size_of(first.dtype);
+    const auto follows = [&](const Operand& x) {
+      return x.address.base == first.address.base &&
+             x.address.offset == first.address.offset + size && x.dtype == first.dtype &&
+             x.strides == first.strides && x.role == Role::kMemory;
+    };
+    const auto second = std::find_if(operands.begin(), operands.end(), follows);
+    if (second == operands.end() || first.role != Role::kMemory || size == 8 ||
+        first.address.alignment < 2 * size ||
+        std::any_of(first.strides.begin(), first.strides.end(), [](int64_t x) { return x % 2; }))
+      continue;
+    for (int64_t& stride : first.strides) stride /= 2;
+    first.dtype = twice_as_wide(first.dtype);
+    first.role = Role::kFirstOfPair;
+    *second = first;
+    second->role = Role::kSecondOfPair;
+    first.partner = second - operands.begin();
+    second->partner = i;
+  }
+}
+
+// Gives the dimension, other than the first, along which some input is contiguous, or else 0.
+int transposed_dim(const Task& task, int& size) {
+  for (const Operand& input : task.inputs) {
+    const int dim =
+        std::find(input.strides.begin(), input.strides.end(), 1) - input.strides.begin();
+    size = size_of(input.dtype);
+    if (input.role == Role::kMemory && input.strides[0] > 1 && dim != task.rank() &&
+        std::min(task.sizes[0], task.sizes[dim]) >= kShortestSide)
+      return dim;
+  }
+  return 0;
+}
+
+bool has_columns_in_packets(const Task& task, const Operand& input, int rows) {
+  bool is_aligned = task.sizes[1] % rows == 0 &&
+                    input.address.alignment >= std::min(rows * size_of(input.dtype), kPacketBytes);
+  for (int dim = 0; dim < task.rank(); ++dim)
+    is_aligned &= dim == 1 || input.strides[dim] % rows == 0;
+  return is_aligned && input.role == Role::kMemory && input.strides[0] > 1 && input.strides[1] == 1;
+}
+
+// Each thread takes a square, and turns it in its registers. A block's squares make a square too.
+Layout transposing_layout(Task& task, int dim, int size) {
+  task.swap_dims(1, dim);
+  task.row_rank = 1;
+  const Traits traits(task);
+  const int side = affordable(std::min(8, kPacketBytes / size), 1, traits);
+  const int run = run_for_outputs(task, affordable(std::min(traits.usual_run(), 8), side, traits));
+  Layout layout = cut_rows(task, run, 1, run == 1 ? 16 : 4);
+  layout.tiling.rows = side;
+  layout.tiling.order = Rows::kAdjacent;
+  layout.tiling.stack = 16;
+  layout.tiling.threads = 256;
+  for (Operand& input : task.inputs) {
+    if (side * size_of(input.dtype) >= 4 && has_columns_in_packets(task, input, side))
+      input.role = Role::kTransposed;
+  }
+  return layout;
+}
+
+// Where runs do not fit rows, they can go on into the next row. An operand that is not dense is
+// then found for each element, which pays unless rows are long and such operands many.
+bool keeps_rows(Task& task, int run) {
+  task.row_rank = task.rank();
+  const auto is_gathered = [&](const Operand& x) {
+    return form_of(task, x, run).packet == 0 && x.varies(0, task.rank());
+  };
+  return task.sizes[0] % run == 0 ||
+         (task.sizes[0] >= 128 &&
+          (std::any_of(task.outputs.begin(), task.outputs.end(), is_gathered) ||
+           std::count_if(task.inputs.begin(), task.inputs.end(), is_gathered) > 3));
+}
+
+bool gains_by_table(const Task& task, const Traits& traits) {
+  int varying_bytes = 0;
+  for (const Operand& input : task.inputs)
+    varying_bytes += input.varies(0, task.rank()) * size_of(input.dtype);
+  // A check might fail on a byte that the table has and the input has not.
+  const auto forbids = [](const Node& node) {
+    return node.is_step() && (checks(node.op) || reduces(node.op));
+  };
+  return varying_bytes == 1 && task.outputs.size() == 1 && size_of(task.outputs[0].dtype) == 1 &&
+         traits.weight > kTableWeight &&
+         std::none_of(task.program.nodes.begin(), task.program.nodes.end(), forbids);
+}
+
+// One packet for each thread keeps the memory busy. More are for threads that have much to do
+// before their first element, or few bytes in each.
+int runs_of_thread(const Task& task, const Traits& traits, int run) {
+  const bool has_much_to_share =
+      traits.row_weight + traits.row_inputs + traits.column_bytes / 2 >= 6;
+  int runs = std::min(runs_for(tune("MAP_BYTES", kPacketBytes), run, traits), run == 1 ? 8 : 4);
+  if (run == kPacketBytes || task.guard >= 0) runs = std::max(runs, 2);
+  if (has_much_to_share && task.row_rank < task.rank())
+    runs = run == 1 ? tune("MAP_K1", 16) : tune("MAP_K2", 8);
+  return affordable(tune("MAP_K", runs), run, traits);
+}
+
+Layout usual_layout(Task& task, const Device& device) {
+  const Traits traits(task);
+  int run =
+      std::min<int>(traits.usual_run(),
+                    power_of_two_to(std::max(kColumnBytes / std::max(traits.column_bytes, 1), 4)));
+  // A span never crosses a row's end, so with spans all rows can pass for one.
+  task.row_rank = !task.program.has_spans() && keeps_rows(task, run) ? 1 : task.rank();
+  run = run_for_outputs(task, run);
+  const bool uses_table = gains_by_table(task, traits);
+  const int runs = uses_table                  ? 4
+                   : device.is_filled_by(task) ? runs_of_thread(task, traits, run)
+                                               : 1;
+  const bool has_short_rows = task.length() < run * runs * kWarp,
+             goes_down =
+                 task.row_rank < task.rank() && (has_short_rows || traits.column_bytes != 0);
+  // A thread that keeps to its columns loads what they share only once.
+  Layout layout = goes_down ? cut_rows(task, run, 1, 1) : cut_rows(task, run, runs, kWarp);
+  Tiling& tiling = layout.tiling;
+  if (goes_down) {
+    const int64_t bytes = task.length() * traits.column_bytes;
+    // What has left the first cache by the next row is better read once for several.
+    tiling.rows = bytes > 64 << 10 && device.is_filled_by(task)
+                      ? affordable(std::max(runs, tune("MAP_R", 4)), run, traits)
+                      : runs;
+    tiling.rows = power_of_two_to(std::min<int64_t>(tiling.rows, task.row_count()));
+    if (layout.parts >= kWarp) tiling.order = Rows::kAdjacent;
+  }
+  tiling.uses_table = uses_table;
+  tiling.threads = uses_table ? 256 : tune("MAP_T", 128);
+  tiling.blocks = std::max(tune("MAP_RES", 0) / tiling.threads, 1);
+  return layout;
+}
+
+}  // namespace
+
+Layout map_layout(Task& task, const Device& device) {
+  if (task.has_sums()) return layout_of_column_sums(task, device);
+  if (task.program.has_spans()) return usual_layout(task, device);
+  if (device.elements_of(task) <= kFewElements) return general_layout(task);
+  join_pairs(task.inputs);
+  join_pairs(task.outputs);
+  int size;
+  const int dim = transposed_dim(task, size);
+  return dim != 0 ? transposing_layout(task, dim, size) : usual_layout(task, device);
+}
+
+}  // namespace elemwise::cuda

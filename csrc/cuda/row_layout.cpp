@@ -1,0 +1,173 @@
+// The layouts of tasks that reduce their rows.
+#include "cuda/layout.h"
+#include "cuda/traits.h"
+#include "ir/ceil_div.h"
+
+namespace elemwise::cuda {
+namespace {
+
+constexpr int kMostWarps = 32, kMostSlots = 256, kSharedBytes = 40 << 10;
+// The warps that share a part of a row that is cut.
+constexpr int kWarpsOfPart = 8;
+// The threads that a multiprocessor is to hold, which leaves each 64 registers or 128.
+constexpr int kResident = 1024, kResidentWithSums = 512;
+// Where rows are streamed, the cache keeps about this much for each warp until it is read again.
+constexpr int kCachedBytesOfWarp = 12 << 10;
+
+// Whether most of what the task reads is contiguous from row to row, and not along a row.
+bool has_rows_side_by_side(const Task& task) {
+  if (task.sizes[task.row_rank] < 8 || task.longest_span() > 8) return false;
+  int votes = 0;
+  for (const Operand& input : task.inputs) {
+    if (input.is_iota() || !input.varies(0, task.row_rank)) continue;
+    const auto row_end = input.strides.begin() + task.row_rank;
+    const bool is_dense = std::find(input.strides.begin(), row_end, 1) != row_end;
+    if (*row_end != 0) votes += is_dense ? -1 : *row_end == 1;
+  }
+  return votes > 0;
+}
+
+class RowChooser {
+ public:
+  RowChooser(const Task& task, const Device& device)
+      : task_(task),
+        device_(device),
+        traits_(task),
+        is_side_by_side_(!task.has_sums() && has_rows_side_by_side(task)),
+        tiling_(layout_.tiling) {}
+
+  std::optional<Layout> choose() {
+    const bool is_cut = task_.has_role(Role::kOfParts);
+    hold(usual_elements());
+    const int64_t most_warps = std::min<int64_t>(
+        task_.has_sums() || (is_side_by_side_ && !is_light()) ? kMostWarps / 2 : kMostWarps,
+        slots_with_room());
+    if (stretches() <= most_warps && (stretches() == 1 || !is_cut || is_side_by_side_)) {
+      hold_whole_rows();
+    } else if (is_cut) {
+      cut_rows();
+    } else if (!stream_rows(most_warps)) {
+      return {};
+    }
+    tiling_.slots = power_of_two_from(layout_.filled_slots);
+    if (tiling_.slots > 1) tiling_.threads = kWarp * power_of_two_from(layout_.warps);
+    const int resident = task_.has_sums() ? tune("SUM_RES", kResidentWithSums)
+                         : is_light()     ? tune("ROW_RES", kResident)
+                                          : 0;
+    tiling_.blocks = std::max(resident / tiling_.threads, 1);
+    if (task_.has_sums()) {
+      const int64_t threads =
+          std::max<int64_t>(resident / layout_.threads(), 1) * layout_.threads();
+      layout_.slice_rows(task_,
+                         device_.multiprocessors * threads / (tiling_.lanes * layout_.warps));
+      tiling_.ahead = tune("AHEAD", 0);
+    }
+    return layout_;
+  }
+
+ private:
+  int usual_elements() const {
+    const int elements =
+        task_.has_sums()
+            ? tune("SUM_E", 16)
+            : tune("ROW_E",
+                   traits_.input_bytes > traits_.widest_input || traits_.input_bytes > 4 ? 16 : 32);
+    return std::min(elements, traits_.most_elements());
+  }
+
+  // Whether a thread's values are sure to fit in few registers.
+  bool is_light() const {
+    const auto is_wide = [](const Node& node) { return node.dtype == DType::kFloat64; };
+    return traits_.weight <= 24 && traits_.input_bytes * usual_elements() <= 64 &&
+           std::none_of(task_.program.nodes.begin(), task_.program.nodes.end(), is_wide);
+  }
+
+  // Chooses the runs and the lanes with which a thread holds about so many elements.
+  void hold(int elements) {
+    const int span = task_.longest_span();
+    const int run =
+        std::min<int64_t>({traits_.usual_run(), elements, power_of_two_from(task_.length())});
+    tiling_.run = is_side_by_side_ ? std::max(run, span) : run_for_outputs(task_, run);
+    tiling_.runs = std::clamp(elements / tiling_.run, 1, 16);
+    tiling_.lanes = 1;
+    if (is_side_by_side_) {
+      // More lanes take longer rows and make more blocks, but must leave a warp whole sectors.
+      const auto blocks = [&] { return task_.row_count() * tiling_.lanes / kWarp; };
+      while (tiling_.lanes < std::min(traits_.widest_input, 4) && stretches() > 1 &&
+             (stretches() > kMostWarps || blocks() < device_.multiprocessors))
+        tiling_.lanes *= 2;
+    } else {
+      const int64_t of_line =
+          std::min<int64_t>(run_count(), 128 / (tiling_.run * traits_.widest_input));
+      const int64_t lanes = std::max<int64_t>({stretches(), of_line, span / tiling_.run});
+      tiling_.lanes = power_of_two_from(std::min<int64_t>(lanes, kWarp));
+    }
+  }
+
+  int64_t run_count() const { return ceil_div(task_.length(), tiling_.run); }
+  int64_t stretches() const { return ceil_div(run_count(), tiling_.lanes * tiling_.runs); }
+
+  int64_t slots_with_room() const {
+    int64_t bytes = 0;
+    for (const Node& node : task_.program.nodes) bytes += reduces_row(node) * size_of(node.type);
+    bytes *= kWarp / tiling_.lanes * (task_.has_sums() ? 2 : 1);
+    return power_of_two_to(std::min<int64_t>(kSharedBytes / bytes, kMostSlots));
+  }
+
+  void hold_whole_rows() {
+    layout_.warps = layout_.filled_slots = stretches();
+    if (stretches() > 1) return;
+    tiling_.runs = ceil_div(run_count(), tiling_.lanes);
+    if (device_.is_filled_by(task_) && !is_side_by_side_ && !task_.has_sums() &&
+        !task_.has_role(Role::kOfParts))
+      tiling_.rows = std::clamp(usual_elements() / (tiling_.runs * tiling_.run), 1, 4);
+  }
+
+  void cut_rows() {
+    layout_.warps = layout_.filled_slots =
+        std::min<int64_t>({stretches(), slots_with_room(), tune("PART_W", kWarpsOfPart)});
+    layout_.parts = ceil_div(stretches(), layout_.warps);
+    tiling_.has_parts = true;
+    // Blocks that run together then read long pieces of memory.
+    tiling_.stack = kWarp / tiling_.lanes;
+    if (is_side_by_side_)
+      tiling_.stack = std::clamp<int64_t>(power_of_two_to(task_.row_count() / 4), tiling_.stack,
+                                          tune("STACK", 1024));
+  }
+
+  // False if the rows are too long, or too few to go round.
+  bool stream_rows(int64_t most_warps) {
+    if (is_side_by_side_ || task_.has_sums()) return false;
+    if (task_.row_count() < device_.multiprocessors / 2 && task_.length() > 1 << 16) return false;
+    // No value outlives its turn, so there are registers for more.
+    if (is_light() && task_.length() % tiling_.run == 0)
+      hold(std::min(tune("STREAM_E", 2 * usual_elements()), traits_.most_elements()));
+    const int64_t bytes = task_.length() * traits_.input_bytes;
+    layout_.filled_slots = stretches();
+    layout_.warps = std::min(
+        tune("STREAM_W",
+             std::clamp<int64_t>(power_of_two_from(bytes / kCachedBytesOfWarp), 4, kMostWarps)),
+        int(most_warps));
+    tiling_.streams = true;
+    return stretches() <= slots_with_room() && stretches() > 1;
+  }
+
+  const Task& task_;
+  const Device& device_;
+  const Traits traits_;
+  const bool is_side_by_side_;
+  Layout layout_;
+  Tiling& tiling_;
+};
+
+}  // namespace
+
+std::optional<Layout> row_layout(const Task& task, const Device& device) {
+  return RowChooser(task, device).choose();
+}
+
+bool sums_rows_side_by_side(const Task& task) {
+  return task.has_sums() && has_rows_side_by_side(task);
+}
+
+}  // namespace elemwise::cuda
