@@ -6,6 +6,7 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "python/handover.h"
 #include "python/plain_calls.h"
 #include "python/plans.h"
 
@@ -19,12 +20,18 @@ using torch::autograd::variable_list;
 struct Context {
   Found owner;
   const Backward& backward;
+  std::shared_ptr<Handover> handover;
   c10::SmallVector<Operand, 8> numbers = {};  // and then the sizes
+
+  bool is_taker() const { return backward.giver >= 0; }
 };
 
 // Compiled autograd takes no saved data but plain values and tensors, so a tensor owns the context.
 at::Tensor boxed(std::unique_ptr<Context> context) {
-  const auto destroy = [](void* owned) { delete static_cast<Context*>(owned); };
+  const auto destroy = [](void* owned) {
+    const std::unique_ptr<Context> context(static_cast<Context*>(owned));
+    if (context->is_taker()) context->handover->set_taker(nullptr);
+  };
   Context* const address = context.release();
   return at::for_blob(address, {1})
       .context(address, destroy)
@@ -39,6 +46,7 @@ struct Forward {
   c10::ArrayRef<Given> inputs;
   const Sizes& sizes;
   const Plan::Tensors& made;
+  const std::shared_ptr<Handover>& handover;
 };
 
 at::Tensor to_save(const Saved& saved, const Forward& call) {
@@ -87,7 +95,7 @@ variable_list run_backward(const Backward& backward, c10::ArrayRef<Given> inputs
 struct Elementwise : torch::autograd::Function<Elementwise> {
   static variable_list forward(AutogradContext* ctx, at::TensorList, const Forward* call) {
     const Backward& backward = call->backward;
-    auto context = std::make_unique<Context>(Context{call->found, backward});
+    auto context = std::make_unique<Context>(Context{call->found, backward, call->handover});
     for (int input : backward.numbers) context->numbers.push_back(call->inputs[input].number);
     for (int slot : backward.sizes)
       context->numbers.push_back(
@@ -106,25 +114,46 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
     const auto& context =
         *static_cast<const Context*>(ctx->saved_data["context"].toTensor().const_data_ptr());
     const Backward& backward = context.backward;
-    if (std::none_of(seeds.begin(), seeds.end(), std::mem_fn(&at::Tensor::defined)))
-      return variable_list(backward.linked.size() + 1);
+    const auto* const node =
+        context.handover && !c10::GradMode::is_enabled() ? running_node(ctx) : nullptr;
+    const bool has_seeds =
+        std::any_of(seeds.begin(), seeds.end(), std::mem_fn(&at::Tensor::defined));
+    const bool is_given = node && !context.is_taker() && has_seeds && node->post_hooks().empty() &&
+                          context.handover->give(seeds);
+    variable_list taken = node && context.is_taker() ? context.handover->take() : variable_list();
+    if (is_given || (!has_seeds && taken.empty())) return variable_list(backward.linked.size() + 1);
+    const Backward* const giver =
+        context.is_taker() ? &context.owner->backwards[backward.giver] : nullptr;
+    if (giver != nullptr) taken.resize(giver->outputs.size());
     variable_list saved = ctx->get_saved_variables();
     if (c10::GradMode::is_enabled()) link_snapshots(ctx, backward, saved);
     GivenList inputs;
     for (const at::Tensor& x : saved) inputs.push_back({&x});
     for (const Operand& number : context.numbers) inputs.push_back({nullptr, number});
     for (const at::Tensor& seed : seeds) inputs.push_back({seed.defined() ? &seed : nullptr});
+    for (const at::Tensor& seed : taken) inputs.push_back({seed.defined() ? &seed : nullptr});
     variable_list gradients = run_backward(backward, inputs);
+    // With only the giver's seeds, an input that the giver lacks has no gradient.
+    for (size_t i = 0; !has_seeds && i < gradients.size(); ++i) {
+      if (std::count(giver->linked.begin(), giver->linked.end(), backward.linked[i]) == 0)
+        gradients[i].reset();
+    }
     gradients.emplace_back();
     return gradients;
   }
 
  private:
-  // A snapshot is taken with no history, which is quicker. A second derivative needs its input's.
-  static void link_snapshots(AutogradContext* ctx, const Backward& backward, variable_list& saved) {
+  // Null if the node was called by hand, or by compiled autograd.
+  static const torch::autograd::Node* running_node(AutogradContext* ctx) {
     const auto running = torch::autograd::get_current_node();
     const auto* const node = dynamic_cast<torch::autograd::CppNode<Elementwise>*>(running.get());
-    if (node == nullptr || &node->ctx_ != ctx) return;  // the node was called by hand
+    return node != nullptr && &node->ctx_ == ctx ? node : nullptr;
+  }
+
+  // A snapshot is taken with no history, which is quicker. A second derivative needs its input's.
+  static void link_snapshots(AutogradContext* ctx, const Backward& backward, variable_list& saved) {
+    const auto* const node = running_node(ctx);
+    if (node == nullptr) return;
     for (size_t i = 0; i < saved.size(); ++i) {
       const auto input =
           std::find(backward.linked.begin(), backward.linked.end(), backward.saved[i].buffer);
@@ -139,11 +168,16 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
 
 void record_backward(const Found& found, c10::ArrayRef<Given> inputs, const Sizes& sizes,
                      Plan::Tensors& made) {
-  for (const Backward& backward : found->backwards) {
+  c10::SmallVector<std::shared_ptr<Handover>, 4> handovers(found->backwards.size());
+  for (size_t position = 0; position < handovers.size(); ++position) {
+    const Backward& backward = found->backwards[position];
+    if (backward.giver >= 0)
+      handovers[position] = handovers[backward.giver] = std::make_shared<Handover>();
     c10::SmallVector<at::Tensor, 8> linked;
     for (int input : backward.linked) linked.push_back(*inputs[input].tensor);
-    const Forward call{found, backward, inputs, sizes, made};
+    const Forward call{found, backward, inputs, sizes, made, handovers[position]};
     variable_list results = Elementwise::apply(at::TensorList(linked), &call);
+    if (backward.giver >= 0) handovers[position]->set_taker(results[0].grad_fn().get());
     for (size_t i = 0; i < results.size(); ++i)
       made[backward.outputs[i] - inputs.size()] = std::move(results[i]);
   }

@@ -71,10 +71,10 @@ std::vector<Access> accesses_of(const Call& call, py::handle rows) {
 
 Backward backward_of(py::handle row) {
   using Positions = std::vector<int>;
-  const auto [outputs, linked, saved, numbers, sizes, plans, function] = row.cast<
+  const auto [outputs, linked, saved, numbers, sizes, plans, function, giver] = row.cast<
       std::tuple<Positions, Positions, std::vector<std::tuple<int, int, Slots, Slots, int>>,
-                 Positions, Slots, py::object, py::object>>();
-  Backward backward{outputs, linked, {}, numbers, sizes, cache_in(plans), shared(function)};
+                 Positions, Slots, py::object, py::object, int>>();
+  Backward backward{outputs, linked, {}, numbers, sizes, cache_in(plans), shared(function), giver};
   for (const auto& [kind, buffer, shape, strides, offset] : saved)
     backward.saved.push_back({Saved::Kind(kind), buffer, shape, strides, offset});
   return backward;

@@ -42,13 +42,25 @@ def _before_moves(node: Node) -> Node:
     return node
 
 
+def _before_rounding(output: Node) -> Node:
+    node = _before_moves(output)
+    is_rounded = node.op == "cast" and node.dtype in (torch.float16, torch.bfloat16)
+    return _before_moves(node.operands[0]) if is_rounded else node
+
+
+def _is_residual(node: Node, outputs: Iterable[Node]) -> bool:
+    """Says whether a node adds two tensors of its own shape, and is then reduced, as by a norm."""
+    is_sum = node.op == "add" and len({*node.sources}) == 2
+    if not (is_sum and all(same_shape(x.shape, node.shape) for x in node.sources)):
+        return False
+    return node in in_order([x for x in in_order(outputs) if x.op in REDUCTIONS])
+
+
 def _saved_form(output: Node, is_one_op: bool) -> Node | None:
     """Finds the step that an output stands for, if PyTorch too would save that output."""
-    node = rounded = _before_moves(output)
-    if node.op == "cast" and node.dtype in (torch.float16, torch.bfloat16):
-        rounded = _before_moves(node.operands[0])
-    if exponent_of_softmax(rounded):
-        return rounded
+    node = _before_moves(output)
+    if exponent_of_softmax(step := _before_rounding(output)):
+        return step
     if not is_one_op or not node.is_step:
         return None
     if node.op != "cast":
@@ -90,8 +102,14 @@ class Backward:
         symbols: Symbols | None,
         buffers: Collection[int] = (),
         is_one_op: bool = False,
+        giver: tuple[int, dict[int, Node]] | None = None,
     ) -> None:
-        """`outputs` are by buffer, and `buffers` are the inputs that are buffers of a module."""
+        """`outputs` are by buffer, and `buffers` are the inputs that are buffers of a module.
+
+        `giver` has the position and the outputs of another Backward, which this one also serves.
+        """
+        self._giver, given = giver or (-1, {})
+        self._own, outputs = list(outputs), outputs | given
         self.outputs, self.linked, self._symbols = outputs, linked, symbols
         self._free = list(symbols.free) if symbols else []
         self._strides = {x.detail: inputs[x.detail].memory.base.strides for x in linked}
@@ -100,7 +118,11 @@ class Backward:
         known = self._snapshots(inputs, buffers)
         self._saved_outputs: dict[Node, Node] = {}  # by the step that each stands for
         for buffer, output in outputs.items():
-            if step := _saved_form(output, is_one_op):
+            step = _saved_form(output, is_one_op)
+            # A residual is one tensor to keep and to read, where its terms are two.
+            if buffer in given and _is_residual(_before_rounding(output), outputs.values()):
+                step = _before_rounding(output)
+            if step:
                 known[step], self._saved_outputs[step] = Saved(step, buffer), output
         read = in_order(roots, lambda x: [] if x in known else x.sources)
         tensors = [x for x in read if x in known or (x.op == "input" and x.detail >= 0)]
@@ -201,14 +223,23 @@ class Backward:
             )
         linked, numbers = ([x.detail for x in y] for y in (self.linked, self.numbers))
         return (
-            list(self.outputs),
+            self._own,
             linked,
             saved,
             numbers,
             steps.slots_of(self._free),
             plans,
             function,
+            self._giver,
         )
+
+
+def _giver_for(taker: Backward, givers: dict[int, Backward]) -> int | None:
+    for position, giver in givers.items():
+        devices = {x.device for x in (*taker.outputs.values(), *giver.outputs.values())}
+        if len(devices) == 1 and {*giver.linked} <= {*taker.linked}:
+            return position
+    return None
 
 
 def backwards_of(
@@ -218,17 +249,24 @@ def backwards_of(
     buffers: Collection[int] = (),
     is_one_op: bool = False,
 ) -> list[Backward]:
-    """Gives a Backward for each node that a call adds to autograd's graph."""
+    """Gives a Backward for each node that a call adds to autograd's graph.
+
+    One that saves tensors also serves the outputs of one that saves none and leads to no other
+    inputs; see csrc/python/handover.h. The engine runs later nodes first, so those come last.
+    """
+
+    def backward_of(own: dict[int, Node], linked: list[Node], giver: Any = None) -> Backward:
+        return Backward(inputs, own, linked, symbols, buffers, is_one_op, giver)
+
     firsts = [x.memory.first_node for x in inputs if isinstance(x, Value)]
-    groups = groups_of(outputs, {x for x in firsts if x.requires_grad})
-    return [
-        Backward(
-            inputs,
-            {len(inputs) + i: outputs[i] for i in group},
-            linked,
-            symbols,
-            buffers,
-            is_one_op,
-        )
-        for group, linked in groups
+    found = [
+        backward_of({len(inputs) + i: outputs[i] for i in group}, linked)
+        for group, linked in groups_of(outputs, {x for x in firsts if x.requires_grad})
     ]
+    found.sort(key=lambda x: not x.saved)
+    givers = {i: x for i, x in enumerate(found) if not x.saved}
+    for i, taker in enumerate(found[: len(found) - len(givers)]):
+        if (position := _giver_for(taker, givers)) is not None:
+            giver = position, givers.pop(position).outputs
+            found[i] = backward_of(taker.outputs, taker.linked, giver)
+    return found
