@@ -179,6 +179,11 @@ std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef
     if (!operands[i].is_by_value()) whole.nodes[composition[i].operand.node].operand = i;
   }
   for (int output : pass.script->outputs) composition.add_output(output);
+  for (size_t i = 0; i < pass.outputs.size(); ++i) {
+    const DType terms = whole.nodes[whole.outputs[i]].dtype, sums = pass.outputs[i].dtype;
+    if (pass.outputs[i].kind == Kind::kSums && sums != terms)
+      whole.outputs[i] = whole.step(Op::cast, terms, sums, {whole.outputs[i]});
+  }
   const auto made = std::make_shared<Composed>(Composed{values, extract(whole, whole.outputs), {}});
   for (Node& node : made->program.nodes) {
     if (node.kind != Node::Kind::kInput) continue;

@@ -28,7 +28,9 @@ struct NewBuffer {
 struct Access {
   enum class Kind : uint8_t {
     kMemory,
-    kSums,   // an output that is added up along the dimensions where it has a stride of 0
+    // An output that is added up along the dimensions where it has a stride of 0. On CUDA the sums
+    // of float32 terms may be stored as halves.
+    kSums,
     kValue,  // an input that is a number or a 0-dim CPU tensor
     kSize,   // the integer at `offset`
     kIota,

@@ -31,6 +31,8 @@ _MOST_REPEATS = 5
 # In a long function, no more steps than this follow each other without a store.
 _LONGEST_CHAIN = 32
 
+_HALVES = torch.float16, torch.bfloat16
+
 _Target = tuple[Node, Access]
 
 
@@ -178,15 +180,39 @@ class _Planner:
                     waits[node] = True
             if not sums:
                 return self._write(targets)
-            self._sum(sums, [x for x in targets if not waits.get(x[0])])
+            ready = [x for x in targets if not waits.get(x[0])]
             targets = [x for x in targets if waits.get(x[0])]
+            rounded = self._rounded_sums(sums, targets)
+            self._sum([x for x in sums if x not in rounded], ready, rounded)
 
-    def _sum(self, sums: Sequence[Node], others: Sequence[_Target]) -> None:
+    def _rounded_sums(self, sums: Sequence[Node], targets: list[_Target]) -> dict[Node, Access]:
+        """Takes out the targets that only round a sum, since CUDA does that as it finishes one."""
+        found = {}
+        for target in list(targets):
+            (rounded, access), others = target, [x for x in targets if x is not target]
+            if rounded.op != "cast" or rounded.device == CPU or rounded.dtype not in _HALVES:
+                continue
+            node = rounded.operands[0]
+            strides: Any = access.strides
+            if node.op == "reshape":
+                strides = reshaped_strides(node.shape, strides, node.operands[0].shape)
+                node = node.operands[0]
+            is_plain = node in sums and node.dtype == torch.float32 and strides is not None
+            if is_plain and node not in self._behind([x for x, _ in others]):
+                found[node], targets[:] = access._replace(strides=strides), others
+        return found
+
+    def _sum(
+        self,
+        sums: Sequence[Node],
+        others: Sequence[_Target],
+        rounded: Mapping[Node, Access] | None = None,
+    ) -> None:
         accesses, targets = {x: self._room_for(x) for x in sums}, list(others)
-        for node, access in accesses.items():
+        for node, access in {**accesses, **(rounded or {})}.items():
             (terms,) = node.operands
             if 0 in terms.shape:
-                targets.append((zeros_like(node, node.dtype), access))
+                targets.append((zeros_like(node, access.dtype), access))
             else:
                 strides = expanded_strides(node.shape, access.strides, terms.shape)
                 targets.append((terms, access._replace(source=Source.SUMS, strides=strides)))
