@@ -2,6 +2,7 @@
 
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "cuda/forms.h"
 #include "ir/ceil_div.h"
@@ -288,19 +289,34 @@ class Lowering {
     }
   }
 
+  // Marks the outputs that a launch over whole rows can write. It has only the spans that those
+  // need, so leaving one out may rule out others.
+  static std::vector<bool> written_with_whole_rows(const Task& task) {
+    std::vector<bool> is_kept(task.outputs.size(), true), before;
+    while (std::exchange(before, is_kept) != is_kept) {
+      Task whole = task.without_outputs();
+      for (size_t i = 0; i < is_kept.size(); ++i) {
+        if (is_kept[i]) whole.add_output(task.program.outputs[i], task.outputs[i]);
+      }
+      whole.prune();
+      for (size_t i = 0; i < is_kept.size(); ++i)
+        is_kept[i] =
+            is_kept[i] && (task.outputs[i].is_summed || whole.shares_within_span(task.outputs[i]));
+    }
+    return is_kept;
+  }
+
   // Writes the outputs of a task that has rows and no longer reduces them. Those of one shape share
   // a launch. The largest come first, since a smaller one may replace an input that they read.
   void write_outputs(const Task& task) {
     std::map<std::pair<int64_t, Dims>, Task> by_shape;
+    const std::vector<bool> keeps_row = written_with_whole_rows(task);
     for (size_t i = 0; i < task.outputs.size(); ++i) {
-      const Operand& output = task.outputs[i];
-      const bool keeps_row =
-          output.is_summed || (task.program.has_spans() && output.varies(0, task.row_rank));
       Task shaped = task.without_outputs();
-      for (int dim = 0; dim < task.row_rank && !keeps_row; ++dim)
-        shaped.sizes[dim] = output.strides[dim] == 0 ? 1 : task.sizes[dim];
+      for (int dim = 0; dim < task.row_rank && !keeps_row[i]; ++dim)
+        shaped.sizes[dim] = task.outputs[i].strides[dim] == 0 ? 1 : task.sizes[dim];
       by_shape.try_emplace({-shaped.length(), shaped.sizes}, shaped)
-          .first->second.add_output(task.program.outputs[i], output);
+          .first->second.add_output(task.program.outputs[i], task.outputs[i]);
     }
     for (auto& [shape, shaped] : by_shape) {
       shaped.prune();

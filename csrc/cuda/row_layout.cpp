@@ -138,6 +138,10 @@ class RowChooser {
   // False if the rows are too long, or too few to go round.
   bool stream_rows(int64_t most_warps) {
     if (is_side_by_side_ || task_.has_sums()) return false;
+    // An output may replace an input that another warp has yet to read.
+    for (const Operand& output : task_.outputs) {
+      if (output.varies(0, task_.row_rank) && !task_.shares_within_span(output)) return false;
+    }
     if (task_.row_count() < device_.multiprocessors / 2 && task_.length() > 1 << 16) return false;
     // No value outlives its turn, so there are registers for more.
     if (is_light() && task_.length() % tiling_.run == 0)

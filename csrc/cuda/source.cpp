@@ -455,6 +455,7 @@ class Writer {
     }
     if (along.empty()) return;
     const auto write = [&](At at) {
+      if (tiling_.streams && at.k == 0 && program_.has_spans()) line("__syncwarp();");
       compute(wanted, at);
       for (int i : along) {
         write_output(i, at);

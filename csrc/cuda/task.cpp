@@ -122,6 +122,12 @@ int Task::longest_span() const {
   return longest;
 }
 
+bool Task::shares_within_span(const Operand& operand) const {
+  int64_t sharers = 1;
+  for (int dim = 0; dim < row_rank; ++dim) sharers *= operand.strides[dim] == 0 ? sizes[dim] : 1;
+  return longest_span() % sharers == 0;
+}
+
 std::vector<const Operand*> Task::operands() const {
   std::vector<const Operand*> all;
   for (const Operand& output : outputs) all.push_back(&output);

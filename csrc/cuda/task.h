@@ -54,6 +54,9 @@ struct Task {
   bool has_sums() const;
   bool has_role(Role role) const;  // among the outputs
   int longest_span() const;
+  // Whether all positions of a row that share an element of the operand lie in one span, and so in
+  // one warp. Only then can a thread replace the element with no barrier.
+  bool shares_within_span(const Operand& operand) const;
 
   // Gives the outputs, and then the inputs.
   std::vector<const Operand*> operands() const;
