@@ -50,6 +50,15 @@ Form form_of(const Task& task, const Operand& operand, int run) {
   return form;
 }
 
+bool has_columns_in_packets(const Task& task, const Operand& input, int rows) {
+  const int down = task.row_rank, bytes = rows * size_of(input.dtype);
+  bool does = input.role == Role::kMemory && input.strides[0] > 1 && input.strides[down] == 1 &&
+              bytes >= 4 && task.sizes[down] % rows == 0 &&
+              input.address.alignment >= std::min(bytes, kPacketBytes);
+  for (int dim = 0; dim < task.rank(); ++dim) does &= dim == down || input.strides[dim] % rows == 0;
+  return does;
+}
+
 bool moves_in_packets(const Task& task, const Operand& operand, int run) {
   const Form form = form_of(task, operand, run);
   return form.unit == run || form.packet == longest_packet(operand, run / form.unit);

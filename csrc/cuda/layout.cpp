@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "cuda/forms.h"
 #include "ir/ceil_div.h"
 
 namespace elemwise::cuda {
@@ -69,6 +70,11 @@ Layout choose_layout(Task& task, const Device& device) {
   }
   Layout layout = task.reduces_rows() ? row_layout(task, device).value() : map_layout(task, device);
   Tiling& tiling = layout.tiling;
+  for (Operand& input : task.inputs) {
+    if (tiling.order == Rows::kAdjacent && tiling.rows > 1 &&
+        has_columns_in_packets(task, input, tiling.rows))
+      input.role = Role::kTransposed;
+  }
   tiling.rank = task.rank();
   tiling.row_rank = task.row_rank;
   tiling.is_wide = needs_wide_indices(task, device);

@@ -54,9 +54,8 @@ Layout layout_of_column_sums(const Task& task, const Device& device) {
   const Traits traits(task);
   const int run = run_for_outputs(task, traits.usual_run());
   Layout layout = cut_rows(task, run, 1, std::max(task.longest_span() / run, 1));
-  layout.tiling.rows =
-      affordable(std::min(runs_for(tune("COL_BYTES", 128), run, traits), 8), run, traits);
-  layout.slice_rows(task, device.multiprocessors * tune("COL_RES", 512) / layout.tiling.lanes);
+  layout.tiling.rows = affordable(std::min(runs_for(128, run, traits), 8), run, traits);
+  layout.slice_rows(task, device.multiprocessors * 512 / layout.tiling.lanes);
   return layout;
 }
 
@@ -98,14 +97,6 @@ int transposed_dim(const Task& task, int& size) {
   return 0;
 }
 
-bool has_columns_in_packets(const Task& task, const Operand& input, int rows) {
-  bool is_aligned = task.sizes[1] % rows == 0 &&
-                    input.address.alignment >= std::min(rows * size_of(input.dtype), kPacketBytes);
-  for (int dim = 0; dim < task.rank(); ++dim)
-    is_aligned &= dim == 1 || input.strides[dim] % rows == 0;
-  return is_aligned && input.role == Role::kMemory && input.strides[0] > 1 && input.strides[1] == 1;
-}
-
 // Each thread takes a square, and turns it in its registers. A block's squares make a square too.
 Layout transposing_layout(Task& task, int dim, int size) {
   task.swap_dims(1, dim);
@@ -118,10 +109,6 @@ Layout transposing_layout(Task& task, int dim, int size) {
   layout.tiling.order = Rows::kAdjacent;
   layout.tiling.stack = 16;
   layout.tiling.threads = 256;
-  for (Operand& input : task.inputs) {
-    if (side * size_of(input.dtype) >= 4 && has_columns_in_packets(task, input, side))
-      input.role = Role::kTransposed;
-  }
   return layout;
 }
 
@@ -151,23 +138,26 @@ bool gains_by_table(const Task& task, const Traits& traits) {
          std::none_of(task.program.nodes.begin(), task.program.nodes.end(), forbids);
 }
 
-// One packet for each thread keeps the memory busy. More are for threads that have much to do
-// before their first element, or few bytes in each.
+// Whether a thread has much to do before its first element, which its runs can share.
+bool has_much_to_share(const Task& task, const Traits& traits) {
+  return task.row_rank < task.rank() &&
+         traits.row_weight + traits.row_inputs + traits.column_bytes / 2 >= 6;
+}
+
+// One packet for each thread keeps the memory busy. More are for threads that are short of time.
 int runs_of_thread(const Task& task, const Traits& traits, int run) {
-  const bool has_much_to_share =
-      traits.row_weight + traits.row_inputs + traits.column_bytes / 2 >= 6;
-  int runs = std::min(runs_for(tune("MAP_BYTES", kPacketBytes), run, traits), run == 1 ? 8 : 4);
-  if (run == kPacketBytes || task.guard >= 0) runs = std::max(runs, 2);
-  if (has_much_to_share && task.row_rank < task.rank())
-    runs = run == 1 ? tune("MAP_K1", 16) : tune("MAP_K2", 8);
+  int runs = std::min(runs_for(kPacketBytes, run, traits), run == 1 ? 8 : 4);
+  if (traits.weight >= 2 * (traits.input_bytes + traits.widest_output))
+    runs = std::max(runs, run == kPacketBytes ? 2 : 4);
+  if (task.guard >= 0) runs = std::max(runs, 2);
+  if (has_much_to_share(task, traits)) runs = traits.column_bytes != 0 ? 4 : std::min(64 / run, 16);
   return affordable(tune("MAP_K", runs), run, traits);
 }
 
 Layout usual_layout(Task& task, const Device& device) {
   const Traits traits(task);
-  int run =
-      std::min<int>(traits.usual_run(),
-                    power_of_two_to(std::max(kColumnBytes / std::max(traits.column_bytes, 1), 4)));
+  const int columns = std::max(kColumnBytes / std::max(traits.column_bytes, 1), 4);
+  int run = std::min<int>(traits.usual_run(), power_of_two_to(columns));
   // A span never crosses a row's end, so with spans all rows can pass for one.
   task.row_rank = !task.program.has_spans() && keeps_rows(task, run) ? 1 : task.rank();
   run = run_for_outputs(task, run);
@@ -181,18 +171,14 @@ Layout usual_layout(Task& task, const Device& device) {
   // A thread that keeps to its columns loads what they share only once.
   Layout layout = goes_down ? cut_rows(task, run, 1, 1) : cut_rows(task, run, runs, kWarp);
   Tiling& tiling = layout.tiling;
-  if (goes_down) {
-    const int64_t bytes = task.length() * traits.column_bytes;
-    // What has left the first cache by the next row is better read once for several.
-    tiling.rows = bytes > 64 << 10 && device.is_filled_by(task)
-                      ? affordable(std::max(runs, tune("MAP_R", 4)), run, traits)
-                      : runs;
-    tiling.rows = power_of_two_to(std::min<int64_t>(tiling.rows, task.row_count()));
-    if (layout.parts >= kWarp) tiling.order = Rows::kAdjacent;
-  }
   tiling.uses_table = uses_table;
-  tiling.threads = uses_table ? 256 : tune("MAP_T", 128);
-  tiling.blocks = std::max(tune("MAP_RES", 0) / tiling.threads, 1);
+  if (uses_table) tiling.threads = 256;
+  if (goes_down) {
+    tiling.rows = power_of_two_to(std::min<int64_t>({runs, 4, task.row_count()}));
+    if (layout.parts >= kWarp) tiling.order = Rows::kAdjacent;
+  } else if (traits.is_light(run * runs / 2)) {
+    tiling.blocks = kResidentThreads / tiling.threads;
+  }
   return layout;
 }
 

@@ -1,4 +1,5 @@
 // The layouts of tasks that reduce their rows.
+#include "cuda/forms.h"
 #include "cuda/layout.h"
 #include "cuda/traits.h"
 #include "ir/ceil_div.h"
@@ -9,8 +10,8 @@ namespace {
 constexpr int kMostWarps = 32, kMostSlots = 256, kSharedBytes = 40 << 10;
 // The warps that share a part of a row that is cut.
 constexpr int kWarpsOfPart = 8;
-// The threads that a multiprocessor is to hold, which leaves each 64 registers or 128.
-constexpr int kResident = 1024, kResidentWithSums = 512;
+// The rows that a thread loads together, where they lie side by side.
+constexpr int kAdjacentRows = 4;
 // Where rows are streamed, the cache keeps about this much for each warp until it is read again.
 constexpr int kCachedBytesOfWarp = 12 << 10;
 
@@ -39,6 +40,14 @@ class RowChooser {
   std::optional<Layout> choose() {
     const bool is_cut = task_.has_role(Role::kOfParts);
     hold(usual_elements());
+    if (takes_adjacent_rows()) {
+      tiling_.rows = kAdjacentRows;
+      tiling_.order = Rows::kAdjacent;
+      tiling_.run = std::min<int64_t>(tune("ADJ_V", 32 / traits_.input_bytes),
+                                      power_of_two_from(task_.length()));
+      tiling_.run = power_of_two_to(std::min<int>(tiling_.run, 16));
+      tiling_.runs = tiling_.lanes = 1;
+    }
     const int64_t most_warps = std::min<int64_t>(
         task_.has_sums() || (is_side_by_side_ && !is_light()) ? kMostWarps / 2 : kMostWarps,
         slots_with_room());
@@ -51,35 +60,46 @@ class RowChooser {
     }
     tiling_.slots = power_of_two_from(layout_.filled_slots);
     if (tiling_.slots > 1) tiling_.threads = kWarp * power_of_two_from(layout_.warps);
-    const int resident = task_.has_sums() ? tune("SUM_RES", kResidentWithSums)
-                         : is_light()     ? tune("ROW_RES", kResident)
-                                          : 0;
+    const int resident = resident_threads();
     tiling_.blocks = std::max(resident / tiling_.threads, 1);
     if (task_.has_sums()) {
       const int64_t threads =
           std::max<int64_t>(resident / layout_.threads(), 1) * layout_.threads();
       layout_.slice_rows(task_,
                          device_.multiprocessors * threads / (tiling_.lanes * layout_.warps));
-      tiling_.ahead = tune("AHEAD", 0);
     }
     return layout_;
   }
 
  private:
   int usual_elements() const {
-    const int elements =
-        task_.has_sums()
-            ? tune("SUM_E", 16)
-            : tune("ROW_E",
-                   traits_.input_bytes > traits_.widest_input || traits_.input_bytes > 4 ? 16 : 32);
-    return std::min(elements, traits_.most_elements());
+    const bool needs_registers =
+        task_.has_sums() || traits_.input_bytes > std::min(traits_.widest_input, 4);
+    return std::min(tune("ROW_E", needs_registers ? 16 : 32), traits_.most_elements());
   }
 
-  // Whether a thread's values are sure to fit in few registers.
-  bool is_light() const {
-    const auto is_wide = [](const Node& node) { return node.dtype == DType::kFloat64; };
-    return traits_.weight <= 24 && traits_.input_bytes * usual_elements() <= 64 &&
-           std::none_of(task_.program.nodes.begin(), task_.program.nodes.end(), is_wide);
+  bool is_light() const { return traits_.is_light(usual_elements()); }
+
+  // Gives the threads that a multiprocessor must have room for, which bounds their registers.
+  int resident_threads() const {
+    if (task_.has_sums()) return kResidentThreads / 2;
+    if (!is_light() || is_side_by_side_) return 0;
+    return traits_.column_bytes > 2 ? kResidentThreads * 3 / 4 : kResidentThreads;
+  }
+
+  // Whether a thread is to take adjacent rows, which it can then load a packet at a time.
+  bool takes_adjacent_rows() const {
+    const auto varies = [&](const Operand& x) {
+      return !x.is_iota() && x.varies(0, task_.row_rank);
+    };
+    const auto is_gathered = [&](const Operand& x) {
+      return varies(x) && !has_columns_in_packets(task_, x, kAdjacentRows);
+    };
+    return is_side_by_side_ && is_light() &&
+           device_.elements_of(task_) >= device_.multiprocessors << 16 &&
+           task_.row_count() >= kWarp * kAdjacentRows && !task_.program.has_spans() &&
+           std::none_of(task_.inputs.begin(), task_.inputs.end(), is_gathered) &&
+           std::none_of(task_.outputs.begin(), task_.outputs.end(), varies);
   }
 
   // Chooses the runs and the lanes with which a thread holds about so many elements.
@@ -110,7 +130,7 @@ class RowChooser {
   int64_t slots_with_room() const {
     int64_t bytes = 0;
     for (const Node& node : task_.program.nodes) bytes += reduces_row(node) * size_of(node.type);
-    bytes *= kWarp / tiling_.lanes * (task_.has_sums() ? 2 : 1);
+    bytes *= kWarp / tiling_.lanes * tiling_.rows * (task_.has_sums() ? 2 : 1);
     return power_of_two_to(std::min<int64_t>(kSharedBytes / bytes, kMostSlots));
   }
 
@@ -131,8 +151,8 @@ class RowChooser {
     // Blocks that run together then read long pieces of memory.
     tiling_.stack = kWarp / tiling_.lanes;
     if (is_side_by_side_)
-      tiling_.stack = std::clamp<int64_t>(power_of_two_to(task_.row_count() / 4), tiling_.stack,
-                                          tune("STACK", 1024));
+      tiling_.stack = std::clamp<int64_t>(power_of_two_to(task_.row_count() / tiling_.rows / 4),
+                                          tiling_.stack, 1024);
   }
 
   // False if the rows are too long, or too few to go round.
@@ -145,13 +165,11 @@ class RowChooser {
     if (task_.row_count() < device_.multiprocessors / 2 && task_.length() > 1 << 16) return false;
     // No value outlives its turn, so there are registers for more.
     if (is_light() && task_.length() % tiling_.run == 0)
-      hold(std::min(tune("STREAM_E", 2 * usual_elements()), traits_.most_elements()));
+      hold(std::min(2 * usual_elements(), traits_.most_elements()));
     const int64_t bytes = task_.length() * traits_.input_bytes;
     layout_.filled_slots = stretches();
-    layout_.warps = std::min(
-        tune("STREAM_W",
-             std::clamp<int64_t>(power_of_two_from(bytes / kCachedBytesOfWarp), 4, kMostWarps)),
-        int(most_warps));
+    layout_.warps =
+        std::min(std::max<int64_t>(power_of_two_from(bytes / kCachedBytesOfWarp), 4), most_warps);
     tiling_.streams = true;
     return stretches() <= slots_with_room() && stretches() > 1;
   }

@@ -55,7 +55,6 @@ class Writer {
   std::string write() {
     write_head();
     if (tiling_.uses_table) write_table();
-    if (!program_.has_reductions()) line("if (t.site(0, 0).count == 0) return;");
     tiling_.order == Rows::kLooped ? write_loop_over_rows() : write_rows();
     line("}");
     return std::move(text_);
@@ -154,10 +153,9 @@ class Writer {
     const Tiling& x = tiling_;
     line("using namespace elemwise::cuda;\nstruct Kernel {\nstatic constexpr Tiling kTiling{",
          x.run, ", ", x.runs, ", ", x.rows, ", ", x.lanes, ", ", x.slots, ", ", x.stack, ", ",
-         x.threads, ", ", x.blocks, ", ", x.ahead, ", ", x.rank, ", ", x.row_rank, ", {",
-         x.fixed_sizes[0], ", ", x.fixed_sizes[1], ", ", x.fixed_sizes[2], "}, Rows(", int(x.order),
-         "), ", x.is_wide, ", ", x.is_ragged, ", ", x.has_parts, ", ", x.streams, ", ",
-         x.uses_table, "};");
+         x.threads, ", ", x.blocks, ", ", x.rank, ", ", x.row_rank, ", {", x.fixed_sizes[0], ", ",
+         x.fixed_sizes[1], ", ", x.fixed_sizes[2], "}, Rows(", int(x.order), "), ", x.is_wide, ", ",
+         x.is_ragged, ", ", x.has_parts, ", ", x.streams, ", ", x.uses_table, "};");
     line("static constexpr Form kForms[] = {");
     for (const Form& form : recipe_.forms) {
       line("{", form.zero, "u, ", form.one, "u, ", form.joined, "u, ", form.unit, ", ", form.packet,
@@ -331,12 +329,14 @@ class Writer {
     };
     const std::vector<bool> is_read = read_by(wanted);
     const auto load_what_is_read = [&] { write_loads([&](NodeId id) { return is_read[id]; }); };
-    if (!tiling_.streams) return load_what_is_read(), each_run();
+    // What is known of the row comes first, while loads are on their way.
     std::vector<NodeId> of_row;
-    for (NodeId id = 0; id < node_count(); ++id) {
+    for (NodeId id = 0; id < node_count() && rounds_ != 0; ++id) {
       if (!facts_[id].along && facts_[id].round <= round) of_row.push_back(id);
     }
+    if (!tiling_.streams) load_what_is_read();
     compute(of_row, {r, 0});
+    if (!tiling_.streams) return each_run();
     line("#pragma unroll 1");
     block("for (int turn = first.slot; turn < given.filled_slots; turn += given.warps)", [&] {
       line("const auto t = first.in_slot(", round % 2 ? "given.filled_slots - 1 - " : "", "turn);");
@@ -395,7 +395,7 @@ class Writer {
     const bool is_looped = tiling_.order == Rows::kLooped, has_slots = tiling_.slots > 1;
     const auto total = [&](NodeId id) { return joined("total", id, '_', r); };
     const auto slots = [&](NodeId id) {
-      return joined("slots", id, is_looped ? "[turn & 1]" : "[0]");
+      return joined("slots", id, '_', r, is_looped ? "[turn & 1]" : "[0]");
     };
     for (NodeId id = 0; id < node_count(); ++id) {
       const Node& node = program_.nodes[id];
@@ -405,15 +405,18 @@ class Writer {
       line("Total<reducer::", info(node.op).name, "_op, ", type_name(node.type),
            ", Thread<Kernel>> ", total(id), ";");
       if (has_slots)
-        line("__shared__ decltype(", total(id), ")::Slots slots", id, "[", 1 + is_looped, "];");
+        line("__shared__ decltype(", total(id), ")::Slots slots", id, '_', r, "[", 1 + is_looped,
+             "];");
     }
     const auto take = [&](At at) {
       for (NodeId id : reductions) write_terms(total(id), program_.nodes[id].args[0], at);
     };
     walk_row(r, round, terms, take, [&] {
-      for (NodeId id : reductions) {
-        if (has_slots) line(total(id), ".share(t, ", slots(id), ");");
-      }
+      if (!has_slots) return;
+      for (NodeId id : reductions)
+        line("const auto own_", total(id), " = ", total(id), ".of_warp(t);");
+      for (NodeId id : reductions)
+        line(total(id), ".share(t, own_", total(id), ", ", slots(id), ");");
     });
     if (has_slots) line("__syncthreads();");
     for (NodeId id : reductions)
@@ -444,7 +447,7 @@ class Writer {
       const NodeId id = program_.outputs[i];
       const Form& form = recipe_.forms[i];
       if (form.role == Role::kOfParts) {
-        line("store_of_part<", i, ">(t, ", name(id, {}), ");");
+        line("store_of_part<", i, ">(t, ", site({r, 0}), ", ", name(id, {r, 0}), ");");
       } else if (varies(form, 0, tiling_.row_rank) || facts_[id].along) {
         along.push_back(i);
         wanted.push_back(id);
@@ -455,6 +458,9 @@ class Writer {
     }
     if (along.empty()) return;
     const auto write = [&](At at) {
+      // Computing with the zeros past the end would take a division's slow path.
+      if (!program_.has_reductions() && tiling_.order != Rows::kLooped)
+        line("if (", site(at), ".count == 0) return;");
       if (tiling_.streams && at.k == 0 && program_.has_spans()) line("__syncwarp();");
       compute(wanted, at);
       for (int i : along) {
@@ -507,15 +513,6 @@ class Writer {
         define(id, at, "next_" + name(id, at));
         line("next_", name(id, at), " = ", load(id, site_of(id, {at.r + tiling_.rows, at.k})), ";");
       });
-      for (NodeId id = 0; id < node_count() && tiling_.ahead; ++id) {
-        const Node& node = program_.nodes[id];
-        if (node.kind != Node::Kind::kInput || node.is_iota || !facts_[id].down ||
-            !facts_[id].along)
-          continue;
-        for (int k = 0; k < tiling_.runs; ++k)
-          line("prefetch<", operand_of(node), ", ", type_name(node.dtype), ">(t, ",
-               site({tiling_.ahead, k}), ");");
-      }
       write_rows();
     });
     for_each_column_sum([&](int i, int k, const std::string& sums) {

@@ -42,6 +42,7 @@ Traits::Traits(const Task& task) {
     for (int i = 0; i < node.arity(); ++i) does |= varies[node.args[i]];
     if (node.is_step())
       (does ? weight : row_weight) += info(node.op).cost == Cost::Costly ? kCostlyWeight : 1;
+    has_float64 |= node.dtype == DType::kFloat64;
     varies.push_back(does && !reduces_row(node));
   }
 }

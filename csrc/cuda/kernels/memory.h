@@ -143,13 +143,6 @@ ELEMWISE_INLINE Values<Pair, kCount> paired(const First& first, const Second& se
   return pairs;
 }
 
-// Asks for a run to be brought into the second cache.
-template <int kOperand, class T, class Thread>
-ELEMWISE_INLINE void prefetch(const Thread& thread, typename Thread::Site site) {
-  const Elements<kOperand, T, Thread> own{thread, site};
-  if (own.has(0)) asm volatile("prefetch.global.L2 [%0];" ::"l"(own.address(0)));
-}
-
 // Gives a site that has no positions if `wanted` is false at all of them.
 template <class Site, class Run>
 ELEMWISE_INLINE Site only_if_any(Site site, const Run& wanted) {
@@ -183,8 +176,8 @@ ELEMWISE_INLINE void store(const Thread& thread, typename Thread::Site site, con
 }
 
 template <int kOperand, class Thread, class T>
-ELEMWISE_INLINE void store_of_part(const Thread& thread, Values<T, 1> value) {
-  const auto site = thread.site(0, 0);
+ELEMWISE_INLINE void store_of_part(const Thread& thread, typename Thread::Site site,
+                                   Values<T, 1> value) {
   if (thread.lane != 0 || thread.slot != 0 || site.count == 0) return;
   reinterpret_cast<T*>(
       thread.given.data[kOperand])[thread.template row_offset<kOperand>(site.row) +

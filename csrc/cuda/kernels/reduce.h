@@ -176,9 +176,8 @@ class Total {
     }
   }
 
-  ELEMWISE_INLINE void share(const Thread& thread, Slots& slots) const {
-    const T own = of_warp(thread)[0];
-    if (thread.lane == 0) slots[thread.slot][thread.neighbour] = own;
+  static ELEMWISE_INLINE void share(const Thread& thread, Values<T, 1> of_warp, Slots& slots) {
+    if (thread.lane == 0) slots[thread.slot][thread.neighbour] = of_warp[0];
   }
 
   // Gives the result of all that was shared before the last barrier.
@@ -188,7 +187,10 @@ class Total {
     ELEMWISE_UNROLLED
     for (int i = 0; i < kEach; ++i) {
       const int slot = thread.lane % kReaders * kEach + i;
-      terms[i] = slot < thread.given.filled_slots ? slots[slot][thread.neighbour] : neutral();
+      // Reading some slot in any case needs no branch, so that reductions can overlap.
+      const bool is_filled = slot < thread.given.filled_slots;
+      const T shared = slots[is_filled ? slot : 0][thread.neighbour];
+      terms[i] = is_filled ? shared : neutral();
     }
     return {across_lanes<Reducer, kReaders>(pairwise<Reducer, kEach>(terms))};
   }

@@ -43,7 +43,6 @@ struct Tiling {
   int16_t stack = 1;
   // The launch bounds: the most threads in a block, and the blocks that a multiprocessor must hold.
   int16_t threads = 128, blocks = 1;
-  int16_t ahead = 0;
   int16_t rank = 0, row_rank = 0;
   int16_t fixed_sizes[kFixedDims] = {};  // 0 for a size that is a parameter
   Rows order = Rows::kSpread;
