@@ -1,7 +1,5 @@
 """te.optimize and the backend fuse reductions on CUDA, and give eager's dtypes under autocast."""
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,25 +12,6 @@ from torch_elemwise._optimize.entry import backend
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]
 WIDTH, BF16, F16 = 32, torch.bfloat16, torch.float16
-
-
-@pytest.fixture(autouse=True, scope="module")
-def softmax_from_float16():
-    """Gives the stand-in the softmax from float16 to float32, which PyTorch's CPU kernels lack."""
-
-    def forward(x, dim, half_to_float):
-        return x.cpu().softmax(dim, torch.float32 if half_to_float else None).to(x.device)
-
-    def backward(g, y, dim, dtype):
-        return torch._softmax_backward_data(g.cpu(), y.cpu(), dim, y.dtype).to(g.device, dtype)
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        if IS_INTERPRETED:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # of replacing kernels
-                library.impl("_softmax", forward, "CUDA", allow_override=True)
-                library.impl("_softmax_backward_data", backward, "CUDA", allow_override=True)
-        yield
 
 
 def autocast(dtype):

@@ -37,6 +37,24 @@ struct Warp {
   }
 };
 
+// The sectors of global memory that one access of a warp touches.
+class Sectors {
+ public:
+  // An aligned access lies within one.
+  void add(uint64_t address) {
+    const uint64_t sector = address / kBytes;
+    if (sector <= highest_ && std::count(seen_, seen_ + count_, sector)) return;
+    seen_[count_++] = sector;
+    highest_ = std::max(highest_, sector);
+  }
+  int bytes() const { return count_ * kBytes; }
+
+ private:
+  static constexpr int kBytes = 32;
+  uint64_t seen_[kLanes], highest_ = 0;
+  int count_ = 0;
+};
+
 class Grid {
  public:
   Grid(const Launch& launch, GlobalMemory& global)
@@ -47,7 +65,8 @@ class Grid {
         shared_("shared memory", kernel_.static_shared_bytes + launch.dynamic_shared_bytes),
         parameters_("the parameters", launch.parameters.size()),
         constants_("constant memory", kernel_.constants.size()),
-        races_(shared_.size(), warps_.size()) {
+        races_(shared_.size(), warps_.size()),
+        counts_{launch.blocks} {
     launch.parameters.copy(parameters_.write(0, parameters_.size()), parameters_.size());
     kernel_.constants.copy(constants_.write(0, constants_.size()), constants_.size());
     static thread_local std::vector<Register> registers;  // too large to allocate each time
@@ -65,7 +84,7 @@ class Grid {
     }
   }
 
-  void run() {
+  Counts run() {
     uint32_t block = 0;
     try {
       for (; block < launch_.blocks; ++block) run_block(block);
@@ -74,6 +93,7 @@ class Grid {
                   std::to_string(thread_) + " of block " + std::to_string(block) + " of " +
                   kernel_.name);
     }
+    return counts_;
   }
 
  private:
@@ -126,6 +146,7 @@ class Grid {
     for (; path.next != ahead; ++path.next) {
       const Instruction& instruction = *(current_ = &kernel_.code[path.next]);
       thread_ = warp.index * kLanes + __builtin_ctz(path.lanes);
+      counts_.instructions += kLanes;
       const Mask lanes = path.lanes & guarded(warp, instruction);
       if (lanes == 0) continue;
       switch (instruction.kind) {
@@ -223,8 +244,9 @@ class Grid {
     const int first = __builtin_ctz(lanes);
     uint64_t spread = instruction.space != Space::kParam;
     for_lanes(lanes, [&](int lane) { spread |= base[lane] ^ base[first]; });
+    Sectors sectors;
     for_lanes(spread ? lanes : Mask{1} << first, [&](int lane) {
-      const auto [region, offset] = reach(warp, instruction, lane);
+      const auto [region, offset] = reach(warp, instruction, lane, sectors);
       const char* const at = region->read(offset, bytes_of(instruction));
       for (size_t i = 0; i < instruction.operands.size(); ++i) {
         Register& result = warp.registers[instruction.operands[i]];
@@ -233,11 +255,13 @@ class Grid {
       }
       if (region == &shared_) races_.note(thread_, offset, bytes_of(instruction), false);
     });
+    counts_.bytes_read += sectors.bytes();
   }
 
   void store(Warp& warp, const Instruction& instruction, Mask lanes) {
+    Sectors sectors;
     for_lanes(lanes, [&](int lane) {
-      const auto [region, offset] = reach(warp, instruction, lane);
+      const auto [region, offset] = reach(warp, instruction, lane, sectors);
       if (region == &parameters_ || region == &constants_) throw Fault("write to read-only memory");
       char* at = region->write(offset, bytes_of(instruction));
       for (int operand : instruction.operands) {
@@ -246,6 +270,7 @@ class Grid {
       }
       if (region == &shared_) races_.note(thread_, offset, bytes_of(instruction), true);
     });
+    counts_.bytes_written += sectors.bytes();
   }
 
   static size_t bytes_of(const Instruction& access) {
@@ -253,7 +278,8 @@ class Grid {
   }
 
   // The region that a lane's load or store lies in, and where in it.
-  std::pair<Region*, uint64_t> reach(const Warp& warp, const Instruction& access, int lane) {
+  std::pair<Region*, uint64_t> reach(const Warp& warp, const Instruction& access, int lane,
+                                     Sectors& sectors) {
     thread_ = warp.index * kLanes + lane;
     uint64_t address = warp.registers[access.base][lane] + access.offset;
     if (access.space == Space::kShared) address = uint32_t(address);  // it may have 32 bits
@@ -270,7 +296,10 @@ class Grid {
       if (space == Space::kLocal)
         return {&locals_.try_emplace(thread_, "local memory", kernel_.local_bytes).first->second,
                 offset};
-      if (Region* const found = global_.find(address)) return {found, address - found->address()};
+      if (Region* const found = global_.find(address)) {
+        sectors.add(address);
+        return {found, address - found->address()};
+      }
     }
     throw Fault("out of bounds: the address is in no allocation of this device");
   }
@@ -282,6 +311,7 @@ class Grid {
   Region shared_, parameters_, constants_;
   std::map<int, Region> locals_;  // of the threads that have used theirs
   RaceDetector races_;
+  Counts counts_;
   // For a fault's message.
   const Instruction* current_ = nullptr;
   int thread_ = 0;
@@ -289,6 +319,6 @@ class Grid {
 
 }  // namespace
 
-void run(const Launch& launch, GlobalMemory& memory) { Grid(launch, memory).run(); }
+Counts run(const Launch& launch, GlobalMemory& memory) { return Grid(launch, memory).run(); }
 
 }  // namespace gpu

@@ -47,7 +47,8 @@ void submit(std::shared_ptr<const Kernel> kernel, dim3 grid, dim3 block, size_t 
     graph->launches.emplace_back(device, std::move(launch));
   } else {
     demand(this_thread().captures == 0, "a capturing thread launched on another stream");
-    run(launch, machine().devices[device].memory);
+    const Counts counts = run(launch, machine().devices[device].memory);
+    if (machine().watcher) machine().watcher(&counts);
   }
 }
 

@@ -38,7 +38,10 @@ struct Machine {
   std::recursive_mutex lock;
   Device devices[kDevices] = {{{0}, {}}, {{1}, {}}};
   int loaded_libraries = 0;
-  bool is_broken = false;  // as a real GPU is after a kernel's fault
+  int multiprocessors = 2;       // with so few, small tensors take the paths of large ones
+  uint64_t allocated_bytes = 0;  // freed ones included
+  void (*watcher)(const Counts*) = nullptr;  // it hears of each launch outside a graph
+  bool is_broken = false;                    // as a real GPU is after a kernel's fault
 };
 
 Machine& machine();

@@ -1,4 +1,4 @@
-// Reads PTX, the assembly language that nvcc and NVRTC make.
+// Reads PTX, the assembly language that NVRTC makes.
 #pragma once
 
 #include <memory>

@@ -43,9 +43,6 @@ void touch(const void* address, size_t bytes, bool writes) {
   writes ? region->write(offset, bytes) : region->read(offset, bytes);
 }
 
-// With so few, small tensors take the paths of large ones.
-int multiprocessors() { return 2; }
-
 cudaError_t wait_for_work() {
   demand(this_thread().captures == 0, "a capturing thread waited, or copied");
   return status_of([] {});
@@ -59,6 +56,10 @@ extern "C" {
 cudaError_t stand_in_touch(const void* address, size_t bytes, bool writes) {
   return status_of([&] { touch(address, bytes, writes); });
 }
+
+void stand_in_watch(void (*watcher)(const Counts*)) { machine().watcher = watcher; }
+void stand_in_set_multiprocessors(int count) { machine().multiprocessors = count; }
+uint64_t stand_in_allocated_bytes() { return machine().allocated_bytes; }
 
 // Errors and devices
 
@@ -81,14 +82,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->minor = kArchitectures[device] % 10;
   properties->totalGlobalMem = size_t{16} << 30;
   properties->l2CacheSize = 16 << 10;  // the benchmark sizes its operands by this
-  properties->multiProcessorCount = multiprocessors();
+  properties->multiProcessorCount = machine().multiprocessors;
   properties->warpSize = kLanes;
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   const int architecture = kArchitectures[device];
-  if (attribute == cudaDevAttrMultiProcessorCount) return give(value, multiprocessors());
+  if (attribute == cudaDevAttrMultiProcessorCount) return give(value, machine().multiprocessors);
   if (attribute == cudaDevAttrComputeCapabilityMajor) return give(value, architecture / 10);
   return give(value, attribute == cudaDevAttrComputeCapabilityMinor ? architecture % 10 : 0);
 }
@@ -103,6 +104,7 @@ cudaError_t cudaDeviceSynchronize() {
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   return status_of([&] {
     *address = reinterpret_cast<void*>(machine().devices[current_device()].memory.allocate(bytes));
+    machine().allocated_bytes += bytes;
   });
 }
 

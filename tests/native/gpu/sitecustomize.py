@@ -4,6 +4,7 @@ Only our library's PTX is interpreted. The stand-in's memory is the host's, so a
 share it.
 """
 
+import collections
 import ctypes
 import functools
 import warnings
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 KEPT = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream"}
 stand_in = ctypes.CDLL(None)
 stand_in.stand_in_touch.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]
+runs = collections.Counter()  # of each op, which would be a launch on a real GPU
 
 
 def is_on_gpu(x):
@@ -44,9 +46,25 @@ def on_host(x):
     return view.set_(alias, x.storage_offset(), x.shape, x.stride())
 
 
+def softmax(x, dim, half_to_float):
+    return x.softmax(dim, torch.float32 if half_to_float else None)
+
+
+def softmax_backward(gradient, y, dim, dtype):
+    return torch._softmax_backward_data(gradient, y, dim, y.dtype).to(dtype)
+
+
+# PyTorch's CPU kernels lack the softmax from float16 to float32, which autocast uses.
+ON_HOST = {
+    torch.ops.aten._softmax.default: softmax,
+    torch.ops.aten._softmax_backward_data.default: softmax_backward,
+}
+
+
 def run_on_host(op, *args, **kwargs):
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"a graph of the stand-in cannot hold PyTorch's {op}")
+    runs[op] += 1
     given = dict(zip([x.name for x in op._schema.arguments], args, strict=False)) | kwargs
     written = tree_leaves([given.get(x.name) for x in op._schema.arguments if x.is_write])
     device = next(x.device for x in tree_leaves(given) if is_on_gpu(x))
@@ -56,14 +74,17 @@ def run_on_host(op, *args, **kwargs):
     # An empty `out` is resized, which memory that is only shared cannot be.
     spare = {id(x): torch.empty_like(x, device="cpu") for x in written if not x.numel()}
     args, kwargs = tree_map(lambda x: spare.get(id(x), on_host(x)), (args, kwargs))
-    results = op(*args, **kwargs)
+    results = ON_HOST.get(op, op)(*args, **kwargs)
     for x in written:
         if id(x) in spare and spare[id(x)].numel():
             x.resize_(spare[id(x)].shape).copy_(spare[id(x)])
         touch(x, writes=True)
     if written and results is not None:
         return tuple(written) if isinstance(results, tuple) else written[0]
-    return tree_map(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x, results)
+    before = runs.copy()
+    results = tree_map(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x, results)
+    runs.subtract(runs - before)  # a real GPU would not make those copies
+    return results
 
 
 def install():
