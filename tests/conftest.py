@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import hypothesis
@@ -73,10 +74,11 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     if "kernels" in marks and "cpu_only" not in marks:
-        cuda = pytest.param(
-            "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]
-        )
-        metafunc.parametrize("device", ["cpu", cuda], indirect=True)
+        on_gpu = [pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]
+        sizes = [x for mark in metafunc.definition.iter_markers("also_as_if") for x in mark.args]
+        names = ["cuda", *(f"cuda-{size}" for size in sizes)]
+        cuda = [pytest.param(name, marks=on_gpu) for name in names]
+        metafunc.parametrize("device", ["cpu", *cuda], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +88,8 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def device(request, monkeypatch):
-    name = getattr(request, "param", "cpu")
+    name, _, size = getattr(request, "param", "cpu").partition("-")
     if name != "cpu":
         on_device.mirror_calls(monkeypatch, name)
-    return name
+    with on_device.as_if_of(on_device.SIZES[size]) if size else contextlib.nullcontext():
+        yield name

@@ -6,7 +6,8 @@ import torch
 
 import torch_elemwise as te
 from tests.support import format_oracle as oracle
-from tests.support.checks import INF, NAN, NO_GPU
+from tests.support import on_device
+from tests.support.checks import INF, NAN, NO_GPU, assert_same_bits
 from tests.support.format_oracle import (
     COMPUTED,
     E2M1,
@@ -62,6 +63,31 @@ def test_casts_of_every_half_and_every_code(dtype, place):
     codes = torch.arange(256).byte().to(place).view(dtype)
     for wide in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         assert_same(values_of(te.cast(codes, wide)), oracle.decoded(range(256), dtype))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)
+@pytest.mark.parametrize("elements", [0, on_device.LARGE], ids=["one at a time", "in pairs"])
+@pytest.mark.parametrize("index", range(min(max(torch.cuda.device_count(), 1), 2)))
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_casts_on_each_gpu_give_the_cpus_codes(dtype, index, elements):
+    """The first simulated GPU converts in hardware, and the second has none for it."""
+    sizes = torch.from_numpy(oracle.SIZES[dtype]).float()
+    past = 2 * sizes[-1:] - sizes[-2:-1]  # the next size, if there were one
+    ties = (sizes + torch.cat([sizes[1:], past])) / 2
+    near = [ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)]
+    x = torch.cat([sizes, past, *near, torch.tensor([1e-45, 1e-38, 3.4e38, INF, NAN])])
+    # Each value comes in both halves of a pair, and beside values of every kind.
+    x = torch.cat([x, -x])
+    x = torch.cat([x, x[:1], x, x[torch.randperm(len(x))]])
+    codes = torch.arange(256).byte()
+    codes = torch.cat([codes, codes[:1], codes]).view(dtype)
+    with on_device.as_if_of(elements):
+        for wide in (torch.float32, torch.bfloat16, torch.float16):
+            encoded = te.cast(moved(x.to(wide), f"cuda:{index}"), dtype)
+            assert same_bytes(moved(encoded, "cpu"), te.cast(x.to(wide), dtype))
+            decoded = te.cast(moved(codes, f"cuda:{index}"), wide)
+            assert_same_bits(decoded, te.cast(codes, wide))
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)

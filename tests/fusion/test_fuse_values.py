@@ -74,6 +74,7 @@ def test_an_input_is_returned_itself_and_equal_results_are_apart():
     assert len({tensor.data_ptr() for tensor in results}) == 3
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize(
     ("large", "small"),
     [
@@ -109,6 +110,7 @@ def test_choices_between_a_value_and_a_constant(compare, dtype, shape):
     check(choices, x, specials[torch.randint(8, (5, 200))])
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=short_name)
 @pytest.mark.parametrize(
     "result", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=short_name
@@ -124,6 +126,7 @@ def test_a_chain_over_one_byte_input(dtype, result):
         check(chain, view)
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize("axis", [0, 1, -1, -3])
 def test_parameters_along_an_axis(axis):
     def chain(q, scale, zero_point):

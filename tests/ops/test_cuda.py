@@ -1,6 +1,5 @@
 """What is particular to CUDA. The value tests run there through the `device` fixture."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +11,7 @@ import torch_elemwise as te
 from benchmarks import flow_cases
 from tests.support import fused_cases, generated_flows, on_device, oracle
 from tests.support.checks import NO_GPU, NO_HARDWARE, assert_same_bits, random_values, short_name
+from tests.support.on_device import HUGE, LARGE
 from torch_elemwise._ops import dispatch
 from torch_elemwise._runtime.extension import _C, HAS_CUDA
 from torch_elemwise._runtime.plans import plan_of
@@ -19,6 +19,7 @@ from torch_elemwise._runtime.plans import plan_of
 pytestmark = pytest.mark.cuda
 needs_gpu = pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)
 needs_hardware = pytest.mark.skipif(bool(NO_HARDWARE), reason=NO_HARDWARE)
+of_each_size = pytest.mark.parametrize("elements", [0, LARGE, HUGE], ids=["small", "large", "huge"])
 two_outputs = te.fuse(lambda x, y: (torch.tanh(x * y + 1), (x - y).half()))
 
 
@@ -41,28 +42,46 @@ def assert_as_on_cpu(results, x):
 
 
 @needs_gpu
-def test_one_call_of_each_kind():
-    x = torch.randn(200, 200, device="cuda")
-    assert_as_on_cpu(one_of_each_kind(x), x)
+@of_each_size
+def test_one_call_of_each_kind(elements):
+    x = torch.randn(100, 100, device="cuda")
+    with on_device.as_if_of(elements):
+        assert_as_on_cpu(one_of_each_kind(x), x)
 
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("call", "kernel"),
+    ("call", "part"),
     [
-        (lambda x, q: te.add(x, x), "UniformBody"),
-        (lambda x, q: te.add(x, q), "MixedBody"),
-        (lambda x, q: te.cast(x, torch.float16), "CastBody"),
-        (lambda x, q: te.tril(x), "TriangleBody"),
-        (lambda x, q: te.qadd(q, 0.1, 0, q, 0.2, 3, 0.3, 1), "QuantizedBody"),
-        (lambda x, q: te.qgelu(q, 0.1, 0, 0.2, 0), "TableBody"),
-        (te.fuse(lambda x, q: x.exp() * x), "Kernel<FusedBody"),
-        (te.fuse(lambda x, q: (q / 9).sigmoid() > 0.3), "Kernel<FusedTableBody"),
+        (lambda x, q: te.add(x, x.t()), "load_columns<"),
+        (lambda x, q: te.qgelu(q, 0.1, 0, 0.2, 0), "look_up("),
+        (te.fuse(lambda x, q: (q / 9).sigmoid() > 0.3), "look_up("),
     ],
 )
-def test_each_kind_of_call_takes_its_own_kernel(call, kernel):
-    x = torch.ones(64, 256, device="cuda")
-    assert kernel in plan_of(call, x, x.to(torch.int8))
+def test_only_a_large_call_takes_a_special_kernel(call, part):
+    x = torch.ones(64, 64, device="cuda")
+    assert part not in plan_of(call, x, x.to(torch.int8))
+    with on_device.as_if_of(LARGE):
+        assert part in plan_of(call, x, x.to(torch.int8))
+
+
+@needs_gpu
+@of_each_size
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, n: te.mul_add(x, x[0], 1 / n),
+        lambda x, n: te.tril(x, n, fill=n),
+        lambda x, n: te.quantize(x, 1 / n, n),
+        lambda x, n: two_outputs(x, 1 / n),
+    ],
+    ids=["mul_add", "tril", "quantize", "fused"],
+)
+def test_shapes_and_numbers_share_a_kernel(call, elements):
+    with on_device.as_if_of(elements), on_device.generated_sources() as sources:
+        for number, shape in enumerate([(40, 64), (56, 16), (33, 80)], 3):
+            call(torch.randn(shape, device="cuda"), number)
+    assert len(sources) == 1
 
 
 @needs_gpu
@@ -176,11 +195,11 @@ def test_0_dim_device_tensors_promote_as_0_dim_and_compare_exactly():
 
 
 @needs_gpu
-@pytest.mark.parametrize("width", [contextlib.nullcontext, on_device.wide_indices])
+@pytest.mark.parametrize("elements", [0, HUGE], ids=["small", "huge"])
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=short_name)
-def test_a_wider_0_dim_device_tensor_beside_each_dtype(dtype, width):
+def test_a_wider_0_dim_device_tensor_beside_each_dtype(dtype, elements):
     x, three = random_values(dtype, 300), torch.tensor(3 if dtype != torch.bool else True)
-    with width():
+    with on_device.as_if_of(elements):
         for op in (te.add, te.maximum, te.pow):
             assert_same_bits(op(x.cuda(), three.cuda()), op(x, three))
 
@@ -193,14 +212,21 @@ def test_integer_zero_divisor_gives_zero(name):
 
 
 @needs_gpu
-def test_rows_that_are_4_gib_apart():
+@pytest.mark.parametrize("elements", [0, LARGE], ids=["small", "large"])
+def test_rows_that_are_4_gib_apart(elements):
     near = torch.randn(2, 300)
     far = torch.empty_strided((2, 300), (2**30 + 5, 1), device="cuda")
     for row in range(2):
         far[row].copy_(near[row])
-    for call in (te.exp, te.triu, lambda x: te.quantize(x, 0.1), lambda x: two_outputs(x, 2)[0]):
-        assert_same_bits(call(far), call(near))
-    te.neg(far, out=far)
+    with on_device.as_if_of(elements):
+        for call in (
+            te.exp,
+            te.triu,
+            lambda x: te.quantize(x, 0.1),
+            lambda x: two_outputs(x, 2)[0],
+        ):
+            assert_same_bits(call(far), call(near))
+        te.neg(far, out=far)
     assert_same_bits(far[1], -near[1])
 
 
@@ -216,25 +242,37 @@ def test_past_2_to_the_32():
     assert torch.equal(fused[-2].cpu(), torch.where(torch.arange(side) >= side - 2, 6, 8).byte())
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", fused_cases.CASES)
-def test_fused_programs_give_the_cpus_bits(name, monkeypatch):
+def kernels_of_a_checked_run(name, monkeypatch):
     unchecked = on_device.USE_THE_LIBRARY if name in fused_cases.RANDOM else set()
     mirrored = on_device.mirrored_fused(_C.call_fused, "cuda", unchecked)
     monkeypatch.setattr(dispatch, "_call_fused_directly", mirrored)
     with on_device.generated_sources() as sources:
         fused_cases.CASES[name].run()
-    # Shapes, layouts and numbers share a kernel, and a program of one op needs no compiler.
-    assert len(sources) == (name in fused_cases.GENERATED)
-    if name in fused_cases.OF_LAYOUTS:
-        with on_device.wide_indices():
-            fused_cases.CASES[name].run()
+    return sources
 
 
 @needs_gpu
-def test_a_fused_chain_compiles_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", fused_cases.CASES)
+def test_fused_programs_give_the_cpus_bits(name, monkeypatch):
+    # Small calls share a kernel, whatever their shapes, layouts and numbers.
+    assert len(kernels_of_a_checked_run(name, monkeypatch)) == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [(name, "large") for name in fused_cases.OF_LAYOUTS]
+    + [(name, "huge") for name in fused_cases.OF_INDICES],
+)
+def test_fused_programs_in_the_kernels_of_their_layouts(name, size, monkeypatch):
+    with on_device.as_if_of(on_device.SIZES[size]):
+        assert kernels_of_a_checked_run(name, monkeypatch)
+
+
+@needs_gpu
+def test_small_calls_of_a_fused_chain_compile_once(tmp_path, monkeypatch):
     monkeypatch.setenv("ELEMWISE_CACHE", str(tmp_path))
-    x = torch.randn(300, 500, device="cuda")
+    x = torch.randn(30, 50, device="cuda")
     chain = te.fuse(lambda x, s: torch.erf(x * s - 1) * x + s)
     chain(x, 0.5)
     for operand, number in [(x.t(), 2.0), (x[1:, 3:], -0.25), (x[0, :7], 1e9)]:

@@ -20,6 +20,7 @@ from torch_elemwise._ir.table import OPS
 pytestmark = pytest.mark.kernels
 
 
+@pytest.mark.also_as_if("large", "huge")
 @given(data=st.data())
 def test_same_bits_in_any_layout(data):
     name = data.draw(
@@ -66,6 +67,7 @@ def test_same_bits_on_any_number_of_threads(name, set_threads):
             assert_same_bits(getattr(te, name)(x, y), serial)
 
 
+@pytest.mark.also_as_if("large", "huge")
 @pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 @pytest.mark.parametrize(
     "shape", [(64, 64), (131, 67), (17, 300), (300, 17), (3, 5000), (1100, 1100)], ids=str
@@ -75,6 +77,7 @@ def test_transposed_operand(dtype, shape):
     assert_same_bits(te.cast(x, dtype, out=torch.empty(shape, dtype=dtype)), x.contiguous())
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64], ids=short_name
 )
@@ -106,12 +109,14 @@ def test_strides_are_pytorchs(data):
         assert ours.stride() == theirs.stride() or ours.numel() == 0
 
 
+@pytest.mark.also_as_if("large")
 def test_channels_last_stays_channels_last():
     x = torch.randn(2, 8, 5, 5).contiguous(memory_format=torch.channels_last)
     for result in (te.add(x, torch.randn(8, 1, 1)), te.gelu(x), te.mul(2, x), te.add(x.half(), x)):
         assert result.stride() == x.stride()
 
 
+@pytest.mark.also_as_if("large", "huge")
 def test_high_rank():
     x = torch.randn([2] * 14).permute(*range(13, -1, -1))
     y = torch.randn([2, 1] * 7)

@@ -92,6 +92,7 @@ def test_every_pair_of_bytes(name, rounding):
         check(name, x, sx, zx, y, sy, zy, so, zo, rounding=rounding)
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("dtype", [i8, u8], ids=short_name)
 @pytest.mark.parametrize("name", UNARY)
@@ -105,6 +106,7 @@ def test_every_byte_with_and_without_the_table(name, dtype, rounding):
         assert torch.equal(long[-256:], short)
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("name", ["qadd", "qsub", "qmul", "qadd_relu", "qrelu", "requantize"])
 def test_single_pass_kernels_equal_the_general_path(name, rounding):
@@ -172,6 +174,7 @@ def range_options(draw, dtype):
 stored_dtypes = st.sampled_from([i8, u8, i8, u8, i16, i32, *oracle.FLOATS])
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize(
     "names", [["qadd", "qmul", "qadd_relu"], BINARY, UNARY], ids=["single pass", "binary", "unary"]
 )
@@ -192,6 +195,7 @@ def test_any_dtypes_layouts_and_parameters(names, data):
     check(name, *operands, axis=axis, out_dtype=dtype, **data.draw(range_options(dtype)))
 
 
+@pytest.mark.also_as_if("large", "huge")
 @given(data=st.data())
 def test_quantize_dequantize_and_fake_quantize(data):
     shape, axis = data.draw(geometry())
@@ -225,6 +229,7 @@ def test_zero_point_is_added_after_rounding(position):
         assert result[position : position + 3].tolist() == expected
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize("dtype", QUANTIZED, ids=short_name)
 def test_saturation_and_nan(dtype):
     info = torch.iinfo(dtype)
@@ -255,6 +260,7 @@ def test_numbers_as_operands():
     assert_same_bits(te.fake_quantize(1.26, 0.5), torch.tensor(1.5))
 
 
+@pytest.mark.also_as_if("large", "huge")
 def test_layout_follows_the_operand_and_out_works_in_place():
     x = (
         random_values(i8, 2 * 70 * 7 * 7)
@@ -269,11 +275,13 @@ def test_layout_follows_the_operand_and_out_works_in_place():
     assert torch.equal(te.qtanh(x, 0.02, 0, 0.01, 0, out=x), expected)
 
 
+@pytest.mark.also_as_if("large")
 def test_a_table_does_not_invent_a_zero_divisor():
     divisors = torch.arange(5000).remainder(100).add(1).to(i8)
     assert torch.equal(te.floor_divide(100, divisors), 100 // divisors)
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize("dtype", [i8, u8], ids=short_name)
 def test_equals_pt2e_reference(dtype):
     import torch.ao.quantization.fx._decomposed

@@ -26,6 +26,7 @@ def expected_triangle(x, diagonal, upper, fill):
     return np.where(keep, oracle.to_numpy(x), oracle.cast(fill, x.dtype))
 
 
+@pytest.mark.also_as_if("large", "huge")
 @given(data=st.data())
 def test_any_layout_diagonal_and_fill(data):
     shape = data.draw(strategies.shapes(150_000, min_rank=2, max_rank=4))
@@ -52,6 +53,7 @@ def test_any_layout_diagonal_and_fill(data):
     assert_same_bits(named(out.copy_(x), diagonal, fill=fill, out=out), result)
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.float16, torch.float32, torch.int64], ids=short_name
 )
@@ -64,6 +66,7 @@ def test_every_diagonal(dtype, shape):
             assert_within(te.trilu(x, diagonal, upper=upper, fill=7), expected, expected)
 
 
+@pytest.mark.also_as_if("large", "huge")
 @pytest.mark.parametrize("shape", [(3, 4), (40, 67)], ids=str)
 @pytest.mark.parametrize("box", [int, torch.tensor, lambda k: torch.tensor([[[k]]])])
 def test_extreme_diagonals(shape, box):
@@ -74,6 +77,7 @@ def test_extreme_diagonals(shape, box):
     assert not te.tril(ones, box(-(2**63))).any()
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize("poison", [NAN, INF])
 @pytest.mark.parametrize("size", [3, 67])
 def test_dropped_values_do_not_survive(poison, size):
@@ -81,6 +85,7 @@ def test_dropped_values_do_not_survive(poison, size):
     assert torch.equal(te.tril(x), torch.eye(size))
 
 
+@pytest.mark.also_as_if("large")
 def test_causal_mask_with_a_past():
     scores = torch.randn(2, 4, 3, 10)
     future = torch.ones(3, 10, dtype=torch.bool).triu(8)
@@ -91,6 +96,7 @@ def test_int64_fill_is_exact():
     assert te.triu(torch.zeros(2, 2, dtype=torch.int64), fill=2**63 - 1)[1, 0].item() == 2**63 - 1
 
 
+@pytest.mark.also_as_if("large")
 def test_overlapping_operands():
     x = torch.randn(100, 100)
     expected = x.t().triu()

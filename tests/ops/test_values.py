@@ -119,6 +119,7 @@ def test_floor_divide_next_to_whole_quotients(dtype):
             check("floor_divide", near, y)
 
 
+@pytest.mark.also_as_if("large")
 @pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 def test_where_by_bools_of_any_byte(dtype):
     x, y = random_values(dtype, 3 * 131).view(3, -1), random_values(dtype, 131, seed=1)
@@ -179,6 +180,7 @@ def test_number_exponent_equals_tensor_exponent(dtype, exponent):
         assert_same_bits(te.pow(x, torch.full(x.shape, exponent, dtype=result.dtype)), result)
 
 
+@pytest.mark.also_as_if("large")
 def test_bool_views_of_other_bytes_count_as_true():
     odd = torch.tensor([0, 2, 128, 255] * 20, dtype=torch.uint8).view(torch.bool)
     clean = torch.tensor([False, True, True, True] * 20)

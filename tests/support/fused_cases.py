@@ -32,7 +32,7 @@ def misaligned(x, by):
 
 
 def many_dimensions(x, i):
-    # No two can be merged, and one grid covers only 16.
+    # No two can be merged.
     return x.as_strided([2] * 17, [(dim * dim + i) % 23 for dim in range(17)])
 
 
@@ -186,7 +186,7 @@ def outputs_in_two_layouts(x, y):
     return x * first, first, first > 1, x
 
 
-# Each is one detail away from the form of a quantized op's kernel.
+# Each is one detail away from the form of a quantized op.
 NEAR_MISSES = {
     "other-parameters": Case(lambda x: te.dequantize(te.quantize(x, 0.1, 3), 0.2, 5), [float32]),
     "rounded-between": Case(
@@ -262,5 +262,7 @@ SINGLE_OPS = {
     "fake-quantize": Case(lambda x, s, z: te.fake_quantize(x, s, z), [float16, float32, int8]),
 }
 CASES = GENERATED | SINGLE_OPS
-# These differ in how they move data, and not only in arithmetic, so the width of an index matters.
-OF_LAYOUTS = {*HOT, *RANDOM, *SINGLE_OPS, "most-operands", "two-layouts", "many-dimensions"}
+# These differ in how they move data, and not only in arithmetic. Each layout costs them a compile.
+OF_LAYOUTS = [*HOT, *RANDOM, *SINGLE_OPS, "most-operands", "two-layouts", "many-dimensions"]
+# The width of an index does not meet the arithmetic, so these few cover the ways to index.
+OF_INDICES = ["rope", "image", "table", "qadd", "most-operands", "two-layouts", "many-dimensions"]

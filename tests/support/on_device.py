@@ -11,8 +11,9 @@ from torch_elemwise._runtime.extension import _C
 
 # These may reach the C library, whose last bit differs from CUDA's.
 USE_THE_LIBRARY = {"sin", "cos", "tan", "qsin", "qcos"}
-# Counts of elements. A large call takes a kernel made for its layout, and a huge one 64-bit indices.
+# Counts of elements. A large call takes a kernel for its layout, and a huge one 64-bit indices.
 LARGE, HUGE = 2**26, 2**40
+SIZES = {"large": LARGE, "huge": HUGE}
 
 
 class Mirror:
