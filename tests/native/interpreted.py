@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
+from typing import NamedTuple
 
 import pytest
 
@@ -14,6 +16,7 @@ from torch_elemwise._runtime import extension
 
 SOURCES = "tests/native/gpu/*.cpp"
 FOLDER = ROOT / "build/native/gpu"
+CACHE = FOLDER / "kernels"
 needs_cuda_build = pytest.mark.skipif(
     not extension.HAS_CUDA or shutil.which("nvcc") is None, reason="needs nvcc and a CUDA build"
 )
@@ -24,6 +27,22 @@ def cuobjdump(*arguments):
     from triton import knobs
 
     return subprocess.check_output([knobs.nvidia.cuobjdump.path, *arguments], text=True)
+
+
+class Usage(NamedTuple):
+    registers: int
+    local_bytes: int  # spills included
+
+
+def usage_of(source, architecture=90):
+    """Compiles a generated kernel to machine code, and tells what each of its threads holds."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(extension._C.compile_for_cuda(source, architecture))
+        cubin.flush()
+        usage = cuobjdump("--dump-resource-usage", cubin.name)
+    found = re.search(r"Function elemwise_fused:\n.*REG:(\d+) STACK:(\d+) .*LOCAL:(\d+)", usage)
+    registers, stack, local = map(int, found.groups())
+    return Usage(registers, stack + local)
 
 
 @functools.cache
@@ -45,7 +64,7 @@ def environment():
         "LD_PRELOAD": str(stand_in),
         "LD_LIBRARY_PATH": str(FOLDER),
         "PYTHONPATH": str(ROOT / "tests/native/gpu"),
-        "ELEMWISE_CACHE": str(FOLDER / "kernels"),
+        "ELEMWISE_CACHE": str(CACHE),
         # Each tensor then has bounds of its own, and starts unwritten.
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
     }
