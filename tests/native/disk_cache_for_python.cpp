@@ -1,5 +1,5 @@
 // Lets test_cuda_cache.py give the disk cache a bound and a compiler of its own, through ctypes.
-#include "cuda/fused/disk_cache.h"
+#include "cuda/disk_cache.h"
 
 // The content of a key is the key, filled up to 1,000 bytes.
 extern "C" void fetch(const char* folder, long most_bytes, const char* key, void (*on_miss)(),

@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 
 import torch_elemwise as te
+from tests.native import budgets
 from tests.support import on_device
 from tests.support.as_a_user import ROOT
 from torch_elemwise._runtime import extension
 
 stand_in = ctypes.CDLL(None)
 fused = te.fuse(lambda x, y: x * y + 1)
+centred = te.fuse(lambda x, y: x - x.amax(-1, keepdim=True) + y)
 
 
 def ptx_of(source):
@@ -36,37 +38,57 @@ def with_headers(source, seen):
     return re.sub(r'#include "(.+)"', text_of, source)
 
 
-def run_in_three_layouts():
-    x, y = torch.randn(2, 10_000).cuda()
-    x, y = x.clone(), y[:-3].clone()
-    for a, b in [(-y, y), (x[1:-2], y), (x[:9900].view(100, 99), x[:9900].view(99, 100).t())]:
-        assert torch.equal(fused(a, b).cpu(), a.cpu() * b.cpu() + 1)
+def dense():
+    # The last run is short, and the last block has threads with nothing to do.
+    return fused, torch.randn(9997), torch.randn(9997)
 
 
-@pytest.mark.parametrize(
-    ("original", "planted", "symptom"),
-    [
-        ("lesser(end, shape.count)", "end", "out of bounds"),
-        ("aligned = at - skipped", "aligned = at", "misaligned"),
-        ("if (row >= tile.rows)", "if (row >= tile.rows || col >= tile.cols)", "unwritten.*shared"),
-        ("if (here.count != 0)", "if (here.count != 0 && thread != 77)", "unwritten.*global"),
-        ("int col = run / 2 &", "int col = run / 4 &", "race: another thread has written"),
-        ("__syncthreads();", "", "race|unwritten.*shared"),
-        ("__syncthreads();", "__syncthreads(); __nanosleep(5);", "unknown instruction `nanosleep"),
-    ],
-    ids=["bounds", "alignment", "unwritten", "missed-store", "race", "no-barrier", "unknown"],
-)
-def test_a_fault_planted_in_our_kernel_is_caught(original, planted, symptom):
+def long_rows():
+    return centred, torch.randn(3, 3000), torch.randn(3000)
+
+
+def check(function, *inputs):
+    with on_device.as_if_of(on_device.LARGE):
+        result = function(*map(on_device.Mirror("cuda"), inputs))
+    assert torch.equal(result.cpu(), function(*inputs))
+
+
+# Each with a call, some text of its kernel, what takes the place of that, and the symptom.
+PLANTED = {
+    "bounds": (long_rows, " && position < given.length", "", "out of bounds"),
+    "short-run": (
+        dense,
+        "own.has(i) ? *own.address(i) : 0);",
+        "*own.address(i));",
+        "out of bounds",
+    ),
+    "alignment": (dense, "(own.address(0), run)", "(own.address(1), run)", "misaligned"),
+    "missed-store": (
+        dense,
+        "if (own.is_whole()) return",
+        "if (threadIdx.x == 77) return; if (own.is_whole()) return",
+        "unwritten.*global",
+    ),
+    "unwritten": (long_rows, "slot < thread.given.filled_slots", "true", "unwritten.*shared"),
+    "race": (long_rows, "slots[thread.slot]", "slots[0]", "race: another thread has written"),
+    "no-barrier": (long_rows, "__syncthreads();", "", "race|unwritten.*shared"),
+    "unknown": (long_rows, "__syncthreads();", "__nanosleep(5);", "unknown instruction `nanosleep"),
+}
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_fault_planted_in_our_kernel_is_caught(name):
+    make, original, planted, symptom = PLANTED[name]
     with on_device.generated_sources() as sources:
-        run_in_three_layouts()
+        check(*make())
     source = with_headers(*sources, seen=set())
     assert source.count(original) == 1
     try:
         stand_in.stand_in_substitute(ptx_of(source))
-        run_in_three_layouts()
+        check(*make())
         stand_in.stand_in_substitute(ptx_of(source.replace(original, planted)))
         with pytest.raises(RuntimeError, match=symptom):
-            run_in_three_layouts()
+            check(*make())
     finally:
         stand_in.stand_in_substitute(None)
 
@@ -177,6 +199,28 @@ def test_shuffles_and_barriers(name):
 def test_threads_that_have_ended_are_not_waited_for():
     body = "if (i >= 40) return; shared[i] = v; __syncthreads(); v = shared[39 - i];"
     assert launch(body, threads=70) == [(39 - i) ** 2 for i in range(40)] + [-1] * 30
+
+
+@pytest.mark.parametrize(
+    ("index", "sectors"), [("i", 4), ("0", 1), ("i ^ 21", 4), ("lane + 1", 5), ("lane * 4", 16)]
+)
+def test_a_warps_access_counts_its_sectors(index, sectors):
+    with budgets.watched_launches() as launches:
+        launch(f"v += (out[{index}] == 7);")
+    (counts,) = launches
+    assert (counts.blocks, counts.bytes_read, counts.bytes_written) == (2, 8 * 32 * sectors, 1024)
+
+
+def test_an_instruction_counts_for_a_whole_warp():
+    def instructions(turns):
+        loop = f'_Pragma("unroll 1") for (int n = 0; n < {turns}; ++n) v = v * v + i;'
+        with budgets.watched_launches() as launches:
+            launch(loop)
+        return launches[0].instructions
+
+    each_turn = (instructions(200) - instructions(100)) / 100 / 256
+    assert each_turn in (4, 5)  # the product and sum, the count, its comparison, and the branch
+    assert instructions("(lane == 3 ? 200 : 1)") >= instructions(200)
 
 
 FILLED = "shared[i] = v; __syncthreads();"

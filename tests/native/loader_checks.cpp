@@ -1,13 +1,13 @@
-// Runs csrc/cuda/fused/loader.cpp over the stand-in, which ends the process if a kernel is launched
-// after it was unloaded, or unloaded while it may run. Empty kernels take the place of NVRTC's,
-// since it takes more than a thousand to fill the cache.
+// Runs csrc/cuda/launch.cpp and loader.cpp over the stand-in, which ends the process if a kernel is
+// launched after it was unloaded, or unloaded while it may run. Empty kernels take the place of
+// NVRTC's, since it takes more than a thousand to fill the cache.
 #include <atomic>
 #include <cassert>
 #include <thread>
 #include <utility>
 
-#include "cuda/fused/compiler.h"
-#include "cuda/fused/loader.h"
+#include "cuda/compiler.h"
+#include "cuda/launch.h"
 #include "gpu/machine.h"
 
 using namespace elemwise;
@@ -38,7 +38,15 @@ void run(int number, double constant = 1, bool wide = false) {
                          {value, program.constant(Number(constant), kFloat32)});
   }
   program.outputs = {value};
-  cuda::launch_fused(cuda::Recipe(program, 2), wide, nullptr, 1, 0, stream);
+  alignas(16) static char untouched[4];
+  Loop loop;
+  loop.rank = loop.sizes[0] = 1;
+  loop.operand_count = 2;
+  for (int i : {0, 1}) {
+    loop.operands[i].data = untouched;
+    loop.operands[i].strides[0] = sizeof untouched;
+  }
+  cuda::run(program, loop, {stream, nullptr, nullptr, wide ? int64_t{1} << 40 : 0});
 }
 
 int loaded_count() { return gpu::machine().loaded_libraries; }
@@ -59,8 +67,7 @@ void a_failure_is_named_and_not_remembered() {
     run(1);
     assert(false);
   } catch (const std::runtime_error& error) {
-    assert(error.what() ==
-           std::string("elemwise.fused: could not load the kernel: the code is not PTX"));
+    assert(error.what() == std::string("elemwise: could not load the kernel: the code is not PTX"));
   }
   gives_nonsense = false;
   run(1);
@@ -75,6 +82,18 @@ void old_kernels_are_unloaded_unless_a_graph_has_them() {
     assert(current_device() == 1);
   }
   assert(compiles == before + 1200 && loaded_count() == 1024 + 1);
+}
+
+// A thread remembers its calls, and another thread may unload their kernels meanwhile.
+void a_warm_call_reloads_its_kernel() {
+  run(1300), run(1300);
+  std::thread([] {
+    cudaSetDevice(1);
+    for (int number = 3072; number < 3072 + 1024; ++number) run(number);
+  }).join();
+  const int before = compiles;
+  run(1300), run(1300);
+  assert(compiles == before + 1 && loaded_count() == 1024 + 1);
 }
 
 void kernels_serve_in_another_context_which_stays_current() {
@@ -142,6 +161,7 @@ int main() {
   each_device_and_width_compiles_once();
   a_failure_is_named_and_not_remembered();
   old_kernels_are_unloaded_unless_a_graph_has_them();
+  a_warm_call_reloads_its_kernel();
   kernels_serve_in_another_context_which_stays_current();
   threads_share_kernels();
   a_capture_unloads_nothing();

@@ -17,8 +17,8 @@ from tests.support.as_a_user import python
 from torch_elemwise._runtime import extension
 
 pytestmark = [pytest.mark.native, interpreted.needs_cuda_build]
-SOURCE = """#include "cuda/kernels/fused.h"
-extern "C" __global__ void twice(float* x) { *x = elemwise::scalar::add(*x, *x); }
+SOURCE = """#include "cuda/kernels/steps.h"
+extern "C" __global__ void twice(float* x) { *x = elemwise::cuda::add(*x, *x); }
 """
 CHECKSUM_BYTES = 40
 
@@ -83,7 +83,7 @@ def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(architecture, nearest):
 
 
 def test_a_failed_compile_says_why_and_leaves_nothing(folder):
-    with pytest.raises(RuntimeError, match=r"(?s)elemwise.fused.*COMPILATION.*nonsense"):
+    with pytest.raises(RuntimeError, match=r"(?s)elemwise: NVRTC.*COMPILATION.*nonsense"):
         compile_for(90, "nonsense x;")
     with pytest.raises(RuntimeError, match=r"(?s)INVALID_OPTION.*gpu-architecture"):
         compile_for(12)
@@ -92,7 +92,7 @@ def test_a_failed_compile_says_why_and_leaves_nothing(folder):
 
 @pytest.fixture(scope="module")
 def disk_cache():
-    sources = ["csrc/cuda/fused/disk_cache.cpp", "tests/native/disk_cache_for_python.cpp"]
+    sources = ["csrc/cuda/disk_cache.cpp", "tests/native/disk_cache_for_python.cpp"]
     headers = [f"-isystem{path}" for path in cpp_extension.include_paths()]
     flags = ["-std=c++20", "-O0", "-fPIC", "-shared", *headers]
     libraries = [f"-L{cpp_extension.library_paths()[0]}", "-lc10"]
@@ -202,7 +202,8 @@ def test_pruning_beside_readers_and_writers(fetch, folder):
 
 
 def test_loaded_kernels_under_thread_sanitizer():
-    sources = [f"csrc/cuda/fused/{name}.cpp" for name in ("loader", "recipe", "source")]
+    names = ("forms", "launch", "layout", "loader", "lower", "recipe", "source", "task")
+    sources = [f"csrc/cuda/{name}.cpp" for name in names]
     sources += ["csrc/passes/*.cpp", "csrc/ir/number.cpp"]
     sources += [interpreted.SOURCES, "tests/native/loader_checks.cpp"]
     flags = ["-O0", "-fsanitize=thread", interpreted.toolkit_headers()]

@@ -1,103 +1,57 @@
-"""What nvcc made of the hot kernels for sm_90, and what NVRTC makes of generated ones."""
+"""What NVRTC makes of the generated kernels."""
 
 import functools
 import json
 import os
 import re
 import shutil
-import subprocess
-import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import pytest
 import torch
 
-from tests.native import interpreted
-from tests.native.interpreted import cuobjdump, needs_cuda_build
+from tests.native import hot_calls, interpreted
+from tests.native.interpreted import needs_cuda_build
 from tests.support import fused_cases
 from tests.support.as_a_user import python
 from torch_elemwise._runtime import extension
 from torch_elemwise._runtime.extension import HAS_CUDA
 
 pytestmark = pytest.mark.native
-# Not hot: the kernels for any mix of dtypes, and Group::kLibrary, whose sin and cos need a stack.
-COLD = re.compile(r"MixedBody|UniformBody<[^>]*Group\)2|QuantizedBody<2, 0, 0, 0")
-HOT = re.compile(r"UniformBody<(float|signed char)|QuantizedBody|TableBody|TriangleBody")
 # Without a rounding mode, ptxas would be free to fuse a product and a sum.
 UNROUNDED = r"\b(mul|add|sub)\.f(32|64)"
+HOT = [
+    f"{name}/{size}" for name in [*hot_calls.CALLS, *fused_cases.HOT] for size in ("large", "huge")
+]
+SMALL = [f"{name}/small" for name in fused_cases.HOT]
 # The longest program that there can be takes NVRTC a minute.
-COMPILED = [name for name in fused_cases.GENERATED if name != "most-constants"]
+OTHERS = [
+    f"{name}/small"
+    for name in fused_cases.GENERATED
+    if name not in [*fused_cases.HOT, "most-constants"]
+]
+# Between them, these reach every part of the headers that depends on the architecture.
+PORTABLE = ["SwiGLU", "qadd", "table", "softmax", "RMSNorm backward", "to MXFP8", "from MXFP8"]
 
 
-class Compiled(NamedTuple):
-    ptx: str
-    local_bytes: int  # spills included
-    cpu_seconds: float = 0
+@pytest.fixture(autouse=True)
+def _with_the_stand_ins_cache(monkeypatch):
+    monkeypatch.setenv("ELEMWISE_CACHE", str(interpreted.CACHE))
 
 
 @functools.cache
-def generated_sources():
-    wide = [f"{name}-wide" for name in [*fused_cases.HOT, "most-operands"]]
-    arguments = ["-m", "tests.native.print_sources", *COMPILED, *wide]
-    return json.loads(python(*arguments, **interpreted.environment()).stdout)
+def sources():
+    arguments = ["-m", "tests.native.print_sources", *HOT, *SMALL, *OTHERS]
+    found = json.loads(python(*arguments, **interpreted.environment()).stdout)
+    assert all(found.values())
+    return found
 
 
-def local_bytes(path):
-    usage = cuobjdump("--dump-resource-usage", "-arch=sm_90", path)
-    found = re.findall(r"Function (\w+):\n.*STACK:(\d+) .*LOCAL:(\d+)", usage)
-    return {symbol: int(stack) + int(local) for symbol, stack, local in found}
+def ptx_of(name):
+    """Gives the PTX of each of a case's kernels, which the stand-in has asked for already."""
+    return [extension._C.compile_for_cuda(source, 91).decode() for source in sources()[name]]
 
 
-def compile_generated(source, path):
-    start = time.thread_time()
-    path.write_bytes(extension._C.compile_for_cuda(source, 90))
-    seconds = time.thread_time() - start
-    ptx = extension._C.compile_for_cuda(source, 91)  # which the stand-in has asked for already
-    return Compiled(ptx.decode(), local_bytes(path)["elemwise_fused"], seconds)
-
-
-@pytest.fixture(scope="module")
-def built_kernels():
-    local = local_bytes(extension.CUDA_LIBRARY)
-    if not local:
-        pytest.skip("needs a build for sm_90")
-    entries = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", interpreted.library_ptx(), re.DOTALL))
-    assert entries.keys() <= local.keys()
-    names = subprocess.check_output(["c++filt", "-p", *entries], text=True).splitlines()
-    hot = {
-        name: Compiled(ptx, local[symbol])
-        for name, (symbol, ptx) in zip(names, entries.items(), strict=True)
-        if HOT.search(name) and not COLD.search(name)
-    }
-    assert len(hot) > 60
-    return hot
-
-
-@pytest.fixture(scope="module")
-def generated_kernels(tmp_path_factory):
-    folder, wanted = tmp_path_factory.mktemp("cubins"), generated_sources()
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
-        patch.setenv("ELEMWISE_CACHE", interpreted.environment()["ELEMWISE_CACHE"])
-        compiled = pool.map(lambda name: compile_generated(wanted[name], folder / name), wanted)
-        return dict(zip(wanted, compiled, strict=True))
-
-
-@pytest.fixture(scope="module", params=["built", "generated"])
-def hot_kernels(request):
-    if not HAS_CUDA:
-        pytest.skip("needs a build with CUDA")
-    kernels = request.getfixturevalue(f"{request.param}_kernels")
-    if request.param == "built":
-        return kernels
-    return {name + end: kernels[name + end] for name in fused_cases.HOT for end in ("", "-wide")}
-
-
-def count_16_byte(operation, code):
-    return len(re.findall(rf"{operation}\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)", code.ptx))
-
-
-@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs the CUDA toolkit")
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA")
 @pytest.mark.skipif(os.environ.get("ELEMWISE_CUDA") == "0", reason="ELEMWISE_CUDA=0")
 def test_the_library_is_built_and_loads():
@@ -105,65 +59,71 @@ def test_the_library_is_built_and_loads():
     assert extension._C.compile_for_cuda('extern "C" __global__ void nothing() {}', 90)
 
 
-def test_no_spills_and_no_local_memory(hot_kernels):
-    assert [name for name, code in hot_kernels.items() if code.local_bytes] == []
+@needs_cuda_build
+@pytest.mark.parametrize("name", HOT + SMALL)
+class TestHotKernels:
+    def test_no_spills_and_no_local_memory(self, name):
+        assert not any(interpreted.usage_of(source).local_bytes for source in sources()[name])
+
+    def test_no_generic_addressing(self, name):
+        # It appears when NVRTC cannot tell parameters or shared memory from global memory.
+        assert not re.findall(r"\b(?:ld|st)\.(?:v\d\.)?[usbf]\d.*", "".join(ptx_of(name)))
+
+    def test_no_index_division(self, name):
+        assert not re.findall(r"\b(?:div|rem)\.[us](?:32|64).*", "".join(ptx_of(name)))
+
+    def test_no_contraction_or_approximation(self, name):
+        found = re.search(rf"({UNROUNDED}|\w+\.approx|\w+\.ftz).*", "".join(ptx_of(name)))
+        assert found is None
+
+    def test_they_stay_quick_to_compile(self, name):
+        # The time follows the length, which unlike it does not depend on the machine's load.
+        assert max(ptx.count(";") for ptx in ptx_of(name)) < 3000
+
+
+def usual_width(operation, ptx):
+    """Gives the most bytes such that accesses of that width or more move 4/5 of a kernel's data."""
+    found = re.findall(rf"\b{operation}\.global(?:\.nc)?(?:\.v(\d))?\.[usbf](\d+)", ptx)
+    widths = [int(count or 1) * int(bits) // 8 for count, bits in found]
+    return max(w for w in widths if 5 * sum(x for x in widths if x >= w) >= 4 * sum(widths))
+
+
+# The bytes of a load and of a store, where they are not 16.
+NARROW = {
+    # These have few results.
+    "cross entropy": (16, 2),
+    "sum": (16, 2),
+    # Each lane takes a column.
+    "sum of columns": (2, 2),
+    # A thread's run is sized for the wider side.
+    "from MXFP8": (8, 16),
+    "to NVFP4": (16, 8),
+    "from NVFP4": (4, 16),
+    "mixed-residual": (16, 8),
+}
 
 
 @needs_cuda_build
-def test_16_byte_loads_and_stores(built_kernels):
-    for name, code in built_kernels.items():
-        loads, stores = count_16_byte("ld", code), count_16_byte("st", code)
-        if "ElementParameters" in name or re.search(r"QuantizedBody<\d, (\d), 1, (?!\1)", name):
-            # Chunks are sized for the widest operand, which may be a parameter.
-            assert loads + stores >= 1, name
-        else:
-            assert loads >= 2, name
-            gives_bool = "Group)3" in name
-            assert gives_bool or stores >= 1, name
+@pytest.mark.parametrize("name", HOT)
+def test_16_byte_loads_and_stores(name):
+    for operation, least in zip(
+        ["ld", "st"], NARROW.get(name.split("/")[0], (16, 16)), strict=True
+    ):
+        # The other kernels of a call handle only partial results.
+        assert max(usual_width(operation, ptx) for ptx in ptx_of(name)) >= least, operation
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("name", fused_cases.HOT)
-def test_16_byte_loads_and_stores_in_hot_chains(generated_kernels, name):
-    source = generated_sources()[name]
-    elements = int(re.search(r"kElements = (\d+)", source)[1])
-    for operation, operands in [("ld", "Inputs"), ("st", "Outputs")]:
-        sizes = re.search(rf"{operands} = Chunks<kElements, (.*)>", source)[1].split(",")
-        chunks = [elements * int(size) for size in sizes]
-        # Only bytes beside float32 have shorter chunks.
-        assert min(chunks) >= (8 if name in ("image", "mixed-residual") else 16)
-        for code in (generated_kernels[name], generated_kernels[f"{name}-wide"]):
-            assert count_16_byte(operation, code) >= sum(chunk // 16 for chunk in chunks)
-
-
-def test_no_generic_addressing(hot_kernels):
-    # It appears when nvcc cannot tell parameters or shared memory from global memory.
-    assert [
-        name for name, code in hot_kernels.items() if re.search(r"\bld\.(v\d\.)?[usbf]\d", code.ptx)
-    ] == []
-
-
-def test_no_index_division(hot_kernels):
-    for name, code in hot_kernels.items():
-        assert not re.search(r"\b(div|rem)\.[us](32|64)", code.ptx), name
-
-
-def test_no_contraction_or_approximation(hot_kernels):
-    for name, code in hot_kernels.items():
-        assert not re.search(rf"{UNROUNDED}|\.approx|\.ftz", code.ptx), name
+@pytest.mark.parametrize("name", OTHERS)
+def test_every_product_and_sum_is_rounded(name):
+    (ptx,) = ptx_of(name)
+    assert ".target sm_90" in ptx
+    assert re.search(UNROUNDED, ptx) is None
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("name", COMPILED)
-def test_nvrtc_compiles_with_every_product_and_sum_rounded(generated_kernels, name):
-    code = generated_kernels[name]
-    print(f"\n{name}: {code.cpu_seconds:.2f} CPU seconds, {code.local_bytes} local bytes")
-    assert ".target sm_90" in code.ptx
-    assert not re.search(UNROUNDED, code.ptx)
-
-
-@needs_cuda_build
-@pytest.mark.parametrize("name", fused_cases.HOT)
-def test_hot_chains_stay_quick_to_compile(generated_kernels, name):
-    # The time follows the length, which unlike it does not depend on the machine's load.
-    assert generated_kernels[name].ptx.count(";") < 3000
+@pytest.mark.parametrize("architecture", [75, 80, 89, 100, 120])
+@pytest.mark.parametrize("name", PORTABLE)
+def test_other_architectures_compile_with_no_spills(name, architecture):
+    for source in sources()[f"{name}/large"]:
+        assert interpreted.usage_of(source, architecture).local_bytes == 0
