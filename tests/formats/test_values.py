@@ -84,8 +84,10 @@ def test_casts_on_each_gpu_give_the_cpus_codes(dtype, index, elements):
     codes = torch.cat([codes, codes[:1], codes]).view(dtype)
     with on_device.as_if_of(elements):
         for wide in (torch.float32, torch.bfloat16, torch.float16):
-            encoded = te.cast(moved(x.to(wide), f"cuda:{index}"), dtype)
-            assert same_bytes(moved(encoded, "cpu"), te.cast(x.to(wide), dtype))
+            # A GPU keeps no sign when it widens float16's NaN.
+            given = (x.where(x == x, NAN) if wide == torch.float16 else x).to(wide)
+            encoded = te.cast(moved(given, f"cuda:{index}"), dtype)
+            assert same_bytes(moved(encoded, "cpu"), te.cast(given, dtype))
             decoded = te.cast(moved(codes, f"cuda:{index}"), wide)
             assert_same_bits(decoded, te.cast(codes, wide))
 

@@ -99,7 +99,10 @@ def test_gradients():
 
 @needs_gpu
 @pytest.mark.parametrize("name", flow_cases.FUNCTIONS)
-def test_views_take_one_kernel_each_way_and_for_any_shape(name):
+@pytest.mark.parametrize(
+    ("elements", "lengths"), [(0, (1, 7, 20)), (LARGE, (7, 40))], ids=["small", "large"]
+)
+def test_views_take_one_kernel_each_way_and_for_any_shape(name, elements, lengths):
     def step(inputs):
         leaves = [x.requires_grad_() for x in inputs[:count]]
         results = tree_leaves(fused(*inputs))
@@ -107,9 +110,9 @@ def test_views_take_one_kernel_each_way_and_for_any_shape(name):
 
     function, make, count = flow_cases.FUNCTIONS[name]
     fused, kernels = te.fuse(function), set()
-    for tokens in (1, 7, 40):
+    for tokens in lengths:
         inputs = make(tokens, torch.bfloat16)
-        with on_device.generated_sources() as sources:
+        with on_device.as_if_of(elements), on_device.generated_sources() as sources:
             found = step([x.cuda() for x in inputs])
         kernels |= sources
         for result, expected in zip(found, step(inputs), strict=True):

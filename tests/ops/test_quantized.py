@@ -195,7 +195,7 @@ def test_any_dtypes_layouts_and_parameters(names, data):
     check(name, *operands, axis=axis, out_dtype=dtype, **data.draw(range_options(dtype)))
 
 
-@pytest.mark.also_as_if("large", "huge")
+@pytest.mark.also_as_if("large")
 @given(data=st.data())
 def test_quantize_dequantize_and_fake_quantize(data):
     shape, axis = data.draw(geometry())
@@ -281,7 +281,7 @@ def test_a_table_does_not_invent_a_zero_divisor():
     assert torch.equal(te.floor_divide(100, divisors), 100 // divisors)
 
 
-@pytest.mark.also_as_if("large")
+@pytest.mark.also_as_if("large", "huge")
 @pytest.mark.parametrize("dtype", [i8, u8], ids=short_name)
 def test_equals_pt2e_reference(dtype):
     import torch.ao.quantization.fx._decomposed

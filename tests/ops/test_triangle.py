@@ -26,7 +26,7 @@ def expected_triangle(x, diagonal, upper, fill):
     return np.where(keep, oracle.to_numpy(x), oracle.cast(fill, x.dtype))
 
 
-@pytest.mark.also_as_if("large", "huge")
+@pytest.mark.also_as_if("large")
 @given(data=st.data())
 def test_any_layout_diagonal_and_fill(data):
     shape = data.draw(strategies.shapes(150_000, min_rank=2, max_rank=4))
@@ -85,7 +85,7 @@ def test_dropped_values_do_not_survive(poison, size):
     assert torch.equal(te.tril(x), torch.eye(size))
 
 
-@pytest.mark.also_as_if("large")
+@pytest.mark.also_as_if("large", "huge")
 def test_causal_mask_with_a_past():
     scores = torch.randn(2, 4, 3, 10)
     future = torch.ones(3, 10, dtype=torch.bool).triu(8)
@@ -96,7 +96,7 @@ def test_int64_fill_is_exact():
     assert te.triu(torch.zeros(2, 2, dtype=torch.int64), fill=2**63 - 1)[1, 0].item() == 2**63 - 1
 
 
-@pytest.mark.also_as_if("large")
+@pytest.mark.also_as_if("large", "huge")
 def test_overlapping_operands():
     x = torch.randn(100, 100)
     expected = x.t().triu()
