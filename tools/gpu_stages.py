@@ -73,7 +73,7 @@ def stages_for(folder: Path, cores: int) -> dict[str, list[Step]]:
             "tests/fusion/test_writes.py tests/fusion/test_fuse_values.py "
             "tests/fusion/test_conversions.py"
         ),
-        "rows": tests(ROW_TESTS),
+        "rows": tests(f"{ROW_TESTS} tests/fusion/test_cuda_layouts.py"),
         "compile": tests(
             "tests/integration/test_compile_on_gpu.py tests/integration/test_autocast_on_gpu.py "
             "tests/export/test_tensorrt_on_gpu.py"
