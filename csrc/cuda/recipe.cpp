@@ -18,8 +18,7 @@ Recipe::Recipe(const Stage& stage)
 }
 
 bool Recipe::is_fixed(const Node& node) const {
-  return node.kind == Node::Kind::kConstant && size_of(node.dtype) == 1 &&
-         tiling.fixed_sizes[0] == 2 && program.has_iota();
+  return tiling.fixed_sizes[0] == 2 && may_be_fixed(program, node);
 }
 
 std::string Recipe::key() const {
@@ -40,7 +39,8 @@ void append_steps(std::string& key, const Program& program) {
   for (const Node& node : program.nodes) {
     const int32_t head = int(node.kind) | int(node.dtype) << 2;
     if (!node.is_step()) {
-      words.push_back(head | node.is_iota << 6 | node.operand << 7);
+      const int operand = node.kind == Node::Kind::kInput ? node.operand : 0;
+      words.push_back(head | node.is_iota << 6 | operand << 7);
       continue;
     }
     words.push_back(head | int(node.type) << 6 | int(node.op) << 10 | node.range.ties_away << 18 |

@@ -24,9 +24,9 @@ struct Recipe {
   std::string key() const;
 };
 
-// The words that a constant takes among the parameters.
-inline int words_of(const Node& node) {
-  return node.kind != Node::Kind::kConstant ? 0 : size_of(node.dtype) == 8 ? 2 : 1;
+// Whether some recipe might have a node's value in its code.
+inline bool may_be_fixed(const Program& program, const Node& node) {
+  return node.kind == Node::Kind::kConstant && size_of(node.dtype) == 1 && program.has_iota();
 }
 
 // Appends all of a program to a key, but for the values of its constants.

@@ -4,6 +4,7 @@
 #include <set>
 #include <sstream>
 
+#include "cuda/parameters.h"
 #include "cuda/recipe.h"
 #include "ir/failures.h"
 

@@ -84,15 +84,16 @@ bool Operand::varies(int begin, int end) const {
   return std::any_of(&strides[0] + begin, &strides[0] + end, [](int64_t x) { return x != 0; });
 }
 
-Task::Task(const Program& given, const Loop& loop)
-    : program(prepare(given, CudaTarget())),
-      sizes(loop.sizes, loop.sizes + loop.rank),
-      row_rank(loop.row_rank) {
+Program prepare_for_cuda(const Program& program) { return prepare(program, CudaTarget()); }
+
+Task::Task(const Program& prepared, const Loop& loop)
+    : program(prepared), sizes(loop.sizes, loop.sizes + loop.rank), row_rank(loop.row_rank) {
   for (size_t i = 0; i < program.outputs.size(); ++i) {
     outputs.push_back(operand_of(loop, i, program.nodes[program.outputs[i]]));
-    outputs.back().is_summed = given.summed >> i & 1;
+    outputs.back().is_summed = prepared.summed >> i & 1;
   }
   for (Node& node : program.nodes) {
+    if (node.kind == Node::Kind::kConstant) node.operand = &node - program.nodes.begin();
     if (node.kind != Node::Kind::kInput) continue;
     inputs.push_back(operand_of(loop, node.operand, node));
     node.operand = inputs.size() - 1;

@@ -33,8 +33,12 @@ struct Operand {
   bool varies(int begin, int end) const;
 };
 
+// Rewrites a program into the steps that kernels have.
+Program prepare_for_cuda(const Program& program);
+
 struct Task {
-  // It is prepared. An input node's `operand` is its position in `inputs`.
+  // An input's `operand` is its position in `inputs`, and a constant's is its position in the
+  // program that the task began with.
   Program program;
   Dims sizes;
   int row_rank = 0;
@@ -43,7 +47,7 @@ struct Task {
   NodeId guard = -1;
 
   Task() = default;
-  Task(const Program& given, const Loop& loop);
+  Task(const Program& prepared, const Loop& loop);
 
   int rank() const { return sizes.size(); }
   int64_t count(int begin, int end) const;

@@ -29,10 +29,19 @@ ELEMWISE_INLINE void write_packets(Raw<T>* to, const Packed<T, kCount>& run) {
   using Unit = Packet<kPacket * sizeof(T)>;
   ELEMWISE_UNROLLED
   for (int i = 0; i < kCount / kPacket; ++i) {
-    Unit unit;
-    ELEMWISE_UNROLLED
-    for (int j = 0; j < Unit::kWords; ++j) unit.words[j] = run.words[i * Unit::kWords + j];
-    reinterpret_cast<Unit*>(to)[i] = unit;
+    Unit* const at = reinterpret_cast<Unit*>(to) + i;
+    const uint32_t* const words = run.words + i * Unit::kWords;
+    // Left to itself, NVRTC splits some of these into words.
+    if constexpr (Unit::kWords == 4) {
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3])
+                   : "memory");
+    } else if constexpr (Unit::kWords == 2) {
+      asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(at), "r"(words[0]), "r"(words[1])
+                   : "memory");
+    } else {
+      at->words[0] = words[0];
+    }
   }
 }
 

@@ -21,7 +21,7 @@ struct Divisor {
   }
 };
 
-// cuda/launch.cpp writes these fields in this order, and cuda/layout.h explains the counts.
+// cuda/parameters.cpp writes these fields in this order, and cuda/layout.h explains the counts.
 template <class Kernel>
 struct Parameters {
   using Index = Conditional<Kernel::kTiling.is_wide, int64_t, int32_t>;
