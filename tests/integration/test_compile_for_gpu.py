@@ -1,5 +1,6 @@
 """What Inductor makes of our ops for a GPU, as far as that shows without one."""
 
+import ast
 import re
 
 import pytest
@@ -22,6 +23,7 @@ def captured(function, *arguments, **options):
     graphs, given = compile_for_gpu(function, *arguments, mode="reduce-overhead", **options)
     for graph in graphs:
         assert graph.refusal is None
+        ast.parse(graph.code)  # a program's text must not break out of a comment
         (signature,) = graph.captured
         tensors = [*signature.input_nodes.values(), *signature.output_nodes]
         assert {tensor.get_device().type for tensor in tensors} == {"cuda"}

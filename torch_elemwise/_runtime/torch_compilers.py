@@ -21,6 +21,13 @@ def inductor_misreads_dtypes() -> bool:
     return torch.__version__ < "2.14" and V.aot_compilation is True
 
 
+class _Quoted(str):
+    """A text that stays on one line when a node is printed, as Inductor does in its comments."""
+
+    def _custom_fx_repr_fn(self) -> str:
+        return repr(self)
+
+
 def call_in_inductor(op: Any, is_read_at_launch: Callable[[torch.Tensor], bool]) -> None:
     """Inductor is to call the op itself, and to capture no graph where it reads such a tensor."""
     from torch._inductor import lowering
@@ -31,7 +38,9 @@ def call_in_inductor(op: Any, is_read_at_launch: Callable[[torch.Tensor], bool])
 
     @functools.wraps(fallback)
     def lower(*args: Any, **kwargs: Any) -> Any:
-        values = [node.meta.get("val") for node in V.graph.current_node.all_input_nodes]
+        node = V.graph.current_node
+        node.args = tuple([_Quoted(x) if isinstance(x, str) else x for x in node.args])
+        values = [x.meta.get("val") for x in node.all_input_nodes]
         if any(isinstance(x, torch.Tensor) and is_read_at_launch(x) for x in values):
             graph = V.graph
             while hasattr(graph, "parent"):
