@@ -72,3 +72,24 @@ def test_each_op_has_eagers_dtype(dtype, at_export, monkeypatch):
             with autocast(is_on):
                 found, wanted = module(*given), function(*given)
             assert [name for name in ops if found[name].dtype != wanted[name].dtype] == []
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_part_that_export_left_unprotected_from_autocast_raises(freeze):
+    def rotary(frequencies, positions):
+        with (
+            torch.autocast("cpu", enabled=False)
+            if torch.is_autocast_enabled("cpu")
+            else contextlib.nullcontext()
+        ):
+            angles = (frequencies @ positions).transpose(1, 2)
+            cos = torch.cat((angles, angles), -1).cos() * 1.5
+        return cos.to(torch.bfloat16)
+
+    given = torch.rand(1, 32, 1), torch.arange(1000.0).view(1, 1, -1)
+    exported = torch.export.export(Of(rotary), given)
+    module, _ = te.optimize(exported, freeze=freeze)
+    torch.testing.assert_close(module(*given), rotary(*given))
+    for either in (exported.module(), module):
+        with torch.autocast("cpu"), pytest.raises(RuntimeError, match="dtype mismatch"):
+            either(*given)

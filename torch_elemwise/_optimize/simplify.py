@@ -7,10 +7,12 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from torch_elemwise._optimize.accumulation import add_in_place
+from torch_elemwise._optimize.autocast import is_widened
 from torch_elemwise._optimize.linear import restore_linear_layers
 from torch_elemwise._optimize.memory import Writes, mutates
-from torch_elemwise._optimize.moves import moves_elements
+from torch_elemwise._optimize.moves import moves_elements, reduces
 from torch_elemwise._optimize.nodes import (
+    CASTS,
     SIZE_QUERIES,
     add_call,
     named_arguments,
@@ -25,6 +27,32 @@ aten = torch.ops.aten
 _COPY = "aten::copy"
 
 
+def _source_of_dtype(node: Node) -> Node | None:
+    """Finds the stored value whose dtype a node has under any autocast, if there is just one."""
+    while is_pointwise(node) or moves_elements(node):
+        tensors = [x for x in node.all_input_nodes if isinstance(value_of(x), Tensor)]
+        chooses = op_name(node) in CASTS or reduces(node) or not isinstance(value_of(node), Tensor)
+        if chooses or len(tensors) != 1 or is_widened(node):
+            return None
+        if value_of(tensors[0]).dtype != value_of(node).dtype:
+            return None
+        node = tensors[0]
+    return node if node.op == "call_function" and value_of(node).is_floating_point() else None
+
+
+def _check_source_instead(check: Any) -> None:
+    """Removes a check of an intermediate, but keeps its effect where autocast would break it.
+
+    A model may turn autocast off only if it is on, as the rotary embeddings of transformers do.
+    Exported without it, that part would run in halves, and the check is all that shows this.
+    """
+    graph, dtype = check.graph, named_arguments(check).get("dtype")
+    if dtype is not None and (source := _source_of_dtype(check.args[0])) is not None:
+        with graph.inserting_before(source.next):
+            graph.call_function(torch_private.check_metadata, (source,), {"dtype": dtype})
+    graph.erase_node(check)
+
+
 def remove_idle_nodes(graph: fx.Graph) -> None:
     """Removes dropout that is off, and export's checks of intermediates, which would store them."""
     node: Any
@@ -37,7 +65,7 @@ def remove_idle_nodes(graph: fx.Graph) -> None:
         elif node.target is torch_private.check_metadata and (
             is_pointwise(node.args[0]) or moves_elements(node.args[0])
         ):
-            graph.erase_node(node)
+            _check_source_instead(node)
 
 
 def _remove_unused_arithmetic(graph: fx.Graph) -> None:

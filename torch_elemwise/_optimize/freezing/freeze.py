@@ -17,19 +17,30 @@ from torch_elemwise._optimize.translate import is_pointwise
 from torch_elemwise._runtime import torch_private
 
 
+def _from_inputs(graph: fx.Graph) -> set[Node]:
+    found = set[Node]()
+    for node in graph.nodes:
+        if node.op == "placeholder" or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 def _remove_checks(graph: fx.Graph) -> None:
-    """Of what is not an input. They would keep each value that they read in memory."""
+    """Removes export's checks, which would keep each value that they read in memory.
+
+    Those of inputs stay, and so do those of products of inputs, whose dtype autocast may change.
+    """
+    from_inputs = _from_inputs(graph)
     for node in graph.find_nodes(op="call_function", target=torch_private.check_metadata):
-        if node.args[0].op != "placeholder":
+        is_product = op_name(node.args[0]) in ("aten::matmul", "aten::bmm") and node in from_inputs
+        if node.args[0].op != "placeholder" and not is_product:
             graph.erase_node(node)
 
 
 def _unseen_writes(graph: fx.Graph) -> set[Node]:
     """The in-place nodes whose target is made anew at each call, and read by nothing else."""
-    from_inputs, unseen = set[Node](), set[Node]()
+    from_inputs, unseen = _from_inputs(graph), set[Node]()
     for node in graph.nodes:
-        if node.op == "placeholder" or not from_inputs.isdisjoint(node.all_input_nodes):
-            from_inputs.add(node)
         is_in_place = op_name(node).endswith("_") and is_pointwise(node)
         if is_in_place and node.args[0] in from_inputs and owns_its_operand(node, unseen):
             unseen.add(node)
