@@ -167,3 +167,34 @@ def test_the_backend_fuses_pytorchs_rms_norm(dtype):
     assert_fused(run, given, dtype)
     if not IS_INTERPRETED:  # PyTorch has its backward kernel only for a real GPU
         check(run, function, given, dtype, None)
+
+
+LOSSES = {
+    "mse_loss": F.mse_loss,
+    "huber_loss": lambda x, y: F.huber_loss(x, y, reduction="sum", delta=0.5),
+    "binary_cross_entropy_with_logits": lambda x, y: F.binary_cross_entropy_with_logits(
+        x, y.sigmoid(), y.detach().abs()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("dtype", [None, BF16])
+def test_a_loss_fuses_with_its_mean(name, dtype):
+    def function(x, w, labels):
+        return LOSSES[name]((x @ w).tanh(), x)
+
+    given = inputs()
+    modules = [optimized(function, given, at_export) for at_export in {None, dtype}]
+    for ours in (*modules, compiled(function)):
+        check(ours, function, given, dtype, dtype)
+
+
+@pytest.mark.parametrize("at_export", [None, BF16])
+def test_a_loss_of_two_halves_is_float32_under_autocast(at_export):
+    def function(x, w, labels):
+        return F.mse_loss((x @ w).tanh(), x @ w.t())
+
+    given = inputs()
+    module = optimized(function, given, at_export)
+    assert_close(step(module, given, BF16), step(function, given, BF16), BF16)

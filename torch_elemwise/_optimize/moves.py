@@ -42,7 +42,7 @@ def why_not_fast(node: Node) -> str | None:
     dims = named.get("dim", -1 if "normalized_shape" in named else None)
     dims = int(x.dim() > 1) if is_cross_entropy(node) else dims
     dims = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims or ())}
-    if x.is_cuda and (not dims or len(dims) == x.dim()):
+    if x.is_cuda and len(dims) in (0, x.dim()):  # the whole tensor
         return None
     is_last = bool(dims) and dims == set(range(x.dim() - len(dims), x.dim()))
     if is_last and known_equal(x.stride(-1), 1):

@@ -64,7 +64,7 @@ def sole_user(node: Node) -> Node | None:
 def add_call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     """A new node, with its example."""
     node = graph.call_function(op, args, kwargs)
-    node.meta["val"] = op(*fx.node.map_arg(args, value_of), **kwargs)
+    node.meta["val"] = op(*fx.node.map_arg(args, value_of), **fx.node.map_arg(kwargs, value_of))
     return node
 
 

@@ -100,6 +100,21 @@ def _of_a_mean(op: Any) -> Call:
     return split
 
 
+def _with_own_reduction(op: Any) -> Call:
+    """Splits a loss on CUDA into its terms and their mean or sum, which then fuse."""
+    names = [x.name for x in torch_private.schema_of(op).arguments]
+
+    def split(call: Call, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(names, args, strict=False)) | kwargs
+        x, target, reduction = named.pop("self"), named.pop("target"), named.get("reduction", MEAN)
+        if reduction == _NO_REDUCTION or not value_of(x).is_cuda:
+            return NotImplemented
+        terms = call(op, x, target, **named | {"reduction": _NO_REDUCTION})
+        return call(aten.mean.default if reduction == MEAN else aten.sum.default, terms)
+
+    return split
+
+
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
@@ -117,14 +132,28 @@ _LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "bina
 for _loss in _LOSSES:
     _backward = getattr(aten, f"{_loss}_backward").default
     _IN_COMPILED[_backward] = _of_a_mean(_backward)
+_REDUCED = [getattr(aten, x).default for x in (*_LOSSES, "binary_cross_entropy_with_logits")]
+_IN_COMPILED |= {op: _with_own_reduction(op) for op in _REDUCED}
 DECOMPOSITIONS = {op: functools.partial(split, _run) for op, split in _IN_COMPILED.items()}
 _IN_EXPORTED: dict[Any, Call] = {aten.glu.default: _glu, aten.prelu.default: _prelu}
+_EXPORTED_LOSSES = (*_REDUCED, aten.l1_loss.default)
+_IN_EXPORTED |= {op: _with_own_reduction(op) for op in _EXPORTED_LOSSES}
+
+
+def _was_widened(node: fx.Node) -> bool:
+    """Says whether autocast widened a loss of halves, which its new nodes' examples would miss."""
+    dtypes = {value_of(x).dtype for x in node.all_input_nodes[:2]}
+    return node.target in _EXPORTED_LOSSES and value_of(node).dtype not in dtypes
 
 
 def split_nodes(graph: fx.Graph) -> None:
     """Of an exported graph."""
     call = functools.partial(add_call, graph)
     for node in [x for x in graph.nodes if x.target in _IN_EXPORTED and value_of(x) is not None]:
+        if _was_widened(node):
+            continue
         with graph.inserting_before(node):
-            node.replace_all_uses_with(_IN_EXPORTED[node.target](call, *node.args, **node.kwargs))
-        graph.erase_node(node)
+            result = _IN_EXPORTED[node.target](call, *node.args, **node.kwargs)
+        if result is not NotImplemented:
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
