@@ -141,13 +141,14 @@ bool gains_by_table(const Task& task, const Traits& traits) {
 // Whether a thread has much to do before its first element, which its runs can share.
 bool has_much_to_share(const Task& task, const Traits& traits) {
   return task.row_rank < task.rank() &&
-         traits.row_weight + traits.row_inputs + traits.column_bytes / 2 >= 6;
+         traits.row_weight + traits.row_inputs + traits.column_bytes / 2 >= 4;
 }
 
 // One packet for each thread keeps the memory busy. More are for threads that are short of time.
 int runs_of_thread(const Task& task, const Traits& traits, int run) {
   int runs = std::min(runs_for(kPacketBytes, run, traits), run == 1 ? 8 : 4);
-  if (traits.weight >= 2 * (traits.input_bytes + traits.widest_output))
+  if (traits.weight >= 2 * (traits.input_bytes + traits.widest_output) &&
+      run * traits.input_bytes <= 2 * kPacketBytes)
     runs = std::max(runs, run == kPacketBytes ? 2 : 4);
   if (task.guard >= 0) runs = std::max(runs, 2);
   if (has_much_to_share(task, traits)) runs = traits.column_bytes != 0 ? 4 : std::min(64 / run, 16);
@@ -174,9 +175,9 @@ Layout usual_layout(Task& task, const Device& device) {
   tiling.uses_table = uses_table;
   if (uses_table) tiling.threads = 256;
   if (goes_down) {
-    tiling.rows = power_of_two_to(std::min<int64_t>({runs, 4, task.row_count()}));
+    tiling.rows = power_of_two_to(std::min<int64_t>({runs, tune("MAP_R", 4), task.row_count()}));
     if (layout.parts >= kWarp) tiling.order = Rows::kAdjacent;
-  } else if (traits.is_light(run * runs / 2)) {
+  } else if (run < kPacketBytes && traits.is_light(run * runs / 2)) {
     tiling.blocks = kResidentThreads / tiling.threads;
   }
   return layout;

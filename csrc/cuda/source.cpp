@@ -187,7 +187,7 @@ class Writer {
       return joined("quantize<", type, ", ", result, ", ", node.range.min, ", ", node.range.max,
                     ", ", node.range.ties_away, ">", args);
     }
-    if (node.op == Op::dequantize) return joined("dequantize<double, ", result, ">", args);
+    if (node.op == Op::dequantize) return joined("dequantize<", result, ">", args);
     if (const char* const format = format_in_bytes(program_, node)) {
       return node.dtype == DType::kUInt8 ? joined("encode<", format, ">", args)
                                          : joined("decode<", format, ", ", result, ">", args);

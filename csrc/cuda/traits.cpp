@@ -10,6 +10,11 @@ constexpr int kCostlyWeight = 8;
 // Past this weight for all of a thread's elements, compiling takes long and gains nothing.
 constexpr int kMostWeight = 1024;
 
+int weight_of(Op op) {
+  if (op == Op::quantize_by || op == Op::dequantize) return kCostlyWeight / 2;
+  return info(op).cost == Cost::Costly ? kCostlyWeight : 1;
+}
+
 bool is_written_along_row(const Operand& output, int row_rank) {
   return (output.role == Role::kMemory || output.role == Role::kFirstOfPair) && !output.is_summed &&
          output.varies(0, row_rank);
@@ -40,8 +45,7 @@ Traits::Traits(const Task& task) {
   for (const Node& node : task.program.nodes) {
     bool does = node.kind == Node::Kind::kInput && task.inputs[node.operand].varies(0, past_row);
     for (int i = 0; i < node.arity(); ++i) does |= varies[node.args[i]];
-    if (node.is_step())
-      (does ? weight : row_weight) += info(node.op).cost == Cost::Costly ? kCostlyWeight : 1;
+    if (node.is_step()) (does ? weight : row_weight) += weight_of(node.op);
     has_float64 |= node.dtype == DType::kFloat64;
     varies.push_back(does && !reduces_row(node));
   }

@@ -326,3 +326,43 @@ def test_mirroring_compares_fused_results():
     assert [result.tolist() for result in run(error=0)] == [[0, 2, 4], [0, -2, -4]]
     with pytest.raises(AssertionError, match="3 of 3 wrong"):
         run(error=1)
+
+
+@needs_gpu
+def test_numbers_that_change_between_calls_of_one_shape():
+    x, fused = torch.rand(5, 300) + 0.5, te.fuse(lambda x, a, b: (x * a).pow(b).sum(-1) + b)
+    for a, b in [(1.5, 1.7), (0.25, 1.7), (0.25, 2.0), (3.0, 0.3), (1.5, 1.7)]:
+        assert_same_bits(te.pow(x.cuda(), b), te.pow(x, b))
+        assert_same_bits(te.quantize(x.cuda(), a / 50, int(b)), te.quantize(x, a / 50, int(b)))
+        assert_same_bits(te.tril(x.cuda(), int(a), fill=b), te.tril(x, int(a), fill=b))
+        torch.testing.assert_close(fused(x.cuda(), a, b).cpu(), fused(x, a, b))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=short_name)
+def test_elements_that_alternate_move_in_pairs(dtype):
+    swapped = te.fuse(lambda x, y: torch.stack((x[:, 1::2] + y, x[:, ::2] * y), -1))
+    whole, y = random_values(dtype, 5 * 68).view(5, 68), random_values(dtype, 32)
+    # The same strides with other starts must not take the kernel of pairs.
+    with on_device.as_if_of(on_device.LARGE):
+        for start, is_paired in [(0, True), (1, False), (2, True)]:
+            given = whole[:, start : start + 64], y
+            on_gpu = list(map(on_device.Mirror("cuda"), given))
+            assert_same_bits(swapped(*on_gpu), swapped(*given))
+            assert ("of_pairs" in plan_of(swapped, *on_gpu)) == is_paired
+        apart = te.fuse(lambda x, y: x - y)
+        for start in (1, 3, 1):
+            given = whole[:, 0:64:2], whole[:, start : start + 64 : 2]
+            assert_same_bits(apart(*map(on_device.Mirror("cuda"), given)), apart(*given))
+
+
+@needs_gpu
+def test_a_half_gradient_is_rounded_once_and_by_the_launch_that_sums_it():
+    x, bias = torch.randn(700, 64).bfloat16(), torch.zeros(64).bfloat16().cuda().requires_grad_()
+    result, seed = te.fuse(lambda x, bias: x * bias + 1)(x.cuda(), bias), (x * 3 + 1).cuda()
+
+    def backward():
+        return torch.autograd.grad(result, bias, seed, retain_graph=True)[0]
+
+    assert plan_of(backward).count("kernel from NVRTC") == 2
+    assert_same_bits(backward(), (x.double() * seed.cpu().double()).sum(0).bfloat16())

@@ -48,21 +48,28 @@ ELEMWISE_INLINE auto quantize(const Reals& reals, const Inverses& inverses,
   return result;
 }
 
-template <class Exact, class Result, class Codes, class Scales, class ZeroPoints>
+ELEMWISE_OUTLINE float exact_level(double code, int64_t zero_point) { return code - zero_point; }
+
+template <class Result, class Codes, class Scales, class ZeroPoints>
 ELEMWISE_INLINE auto dequantize(const Codes& codes, const Scales& scales,
                                 const ZeroPoints& zero_points) {
-  if constexpr (!kIsFloat32<Exact> && sizeof(typename Codes::Element) <= 2) {
-    if (!ELEMWISE_UNLIKELY(!are_small(zero_points)))
-      return dequantize<float, Result>(codes, scales, zero_points);
-  }
   constexpr int kCount = count_of<Codes, Scales, ZeroPoints>();
   Values<float, kCount> result;
   ELEMWISE_UNROLLED
   for (int i = 0; i < kCount; ++i) {
-    const Exact level = converted<Exact>(element<kCount>(codes, i)) -
-                        zero_point_as<Exact>(element<kCount>(zero_points, i));
-    result.at[i] = float(level) * converted<float>(element<kCount>(scales, i));
+    const auto code = element<kCount>(codes, i);
+    const auto zero_point = element<kCount>(zero_points, i);
+    result.at[i] = sizeof code <= 2 ? converted<float>(code) - zero_point_as<float>(zero_point)
+                                    : float(converted<double>(code) - zero_point);
   }
+  if (sizeof(typename Codes::Element) <= 2 && ELEMWISE_UNLIKELY(!are_small(zero_points))) {
+    ELEMWISE_UNROLLED
+    for (int i = 0; i < kCount; ++i)
+      result.at[i] = exact_level(converted<double>(element<kCount>(codes, i)),
+                                 element<kCount>(zero_points, i));
+  }
+  ELEMWISE_UNROLLED
+  for (int i = 0; i < kCount; ++i) result.at[i] *= converted<float>(element<kCount>(scales, i));
   return converted_run<Result>(result);
 }
 
