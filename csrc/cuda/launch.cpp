@@ -45,10 +45,11 @@ class Call {
     note_constants(program);
     Task task(prepared, loop);
     if (is_guarded) task.guard = task.program.nodes[task.program.outputs[0]].args[0];
-    const Stages stages = lower(task, {stream.multiprocessors(), context.assumed_elements});
-    scratch_bytes_ = stages.scratch_bytes;
+    Lowering lowering({stream.multiprocessors(), context.assumed_elements});
+    lowering.lower(std::move(task));
+    scratch_bytes_ = lowering.scratch_bytes;
     kernels.clear();
-    for (const Stage& stage : stages.in_order) {
+    for (const Stage& stage : lowering.stages) {
       Launch& launch = launches_.emplace_back(Launch{{},
                                                      ParameterBlock(stage),
                                                      uint32_t(stage.layout.blocks(stage.task)),

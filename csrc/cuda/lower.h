@@ -10,11 +10,41 @@ struct Stage {
   Layout layout;
 };
 
-struct Stages {
-  std::vector<Stage> in_order;
+class Lowering {
+ public:
+  explicit Lowering(const Device& device) : device_(device) {}
+
+  std::vector<Stage> stages;
   int64_t scratch_bytes = 0;  // for the partial results that pass between them
+
+  // Appends the stages of a task.
+  void lower(Task task);
+
+ private:
+  bool needs_rounds(const Task& task) const;
+  void emit(Task task);
+  // Gives scratch memory that is dense over the dimensions from `first` on.
+  Operand scratch(DType dtype, const Dims& sizes, int first = 0);
+
+  // These take summed outputs, in lower_sums.cpp.
+  void sum_along_rows(Task task);
+  void sum_down_columns(Task task);
+
+  // These take rows that one launch cannot, in lower_rounds.cpp.
+  void lower_by_rounds(Task task);
+  bool reduce_first_round(Task& task);
+  std::vector<Operand> reduce_parts(Task task, Dims& sizes);
+  std::vector<Operand> reduce_pieces(Task task, Dims& sizes);
+  void store_values_of_rows(Task& task);
+  void write_outputs(const Task& task);
+
+  const Device device_;
 };
 
-Stages lower(const Task& task, const Device& device);
+// A channels-last GroupNorm has rows that are contiguous along a later dimension than their first.
+// This gives the length of the pieces of that first one which can be reduced side by side, or 0.
+int64_t piece_length(const Task& task);
+
+inline bool packs_row(const Node& node) { return reduces_row(node) && node.op == Op::pack; }
 
 }  // namespace elemwise::cuda

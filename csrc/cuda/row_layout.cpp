@@ -17,13 +17,16 @@ constexpr int kCachedBytesOfWarp = 12 << 10;
 
 // Whether most of what the task reads is contiguous from row to row, and not along a row.
 bool has_rows_side_by_side(const Task& task) {
-  if (task.sizes[task.row_rank] < 8 || task.longest_span() > 8) return false;
+  if (task.longest_span() > 8) return false;
   int votes = 0;
   for (const Operand& input : task.inputs) {
-    if (input.is_iota() || !input.varies(0, task.row_rank)) continue;
+    if (input.is_iota() || !input.varies(0, task.row_rank) || input.strides[task.row_rank] == 0)
+      continue;
     const auto row_end = input.strides.begin() + task.row_rank;
-    const bool is_dense = std::find(input.strides.begin(), row_end, 1) != row_end;
-    if (*row_end != 0) votes += is_dense ? -1 : *row_end == 1;
+    int64_t adjacent = 1;
+    for (int dim = task.row_rank; dim < task.rank() && input.strides[dim] == adjacent; ++dim)
+      adjacent *= task.sizes[dim];
+    votes += std::find(input.strides.begin(), row_end, 1) != row_end ? -1 : adjacent >= 8;
   }
   return votes > 0;
 }
@@ -107,7 +110,9 @@ class RowChooser {
     const int span = task_.longest_span();
     const int run =
         std::min<int64_t>({traits_.usual_run(), elements, power_of_two_from(task_.length())});
-    tiling_.run = is_side_by_side_ ? std::max(run, span) : run_for_outputs(task_, run);
+    tiling_.run = is_side_by_side_
+                      ? std::max(run, span)
+                      : std::max(run_for_outputs(task_, run), std::min(run, tune("ODD_V", 1)));
     tiling_.runs = std::clamp(elements / tiling_.run, 1, 16);
     tiling_.lanes = 1;
     if (is_side_by_side_) {

@@ -33,8 +33,20 @@ ELEMWISE_INLINE V gelu_tanh(V x) {
   return gated(x, x * fma(x * x, splat<V>(kLinear * 0.044715), splat<V>(kLinear)));
 }
 
-// Likewise, with |x| = n log(2) / 2 + r, q = r coth(r) and h = (2^n - 1) / 2. One part of log(2) is
-// enough, because the curve flattens faster than that part's error grows.
+// A GPU divides 0 by a slow path, and the inputs of tanh have often been through a ReLU or a mask.
+template <class V>
+ELEMWISE_INLINE V divide_by_positive(V x, V y) {
+#ifdef __CUDA_ARCH__
+  V nonzero = select(x == 0, y, x);
+  if constexpr (kIsFloat32<V>) asm("" : "+f"(nonzero));  // or else the compiler would put x back
+  return select(x == 0, x, nonzero / y);
+#else
+  return x / y;
+#endif
+}
+
+// As sigmoid, with |x| = n log(2) / 2 + r, q = r coth(r) and h = (2^n - 1) / 2. One part of log(2)
+// is enough, because the curve flattens faster than that part's error grows.
 template <class V>
 ELEMWISE_INLINE V tanh(V x) {
   const V a = lesser(splat<V>(20), magnitude(x));  // tanh(20) is 1 in both precisions
@@ -43,7 +55,7 @@ ELEMWISE_INLINE V tanh(V x) {
   const V r = fma(shifted - shift, splat<V>(-0.6931471805599453 / 2), a);
   const V q = fma(tanh_polynomial(r * r), r * r, splat<V>(1));
   const V h = bit_cast<V>(to_bits(shifted) << kMantissaBits<V>) - Lane<V>(0.5);
-  return flip_sign(fma(h, q + r, r) / fma(h, q + r, q), x);
+  return flip_sign(divide_by_positive(fma(h, q + r, r), fma(h, q + r, q)), x);
 }
 
 // max(x, 0) + log(1 + t) with t = e^-|x|. The sum 1 + t, which would round t away, is never formed.

@@ -251,6 +251,9 @@ ROWS = {
     "of several dimensions": ((3, 5, 7, 3), F32, {"gap": 1}),
     "of several dimensions, in packets": ((3, 50, 24), BF16, {"gap": 8}),
     "of several dimensions, turned": ((3, 6, 170), F32, {"order": (0, 2, 1)}),
+    "turned, in pieces": ((3, 10, 48), F32, {"order": (2, 0, 1)}),
+    "turned, in one piece": ((5, 3, 64), BF16, {"order": (0, 2, 1)}),
+    "side by side, four to a thread": ((132, 700), BF16, SIDE_BY_SIDE),
 }
 
 
@@ -369,16 +372,18 @@ NORMS = {
     "rows side by side": (layer_norm, (40, 50), SIDE_BY_SIDE),
     "groups": (group_norm, (3, 8, 5, 6), {}),
     "groups with channels last": (group_norm, (3, 8, 5, 6), {"order": (0, 2, 3, 1)}),
+    "groups with channels last, in pieces": (group_norm, (3, 10, 4, 12), {"order": (0, 2, 3, 1)}),
     "blocks": (scaled_by_blocks, (20, 96), {}),
 }
 
 
+@pytest.mark.parametrize("elements", [0, LARGE])
 @pytest.mark.parametrize("name", NORMS)
-def test_gradients_of_norms(name):
+def test_gradients_of_norms(name, elements):
     function, shape, layout = NORMS[name]
     given = [laid_out(torch.randn(shape, dtype=F64), **layout) for _ in range(2)]
     given += torch.randn(2, shape[1], dtype=F64)
-    results, _ = on_gpu(gradients(te.fuse(function)), *given)
+    results, _ = on_gpu(gradients(te.fuse(function)), *given, elements=elements)
     torch.testing.assert_close(results, gradients(function)(*given), rtol=1e-10, atol=1e-10)
 
 

@@ -13,6 +13,8 @@ from torch_elemwise._spellings import indices, losses, norms, reductions, triang
 from torch_elemwise._spellings.calls import ALIASING, SHAPED, WITH_SEVERAL_RESULTS
 
 _SHORTEST_ROW = 32
+# On CUDA these are fused over a whole tensor too. A variance would read it three times.
+_IN_ONE_READ = ("sum", "mean", "amax", "amin")
 REDUCING = frozenset(losses.SPELLINGS | norms.SPELLINGS | reductions.SPELLINGS)
 # PyTorch's nll_loss reads one element of a row, where ours reads them all.
 _IN_GRAPHS = {"detach", *SHAPED} - {*indices.SPELLINGS, *triangles.SPELLINGS, "nll_loss_nd"}
@@ -42,7 +44,7 @@ def why_not_fast(node: Node) -> str | None:
     dims = named.get("dim", -1 if "normalized_shape" in named else None)
     dims = int(x.dim() > 1) if is_cross_entropy(node) else dims
     dims = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims or ())}
-    if x.is_cuda and len(dims) in (0, x.dim()):  # the whole tensor
+    if x.is_cuda and len(dims) in (0, x.dim()) and spelling_name(node) in _IN_ONE_READ:
         return None
     is_last = bool(dims) and dims == set(range(x.dim() - len(dims), x.dim()))
     if is_last and known_equal(x.stride(-1), 1):
