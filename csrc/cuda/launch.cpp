@@ -31,7 +31,6 @@ void write_key(std::string& key, const Program& program, const Loop& loop, const
     for (int dim = 0; dim < loop.rank; ++dim) words.push_back(loop.operands[i].strides[dim]);
   }
   append_bytes(key, words.begin(), words.size());
-  if (const char* x = std::getenv("TUNE")) key += x;  // TUNE
 }
 
 // The launches of all calls with one key.

@@ -1,5 +1,7 @@
 #include "cuda/lower.h"
 
+#include <utility>
+
 #include "ir/ceil_div.h"
 
 namespace elemwise::cuda {
@@ -16,6 +18,36 @@ void turn_rows_into_spans(Task& task) {
   }
 }
 
+bool is_full(const Task& task, const Operand& operand) {
+  for (int dim = 0; dim < task.rank(); ++dim) {
+    if (operand.strides[dim] == 0 && task.sizes[dim] != 1) return false;
+  }
+  return !operand.is_iota();
+}
+
+bool is_transposed(const Task& task, const Operand& operand) {
+  return is_full(task, operand) && operand.strides[0] > 1 &&
+         std::count(operand.strides.begin(), operand.strides.end(), 1) != 0;
+}
+
+bool has_two_layouts(const Task& task) {
+  bool has_dense = false, has_transposed = false;
+  for (const Operand* operand : task.operands()) {
+    has_dense |= is_full(task, *operand) && operand->strides[0] == 1;
+    has_transposed |= is_transposed(task, *operand);
+  }
+  return has_dense && has_transposed;
+}
+
+Task copying(const Dims& sizes, const Operand& from, const Operand& to) {
+  Task task;
+  task.sizes = sizes;
+  const NodeId value = task.add_input(from);
+  task.add_output(task.program.step(Op::cast, compute_type(to.dtype), to.dtype, {value}), to);
+  task.order_by_memory();
+  return task;
+}
+
 }  // namespace
 
 void Lowering::lower(Task task) {
@@ -27,6 +59,8 @@ void Lowering::lower(Task task) {
     turn_rows_into_spans(task);
     return emit(std::move(task));
   }
+  if (task.reduces_rows() && device_.elements_of(task) >= kFewElements && has_two_layouts(task))
+    return lower_in_one_layout(std::move(task));
   if (task.reduces_rows() ? needs_rounds(task) : task.row_rank != 0)
     return lower_by_rounds(std::move(task));
   task.has_sums() ? sum_down_columns(std::move(task)) : emit(std::move(task));
@@ -42,6 +76,23 @@ bool Lowering::needs_rounds(const Task& task) const {
          (piece_length(task) != 0 && device_.elements_of(task) >= kFewElements) ||
          (!task.program.has_spans() &&
           std::any_of(task.outputs.begin(), task.outputs.end(), sums_start));
+}
+
+// A kernel with reductions can coalesce one layout only, so the transposed operands are copied.
+void Lowering::lower_in_one_layout(Task task) {
+  for (Operand& input : task.inputs) {
+    if (!is_transposed(task, input)) continue;
+    const Operand given = std::exchange(input, scratch(input.dtype, task.sizes));
+    emit(copying(task.sizes, given, input));
+  }
+  std::vector<Task> copies;
+  for (Operand& output : task.outputs) {
+    if (!is_transposed(task, output)) continue;
+    const Operand given = std::exchange(output, scratch(output.dtype, task.sizes));
+    copies.push_back(copying(task.sizes, output, given));
+  }
+  lower(std::move(task));
+  for (Task& copy : copies) emit(std::move(copy));
 }
 
 void Lowering::emit(Task task) {

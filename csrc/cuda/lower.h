@@ -22,6 +22,7 @@ class Lowering {
 
  private:
   bool needs_rounds(const Task& task) const;
+  void lower_in_one_layout(Task task);
   void emit(Task task);
   // Gives scratch memory that is dense over the dimensions from `first` on.
   Operand scratch(DType dtype, const Dims& sizes, int first = 0);
@@ -41,8 +42,9 @@ class Lowering {
   const Device device_;
 };
 
-// A channels-last GroupNorm has rows that are contiguous along a later dimension than their first.
-// This gives the length of the pieces of that first one which can be reduced side by side, or 0.
+// Rows may be contiguous along a later dimension than their first, as the groups of a channels-last
+// image are. This gives the length of the pieces of that first one which can be reduced side by
+// side, or else 0.
 int64_t piece_length(const Task& task);
 
 inline bool packs_row(const Node& node) { return reduces_row(node) && node.op == Op::pack; }

@@ -71,21 +71,6 @@ std::vector<bool> written_with_whole_rows(const Task& task) {
   return is_kept;
 }
 
-// Orders the dimensions past the row as an operand that varies along all of them does.
-void order_by_memory(Task& task) {
-  task.simplify();
-  for (const Operand* operand : task.operands()) {
-    const Dims strides = operand->strides;
-    if (std::count(strides.begin(), strides.end(), 0) != 0 || operand->is_iota()) continue;
-    std::vector<int> dims(task.rank());
-    std::iota(dims.begin(), dims.end(), 0);
-    std::stable_sort(dims.begin() + task.row_rank, dims.end(),
-                     [&](int a, int b) { return strides[a] < strides[b]; });
-    task.select_dims(dims);
-    return task.simplify();
-  }
-}
-
 }  // namespace
 
 int64_t piece_length(const Task& task) {
@@ -100,13 +85,15 @@ int64_t piece_length(const Task& task) {
 }
 
 void Lowering::lower_by_rounds(Task task) {
-  const bool has_rows_across = piece_length(task) != 0;
+  const bool has_rows_across = std::any_of(task.inputs.begin(), task.inputs.end(),
+                                           [](const Operand& x) { return x.strides[0] > 1; });
   while (task.reduces_rows()) {
     if (reduce_first_round(task)) return;
     task.prune();
   }
   // A thread then meets a new row at nearly each element.
-  if (has_rows_across && Traits(task).row_weight > kLittleWeight) store_values_of_rows(task);
+  if (has_rows_across && !task.program.has_spans() && Traits(task).row_weight > kLittleWeight)
+    store_values_of_rows(task);
   write_outputs(task);
 }
 
@@ -178,7 +165,7 @@ std::vector<Operand> Lowering::reduce_pieces(Task task, Dims& sizes) {
   task.sizes = sizes;
   task.sizes.insert(task.sizes.begin(), length);
   task.row_rank = 1;
-  order_by_memory(task);
+  task.order_by_memory();
   lower(std::move(task));
   return partials;
 }
@@ -230,7 +217,7 @@ void Lowering::write_outputs(const Task& task) {
       continue;
     }
     shaped.row_rank = 0;
-    order_by_memory(shaped);
+    shaped.order_by_memory();
     lower(std::move(shaped));
   }
 }

@@ -152,7 +152,7 @@ int runs_of_thread(const Task& task, const Traits& traits, int run) {
     runs = std::max(runs, run == kPacketBytes ? 2 : 4);
   if (task.guard >= 0) runs = std::max(runs, 2);
   if (has_much_to_share(task, traits)) runs = traits.column_bytes != 0 ? 4 : std::min(64 / run, 16);
-  return affordable(tune("MAP_K", runs), run, traits);
+  return affordable(runs, run, traits);
 }
 
 Layout usual_layout(Task& task, const Device& device) {
@@ -175,7 +175,7 @@ Layout usual_layout(Task& task, const Device& device) {
   tiling.uses_table = uses_table;
   if (uses_table) tiling.threads = 256;
   if (goes_down) {
-    tiling.rows = power_of_two_to(std::min<int64_t>({runs, tune("MAP_R", 4), task.row_count()}));
+    tiling.rows = power_of_two_to(std::min<int64_t>({runs, 4, task.row_count()}));
     if (layout.parts >= kWarp) tiling.order = Rows::kAdjacent;
   } else if (run < kPacketBytes && traits.is_light(run * runs / 2)) {
     tiling.blocks = kResidentThreads / tiling.threads;

@@ -46,8 +46,7 @@ class RowChooser {
     if (takes_adjacent_rows()) {
       tiling_.rows = kAdjacentRows;
       tiling_.order = Rows::kAdjacent;
-      tiling_.run = std::min<int64_t>(tune("ADJ_V", 32 / traits_.input_bytes),
-                                      power_of_two_from(task_.length()));
+      tiling_.run = std::min<int64_t>(32 / traits_.input_bytes, power_of_two_from(task_.length()));
       tiling_.run = power_of_two_to(std::min<int>(tiling_.run, 16));
       tiling_.runs = tiling_.lanes = 1;
     }
@@ -78,7 +77,7 @@ class RowChooser {
   int usual_elements() const {
     const bool needs_registers =
         task_.has_sums() || traits_.input_bytes > std::min(traits_.widest_input, 4);
-    return std::min(tune("ROW_E", needs_registers ? 16 : 32), traits_.most_elements());
+    return std::min(needs_registers ? 16 : 32, traits_.most_elements());
   }
 
   bool is_light() const { return traits_.is_light(usual_elements()); }
@@ -110,9 +109,7 @@ class RowChooser {
     const int span = task_.longest_span();
     const int run =
         std::min<int64_t>({traits_.usual_run(), elements, power_of_two_from(task_.length())});
-    tiling_.run = is_side_by_side_
-                      ? std::max(run, span)
-                      : std::max(run_for_outputs(task_, run), std::min(run, tune("ODD_V", 1)));
+    tiling_.run = is_side_by_side_ ? std::max(run, span) : run_for_outputs(task_, run);
     tiling_.runs = std::clamp(elements / tiling_.run, 1, 16);
     tiling_.lanes = 1;
     if (is_side_by_side_) {
@@ -126,6 +123,8 @@ class RowChooser {
           std::min<int64_t>(run_count(), 128 / (tiling_.run * traits_.widest_input));
       const int64_t lanes = std::max<int64_t>({stretches(), of_line, span / tiling_.run});
       tiling_.lanes = power_of_two_from(std::min<int64_t>(lanes, kWarp));
+      // A second warp would be mostly idle.
+      if (stretches() == 2 && run_count() * tiling_.run <= kWarp * elements) tiling_.runs *= 2;
     }
   }
 
@@ -150,7 +149,7 @@ class RowChooser {
 
   void cut_rows() {
     layout_.warps = layout_.filled_slots =
-        std::min<int64_t>({stretches(), slots_with_room(), tune("PART_W", kWarpsOfPart)});
+        std::min<int64_t>({stretches(), slots_with_room(), kWarpsOfPart});
     layout_.parts = ceil_div(stretches(), layout_.warps);
     tiling_.has_parts = true;
     // Blocks that run together then read long pieces of memory.

@@ -182,6 +182,20 @@ void Task::swap_dims(int a, int b) {
   for (Operand& input : inputs) std::swap(input.strides[a], input.strides[b]);
 }
 
+void Task::order_by_memory() {
+  simplify();
+  for (const Operand* operand : operands()) {
+    const Dims strides = operand->strides;
+    if (std::count(strides.begin(), strides.end(), 0) != 0 || operand->is_iota()) continue;
+    std::vector<int> dims(rank());
+    std::iota(dims.begin(), dims.end(), 0);
+    std::stable_sort(dims.begin() + row_rank, dims.end(),
+                     [&](int a, int b) { return strides[a] < strides[b]; });
+    select_dims(dims);
+    return simplify();
+  }
+}
+
 void Task::simplify() {
   const std::vector<const Operand*> all = operands();
   std::vector<int> kept;

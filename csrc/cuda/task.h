@@ -78,6 +78,8 @@ struct Task {
   // Drops dimensions of size 1, and joins those that all operands walk as one. A row keeps at least
   // one dimension, and so do the others together.
   void simplify();
+  // Likewise, and orders those past the row as an operand that varies along all dimensions does.
+  void order_by_memory();
 };
 
 // Gives the integer type that holds two elements of a dtype.

@@ -1,16 +1,9 @@
 // What the layouts of tasks with and without reductions both need to know.
 #pragma once
 
-#include <cstdlib>  // TUNE
-
 #include "cuda/task.h"
 
 namespace elemwise::cuda {
-
-inline int tune(const char* name, int usual) {  // TUNE
-  const char* const text = std::getenv(name);
-  return text && *text ? std::atoi(text) : usual;
-}
 
 // A multiprocessor that holds so many threads leaves each 64 registers.
 inline constexpr int kResidentThreads = 1024;

@@ -373,8 +373,30 @@ NORMS = {
     "groups": (group_norm, (3, 8, 5, 6), {}),
     "groups with channels last": (group_norm, (3, 8, 5, 6), {"order": (0, 2, 3, 1)}),
     "groups with channels last, in pieces": (group_norm, (3, 10, 4, 12), {"order": (0, 2, 3, 1)}),
+    "channels last, with a result that is so too": (
+        lambda x, w, b: (
+            (x - x.mean((1, 2, 3), keepdim=True))
+            / x.std((1, 2, 3), keepdim=True)
+            * w[:, None, None]
+            + b[:, None, None]
+        ),
+        (3, 10, 4, 12),
+        {"order": (0, 2, 3, 1)},
+    ),
     "blocks": (scaled_by_blocks, (20, 96), {}),
 }
+
+
+@pytest.mark.parametrize("elements", [0, LARGE])
+def test_rows_in_two_layouts_keep_their_sums(elements):
+    x, y = torch.randn(40, 577), laid_out(torch.randn(40, 577), **SIDE_BY_SIDE)
+    (found,), _ = on_gpu(
+        te.fuse(lambda x, y: x - (x * y).sum(-1, keepdim=True)), x, y, elements=elements
+    )
+    assert_same_bits(found, x - pairwise(x * y)[:, None])
+    check_bits(
+        te.fuse(lambda x, y: y.sub_((x * y).amax(-1, keepdim=True))), x, y, elements=elements
+    )
 
 
 @pytest.mark.parametrize("elements", [0, LARGE])
