@@ -26,9 +26,8 @@ void order_for_reuse(Task& task) {
   }
 }
 
-// Positions run past the end of a row, and a divisor needs its top bit clear.
 bool needs_wide_indices(const Task& task, const Device& device) {
-  bool does = device.elements_of(task) > 1 << 30;
+  bool does = device.is_huge(task);
   for (const Operand* operand : task.operands()) {
     int64_t reach = operand->is_iota() ? operand->address.offset : 0;
     for (int dim = 0; dim < task.rank(); ++dim)

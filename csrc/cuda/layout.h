@@ -16,6 +16,9 @@ struct Device {
   int64_t elements_of(const Task& task) const {
     return std::max(task.element_count(), assumed_elements);
   }
+  // Whether a task has too many elements for 32-bit indices, which run past the end of a row and
+  // must leave a divisor's top bit clear. The wider ones take registers.
+  bool is_huge(const Task& task) const { return elements_of(task) > 1 << 30; }
   // Whether a task would keep all threads busy even if each took several runs.
   bool is_filled_by(const Task& task) const { return elements_of(task) >= multiprocessors * 8192; }
 };

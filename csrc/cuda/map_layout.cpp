@@ -177,7 +177,7 @@ Layout usual_layout(Task& task, const Device& device) {
   if (goes_down) {
     tiling.rows = power_of_two_to(std::min<int64_t>({runs, 4, task.row_count()}));
     if (layout.parts >= kWarp) tiling.order = Rows::kAdjacent;
-  } else if (run < kPacketBytes && traits.is_light(run * runs / 2)) {
+  } else if (run < kPacketBytes && traits.is_light(run * runs / 2) && !device.is_huge(task)) {
     tiling.blocks = kResidentThreads / tiling.threads;
   }
   return layout;

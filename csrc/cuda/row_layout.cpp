@@ -168,7 +168,8 @@ class RowChooser {
     }
     if (task_.row_count() < device_.multiprocessors / 2 && task_.length() > 1 << 16) return false;
     // No value outlives its turn, so there are registers for more.
-    if (is_light() && task_.length() % tiling_.run == 0)
+    if (is_light() && tiling_.run < kPacketBytes && task_.length() % tiling_.run == 0 &&
+        !device_.is_huge(task_))
       hold(std::min(2 * usual_elements(), traits_.most_elements()));
     const int64_t bytes = task_.length() * traits_.input_bytes;
     layout_.filled_slots = stretches();
