@@ -3,6 +3,7 @@
 Each split rounds once, as the op does. It gets a function that calls an op, and the op's arguments.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -152,7 +153,8 @@ def split_nodes(graph: fx.Graph) -> None:
     for node in [x for x in graph.nodes if x.target in _IN_EXPORTED and value_of(x) is not None]:
         if _was_widened(node):
             continue
-        with graph.inserting_before(node):
+        mode = torch_private.fake_mode_of([value_of(node)])
+        with graph.inserting_before(node), mode or contextlib.nullcontext():
             result = _IN_EXPORTED[node.target](call, *node.args, **node.kwargs)
         if result is not NotImplemented:
             node.replace_all_uses_with(result)
