@@ -170,14 +170,24 @@ void record_backward(const Found& found, c10::ArrayRef<Given> inputs, const Size
                      Plan::Tensors& made) {
   c10::SmallVector<std::shared_ptr<Handover>, 4> handovers(found->backwards.size());
   for (size_t position = 0; position < handovers.size(); ++position) {
+    if (const int giver = found->backwards[position].giver; giver >= 0)
+      handovers[position] = handovers[giver] = std::make_shared<Handover>();
+  }
+  for (size_t position = 0; position < handovers.size(); ++position) {
     const Backward& backward = found->backwards[position];
-    if (backward.giver >= 0)
-      handovers[position] = handovers[backward.giver] = std::make_shared<Handover>();
     c10::SmallVector<at::Tensor, 8> linked;
     for (int input : backward.linked) linked.push_back(*inputs[input].tensor);
     const Forward call{found, backward, inputs, sizes, made, handovers[position]};
     variable_list results = Elementwise::apply(at::TensorList(linked), &call);
-    if (backward.giver >= 0) handovers[position]->set_taker(results[0].grad_fn().get());
+    if (backward.giver >= 0) {
+      const int given = found->backwards[backward.giver].outputs[0];
+      const auto &taker = results[0].grad_fn(), &giver = buffer_at(given, inputs, made).grad_fn();
+      handovers[position]->set_taker(taker.get());
+      // The engine runs the node with the higher number first, and that is to be the giver.
+      const uint64_t earlier = giver->sequence_nr();
+      giver->set_sequence_nr(taker->sequence_nr());
+      taker->set_sequence_nr(earlier);
+    }
     for (size_t i = 0; i < results.size(); ++i)
       made[backward.outputs[i] - inputs.size()] = std::move(results[i]);
   }

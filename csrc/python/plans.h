@@ -32,7 +32,7 @@ struct Backward {
   Slots sizes;
   std::shared_ptr<PlanCache> plans;
   SharedObject function;  // takes the calls that those plans do not
-  // The position of a later Backward whose seeds follow this one's own, or -1; see handover.h.
+  // The position of an earlier Backward whose seeds follow this one's own, or -1; see handover.h.
   int giver;
 };
 

@@ -151,3 +151,38 @@ def test_the_sum_is_saved_in_place_of_its_terms():
     torch.testing.assert_close(run(lambda terms, _: terms[0]), gradients(add_and_norm, only_out)[0])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         run(lambda _, hidden: hidden)
+
+
+@pytest.mark.parametrize("hooks", ["checkpoint", "offload"])
+def test_second_derivatives_under_hooks_on_saved_tensors(hooks):
+    fused = te.fuse(add_and_norm)
+
+    def hooked(*given):
+        if hooks == "checkpoint":
+            return checkpoint(fused, *given, use_reentrant=False)
+        with torch.autograd.graph.save_on_cpu():
+            return fused(*given)
+
+    found, wanted = (gradients(x, of_second_order) for x in (hooked, add_and_norm))
+    torch.testing.assert_close(found, wanted)
+
+
+# In each, the sum as it is returned would give a wrong gradient.
+COARSE = {
+    "largest": (torch.bfloat16, lambda h: (h.amax(-1), h)),
+    "scaled by the largest": (torch.bfloat16, lambda h: (h / h.abs().amax(-1, keepdim=True), h)),
+    "logsumexp": (torch.bfloat16, lambda h: (h.logsumexp(-1), h)),
+    "centred": (torch.bfloat16, lambda h: (F.layer_norm(h, (32,)), h)),
+    "narrowed": (torch.float32, lambda h: (F.rms_norm(h, (32,)), h.bfloat16())),
+}
+
+
+@pytest.mark.parametrize("name", COARSE)
+def test_returning_the_sum_changes_no_other_gradient(name):
+    def gradient(count):
+        x = (given[0] + 100).to(dtype).requires_grad_()
+        out = te.fuse(lambda x, y: rest(x + y)[:count])(x, given[1].to(dtype))[0]
+        return torch.autograd.grad(out, x, torch.arange(out.numel()).view(out.shape).to(dtype))
+
+    (dtype, rest), given = COARSE[name], [x.detach() for x in leaves()]
+    torch.testing.assert_close(gradient(2), gradient(1), rtol=0, atol=0)

@@ -19,6 +19,18 @@ from torch_elemwise._spellings.tensors import Number, Value
 
 # The backward pass reads a row's reductions, in place of computing them again, from this length on.
 _SHORTEST_SAVED_ROW = 16
+_SCALING = {
+    "mul",
+    "div",
+    "pow",
+    "reciprocal",
+    "sqrt",
+    "rsqrt",
+    "sum",
+    "cast",
+    "detach",
+    *nodes.MOVES,
+}
 
 
 class SaveMode(enum.IntEnum):
@@ -48,12 +60,27 @@ def _before_rounding(output: Node) -> Node:
     return _before_moves(node.operands[0]) if is_rounded else node
 
 
-def _is_residual(node: Node, outputs: Iterable[Node]) -> bool:
-    """Says whether a node adds two tensors of its own shape, and is then reduced, as by a norm."""
-    is_sum = node.op == "add" and len({*node.sources}) == 2
-    if not (is_sum and all(same_shape(x.shape, node.shape) for x in node.sources)):
+def _is_residual(output: Node, outputs: Iterable[Node]) -> bool:
+    """Says whether an output is a sum of two tensors like itself, which an RMSNorm scales.
+
+    The forward pass reads that sum before it is rounded. So only products, roots and their sums may
+    follow it, in which the rounding stays a small relative error.
+    """
+    node = _before_rounding(output)
+    terms = {x.sources[0] if x.op == "cast" and x.sources else x for x in node.sources}
+    is_alike = all(x.dtype == output.dtype and same_shape(x.shape, node.shape) for x in terms)
+    if node.op != "add" or len(terms) != 2 or not is_alike:
         return False
-    return node in in_order([x for x in in_order(outputs) if x.op in REDUCTIONS])
+    after = {node}
+    for x in in_order(outputs):
+        if not after.isdisjoint(x.sources):
+            adds_epsilon = x.op == "add" and sum(bool(y.shape) for y in x.sources) == 1
+            is_float = x.dtype.is_floating_point
+            if not (is_float and (x.op in _SCALING or (adds_epsilon and x.count != node.count))):
+                return False
+            after.add(x)
+    ops = {x.op for x in after}
+    return "sum" in ops and not ops.isdisjoint(("rsqrt", "sqrt"))
 
 
 def _saved_form(output: Node, is_one_op: bool) -> Node | None:
@@ -120,7 +147,7 @@ class Backward:
         for buffer, output in outputs.items():
             step = _saved_form(output, is_one_op)
             # A residual is one tensor to keep and to read, where its terms are two.
-            if buffer in given and _is_residual(_before_rounding(output), outputs.values()):
+            if buffer in given and _is_residual(output, outputs.values()):
                 step = _before_rounding(output)
             if step:
                 known[step], self._saved_outputs[step] = Saved(step, buffer), output
@@ -252,7 +279,7 @@ def backwards_of(
     """Gives a Backward for each node that a call adds to autograd's graph.
 
     One that saves tensors also serves the outputs of one that saves none and leads to no other
-    inputs; see csrc/python/handover.h. The engine runs later nodes first, so those come last.
+    inputs; see csrc/python/handover.h. Those come first, since the other may save their outputs.
     """
 
     def backward_of(own: dict[int, Node], linked: list[Node], giver: Any = None) -> Backward:
@@ -263,9 +290,9 @@ def backwards_of(
         backward_of({len(inputs) + i: outputs[i] for i in group}, linked)
         for group, linked in groups_of(outputs, {x for x in firsts if x.requires_grad})
     ]
-    found.sort(key=lambda x: not x.saved)
+    found.sort(key=lambda x: bool(x.saved))
     givers = {i: x for i, x in enumerate(found) if not x.saved}
-    for i, taker in enumerate(found[: len(found) - len(givers)]):
+    for i, taker in list(enumerate(found))[len(givers) :]:
         if (position := _giver_for(taker, givers)) is not None:
             giver = position, givers.pop(position).outputs
             found[i] = backward_of(taker.outputs, taker.linked, giver)
