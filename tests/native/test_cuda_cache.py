@@ -13,7 +13,7 @@ from torch.utils import cpp_extension
 import torch_elemwise
 from tests.native import interpreted
 from tests.support import native_build
-from tests.support.as_a_user import python
+from tests.support.as_a_user import ROOT, python
 from torch_elemwise._runtime import extension
 
 pytestmark = [pytest.mark.native, interpreted.needs_cuda_build]
@@ -202,9 +202,10 @@ def test_pruning_beside_readers_and_writers(fetch, folder):
 
 
 def test_loaded_kernels_under_thread_sanitizer():
-    names = ("forms", "launch", "layout", "loader", "lower", "recipe", "source", "task")
-    sources = [f"csrc/cuda/{name}.cpp" for name in names]
-    sources += ["csrc/passes/*.cpp", "csrc/ir/number.cpp"]
+    names = {path.stem for path in (ROOT / "csrc/cuda").glob("*.cpp")}
+    # The checks stand in for NVRTC, and need no torch.
+    sources = [f"csrc/cuda/{x}.cpp" for x in sorted(names - {"compiler", "disk_cache", "library"})]
+    sources += ["csrc/passes/*.cpp", "csrc/ir/number.cpp", "csrc/ir/loop.cpp"]
     sources += [interpreted.SOURCES, "tests/native/loader_checks.cpp"]
     flags = ["-O0", "-fsanitize=thread", interpreted.toolkit_headers()]
     program = native_build.build("loader", sources, flags=flags)
