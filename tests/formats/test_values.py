@@ -68,10 +68,12 @@ def test_casts_of_every_half_and_every_code(dtype, place):
 @pytest.mark.cuda
 @pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)
 @pytest.mark.parametrize("elements", [0, on_device.LARGE], ids=["one at a time", "in pairs"])
-@pytest.mark.parametrize("index", range(min(max(torch.cuda.device_count(), 1), 2)))
+@pytest.mark.parametrize("index", [0, 1])
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_casts_on_each_gpu_give_the_cpus_codes(dtype, index, elements):
     """The first simulated GPU converts in hardware, and the second has none for it."""
+    if index >= torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
     sizes = torch.from_numpy(oracle.SIZES[dtype]).float()
     past = 2 * sizes[-1:] - sizes[-2:-1]  # the next size, if there were one
     ties = (sizes + torch.cat([sizes[1:], past])) / 2
