@@ -184,9 +184,12 @@ void record_backward(const Found& found, c10::ArrayRef<Given> inputs, const Size
       const auto &taker = results[0].grad_fn(), &giver = buffer_at(given, inputs, made).grad_fn();
       handovers[position]->set_taker(taker.get());
       // The engine runs the node with the higher number first, and that is to be the giver.
-      const uint64_t earlier = giver->sequence_nr();
-      giver->set_sequence_nr(taker->sequence_nr());
-      taker->set_sequence_nr(earlier);
+      // There are no nodes if no input needs a gradient in this call.
+      if (taker && giver) {
+        const uint64_t earlier = giver->sequence_nr();
+        giver->set_sequence_nr(taker->sequence_nr());
+        taker->set_sequence_nr(earlier);
+      }
     }
     for (size_t i = 0; i < results.size(); ++i)
       made[backward.outputs[i] - inputs.size()] = std::move(results[i]);
