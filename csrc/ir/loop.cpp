@@ -1,5 +1,6 @@
 #include "ir/loop.h"
 
+#include <cstdlib>
 #include <utility>
 
 namespace elemwise {
@@ -23,7 +24,7 @@ bool continues(const Loop& loop, int inner, int outer) {
 void order_dims(Loop& loop, int first, int leader) {
   const int64_t* order = loop.operands[leader].strides;
   for (int sorted = first + 1; sorted < loop.rank; ++sorted) {
-    for (int dim = sorted; dim > first && order[dim] < order[dim - 1]; --dim)
+    for (int dim = sorted; dim > first && std::abs(order[dim]) < std::abs(order[dim - 1]); --dim)
       swap_dims(loop, dim, dim - 1);
   }
 }

@@ -5,7 +5,9 @@
 #include <iosfwd>
 #include <string>
 
+#include "ir/look_up.h"
 #include "ir/program.h"
+#include "ir/scan.h"
 #include "ir/triangle.h"
 
 namespace elemwise {
@@ -15,6 +17,9 @@ class Runner {
   // False if a step failed and the device can tell; see may_fail.
   virtual bool run(const Program& program, const Loop& loop, std::ostream* plan) const = 0;
   virtual void run(const Triangle& triangle, std::ostream* plan) const = 0;
+  virtual void run(const Scan& scan, std::ostream* plan) const = 0;
+  // False if an index was out of range and the device can tell.
+  virtual bool run(const LookUp& look_up, std::ostream* plan) const = 0;
 
  protected:
   ~Runner() = default;

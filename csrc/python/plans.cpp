@@ -89,12 +89,12 @@ Found specialisation_of(py::handle plan, c10::ArrayRef<Given> inputs) {
     buffers.push_back(
         {shape, strides, call.checked_dtype(dtype, "a result"), device, is_temporary});
   std::vector<Pass> passes;
-  for (const auto& [script, shape, outputs, reads, row_rank, device] :
+  for (const auto& [script, op, integers, shape, outputs, reads, row_rank, device] :
        plan.attr("passes")
-           .cast<std::vector<std::tuple<std::shared_ptr<Script>, Slots, py::object, py::object, int,
-                                        c10::Device>>>())
-    passes.push_back(
-        {script, shape, accesses_of(call, outputs), accesses_of(call, reads), row_rank, device});
+           .cast<std::vector<std::tuple<std::shared_ptr<Script>, int, Slots, Slots, py::object,
+                                        py::object, int, c10::Device>>>())
+    passes.push_back({script, Standalone(op), integers, shape, accesses_of(call, outputs),
+                      accesses_of(call, reads), row_rank, device});
   std::vector<Write> writes;
   for (const auto& [input, is_counted] :
        plan.attr("writes").cast<std::vector<std::pair<int, bool>>>())

@@ -104,6 +104,21 @@ void run_on(c10::Device device, const Triangle& triangle) {
             [&](std::ostream* plan) { run_with_guard(device, triangle, plan); });
 }
 
+void run_on(c10::Device device, const Scan& scan) {
+  with_plan(nullptr, scan.loop, [&](std::ostream* plan) { run_with_guard(device, scan, plan); });
+}
+
+void run_checked(const Call& call, c10::Device device, const LookUp& look_up) {
+  with_plan(nullptr, look_up.loop, [&](std::ostream* plan) {
+    ELEMWISE_CHECK_AS(IndexError, run_with_guard(device, look_up, plan), call,
+                      "an index is out of range for a dimension of size ", look_up.count);
+  });
+}
+
+void run_printed(const Loop& loop, c10::function_ref<void(std::ostream*)> run) {
+  with_plan(nullptr, loop, run);
+}
+
 void run_apart_checked(const Call& call, const Program& program, c10::ArrayRef<Loop> loops) {
   with_plan(&program, loops[0], [&](std::ostream* plan) {
     if (!run_apart(program, loops.data(), loops.size(), plan)) raise_failure(call, program);

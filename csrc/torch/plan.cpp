@@ -14,12 +14,17 @@ using Kind = Access::Kind;
 
 constexpr const char* kName = "an operand";
 
-Operand value_of(const Access& access, c10::ArrayRef<Given> inputs, const Sizes& sizes) {
+Operand value_of(const Access& access, c10::ArrayRef<Given> inputs, c10::ArrayRef<at::Tensor> made,
+                 const Sizes& sizes) {
   if (access.kind == Kind::kSize)
     return Operand::number(kName, Number(sizes[access.offset]), DType::kInt64);
-  const Given& given = inputs[access.buffer];
-  if (given.tensor == nullptr) return given.number;
-  return {kName, nullptr, Number::load(given.tensor->const_data_ptr(), access.dtype), access.dtype};
+  const size_t buffer = access.buffer;
+  const at::Tensor* tensor =
+      buffer < inputs.size() ? inputs[buffer].tensor : &made[buffer - inputs.size()];
+  if (tensor == nullptr) return inputs[buffer].number;
+  const char* element = static_cast<const char*>(tensor->const_data_ptr()) +
+                        sizes[access.offset] * size_of(access.dtype);
+  return {kName, nullptr, Number::load(element, access.dtype), access.dtype};
 }
 
 // Gives the number of elements from a view's first to its last, both included.
@@ -68,8 +73,9 @@ void Plan::find_lifetimes() {
   for (int i = 0; i < count; ++i) {
     for (const auto* accesses : {&passes_[i].outputs, &passes_[i].inputs}) {
       for (const Access& access : *accesses) {
-        if (!access.is_in_memory()) continue;
+        if (!access.is_in_memory() && access.kind != Kind::kValue) continue;
         if (const int buffer = access.buffer - input_count_; buffer >= 0) {
+          prepared_[i].reads_new_values |= access.kind == Kind::kValue;
           first[buffer] = std::min(first[buffer], i);
           last[buffer] = i;
         } else if (accesses == &passes_[i].outputs) {
@@ -133,15 +139,24 @@ void Plan::check_bounds(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
   for (const Pass& pass : passes_) {
     bool is_inside = std::all_of(pass.shape.begin(), pass.shape.end(),
                                  [&](int slot) { return sizes[slot] > 0; });
+    const int table = pass.script ? -1 : table_of(pass.op);
+    int operand = 0;
     for (const auto* accesses : {&pass.outputs, &pass.inputs}) {
       for (const Access& access : *accesses) {
-        if (!access.is_in_memory()) continue;
-        int64_t last = sizes[access.offset], signs = last;
-        for (size_t dim = 0; dim < pass.shape.size(); ++dim) {
-          last += (sizes[pass.shape[dim]] - 1) * sizes[access.strides[dim]];
-          signs |= sizes[access.strides[dim]];
+        const bool is_table = operand++ == table;
+        if (!access.is_in_memory()) {
+          const int64_t at = access.kind == Kind::kValue ? sizes[access.offset] : 0;
+          is_inside &= pass.script && (at == 0 || (at > 0 && at < spans[access.buffer]));
+          continue;
         }
-        is_inside &= signs >= 0 && last < spans[access.buffer];
+        int64_t first = sizes[access.offset], last = first;
+        const auto extend = [&](int size, int stride) {
+          (sizes[stride] < 0 ? first : last) += (sizes[size] - 1) * sizes[stride];
+        };
+        for (size_t dim = 0; dim < pass.shape.size(); ++dim)
+          extend(pass.shape[dim], access.strides[dim]);
+        if (is_table) extend(pass.integers[0], pass.integers[1]);
+        is_inside &= first >= 0 && last < spans[access.buffer];
       }
     }
     TORCH_INTERNAL_ASSERT(is_inside, "elemwise.fused: a plan does not fit the sizes of this call");
@@ -149,6 +164,7 @@ void Plan::check_bounds(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
 }
 
 std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef<Given> inputs,
+                                                     c10::ArrayRef<at::Tensor> made,
                                                      const Sizes& sizes) const {
   const Pass& pass = passes_[index];
   const Prepared& prepared = prepared_[index];
@@ -160,7 +176,7 @@ std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef
   c10::SmallVector<uint64_t, 4> values;
   for (const Access& access : pass.inputs) {
     if (!access.is_by_value()) continue;
-    const Operand operand = value_of(access, inputs, sizes);
+    const Operand operand = value_of(access, inputs, made, sizes);
     values.push_back(operand.value.to_element(operand.dtype));
   }
   std::shared_ptr<const Composed> last;
@@ -170,7 +186,7 @@ std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef
   c10::SmallVector<Operand, Script::kMaxInputs> operands;
   for (const Access& access : pass.inputs) {
     operands.push_back(access.is_by_value()
-                           ? value_of(access, inputs, sizes)
+                           ? value_of(access, inputs, made, sizes)
                            : Operand{kName, nullptr, {}, access.dtype, false, true, 0});
   }
   Composition composition(*pass.script, operands);
@@ -184,16 +200,16 @@ std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef
     if (pass.outputs[i].kind == Kind::kSums && sums != terms)
       whole.outputs[i] = whole.step(Op::cast, terms, sums, {whole.outputs[i]});
   }
-  const auto made = std::make_shared<Composed>(Composed{values, extract(whole, whole.outputs), {}});
-  for (Node& node : made->program.nodes) {
+  const auto next = std::make_shared<Composed>(Composed{values, extract(whole, whole.outputs), {}});
+  for (Node& node : next->program.nodes) {
     if (node.kind != Node::Kind::kInput) continue;
     node.is_iota = pass.inputs[node.operand].kind == Kind::kIota;
-    made->reads.push_back(std::exchange(node.operand, pass.outputs.size() + made->reads.size()));
+    next->reads.push_back(std::exchange(node.operand, pass.outputs.size() + next->reads.size()));
   }
   for (size_t i = 0; i < pass.outputs.size(); ++i)
-    made->program.summed |= uint32_t{pass.outputs[i].kind == Kind::kSums} << i;
-  if_free([&] { prepared.last = made; });
-  return made;
+    next->program.summed |= uint32_t{pass.outputs[i].kind == Kind::kSums} << i;
+  if_free([&] { prepared.last = next; });
+  return next;
 }
 
 Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
@@ -204,7 +220,10 @@ Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
   check_writes(call, inputs);
   check_bounds(inputs, sizes);
   c10::SmallVector<std::shared_ptr<const Composed>, 4> programs;
-  for (size_t i = 0; i < passes_.size(); ++i) programs.push_back(composed(i, inputs, sizes));
+  for (size_t i = 0; i < passes_.size(); ++i) {
+    const bool is_ready = passes_[i].script && !prepared_[i].reads_new_values;
+    programs.push_back(is_ready ? composed(i, inputs, {}, sizes) : nullptr);
+  }
 
   Tensors made(buffers_.size());
   c10::SmallVector<HugePageRequest, 8> huge_pages;
@@ -229,29 +248,37 @@ Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
   }
   for (size_t i = 0; i < passes_.size(); ++i) {
     const Pass& pass = passes_[i];
-    const Program& program = programs[i]->program;
     allocate_all(prepared_[i].allocated);
     Loop loop;
     for (auto slot = pass.shape.rbegin(); slot != pass.shape.rend(); ++slot)
       loop.sizes[loop.rank++] = sizes[*slot];
     loop.row_rank = pass.row_rank;
-    c10::SmallVector<const at::Tensor*, Script::kMaxOutputs> targets;
-    for (const Access& output : pass.outputs) {
-      targets.push_back(&tensor_of(output));
-      add_operand(loop, output, targets.back()->const_data_ptr(), sizes);
-    }
-    for (int read : programs[i]->reads) {
-      const Access& input = pass.inputs[read];
-      add_operand(loop, input,
-                  input.kind == Kind::kIota ? reinterpret_cast<const void*>(kIotaOrigin)
-                                            : tensor_of(input).const_data_ptr(),
-                  sizes);
-    }
-    if (program.summed != 0) {
-      run_summed(call, pass.device, program, loop, targets);
+    c10::SmallVector<const at::Tensor*, kMaxOperands> tensors;
+    c10::SmallVector<DType, kMaxOperands> dtypes;
+    const auto add = [&](const Access& access) {
+      const bool is_iota = access.kind == Kind::kIota;
+      tensors.push_back(is_iota ? nullptr : &tensor_of(access));
+      dtypes.push_back(access.dtype);
+      add_operand(
+          loop, access,
+          is_iota ? reinterpret_cast<const void*>(kIotaOrigin) : tensors.back()->const_data_ptr(),
+          sizes);
+    };
+    for (const Access& output : pass.outputs) add(output);
+    if (pass.script) {
+      if (!programs[i]) programs[i] = composed(i, inputs, made, sizes);
+      const Program& program = programs[i]->program;
+      for (int read : programs[i]->reads) add(pass.inputs[read]);
+      if (program.summed != 0) {
+        run_summed(call, pass.device, program, loop, {tensors.data(), pass.outputs.size()});
+      } else {
+        pass.row_rank == 0 ? loop.simplify() : loop.simplify_rows(!program.has_spans());
+        run_checked(call, pass.device, program, loop);
+      }
     } else {
-      pass.row_rank == 0 ? loop.simplify() : loop.simplify_rows(!program.has_spans());
-      run_checked(call, pass.device, program, loop);
+      for (const Access& input : pass.inputs) add(input);
+      run_standalone(
+          call, {pass.op, values_at(pass.integers, sizes), pass.device, loop, dtypes, tensors});
     }
     for (int buffer : prepared_[i].freed) {
       huge_pages[buffer].reset();

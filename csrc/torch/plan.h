@@ -9,6 +9,7 @@
 
 #include "ir/sizes.h"
 #include "torch/fused.h"
+#include "torch/standalone.h"
 
 namespace elemwise {
 
@@ -24,14 +25,14 @@ struct NewBuffer {
   bool is_temporary;  // it is freed after the last pass that uses it
 };
 
-// An operand of a pass. The offset and the strides count elements.
+// An operand of a pass. The offset and the strides count elements, and a stride may be negative.
 struct Access {
   enum class Kind : uint8_t {
     kMemory,
     // An output that is added up along the dimensions where it has a stride of 0. On CUDA the sums
     // of float32 terms may be stored as halves.
     kSums,
-    kValue,  // an input that is a number or a 0-dim CPU tensor
+    kValue,  // a number, or one element of a CPU tensor
     kSize,   // the integer at `offset`
     kIota,
   };
@@ -48,7 +49,9 @@ struct Access {
 
 // The reductions of a pass run over the last `row_rank` dimensions of its shape.
 struct Pass {
-  std::shared_ptr<const Script> script;
+  std::shared_ptr<const Script> script;  // or null, if it runs a standalone op
+  Standalone op;
+  Slots integers;
   Slots shape;
   std::vector<Access> outputs, inputs;
   int row_rank;
@@ -99,6 +102,7 @@ class Plan {
   // What the plan has worked out for a pass.
   struct Prepared {
     std::vector<int> allocated, freed;  // the buffers, before the pass and after it
+    bool reads_new_values = false;      // it takes an element by value that an earlier pass stores
     // The flag guards the pointer. A thread that finds it set composes the program for itself.
     mutable std::atomic_flag is_busy = ATOMIC_FLAG_INIT;
     mutable std::shared_ptr<const Composed> last;
@@ -108,6 +112,7 @@ class Plan {
   void check_writes(const Call& call, c10::ArrayRef<Given> inputs) const;
   void check_bounds(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
   std::shared_ptr<const Composed> composed(size_t pass, c10::ArrayRef<Given> inputs,
+                                           c10::ArrayRef<at::Tensor> made,
                                            const Sizes& sizes) const;
 
   const int input_count_;

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_elemwise._execute.snapshots import needing_snapshots
-from torch_elemwise._ir import nodes
+from torch_elemwise._ir import nodes, standalone
 from torch_elemwise._ir.gradients import exponent_of_softmax, gradients, groups_of
 from torch_elemwise._ir.layouts import View, dense_layout, has_strides_of_a_copy, same_shape
 from torch_elemwise._ir.nodes import Node, in_order
 from torch_elemwise._ir.sizes import Size, SizeSteps, Symbols, map_sizes
-from torch_elemwise._ir.table import REDUCTIONS, STEPS
+from torch_elemwise._ir.table import HALVES, REDUCTIONS, STEPS
 from torch_elemwise._plan.passes import Access, Source
 from torch_elemwise._runtime.torch_sizes import is_known, known_equal
 from torch_elemwise._spellings.tensors import Number, Value
@@ -56,7 +56,7 @@ def _before_moves(node: Node) -> Node:
 
 def _before_rounding(output: Node) -> Node:
     node = _before_moves(output)
-    is_rounded = node.op == "cast" and node.dtype in (torch.float16, torch.bfloat16)
+    is_rounded = node.op == "cast" and node.dtype in HALVES
     return _before_moves(node.operands[0]) if is_rounded else node
 
 
@@ -158,11 +158,16 @@ class Backward:
         forward = set(in_order(outputs.values()))
 
         def is_worth_saving(node: Node) -> bool:
-            is_reduction = node.op in REDUCTIONS and node in forward and node not in known
+            if node not in forward or node in known:
+                return False
+            if node.op in standalone.RULES:
+                return standalone.RULES[node.op].is_worth_saving
+            is_reduction = node.op in REDUCTIONS
             return is_reduction and is_known(node.operands[0].shape[-1] >= _SHORTEST_SAVED_ROW)
 
         needed = in_order(roots, lambda x: [] if x in known or is_worth_saving(x) else x.needed())
-        self.reductions = list(filter(is_worth_saving, needed))
+        # The reductions, scans and products that it reads if the forward pass has stored them.
+        self.intermediates = list(filter(is_worth_saving, needed))
 
     def _snapshots(self, inputs: Sequence[Any], buffers: Collection[int]) -> dict[Node, Saved]:
         """Finds what to copy. Of an input that is sliced, a planned call copies only the slice."""
@@ -187,9 +192,9 @@ class Backward:
         has_gradient = x.memory.first_node.requires_grad
         return self._symbols is not None and (not has_gradient or has_strides_of_a_copy(x.view))
 
-    def save_reductions(self, buffers: dict[Node, int]) -> None:
-        """Takes the buffers in which the forward pass leaves some reductions."""
-        self.saved += [Saved(x, buffers[x]) for x in self.reductions if x in buffers]
+    def save_intermediates(self, buffers: dict[Node, int]) -> None:
+        """Takes the buffers in which the forward pass leaves some intermediates."""
+        self.saved += [Saved(x, buffers[x]) for x in self.intermediates if x in buffers]
 
     def _substitution(
         self, sizes: Sequence[Number], seeds: Iterable[tuple[Node, Value | None]]
@@ -216,11 +221,12 @@ class Backward:
         found = gradients([(y, x) for x, (_, y) in given.items()], [new[x] for x in self.linked])
         changes = {new[x]: number.node for x, number in zip(self.numbers, numbers, strict=True)}
         changes |= {x: x for x in given}
+        intermediates = set(self.intermediates)
         for (node, *_), value in zip(self.saved, tensors, strict=True):
             if output := self._saved_outputs.get(node):
                 changes[new[node]] = _restored(new[output], new[node], _node_of(value, new[output]))
-            elif node.op not in REDUCTIONS or not torch.is_grad_enabled():
-                # A second derivative has to pass through the reductions.
+            elif node not in intermediates or not torch.is_grad_enabled():
+                # A second derivative has to pass through the intermediates.
                 changes[new[node]] = _node_of(value, new[node])
         found = nodes.with_equal_steps_merged(found)
         final = nodes.copied(found, changes)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_elemwise._ir import standalone
 from torch_elemwise._ir.layouts import Layout, known_same_shape
 from torch_elemwise._ir.nodes import Move, Node, in_order
 from torch_elemwise._ir.program import Graph
@@ -33,6 +34,8 @@ def apply_move(x: Tensor, move: Move) -> Tensor:
     """Makes the move with PyTorch's op, which gives a view wherever strides allow it."""
     if move.op == "slice":
         return torch.ops.aten.slice(x, *_slice_of(x, move))
+    if move.op == "flip":
+        return x.flip(move.detail)
     if move.op == "permute":
         return x.permute(move.detail)
     if move.op == "bitcast":
@@ -56,6 +59,8 @@ def _apply(node: Node, operands: Sequence[Tensor]) -> Any:
         return torch.cat(list(operands), node.detail)
     if node.op == "call":
         return node.detail(*operands)
+    if node.op in standalone.RULES:
+        return standalone.RULES[node.op].by_pytorch(node, operands)
     x = operands[0]
     if node.op == "result":
         return x[node.detail]
@@ -75,7 +80,8 @@ def _memory_of(node: Node) -> Node | None:
     """Finds the node of whose new tensor this one is the whole, if there is one."""
     while node.op in ("permute", "reshape", "bitcast"):
         node = node.operands[0]
-    return node if node.is_step or node.op in ("cat", "result") or _is_a_sum(node) else None
+    is_new = node.is_step or node.op in ("cat", "flip", "result", *standalone.RULES)
+    return node if is_new or _is_a_sum(node) else None
 
 
 def _in_turns(roots: Sequence[Node]) -> list[tuple[list[Node], list[Node]]]:

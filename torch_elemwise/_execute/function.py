@@ -19,7 +19,7 @@ from torch_elemwise._ir.program import Program, kind_of
 from torch_elemwise._ir.sizes import SizeSteps, Symbols, map_sizes
 from torch_elemwise._ir.writing import program_of
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, call_fused
-from torch_elemwise._plan.passes import Buffer
+from torch_elemwise._plan.passes import Buffer, Standalone
 from torch_elemwise._plan.plan import Plan, make_plan
 from torch_elemwise._plan.planner import plan_passes
 from torch_elemwise._runtime import torch_private, torch_tracing
@@ -181,10 +181,10 @@ class PlannedFunction:
             ],
             [(node, layout.strides) for node, layout in call.computed],
             {i: memory.node for i, memory in call.written.items()},
-            dict.fromkeys(x for backward in backwards for x in backward.reductions),
+            dict.fromkeys(x for backward in backwards for x in backward.intermediates),
         )
         for backward in backwards:
-            backward.save_reductions(saved)
+            backward.save_intermediates(saved)
         self._planned.append(
             functools.partial(_described, [(x.title(), x.program) for x in passes])
         )
@@ -217,7 +217,7 @@ class PlannedFunction:
         return make_plan(SizeSteps(symbols), (), finish=finish, finish_sizes=sizes)
 
 
-def _described(passes: Sequence[tuple[str, Program]]) -> list[str]:
+def _described(passes: Sequence[tuple[str, Program | Standalone]]) -> list[str]:
     numbered = enumerate(passes, 1)
     return [
         "\n".join(f"pass {i} of {len(passes)}, {title}\n{x.text}" for i, (title, x) in numbered)

@@ -1,16 +1,16 @@
 """Decides which tensors a call must compute, and how its results are views of them or of inputs."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from torch_elemwise._execute.composite import apply_move
 from torch_elemwise._ir.layouts import has_strides_of_a_copy
-from torch_elemwise._ir.nodes import Move
+from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.sizes import Size, map_sizes
-from torch_elemwise._spellings.tensors import Memory, Value
+from torch_elemwise._spellings.tensors import SELECT_BY, Memory, Value
 
 
 class _Result(NamedTuple):
@@ -19,13 +19,19 @@ class _Result(NamedTuple):
     view: Value | None  # with the moves from that tensor; None if it is that very tensor
 
 
-def _viewed(tensor: Tensor, view: Value, size_of: Callable[[Size], Any]) -> Tensor:
+def _viewed(
+    tensor: Tensor, view: Value, size_of: Callable[[Size], Any], indices: Mapping[Node, Tensor]
+) -> Tensor:
     if view.is_detached:
         tensor = tensor.detach() if view.is_versioned else tensor.data
     elif not view.moves:
         return tensor.view_as(tensor)
     for move in view.moves:
-        tensor = apply_move(tensor, Move(*map_sizes(size_of, tuple(move))))
+        if move.op == SELECT_BY:
+            dim, index = move.detail
+            tensor = tensor[(*[slice(None)] * dim, indices[index])]
+        else:
+            tensor = apply_move(tensor, Move(*map_sizes(size_of, tuple(move))))
     return tensor
 
 
@@ -66,6 +72,11 @@ class Results:
                 is_detached = all(x.is_detached for x in distinct if x.memory is value.memory)
                 self.computed.append(base._replace(is_detached=is_detached))
             self._results.append(_Result(positions[value.memory], None if value is base else value))
+        moves = (move for _, view in self._results if view for move in view.moves)
+        self._indices: dict[Node, int] = {}  # the position of each that selects a view
+        for index in dict.fromkeys(x.detail[1] for x in moves if x.op == SELECT_BY):
+            self._indices[index] = len(inputs) + len(self.computed)
+            self.computed.append(Value.of(index, None, index.dtype))
         first = len(inputs) + len(self.computed)
         places = {id(x): i for i, x in enumerate(distinct, first)}
         for i, value in enumerate(distinct):
@@ -87,9 +98,10 @@ class Results:
     ) -> list[Tensor]:
         """Gives a call's results. `sizes` has that call's value for each of `self.sizes`."""
         tensors, values = [*inputs, *computed], dict(zip(map(id, self.sizes), sizes, strict=False))
+        indices = {node: tensors[position] for node, position in self._indices.items()}
         for position, view in self._results:
             tensor = tensors[position]
             tensors.append(
-                tensor if view is None else _viewed(tensor, view, lambda x: values[id(x)])
+                tensor if view is None else _viewed(tensor, view, lambda x: values[id(x)], indices)
             )
         return [tensors[i] for i in self._order]

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_elemwise._fusion.lists import LIST_REWRITES
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._spellings.pointwise import losses
 
@@ -45,6 +46,8 @@ class Tracer(Protocol):
 
 def _assign(trace: Tracer, func: Any, x: Any, index: Any, value: Any) -> None:
     rank = trace.example(value, "dim").dim() if isinstance(value, Tensor) else 0
+    if isinstance(index, tuple) and any([isinstance(x, Tensor) for x in index]):  # noqa: C419
+        trace.refuse(func, "a tensor as the index must be a mask, and stand alone")
     if not isinstance(index, Tensor):
         target = trace.apply(Tensor.__getitem__, x, index)
         for _ in range(rank - trace.example(target, "dim").dim()):
@@ -133,6 +136,33 @@ def _glu(trace: Tracer, func: Any, input: Any, dim: int = -1) -> Any:
     return trace.apply(Tensor.mul, value, trace.apply(Tensor.sigmoid, gate))
 
 
+def _diff(
+    trace: Tracer,
+    func: Any,
+    input: Any,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Any = None,
+    append: Any = None,
+) -> Any:
+    model = trace.example(input, "dim")
+    if n < 0 or not -model.dim() <= dim < model.dim():
+        raise RuntimeError(
+            f"te.fuse: diff has no order {n} along {dim} of {model.dim()} dimensions"
+        )
+    if n == 0:
+        return trace.apply(Tensor.clone, input)
+    if prepend is not None or append is not None:
+        input = trace.apply(torch.cat, [x for x in (prepend, input, append) if x is not None], dim)
+    is_bool = trace.example(input, "dtype").dtype == torch.bool
+    before = (slice(None),) * (dim % model.dim())
+    for _ in range(n):
+        later = trace.apply(Tensor.__getitem__, input, (*before, slice(1, None)))
+        earlier = trace.apply(Tensor.__getitem__, input, (*before, slice(None, -1)))
+        input = trace.apply(Tensor.logical_xor if is_bool else Tensor.sub, later, earlier)
+    return input
+
+
 def _extreme(name: str) -> Callable[..., Any]:
     of_all, with_indices = getattr(torch, f"a{name}"), getattr(torch.ops.aten, name).dim
     pair = getattr(torch.return_types, name)
@@ -185,7 +215,7 @@ def _never(*operands: Any) -> bool:
 
 
 _ACTIVATIONS = """celu elu glu mish rrelu selu softsign tanhshrink threshold softmax softmin
-log_softmax layer_norm rms_norm group_norm batch_norm normalize"""
+log_softmax layer_norm rms_norm group_norm batch_norm normalize embedding"""
 _LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits gaussian_nll_loss
 hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss poisson_nll_loss
 smooth_l1_loss soft_margin_loss cross_entropy nll_loss multilabel_soft_margin_loss"""
@@ -199,12 +229,14 @@ _NAMES: dict[Callable[..., Any], str] = {
     _broadcast: "broadcast_tensors",
     _prelu: "prelu",
     _glu: "glu",
+    _diff: "diff",
     _dropout: _DROPOUTS,
     _make_like: f"{_FACTORIES} new_tensor",
     _draw_into: _DRAWS,
 }
 REWRITES = {name: rewrite for rewrite, names in _NAMES.items() for name in names.split()}
 REWRITES |= {name: _entering(function) for function, name in FUNCTIONALS.items()}
+REWRITES |= LIST_REWRITES
 REWRITES |= {name: _extreme(name) for name in ("max", "min")}
 REWRITES |= {
     name: _loss(list(inspect.signature(spelling).parameters).index("reduction") - 1)

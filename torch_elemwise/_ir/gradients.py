@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_elemwise._ir import nodes
+from torch_elemwise._ir import nodes, standalone
 from torch_elemwise._ir.chain_rule import added, differentiable_operands, times_partial
 from torch_elemwise._ir.layouts import known_same_shape, resized, same_shape
 from torch_elemwise._ir.nodes import Node, in_order
@@ -70,6 +70,8 @@ def _shares(
         for position, operand in differentiable_operands(node):
             if operand in wanted and (share := times_partial(seed, node, position)) is not None:
                 yield operand, share
+    elif node.op in standalone.RULES:
+        yield from standalone.RULES[node.op].shares(node, seed)
     elif node.op == "scatter":
         whole, part = node.operands
         move = nodes.Move("slice", part.shape, node.detail)
@@ -204,7 +206,8 @@ def groups_of(
     links, costly = _links(outputs, wanted), dict[Node, int]()  # a bit for each such step
     for position, node in enumerate(links):
         op = STEPS.get(node.op)
-        is_costly = bool(op and links[node] and not op.is_cheap and any(op.rule.partials))
+        saves = node.op == "product" or (op and not op.is_cheap and any(op.rule.partials))
+        is_costly = bool(saves and links[node])
         behind = [costly[x] for x in node.differentiable()]
         costly[node] = functools.reduce(int.__or__, behind, is_costly << position)
     groups: list[list[int]] = []

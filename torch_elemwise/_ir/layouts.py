@@ -172,6 +172,11 @@ def dense_layout(view: View, dtype: torch.dtype) -> Layout:
     return Layout(view.shape, *_strides(view.shape, [view], "copy"), dtype, view.device)
 
 
+def elementwise_strides(shape: Sequence[Any], views: Sequence[View]) -> Sequence[Any]:
+    """Gives the strides of what an elementwise op makes of these operands."""
+    return _strides(shape, views, "tensors only")[0]
+
+
 def has_strides_of_a_copy(view: View) -> bool:
     """Says whether a tensor's elements fill their memory, with no gaps and no overlap."""
     is_empty = any(assumed(size == 0) for size in view.shape)
@@ -213,9 +218,11 @@ def may_overlap(a: tuple[Any, Shape, Shape], b: tuple[Any, Shape, Shape]) -> boo
     for (_, shape, strides), is_first in ((a, True), (b, False)):
         for size, stride in zip(shape, strides, strict=True):
             if size != 1 and stride != 0:
-                least, most = multiples.get(stride, (0, 0))
-                multiples[stride] = (
-                    (least, most + size - 1) if is_first else (least - size + 1, most)
+                least, most = multiples.get(abs(stride), (0, 0))
+                multiples[abs(stride)] = (
+                    (least, most + size - 1)
+                    if is_first == (stride > 0)
+                    else (least - size + 1, most)
                 )
 
     def reaches(gap: Any, strides: Sequence[Any]) -> bool:

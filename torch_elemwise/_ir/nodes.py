@@ -4,12 +4,14 @@ Nodes share no memory, and their sizes may be symbolic. There are these kinds:
 
     leaf       input, number (an input that is no tensor), size, iota (0, 1, 2...), zeros
     step       an op of the table; one that is a reduction takes the last dimension
-    move       slice, permute, reshape, expand, bitcast and cat, which compute nothing
+    move       slice, flip, permute, reshape, expand, bitcast and cat, which compute nothing
     sum_to     the sum that undoes broadcasting
+    standalone scan, gather, scatter_add and product, each of which takes a pass of its own
 
 With PyTorch's own symbolic sizes, `scatter` stands for a cat that puts a slice back.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,17 +28,20 @@ from torch_elemwise._ir.terms import Term
 class Move(NamedTuple):
     op: str  # one of MOVES
     shape: Shape  # of the result
-    detail: Any = None  # (dimension, start, step) to slice, the order to permute, or a dtype
+    # (dimension, start, step) to slice, the dimension to flip, the order to permute, or a dtype
+    detail: Any = None
 
 
-# The moves that have one operand, and that a view can stand for.
-MOVES = ("slice", "permute", "reshape", "expand", "bitcast")
+# The moves that have one operand, and that strides can stand for.
+MOVES = ("slice", "flip", "permute", "reshape", "expand", "bitcast")
+STANDALONE = ("scan", "gather", "scatter_add", "product")
 
 
 class Node:
     """One value. A step's operands have its compute type or are numbers, so none is promoted."""
 
     __slots__ = (
+        "_starts",
         "detail",
         "device",
         "dtype",
@@ -64,6 +69,7 @@ class Node:
         # Whether it comes from a float tensor at all, and from one that may need a gradient.
         self.is_differentiable: bool = op == "input" and dtype.is_floating_point
         self.requires_grad: bool = False
+        self._starts: list[Any] = []
         for source in self.differentiable():
             self.is_differentiable = True
             self.requires_grad |= source.requires_grad
@@ -88,6 +94,13 @@ class Node:
     def may_require_grad(self) -> bool:
         """Says whether it needs a gradient, or is being exported and so may need one later."""
         return self.requires_grad or (self.is_differentiable and torch.compiler.is_exporting())
+
+    def starts(self) -> list[Any]:
+        """Lists where each part of a cat starts, and then where the last one ends."""
+        if not self._starts:
+            sizes = (part.shape[self.detail] for part in self.operands)
+            self._starts = list(itertools.accumulate(sizes, initial=0))
+        return self._starts
 
     def as_move(self) -> Move:
         return Move(self.op, self.shape, self.detail)
@@ -193,6 +206,20 @@ def sliced(node: Node, dim: int, start: Any, count: Any, step: Any = 1) -> Node:
     return moved(node, Move("slice", resized(node.shape, dim, count), (dim, start, step)))
 
 
+def flipped(node: Node, dim: int) -> Node:
+    if node.op == "flip" and node.detail == dim:
+        return node.operands[0]
+    return moved(node, Move("flip", node.shape, dim))
+
+
+def filled(shape: Shape, value: bool | int | float, model: Node) -> Node:
+    """Makes a constant with the dtype and the device of `model`."""
+    if repr(value) in ("0", "0.0", "False"):
+        return zeros(shape, model.dtype, model.device)
+    constant = step("cast", [value], {"dtype": model.dtype}, model.dtype)
+    return moved(constant, Move("expand", shape), model.device)
+
+
 def reshaped(node: Node, shape: Shape) -> Node:
     return moved(node, Move("reshape", shape))
 
@@ -276,6 +303,8 @@ def put_back(whole: Node, move: Move, part: Node) -> Node:
     if move.op == "permute":
         order = sorted(range(len(move.detail)), key=move.detail.__getitem__)
         return moved(part, Move("permute", whole.shape, tuple(order)))
+    if move.op == "flip":
+        return flipped(part, move.detail)
     if move.op != "slice":
         return moved(part, Move(move.op, whole.shape, whole.dtype if move.detail else None))
     dim, start, stride = move.detail

@@ -72,6 +72,11 @@ class Program:
     def has_reductions(self) -> bool:
         return any(step.op in REDUCTIONS for step in self.steps.values())
 
+    @property
+    def may_fail(self) -> bool:
+        """Says whether some values of its inputs make it raise. It must have no moves."""
+        return any(STEPS[step.op].may_fail for step in self.steps.values())
+
     @functools.cached_property
     def has_moves(self) -> bool:
         """Says whether it has statements that need shapes, as sizes do too."""

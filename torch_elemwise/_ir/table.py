@@ -77,6 +77,7 @@ REDUCTIONS = frozenset(name for name, op in STEPS.items() if op.is_reduction)
 CODED_DTYPES = tuple(_C.coded_dtypes)
 _COMPUTE_TYPES = _C.compute_types | dict.fromkeys(CODED_DTYPES, torch.float32)
 DTYPES = tuple(_COMPUTE_TYPES)
+HALVES = (torch.float16, torch.bfloat16)
 # PyTorch casts a float to these by way of int32, so that a value outside them wraps.
 NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 

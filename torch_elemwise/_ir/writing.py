@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_elemwise._ir.layouts import CPU, Layout
-from torch_elemwise._ir.nodes import Node, in_order
+from torch_elemwise._ir.nodes import STANDALONE, Node, in_order
 from torch_elemwise._ir.program import Atom, Program, Step
 from torch_elemwise._runtime import torch_sizes
 from torch_elemwise._runtime.extension import _C
@@ -142,7 +142,8 @@ def _can_write(node: Node, device: torch.device) -> bool:
         return False
     # Beside the tensors of one device, a program has only values that are passed by value.
     is_by_value = not node.shape and (node.is_step or not node.sources)
-    return node.op != "call" and (node.device == device or (node.device == CPU and is_by_value))
+    has_statement = node.op not in ("call", "flip", *STANDALONE)
+    return has_statement and (node.device == device or (node.device == CPU and is_by_value))
 
 
 def program_of(

@@ -11,6 +11,8 @@ from torch_elemwise._plan.loops import Loop
 from torch_elemwise._plan.passes import Access, Pass, Source
 from torch_elemwise._runtime.extension import _C
 
+_NewBuffer = Callable[[Shape, torch.dtype, torch.device], Access]
+
 
 def _pass(
     loop: Loop, program: Program, outputs: Sequence[Access], inputs: Sequence[Access]
@@ -32,14 +34,43 @@ def _pass_for(
     return _pass(loop, program, [target for target, _ in outputs], [known[x] for x in inputs])
 
 
-def passes_of(
-    loop: Loop, input_count: int, new_buffer: Callable[[Shape, torch.dtype, torch.device], Access]
-) -> list[Pass]:
-    """Gives a loop's passes. A later one reads a step from its target, or from a new buffer."""
-    if loop.fits():
+def _independent_outputs(loop: Loop) -> list[list[tuple[Access, str]]]:
+    """Groups the outputs that read a common tensor, as those of one parameter's update do."""
+    leaders: dict[str, str] = {x: x for x, y in loop.inputs.items() if any(y.strides)}
+
+    def leader_of(name: str) -> str:
+        while leaders[name] != name:
+            leaders[name] = name = leaders[leaders[name]]
+        return name
+
+    for name, step in loop.graph.steps.items():
+        if found := [leader_of(x) for x in step.names() if x in leaders]:
+            leaders.update(dict.fromkeys([*found, name], found[0]))
+    groups: dict[str, list[tuple[Access, str]]] = {}
+    for output in loop.outputs:
+        groups.setdefault(leader_of(output[1]) if output[1] in leaders else "", []).append(output)
+    return list(groups.values())
+
+
+def passes_of(loop: Loop, input_count: int, new_buffer: _NewBuffer) -> list[Pass]:
+    """Gives a loop's passes."""
+    if loop.fits(loop.outputs):
         return [_pass_for(loop, loop.outputs, loop.inputs)] if loop.outputs else []
+    passes = []
+    for outputs in _independent_outputs(loop):
+        if loop.fits(outputs):
+            passes.append(_pass_for(loop, outputs, loop.inputs))
+        else:
+            passes += _in_stages(loop, outputs, input_count, new_buffer)
+    return passes
+
+
+def _in_stages(
+    loop: Loop, wanted: Sequence[tuple[Access, str]], input_count: int, new_buffer: _NewBuffer
+) -> list[Pass]:
+    """Gives passes of which a later one reads a step from its target, or from a new buffer."""
     targets: dict[str, list[Access]] = {}
-    for target, name in loop.outputs:
+    for target, name in wanted:
         targets.setdefault(name, []).append(target)
     stages = split(loop.graph, list(targets))
     read = {name for stage in stages for name in stage.inputs}

@@ -6,7 +6,7 @@ make up its row, or a span of that; see csrc/passes/rounds.h. Otherwise it is st
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,6 +67,8 @@ class Loop:
     def _reduction(self, node: Node, place: Place) -> str:
         (operand,) = node.operands
         length, free = operand.shape[-1], places.free_axes(place, self.axes)
+        if node.device != self.device:
+            raise Store(node)
         if length <= 1:
             return self.name_of(operand if length else zeros_like(node, node.dtype), place)
         count = math.prod(self.axes[axis] for axis in free)
@@ -99,8 +101,8 @@ class Loop:
     def computed(self) -> set[Node]:
         return {node for node, _ in self._names if node.is_step and node not in self._accesses}
 
-    def reduces(self, node: Node) -> bool:
-        return node in self._reductions
+    def reductions(self) -> list[Node]:
+        return list(self._reductions)
 
     def _has_span(self, reduction: Node, own: Axes, row: Axes) -> bool:
         """Says whether a reduction over some axes can run within that row."""
@@ -137,13 +139,14 @@ class Loop:
             return False
         return True
 
-    def fits(self) -> bool:
-        """Says whether one program can give all the outputs."""
-        inputs, steps = self.graph.reach([name for _, name in self.outputs])
+    def fits(self, outputs: Sequence[tuple[Access, str]]) -> bool:
+        """Says whether one program can give these outputs."""
+        if len(outputs) > _C.max_outputs:
+            return False
+        inputs, steps = self.graph.reach([name for _, name in outputs])
         reductions = sum(self.graph.steps[x].op in REDUCTIONS for x in steps)
-        has_room = len(inputs) <= _C.max_inputs and len(self.outputs) <= _C.max_outputs
-        operands = len(inputs) + len(self.outputs) + reductions
-        return has_room and operands <= _C.max_operands and len(steps) <= 4 * _C.max_ops
+        has_room = len(inputs) + len(outputs) + reductions <= _C.max_operands
+        return has_room and len(inputs) <= _C.max_inputs and len(steps) <= 4 * _C.max_ops
 
     def _input(self, access: Access) -> str:
         if access not in self._input_names:

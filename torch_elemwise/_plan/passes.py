@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -17,7 +17,6 @@ from torch_elemwise._ir.layouts import (
 from torch_elemwise._ir.nodes import Node
 from torch_elemwise._ir.program import Program
 from torch_elemwise._ir.sizes import example_of
-from torch_elemwise._ir.table import STEPS
 from torch_elemwise._plan import places
 from torch_elemwise._plan.places import Axes, Place
 
@@ -55,6 +54,12 @@ class Access(NamedTuple):
         offset, *strides = places.flattened(place, self.strides, axes, self.offset)
         return self._replace(offset=offset, strides=tuple(strides))
 
+    def flipped(self, dim: int, size: Any) -> "Access":
+        stride = self.strides[dim]
+        return self._replace(
+            offset=self.offset + (size - 1) * stride, strides=resized(self.strides, dim, -stride)
+        )
+
     def moved(self, node: Node) -> "Access | None":
         """Gives where a move of these elements lies, if strides can say that."""
         if node.op == "detach":
@@ -63,6 +68,8 @@ class Access(NamedTuple):
             dim, start, step = node.detail
             strides = resized(self.strides, dim, self.strides[dim] * step)
             return self._replace(offset=self.offset + start * self.strides[dim], strides=strides)
+        if node.op == "flip":
+            return self.flipped(node.detail, node.shape[node.detail])
         if node.op == "permute":
             return self._replace(strides=tuple([self.strides[dim] for dim in node.detail]))
         if node.op == "bitcast":
@@ -72,10 +79,31 @@ class Access(NamedTuple):
         return None if found is None else self._replace(strides=found)
 
 
+class Kernel(enum.IntEnum):
+    """What runs a standalone op. These are the values of Standalone in csrc/torch/standalone.h."""
+
+    SCAN = 0
+    GATHER = 1
+    SCATTER_ADD = 2
+    PRODUCT = 3
+
+
+class Standalone(NamedTuple):
+    """What a pass runs in place of a program. Its operands all lie in memory."""
+
+    kernel: Kernel
+    integers: tuple[Any, ...]  # which csrc/torch/standalone.h explains
+    text: str  # for the printed function
+
+    @property
+    def may_fail(self) -> bool:
+        return self.kernel in (Kernel.GATHER, Kernel.SCATTER_ADD)
+
+
 class Pass(NamedTuple):
     """One loop over memory. Its reductions run over the last `row_rank` axes."""
 
-    program: Program
+    program: Program | Standalone
     axes: Axes
     outputs: list[Access]
     inputs: list[Access]
@@ -94,6 +122,24 @@ class Pass(NamedTuple):
         """Says whether an output is only a part of the row, which the pass computes repeatedly."""
         row = output.strides[len(self.axes) - self.row_rank :]
         return any(row) and not row[0]
+
+
+class Storage(Protocol):
+    """What the planner does for a standalone op."""
+
+    passes: list[Pass]
+
+    def is_in_memory(self, node: Node) -> bool:
+        """Says whether a node is a view of a buffer as it is."""
+
+    def in_memory(self, *nodes: Node) -> list[Access]:
+        """Gives where some nodes lie, after it has stored those that are no views of a buffer."""
+
+    def compute(self, targets: Sequence[tuple[Node, Access]]) -> None:
+        """Writes each node to its target."""
+
+    def new(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Access:
+        """Gives a contiguous temporary buffer."""
 
 
 def _clashes(write: Access, axes: Axes, read: Access, read_axes: Axes) -> bool:
@@ -116,6 +162,6 @@ def may_write_at_once(passes: Sequence[Pass], input_count: int) -> bool:
             if any(_clashes(*write, read, made.axes) for write in (*writes, *others)):
                 return False
         writes += own
-        if writes and any(STEPS[step.op].may_fail for step in made.program.steps.values()):
+        if writes and made.program.may_fail:
             return False
     return True

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_elemwise._ir.layouts import dense_strides, resized
-from torch_elemwise._ir.nodes import Node
+from torch_elemwise._ir.nodes import STANDALONE, Node
 
 Axes = tuple[Any, ...]  # their sizes, of which none is 1
 Index = tuple[Any, ...]
@@ -112,8 +112,15 @@ def flattened(place: Place, strides: Sequence[int], axes: Axes, offset: int = 0)
     return tuple(total)
 
 
-def _last(index: Index, axes: Axes) -> int:
-    return index[0] + sum(factor * (size - 1) for factor, size in zip(index[1:], axes, strict=True))
+def _bounds(index: Index, axes: Axes) -> tuple[Any, Any]:
+    """Gives the least and the greatest value that an index takes."""
+    least = most = index[0]
+    for factor, size in zip(index[1:], axes, strict=True):
+        if factor < 0:
+            least += factor * (size - 1)
+        elif factor:
+            most += factor * (size - 1)
+    return least, most
 
 
 def _broadcast(place: Place, shape: Sequence[int], axes: Axes) -> Place:
@@ -123,25 +130,30 @@ def _broadcast(place: Place, shape: Sequence[int], axes: Axes) -> Place:
 
 
 def _in_a_part(node: Node, place: Place, axes: Axes) -> tuple[Node, Place]:
-    dim, index = node.detail, place[node.detail]
-    ends = list(itertools.accumulate(part.shape[dim] for part in node.operands))
-    position = bisect.bisect_right(ends, index[0], hi=len(ends) - 1)
-    part, end = node.operands[position], ends[position]
-    start = end - part.shape[dim]
-    if (excess := _last(index, axes) - (end - 1)) <= 0:
-        return part, resized(place, dim, (index[0] - start, *index[1:]))
-    axis = max(range(len(axes)), key=lambda axis: index[axis + 1])
-    raise Cut(axis, max(axes[axis] + excess // -index[axis + 1], 1))
+    dim, index, starts = node.detail, place[node.detail], node.starts()
+    position = bisect.bisect_right(starts, index[0], lo=1, hi=len(starts) - 1) - 1
+    start, (least, most) = starts[position], _bounds(index, axes)
+    below, above = start - least, most - (starts[position + 1] - 1)
+    if below <= 0 and above <= 0:
+        return node.operands[position], resized(place, dim, (index[0] - start, *index[1:]))
+    axis = max(range(len(axes)), key=lambda axis: abs(index[axis + 1]))
+    ahead, behind = (above, below) if index[axis + 1] > 0 else (below, above)
+    raise Cut(axis, 1 if behind > 0 else max(axes[axis] + ahead // -abs(index[axis + 1]), 1))
+
+
+def _digit(term: Any, unit: Any, size: Any) -> Any:
+    return term and (-(-term // unit % size) if term < 0 else term // unit % size)
 
 
 def _in_shape(position: Index, shape: Sequence[int], axes: Axes) -> Place | None:
     """Writes a position among all elements as a number whose digits are a shape's indices."""
     found = []
     for size, unit in zip(shape[::-1], dense_strides(shape)[::-1], strict=True):
-        found.append(index := tuple([term and term // unit % size for term in position]))
-        if _last(index, axes) < size:
+        found.append(index := tuple([_digit(term, unit, size) for term in position]))
+        least, most = _bounds(index, axes)
+        if least >= 0 and most < size:
             continue
-        for axis, (factor, extent) in enumerate(zip(position[1:], axes, strict=True)):
+        for axis, (factor, extent) in enumerate(zip(map(abs, position[1:]), axes, strict=True)):
             inner = unit * size // factor if index[axis + 1] else 0  # the steps until it carries
             if 1 < inner < extent and extent % inner == 0 and inner * factor == unit * size:
                 raise Divide(axis, inner)
@@ -167,8 +179,12 @@ def operands_at(node: Node, place: Place, axes: Axes) -> list[tuple[Node, Place]
         return [_in_a_part(node, place, axes)]
     if node.op == "bitcast":
         raise Store(node.operands[0])
-    if node.op == "slice":
-        dim, start, step = node.detail
+    if node.op in STANDALONE:
+        raise Store(node)
+    if node.op in ("slice", "flip"):
+        dim, start, step = (
+            node.detail if node.op == "slice" else (node.detail, node.shape[node.detail] - 1, -1)
+        )
         offset, *factors = (term * step for term in place[dim])
         place = resized(place, dim, (start + offset, *factors))
     elif node.op == "permute":

@@ -6,8 +6,9 @@ Each size in it is a *slot*: the position among `steps` of the one that computes
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch_elemwise._ir.program import Program
 from torch_elemwise._ir.sizes import SizeStep, SizeSteps
-from torch_elemwise._plan.passes import Access, Buffer, Pass
+from torch_elemwise._plan.passes import Access, Buffer, Pass, Standalone
 
 
 class Plan(NamedTuple):
@@ -45,8 +46,14 @@ def make_plan(
         (slots(x.shape), slots(x.strides), x.dtype, x.device, i not in lasting)
         for i, x in (buffers or {}).items()
     ]
+
+    def work(program: Program | Standalone) -> tuple[Any, ...]:
+        if isinstance(program, Program):
+            return program.script, 0, ()
+        return None, program.kernel, slots(program.integers)
+
     pass_rows = [
-        (x.program.script, slots(x.axes), rows(x.outputs), rows(x.inputs), x.row_rank, x.device)
+        (*work(x.program), slots(x.axes), rows(x.outputs), rows(x.inputs), x.row_rank, x.device)
         for x in passes
     ]
     wanted = slots(finish_sizes)

@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_elemwise._ir.layouts import CPU, Shape, dense_strides, expanded_strides, reshaped_strides
-from torch_elemwise._ir.nodes import MOVES, Node, in_order, zeros_like
-from torch_elemwise._ir.table import REDUCTIONS
+from torch_elemwise._ir.nodes import MOVES, STANDALONE, Node, in_order, zeros_like
+from torch_elemwise._ir.table import HALVES, REDUCTIONS
 from torch_elemwise._plan import places
 from torch_elemwise._plan.limits import passes_of
 from torch_elemwise._plan.loops import Loop
 from torch_elemwise._plan.passes import Access, Buffer, Pass, Source, may_write_at_once
 from torch_elemwise._plan.places import AddAxis, Axes, Cut, Divide, Store, UseRow
+from torch_elemwise._plan.standalone import direct_target, plan_standalone
 
 # Past this, storing a value is cheaper than computing it in so many loops.
 _MOST_LOOPS = 256
@@ -31,15 +32,13 @@ _MOST_REPEATS = 5
 # In a long function, no more steps than this follow each other without a store.
 _LONGEST_CHAIN = 32
 
-_HALVES = torch.float16, torch.bfloat16
-
 _Target = tuple[Node, Access]
 
 
 class Passes(NamedTuple):
     buffers: dict[int, Buffer]  # the new ones, by position. The first are the results
     passes: list[Pass]
-    saved: dict[Node, int]  # the buffer of each reduction that was saved
+    saved: dict[Node, int]  # the buffer of each node that was saved
 
 
 class _IsLong(Exception):
@@ -80,7 +79,7 @@ class _Planner:
             return Access(Source.VALUE, position, dtype, 0, ())
         return Access(Source.MEMORY, position, dtype, 0, buffer.strides)
 
-    def _new(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Access:
+    def new(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Access:
         self.buffers.append(Buffer(shape, tuple(dense_strides(shape)), dtype, device))
         return self.whole(len(self.buffers) - 1, dtype)
 
@@ -108,7 +107,7 @@ class _Planner:
         self._storing.add(node)
         if node in self._homes and node not in self._to_save and node not in self._accesses:
             return self._homes[node]
-        access = self._new(node.shape, node.dtype, node.device)
+        access = self.new(node.shape, node.dtype, node.device)
         if node in self._to_save:
             self.saved[node] = access.buffer
         return access
@@ -123,6 +122,31 @@ class _Planner:
         self._depth -= 1
         self._accesses.update(accesses)
 
+    def is_in_memory(self, node: Node) -> bool:
+        self._find_accesses([node])
+        access = self._accesses.get(node)
+        if access is None:
+            return False
+        is_tensor = access.source is Source.VALUE and self.buffers[access.buffer] is not None
+        if is_tensor and node.device == CPU:
+            self._accesses[node] = access = access._replace(source=Source.MEMORY)
+        return access.source is Source.MEMORY
+
+    def _before_views(self, node: Node) -> Node:
+        """Gives the node to store for one, where strides can make it of that with no waste."""
+        while node.op in ("permute", "reshape", "expand", "flip", "detach"):
+            (source,) = node.operands
+            if source in self._accesses or _is_by_value(source):
+                break
+            node = source
+        return node
+
+    def in_memory(self, *nodes: Node) -> list[Access]:
+        for choose in (self._before_views, lambda node: node):
+            if missing := [choose(x) for x in nodes if not self.is_in_memory(x)]:
+                self.store(*missing)
+        return [self._accesses[x] for x in nodes]
+
     def store_shared_values(self, roots: Sequence[Node]) -> None:
         """Stores, from the inputs on, each value that several steps read."""
         self._is_long = True
@@ -136,7 +160,9 @@ class _Planner:
             is_computed = bool(node.sources) and node.op not in (*MOVES, "detach")
             # A value that is passed by value or only widened costs nothing to compute again.
             is_free = _is_by_value(node) or (node.op == "cast" and lengths[node] <= 2)
-            is_worth_it = readers[node] > 1 or lengths[node] > _LONGEST_CHAIN
+            is_worth_it = (
+                readers[node] > 1 or lengths[node] > _LONGEST_CHAIN or node.op in STANDALONE
+            )
             if node.op == "sum_to" or (is_computed and is_worth_it and not is_free):
                 if node not in self._accesses:
                     self._sum([node], []) if node.op == "sum_to" else self.store(node)
@@ -168,8 +194,35 @@ class _Planner:
                 if found:
                     known[node] = found
 
+    def _run_standalone_ops(self, targets: Sequence[_Target]) -> list[_Target]:
+        """Plans those that some targets need, and gives the targets that are still to write."""
+        roots = [node for node, _ in targets]
+        behind = self._behind(roots)
+        if not (found := [x for x in behind if x.op in STANDALONE]):
+            return list(targets)
+        readers = Counter([*roots, *[x for node in behind for x in node.needed()]])
+        direct: dict[Node, tuple[int, Access]] = {}
+        for i, (root, target) in enumerate(targets):
+            if target.buffer >= self._input_count and (own := direct_target(root, target)):
+                node, access = own
+                is_wanted_elsewhere = node in self._to_save and node not in self._storing
+                if not is_wanted_elsewhere and (access.dtype == node.dtype or readers[node] == 1):
+                    direct.setdefault(node, (i, access))
+        left = dict(enumerate(targets))
+        for node in (x for x in found if x not in self._accesses):
+            if node not in direct:
+                self.store(node)
+                continue
+            i, access = direct[node]
+            plan_standalone(node, access, self)
+            self._accesses.update([left.pop(i)])
+            if access.dtype == node.dtype:
+                self._accesses[node] = access
+        return list(left.values())
+
     def compute(self, targets: Sequence[_Target]) -> None:
         """Writes each node to its target. What needs no sum shares the passes of the first sums."""
+        targets = self._run_standalone_ops(targets)
         while True:
             waits: dict[Node, bool] = {}  # for a sum that is not stored yet
             sums = []
@@ -190,7 +243,7 @@ class _Planner:
         found = {}
         for target in list(targets):
             (rounded, access), others = target, [x for x in targets if x is not target]
-            if rounded.op != "cast" or rounded.device == CPU or rounded.dtype not in _HALVES:
+            if rounded.op != "cast" or rounded.device == CPU or rounded.dtype not in HALVES:
                 continue
             node = rounded.operands[0]
             strides: Any = access.strides
@@ -235,20 +288,25 @@ class _Planner:
             raise _IsLong
         for loop in loops:
             self._save_reductions_of(loop)
-            for access in (x for x in loop.inputs.values() if x.source is Source.MEMORY):
-                if getattr(self.buffers[access.buffer], "device", None) != loop.device:
-                    raise NotImplementedError(
-                        "te.fuse: a value that is stored is on another device"
-                    )
-            self.passes += passes_of(loop, self._input_count, self._new)
+            self._pass_by_value(loop)
+            self.passes += passes_of(loop, self._input_count, self.new)
+
+    def _pass_by_value(self, loop: Loop) -> None:
+        """Makes a GPU's loop take by value each element that it reads from the CPU's memory."""
+        for name, access in loop.inputs.items():
+            buffer = self.buffers[access.buffer] if access.source is Source.MEMORY else None
+            if buffer and buffer.device != loop.device:
+                if buffer.device != CPU or any(access.strides):
+                    raise NotImplementedError("te.fuse: a stored value is on another device")
+                loop.inputs[name] = access._replace(source=Source.VALUE)
 
     def _save_reductions_of(self, loop: Loop) -> None:
         """Stores those that the backward pass could read, where that takes no further pass."""
-        for node in self._to_save:
-            if node in self.saved or not loop.reduces(node):
+        for node in loop.reductions():
+            if node in self.saved or node not in self._to_save:
                 continue
-            access, outputs = self._new(node.shape, node.dtype, node.device), list(loop.outputs)
-            if loop.try_adding(node, access) and loop.fits():
+            access, outputs = self.new(node.shape, node.dtype, node.device), list(loop.outputs)
+            if loop.try_adding(node, access) and loop.fits(loop.outputs):
                 self.saved[node] = access.buffer
             else:
                 loop.outputs = outputs
@@ -325,7 +383,7 @@ def plan_passes(
 ) -> Passes:
     """Plans some results, each with its strides, and the new values of some inputs.
 
-    A reduction in `to_save` is left in a contiguous buffer, if that costs next to nothing.
+    A node in `to_save` is left in a contiguous buffer, if that costs next to nothing.
     """
     count = len(inputs)
     buffers = [*inputs, *[Buffer(x.shape, tuple(y), x.dtype, x.device) for x, y in results]]

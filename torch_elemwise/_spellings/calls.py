@@ -11,20 +11,45 @@ from typing import Any
 from torch_elemwise._ir.layouts import CPU, layouts_for
 from torch_elemwise._ir.program import Program
 from torch_elemwise._ir.reading import nodes_of
-from torch_elemwise._spellings import blocks, copies, indices, losses, norms, reductions, triangles
+from torch_elemwise._spellings import (
+    blocks,
+    copies,
+    indices,
+    look_ups,
+    losses,
+    norms,
+    products,
+    reductions,
+    scans,
+    shifts,
+    triangles,
+)
 from torch_elemwise._spellings.tensors import Number, Value
 from torch_elemwise._spellings.views import RESHAPES, SPLITS, VIEWS, Spelling
 
 SHAPED: dict[str, Spelling] = VIEWS | RESHAPES
-for _module in (blocks, copies, indices, losses, norms, reductions, triangles):
+for _module in (
+    blocks,
+    copies,
+    indices,
+    look_ups,
+    losses,
+    norms,
+    products,
+    reductions,
+    scans,
+    shifts,
+    triangles,
+):
     SHAPED |= _module.SPELLINGS
 # The shaped ops whose result may share the memory of their first operand.
-ALIASING = frozenset(VIEWS | RESHAPES)
+ALIASING = frozenset(VIEWS | RESHAPES | look_ups.ALIASING)
 WITH_SEVERAL_RESULTS = frozenset(
     [
         *SPLITS,
         *reductions.WITH_SEVERAL_RESULTS,
         *indices.WITH_INDICES,
+        *scans.WITH_INDICES,
         *blocks.WITH_SEVERAL_RESULTS,
         "native_layer_norm",
         "_fused_rms_norm",

@@ -49,7 +49,7 @@ def _repeat_interleave(
     return _repeated(input, counts, True, grad_enabled)
 
 
-def _cat(tensors: Sequence[Value], dim: Any = 0, *, grad_enabled: bool) -> Value:
+def cat(tensors: Sequence[Value], dim: Any = 0, *, grad_enabled: bool) -> Value:
     demand(len(tensors) != 0, "there are no tensors")
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
     # A vector with no elements goes with any shape.
@@ -73,7 +73,7 @@ def _stack(tensors: Sequence[Value], dim: Any = 0, *, grad_enabled: bool) -> Val
     for x in tensors:
         first = tensors[0].shape
         demand(same_shape(x.shape, first), "the shapes {} and {} differ", first, x.shape)
-    return _cat([unsqueeze(x, dim) for x in tensors], dim, grad_enabled=grad_enabled)
+    return cat([unsqueeze(x, dim) for x in tensors], dim, grad_enabled=grad_enabled)
 
 
 def _scatter(view: Callable[..., Value]) -> Callable[..., Value]:
@@ -103,7 +103,7 @@ def _backward(view: Callable[..., Value]) -> Callable[..., Value]:
 
 
 SPELLINGS: dict[str, Spelling] = {
-    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
+    **dict.fromkeys(("cat", "concat", "concatenate"), cat),
     "repeat": _repeat,
     "repeat_interleave": _repeat_interleave,
     "select_backward": _backward(select),

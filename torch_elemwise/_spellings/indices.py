@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from torch_elemwise._ir.layouts import resized, same_shape
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._spellings import rows
-from torch_elemwise._spellings.arguments import demand, dim_of, integer
+from torch_elemwise._spellings.arguments import demand, integer
 from torch_elemwise._spellings.reductions import Spelling, not_empty
 from torch_elemwise._spellings.rows import RowView
 from torch_elemwise._spellings.tensors import Value
@@ -26,22 +25,6 @@ def compared_with(index: Term, x: Term) -> tuple[Term, Term]:
 
 def picked(x: Term, is_chosen: Term, is_inside: Term) -> Term:
     return where(is_inside, where(is_chosen, x, 0).sum(), torch.nan if x.is_float else 0)
-
-
-def _gather(
-    input: Value, dim: Any, index: Value, *, sparse_grad: bool = False, grad_enabled: bool
-) -> Value:
-    demand(
-        not index.dtype.is_floating_point and index.dtype.itemsize >= 4,
-        "the index is {}",
-        index.dtype,
-    )
-    dim = dim_of(dim, input.rank)
-    if sparse_grad or not input.rank or not same_shape(index.shape, resized(input.shape, dim, 1)):
-        raise NotImplementedError("it does not take exactly one element from each row")
-    x = RowView(input, dim, input.dtype, grad_enabled)
-    chosen = rows.reshaped(rows.read(index, torch.int64, grad_enabled), (*x.shape[:-1], 1))
-    return x.collapsed(picked(x.terms, *compared_with(chosen, x.terms)), True, input.dtype)
 
 
 def _first_extreme(x: Term, op: str) -> tuple[Term, Term]:
@@ -88,5 +71,4 @@ SPELLINGS: dict[str, Spelling] = {
     **WITH_INDICES,
     "argmax": _index_of("amax"),
     "argmin": _index_of("amin"),
-    "gather": _gather,
 }

@@ -8,7 +8,7 @@ import torch
 
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._spellings import rows
-from torch_elemwise._spellings.arguments import demand
+from torch_elemwise._spellings.arguments import demand, integer, sizes_of
 from torch_elemwise._spellings.rows import RowView
 from torch_elemwise._spellings.tensors import Value
 
@@ -128,6 +128,21 @@ def _spread(takes_root: bool, gives_mean: bool) -> Spelling:
     return spelling
 
 
+def _power(x: Term, exponent: float) -> Term:
+    """Gives the power of a magnitude, with a gradient of 0 at 0, as PyTorch's norms have."""
+    return where(x == 0, 0 if exponent > 0 else math.inf, where(x == 0, 1, x).pow(exponent))
+
+
+def _norm_of_rows(x: Term, order: float) -> Term:
+    if order == 2:
+        return rows.root((x * x).sum())
+    if math.isinf(order):
+        return x.abs().amax() if order > 0 else x.abs().amin()
+    if order == 0:
+        return where(x == 0, x * 0, 1).sum()
+    return x.abs().sum() if order == 1 else _power(_power(x.abs(), order).sum(), 1 / order)
+
+
 def _vector_norm(
     x: Value,
     ord: Any = 2,
@@ -137,15 +152,41 @@ def _vector_norm(
     dtype: Any = None,
     grad_enabled: bool,
 ) -> Value:
-    if ord not in (1, 2, math.inf):
-        raise NotImplementedError(f"its order is {ord!r}, and not 1, 2 or infinity")
-    dtype = dtype or rows.widened("linalg_vector_norm", x)
+    if isinstance(ord, (str, Value)):
+        raise NotImplementedError("its order is not a number")
+    dtype, order = dtype or rows.widened("linalg_vector_norm", x), float(ord)
     demand(torch.promote_types(floats(x.dtype), dtype) == dtype, "it would narrow to {}", dtype)
-    found = RowView(x, dim, dtype, grad_enabled)
-    if ord == 2:
-        return found.collapsed(rows.root((found.terms * found.terms).sum()), keepdim, dtype)
-    total = found.terms.abs().sum() if ord == 1 else not_empty(found).terms.abs().amax()
-    return found.collapsed(total, keepdim, dtype)
+    found = RowView(
+        rows.as_compared(x, grad_enabled) if order == 0 else x, dim, dtype, grad_enabled
+    )
+    terms = (not_empty(found) if order < 0 or order == math.inf else found).terms
+    return found.collapsed(_norm_of_rows(terms, order), keepdim, dtype)
+
+
+def _linalg_norm(
+    input: Value | None = None,
+    ord: Any = None,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    A: Any = None,
+    dtype: Any = None,
+    grad_enabled: bool,
+) -> Value:
+    x = input or A
+    count = x.rank if dim is None else len(sizes_of([dim]))
+    demand(count in (1, 2) or (ord is None and dim is None), "it takes 1 or 2 dimensions")
+    if ord is not None and (count == 2) != (ord == "fro"):
+        raise NotImplementedError("it is neither a vector's norm nor the Frobenius norm")
+    order = 2 if ord is None or ord == "fro" else ord
+    return _vector_norm(x, order, dim, keepdim, dtype=dtype, grad_enabled=grad_enabled)
+
+
+def _aminmax(
+    input: Value, *, dim: Any = None, keepdim: bool = False, grad_enabled: bool
+) -> list[Value]:
+    dim = dim if dim is None else integer(dim)
+    return [_extreme(op)(input, dim, keepdim, grad_enabled=grad_enabled) for op in ("amin", "amax")]
 
 
 def _norm(
@@ -161,7 +202,11 @@ def _norm(
     return _vector_norm(input, order, dim, keepdim, dtype=dtype, grad_enabled=grad_enabled)
 
 
-WITH_SEVERAL_RESULTS = {"var_mean": _spread(False, True), "std_mean": _spread(True, True)}
+WITH_SEVERAL_RESULTS = {
+    "var_mean": _spread(False, True),
+    "std_mean": _spread(True, True),
+    "aminmax": _aminmax,
+}
 SPELLINGS: dict[str, Spelling] = {
     **WITH_SEVERAL_RESULTS,
     "sum": _sum,
@@ -175,5 +220,6 @@ SPELLINGS: dict[str, Spelling] = {
     "logsumexp": _logsumexp,
     "special_logsumexp": _logsumexp,
     "norm": _norm,
+    "linalg_norm": _linalg_norm,
     "linalg_vector_norm": _vector_norm,
 }

@@ -17,6 +17,7 @@ from torch_elemwise._ir.layouts import (
     resized,
     same_shape,
 )
+from torch_elemwise._ir.look_ups import from_either_end, taken
 from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.sizes import Symbols, is_small
 from torch_elemwise._ir.table import NARROW_INTEGERS
@@ -24,6 +25,8 @@ from torch_elemwise._runtime.extension import _C
 from torch_elemwise._runtime.torch_private import hides_derivatives
 from torch_elemwise._runtime.torch_sizes import assumed, example_number, known_equal
 
+# The op of a move that only a view has: it selects by a node, and so by the values of a call.
+SELECT_BY = "select_by"
 _UNRECORDED = "a tensor that needs a gradient is written to under no_grad or through detach, and {}"
 
 
@@ -71,7 +74,11 @@ class Value(NamedTuple):
         """Gives the node of its values at this point of the function."""
         node = self.memory.node
         for move in self.moves:
-            node = nodes.moved(node, move)
+            if move.op == SELECT_BY:
+                dim, index = move.detail
+                node = taken(node, dim, from_either_end(index, node.shape[dim]))
+            else:
+                node = nodes.moved(node, move)
         if self.is_detached or not grad_enabled:
             return nodes.detached(node)
         if self.memory.has_missed_write:
@@ -94,6 +101,8 @@ class Value(NamedTuple):
     def write(self, new: Node, grad_enabled: bool) -> None:
         if any(move.op == "expand" for move in self.moves):
             raise RuntimeError("the tensor is expanded, so its elements share memory")
+        if any(move.op == SELECT_BY for move in self.moves):
+            raise NotImplementedError("it writes to a view that a tensor selects")
         if grad_enabled and self.is_detached and new.requires_grad:
             raise NotImplementedError("it would give a detached tensor a gradient")
         self.round()
@@ -152,6 +161,11 @@ class Value(NamedTuple):
             return self._replace(strides=strides)
         move = Move("slice", resized(self.shape, dim, count), (dim, start, step))
         return self._with(move, strides)._replace(offset=self.offset + start * self.strides[dim])
+
+    def selected_by(self, dim: int, index: Node) -> "Value":
+        """Gives the view that a tensor with no dimensions selects. Its offset is not known."""
+        move = Move(SELECT_BY, resized(self.shape, dim), (dim, index))
+        return self._with(move, resized(self.strides, dim))
 
     def permuted(self, order: Sequence[int]) -> "Value":
         if list(order) == list(range(self.rank)):

@@ -136,7 +136,7 @@ def _broadcast_tensors(*tensors: Any) -> list[Value]:
     return [x.expanded(shape) for x in values]
 
 
-def _narrow(input: Value, dim: Any, start: Any, length: Any) -> Value:
+def narrow(input: Value, dim: Any, start: Any, length: Any) -> Value:
     dim, size = along(input, dim)
     first = start + size if assumed(integer(start) < 0) else start
     for holds in (first >= 0, integer(length) >= 0, first + length <= size):
@@ -148,7 +148,7 @@ def select(input: Value, dim: Any, index: Any) -> Value:
     dim, size = along(input, dim)
     if assumed(integer(index) >= size) or assumed(index < -size):
         raise IndexError(f"index {index} is out of bounds for dimension {dim} with size {size}")
-    return _without(_narrow(input, dim, index, 1), [dim])
+    return _without(narrow(input, dim, index, 1), [dim])
 
 
 def slice_of(
@@ -170,34 +170,11 @@ def slice_of(
     return input.sliced(dim, first, (last - first + step - 1) // step, step)
 
 
-def _index(input: Value, index: Any) -> Value:
-    items = index if type(index) is tuple else (index,)
-    if any(isinstance(x, (Value, list, tuple, bool)) for x in items):
-        raise NotImplementedError("only integers, slices, None and ... can be fused as an index")
-    spare = input.rank - sum(x is not None and x is not ... for x in items)
-    if sum(x is ... for x in items) > 1:
-        raise NotImplementedError("it has more than one ...")
-    if spare < 0:
-        raise IndexError(f"there are too many indices for {input.rank} dimensions")
-    dim = 0
-    for item in items:
-        if item is None:
-            input = unsqueeze(input, dim)
-        elif isinstance(item, slice):
-            input = slice_of(
-                input, dim, item.start, item.stop, 1 if item.step is None else item.step
-            )
-        elif item is not ...:
-            input, dim = select(input, dim, item), dim - 1
-        dim += spare if item is ... else 1
-    return input
-
-
 def _split_with_sizes(input: Value, split_sizes: Any, dim: Any = 0) -> list[Value]:
     (dim, size), sizes = along(input, dim), sizes_of([split_sizes])
     demand(sum(sizes) == size, "the sizes {} do not add up to {}", sizes, size)
     starts = itertools.accumulate(sizes, initial=0)
-    return [_narrow(input, dim, start, count) for start, count in zip(starts, sizes, strict=False)]
+    return [narrow(input, dim, start, count) for start, count in zip(starts, sizes, strict=False)]
 
 
 def _piece_count(count: Any) -> int:
@@ -260,12 +237,11 @@ VIEWS: dict[str, Spelling] = {
     **dict.fromkeys(("transpose", "swapdims", "swapaxes"), _transpose),
     **dict.fromkeys(("movedim", "moveaxis"), _movedim),
     "T": lambda input: input.permuted(range(input.rank)[::-1]),
-    "__getitem__": _index,
     "alias": lambda input: input,
     "data": lambda input: input._replace(is_detached=True, is_versioned=False),
     "expand_as": lambda input, other: _expand(input, other.shape),
     "mT": _transpose_matrices,
-    "narrow": _narrow,
+    "narrow": narrow,
     "permute": _permute,
     "select": select,
     "slice": slice_of,

@@ -1,0 +1,24 @@
+#include "torch/standalone.h"
+
+#include "torch/backend.h"
+#include "torch/products.h"
+
+namespace elemwise {
+
+void run_standalone(const Call& call, const StandalonePass& pass) {
+  const auto dtypes = pass.dtypes;
+  if (pass.op == Standalone::kProduct) return run_product(call, pass);
+  if (pass.op == Standalone::kScan) {
+    pass.loop.simplify_rows();
+    return run_on(pass.device,
+                  Scan{Scan::Op(pass.integers[0]), dtypes[0], dtypes[1], dtypes.back(), pass.loop});
+  }
+  const int table = table_of(pass.op);
+  pass.loop.simplify(1 - table);
+  run_checked(call, pass.device,
+              LookUp{table == 1 ? LookUp::Op::kGather : LookUp::Op::kScatterAdd, dtypes[table],
+                     dtypes[1 - table], dtypes[2], pass.integers[0],
+                     pass.integers[1] * size_of(dtypes[table]), pass.loop});
+}
+
+}  // namespace elemwise

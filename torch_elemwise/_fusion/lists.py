@@ -1,0 +1,93 @@
+"""Rewrites each `torch._foreach_*` op as one call for each tensor. Dynamo follows this code too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._spellings.pointwise import look_up
+
+# The names that the operands have as keywords, in the order of their positions.
+_OPERANDS = """self input tensor1 tensors1 tensor2 src other exponent weight weights value scalar
+scalars""".split()  # noqa: SIM905
+
+# Takes the tracer, and then the arguments for one tensor.
+_Single = Callable[..., Any]
+
+
+def _calling(function: Any) -> _Single:
+    return lambda trace, *args, **kwargs: trace.apply(function, *args, **kwargs)
+
+
+def _with_value(method: Any) -> _Single:
+    def single(trace: Any, x: Any, first: Any, second: Any, value: Any = 1) -> Any:
+        if isinstance(value, Tensor):
+            trace.refuse(method, "its factors are the values of a tensor")
+        return trace.apply(method, x, first, second, value=value)
+
+    return single
+
+
+def _extreme(function: Any, clamp: Any, is_in_place: bool) -> _Single:
+    """Gives an op that promotes as `clamp` does, but shares the gradient of a tie."""
+
+    def single(trace: Any, x: Any, other: Any) -> Any:
+        clamped = trace.apply(clamp, trace.apply(Tensor.clone, x) if is_in_place else x, other)
+        if not isinstance(other, Tensor):
+            other = trace.apply(torch.full_like, clamped, other)
+        found = trace.apply(function, x, other)
+        return trace.apply(Tensor.copy_, x, found) if is_in_place else found
+
+    return single
+
+
+def _norm(trace: Any, x: Any, ord: Any = 2, dtype: Any = None) -> Any:
+    return trace.apply(torch.linalg.vector_norm, x, ord, dtype=dtype)
+
+
+_SPECIAL: dict[str, _Single] = {
+    "addcdiv": _with_value(Tensor.addcdiv),
+    "addcdiv_": _with_value(Tensor.addcdiv_),
+    "addcmul": _with_value(Tensor.addcmul),
+    "addcmul_": _with_value(Tensor.addcmul_),
+    "max": _calling(Tensor.max),
+    "maximum": _extreme(Tensor.maximum, Tensor.clamp_min, False),
+    "maximum_": _extreme(Tensor.maximum, Tensor.clamp_min_, True),
+    "minimum": _extreme(Tensor.minimum, Tensor.clamp_max, False),
+    "minimum_": _extreme(Tensor.minimum, Tensor.clamp_max_, True),
+    "norm": _norm,
+    "pow": _calling(torch.pow),
+}
+
+
+def _for_each(name: str, single: _Single) -> Callable[..., Any]:
+    is_in_place, takes_factors = name.endswith("_"), name.startswith("addc")
+
+    def rewrite(trace: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+        operands = [*args, *[kwargs[key] for key in _OPERANDS if key in kwargs]]
+        options = {key: x for key, x in kwargs.items() if key not in _OPERANDS}
+        counts = [len(x) for x in operands if isinstance(x, (list, tuple))]
+        if "out" in options:
+            trace.refuse(func, "it is given out=")
+        if not min(counts) or min(counts) != max(counts):
+            raise RuntimeError(f"te.fuse: _foreach_{name} got lists of {counts} items")
+        for x in operands:
+            if isinstance(x, Tensor) and not takes_factors and trace.example(x, "dim").dim():
+                raise RuntimeError(f"te.fuse: _foreach_{name} shares only a 0-dim tensor")
+        results = []
+        for i in range(counts[0]):
+            own = [x[i] if isinstance(x, (list, tuple)) else x for x in operands]
+            results.append(single(trace, *own, **options))
+        return operands[0] if is_in_place else tuple(results)
+
+    return rewrite
+
+
+def _single(name: str) -> _Single | None:
+    is_pointwise = look_up(name)[0] is not None and hasattr(Tensor, name)
+    return _SPECIAL.get(name) or (_calling(getattr(Tensor, name)) if is_pointwise else None)
+
+
+_NAMES = [x.removeprefix("_foreach_") for x in dir(torch) if x.startswith("_foreach_")]
+LIST_REWRITES = {f"_foreach_{x}": _for_each(x, single) for x in _NAMES if (single := _single(x))}

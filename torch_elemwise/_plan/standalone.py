@@ -1,0 +1,93 @@
+"""Plans the passes of the standalone ops, which read their operands from memory."""
+
+import torch
+
+from torch_elemwise._ir import nodes
+from torch_elemwise._ir.layouts import expanded_strides, reshaped_strides, resized
+from torch_elemwise._ir.nodes import Node
+from torch_elemwise._ir.scans import keeps_only_the_last
+from torch_elemwise._ir.table import HALVES
+from torch_elemwise._plan.passes import Access, Kernel, Pass, Standalone, Storage
+from torch_elemwise._plan.products import plan_product
+
+
+def _is_cast(node: Node, source: tuple[torch.dtype, ...], result: tuple[torch.dtype, ...]) -> bool:
+    is_of_a_tensor = node.op == "cast" and bool(node.sources) and not node.sources[0].is_number
+    return is_of_a_tensor and node.sources[0].dtype in source and node.dtype in result
+
+
+def direct_target(node: Node, target: Access) -> tuple[Node, Access] | None:
+    """Finds a standalone op that can write a node's target itself, and where its elements go."""
+    while node.op not in nodes.STANDALONE:
+        strides = target.strides
+        if node.op == "reshape":
+            strides = reshaped_strides(node.shape, strides, node.operands[0].shape)  # type: ignore[assignment]
+        elif node.op == "permute":
+            strides = tuple([strides[node.detail.index(dim)] for dim in range(len(strides))])
+        elif node.op != "detach" and not _is_cast(node, (torch.float32,), HALVES):
+            return None
+        if strides is None:
+            return None
+        node, target = node.operands[0], target._replace(strides=strides)
+    may_round = node.op in ("scan", "product")
+    return (node, target) if may_round or target.dtype == node.dtype else None
+
+
+def _before_widening(node: Node) -> Node:
+    """Gives the halves that a float32 node is made of, if it is, since kernels widen them."""
+    if _is_cast(node, HALVES, (torch.float32,)):
+        return node.operands[0]
+    if node.op in nodes.MOVES and node.op != "bitcast":
+        source = _before_widening(node.operands[0])
+        if source is not node.operands[0]:
+            return nodes.moved(source, node.as_move(), node.device)
+    return node
+
+
+def _plan_scan(node: Node, target: Access, storage: Storage) -> None:
+    op, dim, is_reversed = node.detail
+    terms, *factors = map(_before_widening, node.operands)
+    shape = terms.shape
+    if keeps_only_the_last(node):
+        target = target._replace(strides=resized(target.strides, dim, 0))
+        inputs = storage.in_memory(terms)
+    elif terms.dtype == target.dtype and not storage.is_in_memory(terms):
+        inputs = [target, *storage.in_memory(*factors)]  # which spares a buffer
+        storage.compute([(terms, target)])
+    else:
+        inputs = storage.in_memory(terms, *factors)
+    order = [*resized(tuple(range(len(shape))), dim), dim]
+    output, *inputs = (
+        x._replace(strides=tuple([x.strides[i] for i in order]))
+        for x in (y.flipped(dim, shape[dim]) if is_reversed else y for y in (target, *inputs))
+    )
+    name = "prod" if keeps_only_the_last(node) else op.name
+    work = Standalone(Kernel.SCAN, (int(op),), name + ", backwards" * is_reversed)
+    storage.passes.append(
+        Pass(work, tuple([shape[i] for i in order]), [output], inputs, 1, node.device)
+    )
+
+
+def _plan_look_up(node: Node, target: Access, storage: Storage) -> None:
+    (first, indices), dim, adds = node.operands, node.detail, node.op == "scatter_add"
+    shape, count = (first.shape, node.shape[dim]) if adds else (node.shape, first.shape[dim])
+    if adds:
+        storage.compute([(nodes.zeros_like(node, node.dtype), target)])
+    if 0 in shape:
+        return
+    source, chosen = storage.in_memory(_before_widening(first) if adds else first, indices)
+    chosen = chosen._replace(strides=expanded_strides(indices.shape, chosen.strides, shape))
+    table = target if adds else source
+    work = Standalone(
+        Kernel.SCATTER_ADD if adds else Kernel.GATHER, (count, table.strides[dim]), node.op
+    )
+    table = table._replace(strides=resized(table.strides, dim, 0))
+    output, read = (table, source) if adds else (target, table)
+    storage.passes.append(Pass(work, shape, [output], [read, chosen], 0, node.device))
+
+
+def plan_standalone(node: Node, target: Access, storage: Storage) -> None:
+    """Adds the passes that write a standalone node to a new buffer."""
+    if 0 not in node.shape:
+        plan = {"scan": _plan_scan, "product": plan_product}.get(node.op, _plan_look_up)
+        plan(node, target, storage)
