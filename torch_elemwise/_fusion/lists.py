@@ -21,23 +21,16 @@ def _calling(function: Any) -> _Single:
 
 
 def _with_value(method: Any) -> _Single:
-    def single(trace: Any, x: Any, first: Any, second: Any, value: Any = 1) -> Any:
-        if isinstance(value, Tensor):
-            trace.refuse(method, "its factors are the values of a tensor")
-        return trace.apply(method, x, first, second, value=value)
-
-    return single
+    return lambda trace, x, a, b, value=1: trace.apply(method, x, a, b, value=value)
 
 
-def _extreme(function: Any, clamp: Any, is_in_place: bool) -> _Single:
-    """Gives an op that promotes as `clamp` does, but shares the gradient of a tie."""
+def _extreme(function: Any, clamp: Any) -> _Single:
+    """Gives an op that promotes a number as `clamp` does, but shares the gradient of a tie."""
 
     def single(trace: Any, x: Any, other: Any) -> Any:
-        clamped = trace.apply(clamp, trace.apply(Tensor.clone, x) if is_in_place else x, other)
         if not isinstance(other, Tensor):
-            other = trace.apply(torch.full_like, clamped, other)
-        found = trace.apply(function, x, other)
-        return trace.apply(Tensor.copy_, x, found) if is_in_place else found
+            other = trace.apply(torch.full_like, trace.apply(clamp, x, other), other)
+        return trace.apply(function, x, other)
 
     return single
 
@@ -52,17 +45,19 @@ _SPECIAL: dict[str, _Single] = {
     "addcmul": _with_value(Tensor.addcmul),
     "addcmul_": _with_value(Tensor.addcmul_),
     "max": _calling(Tensor.max),
-    "maximum": _extreme(Tensor.maximum, Tensor.clamp_min, False),
-    "maximum_": _extreme(Tensor.maximum, Tensor.clamp_min_, True),
-    "minimum": _extreme(Tensor.minimum, Tensor.clamp_max, False),
-    "minimum_": _extreme(Tensor.minimum, Tensor.clamp_max_, True),
+    "maximum": _extreme(Tensor.maximum, Tensor.clamp_min),
+    "maximum_": _calling(Tensor.clamp_min_),
+    "minimum": _extreme(Tensor.minimum, Tensor.clamp_max),
+    "minimum_": _calling(Tensor.clamp_max_),
     "norm": _norm,
     "pow": _calling(torch.pow),
 }
 
 
 def _for_each(name: str, single: _Single) -> Callable[..., Any]:
-    is_in_place, takes_factors = name.endswith("_"), name.startswith("addc")
+    is_in_place = name.endswith("_")
+    # The others read one tensor's values as Python numbers, which changes gradients or dtypes.
+    may_share_a_tensor = name.removesuffix("_") in ("add", "sub", "mul", "div", "lerp", "pow")
 
     def rewrite(trace: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         operands = [*args, *[kwargs[key] for key in _OPERANDS if key in kwargs]]
@@ -72,9 +67,11 @@ def _for_each(name: str, single: _Single) -> Callable[..., Any]:
             trace.refuse(func, "it is given out=")
         if not min(counts) or min(counts) != max(counts):
             raise RuntimeError(f"te.fuse: _foreach_{name} got lists of {counts} items")
-        for x in operands:
-            if isinstance(x, Tensor) and not takes_factors and trace.example(x, "dim").dim():
-                raise RuntimeError(f"te.fuse: _foreach_{name} shares only a 0-dim tensor")
+        for shared in [x for x in operands if isinstance(x, Tensor)]:
+            if not may_share_a_tensor:
+                trace.refuse(func, "it reads the values of a tensor")
+            if trace.example(shared, "dim").dim():
+                raise RuntimeError(f"te.fuse: _foreach_{name} takes lists, or a 0-dim tensor")
         results = []
         for i in range(counts[0]):
             own = [x[i] if isinstance(x, (list, tuple)) else x for x in operands]

@@ -45,6 +45,7 @@ class Node:
         "detail",
         "device",
         "dtype",
+        "encoding",
         "is_differentiable",
         "op",
         "operands",
@@ -70,6 +71,7 @@ class Node:
         self.is_differentiable: bool = op == "input" and dtype.is_floating_point
         self.requires_grad: bool = False
         self._starts: list[Any] = []
+        self.encoding: Any = None  # how a dequantized weight is stored; see products.py
         for source in self.differentiable():
             self.is_differentiable = True
             self.requires_grad |= source.requires_grad
@@ -111,6 +113,8 @@ class Node:
             new = self.operands[1]
             if isinstance(new, Node) and not new.is_number:
                 return [new]
+        if self.op == "product" and self.detail[0]:
+            return self.sources[:-1]  # it reads the weight as that is stored
         return self.sources
 
     def differentiable(self) -> list["Node"]:

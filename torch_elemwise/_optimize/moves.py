@@ -1,4 +1,4 @@
-"""Recognizes the nodes that are not pointwise but may be in a region: views, cat and reductions."""
+"""Recognizes the nodes that are not pointwise but may be in a region: moves, reductions and scans."""
 
 import operator
 from typing import Any
@@ -9,15 +9,28 @@ from torch.fx import Node
 from torch_elemwise._optimize.memory import mutates
 from torch_elemwise._optimize.nodes import is_idle_cast, named_arguments, op_name, value_of
 from torch_elemwise._runtime.torch_sizes import known_equal
-from torch_elemwise._spellings import indices, losses, norms, reductions, triangles
+from torch_elemwise._spellings import (
+    indices,
+    look_ups,
+    losses,
+    norms,
+    products,
+    reductions,
+    scans,
+    triangles,
+)
 from torch_elemwise._spellings.calls import ALIASING, SHAPED, WITH_SEVERAL_RESULTS
 
 _SHORTEST_ROW = 32
 # On CUDA these are fused over a whole tensor too. A variance would read it three times.
 _IN_ONE_READ = ("sum", "mean", "amax", "amin")
 REDUCING = frozenset(losses.SPELLINGS | norms.SPELLINGS | reductions.SPELLINGS)
-# PyTorch's nll_loss reads one element of a row, where ours reads them all.
-_IN_GRAPHS = {"detach", *SHAPED} - {*indices.SPELLINGS, *triangles.SPELLINGS, "nll_loss_nd"}
+# Their results are computed, and not only moved.
+COMPUTING = REDUCING | frozenset(scans.SPELLINGS)
+# A look-up or a product takes a pass of its own either way. PyTorch's nll_loss reads one element of
+# a row, where ours reads them all.
+_LEFT = {*indices.SPELLINGS, *look_ups.SPELLINGS, *products.SPELLINGS, *triangles.SPELLINGS}
+_IN_GRAPHS = {"detach", "one_hot"} | (SHAPED.keys() - {*_LEFT, "nll_loss_nd"})
 
 
 def spelling_name(node: Any) -> str:
@@ -60,7 +73,7 @@ def is_part(node: Node) -> bool:
 
 
 def moves_elements(node: Any) -> bool:
-    """Says whether a node is a view, a cat or a reduction, or picks a result of one."""
+    """Says whether a node is a move, a reduction or a scan, or picks a result of one."""
     return bool(spelling_name(node)) or is_part(node)
 
 
@@ -68,5 +81,5 @@ def is_alias(node: Node) -> bool:
     """Says whether a node's result may be, or be a view of, its first operand."""
     name = spelling_name(node)
     is_view = name == "detach" or name in ALIASING
-    is_view |= is_part(node) and not reduces(node.args[0])
+    is_view |= is_part(node) and spelling_name(node.args[0]) not in COMPUTING
     return is_view or mutates(node) or is_idle_cast(node)

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from torch_elemwise._ir.program import Program
 from torch_elemwise._optimize.memory import is_buffer, mutates
-from torch_elemwise._optimize.moves import REDUCING, is_part, spelling_name
+from torch_elemwise._optimize.moves import COMPUTING, is_part, spelling_name
 from torch_elemwise._optimize.nodes import is_idle_cast
 from torch_elemwise._optimize.translate import Translation, is_program
 from torch_elemwise._spellings.calls import (
@@ -95,7 +95,7 @@ def _applied(call: _Call, values: Sequence[Any]) -> Any:
         args[0].round()
         return args[0]
     results = apply_shaped(call.op, args, {k: _resolved(x, values) for k, x in call.kwargs.items()})
-    if call.op in REDUCING:
+    if call.op in COMPUTING:
         for result in results:
             result.round()
     return results if call.op in WITH_SEVERAL_RESULTS else results[0]
