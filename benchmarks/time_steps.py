@@ -56,7 +56,7 @@ def returns_by_cumsum(rewards: Tensor, discounts: Tensor) -> Tensor:
 
 
 def selective_scan(x: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """Runs Mamba's recurrence on `x` of (batch, steps, channels), with `a` of (channels, states)."""
+    """Runs Mamba's recurrence. `x` is (batch, steps, channels), and `a` is (channels, states)."""
     state, outputs = 0, []
     for t in range(x.shape[1]):
         step = delta[:, t, :, None]

@@ -14,7 +14,8 @@ void run_standalone(const Call& call, const StandalonePass& pass) {
                   Scan{Scan::Op(pass.integers[0]), dtypes[0], dtypes[1], dtypes.back(), pass.loop});
   }
   const int table = table_of(pass.op);
-  pass.loop.simplify(1 - table);
+  // The CPU adds terms in the order of their positions, whatever their layout.
+  pass.loop.simplify(table == 0 && pass.device.is_cpu() ? Loop::kNoLeader : 1 - table);
   run_checked(call, pass.device,
               LookUp{table == 1 ? LookUp::Op::kGather : LookUp::Op::kScatterAdd, dtypes[table],
                      dtypes[1 - table], dtypes[2], pass.integers[0],

@@ -24,7 +24,8 @@ def scan_of(rng, rank):
         return f"x.prod({reduced})"
     if kind == 6:
         return f"x.detach().aminmax({reduced})"
-    return f"torch.linalg.{'vector_' * (kind == 7 or rank == 2)}norm(x, {rng.choice(ORDERS)}, {reduced})"
+    name = "vector_norm" if kind == 7 or rank == 2 else "norm"
+    return f"torch.linalg.{name}(x, {rng.choice(ORDERS)}, {reduced})"
 
 
 def test_each_gives_pytorchs_result_or_its_error():

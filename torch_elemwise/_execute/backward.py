@@ -13,6 +13,7 @@ from torch_elemwise._ir.layouts import View, dense_layout, has_strides_of_a_copy
 from torch_elemwise._ir.nodes import Node, in_order
 from torch_elemwise._ir.sizes import Size, SizeSteps, Symbols, map_sizes
 from torch_elemwise._ir.table import HALVES, REDUCTIONS, STEPS
+from torch_elemwise._ir.updates import put_back
 from torch_elemwise._plan.passes import Access, Source
 from torch_elemwise._runtime.torch_sizes import is_known, known_equal
 from torch_elemwise._spellings.tensors import Number, Value
@@ -101,7 +102,7 @@ def _restored(output: Node, step: Node, value: Node) -> Node:
     """Gives a step's value from that of the output which stands for it."""
     while output is not step:
         if output.op != "cast":
-            value = nodes.put_back(output.operands[0], output.as_move(), value)
+            value = put_back(output.operands[0], output.as_move(), value)
         output = output.operands[0]
     return nodes.cast(value, step.dtype)
 

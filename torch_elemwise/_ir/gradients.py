@@ -15,8 +15,10 @@ from torch_elemwise._ir import nodes, standalone
 from torch_elemwise._ir.chain_rule import added, differentiable_operands, times_partial
 from torch_elemwise._ir.layouts import known_same_shape, resized, same_shape
 from torch_elemwise._ir.nodes import Node, in_order
+from torch_elemwise._ir.sizes import example_of
 from torch_elemwise._ir.table import REDUCTIONS, STEPS, compute_type
 from torch_elemwise._ir.terms import where
+from torch_elemwise._ir.updates import put_back
 from torch_elemwise._runtime.torch_sizes import known_equal
 
 
@@ -75,13 +77,13 @@ def _shares(
     elif node.op == "scatter":
         whole, part = node.operands
         move = nodes.Move("slice", part.shape, node.detail)
-        yield whole, nodes.put_back(seed, move, nodes.zeros_like(part, seed.dtype))
+        yield whole, put_back(seed, move, nodes.zeros_like(part, seed.dtype))
         yield part, nodes.moved(seed, move)
     elif node.op == "slice" and _is_a_piece(node):
         dim, start, _ = node.detail
         yield first, _Piece(dim, start, start + node.shape[dim], seed)
     else:
-        yield first, nodes.put_back(nodes.zeros_like(first, seed.dtype), node.as_move(), seed)
+        yield first, put_back(nodes.zeros_like(first, seed.dtype), node.as_move(), seed)
 
 
 def _is_a_piece(node: Node) -> bool:
@@ -105,19 +107,13 @@ def _assembled(node: Node, pieces: Sequence[_Piece]) -> Node:
 
 
 def _with_pieces_joined(node: Node, shares: Sequence[Node | _Piece]) -> list[Node]:
-    """Makes one cat of successive pieces that lie apart, so that n slices do not cost n sums."""
-    runs: list[Any] = []
-    for share in shares:
-        run = runs[-1] if runs and isinstance(runs[-1], list) else None
-        if isinstance(share, Node):
-            runs.append(share)
-        elif run and run[0].dim == share.dim and share.end <= run[0].start:
-            run.insert(0, share)
-        elif run and run[0].dim == share.dim and run[-1].end <= share.start:
-            run.append(share)
-        else:
-            runs.append([share])
-    return [x if isinstance(x, Node) else _assembled(node, x) for x in runs]
+    """Makes one cat of pieces that lie apart, so that n slices do not cost n sums."""
+    runs: list[list[_Piece]] = []
+    pieces = [x for x in shares if isinstance(x, _Piece)]
+    for piece in sorted(pieces, key=lambda x: example_of(x.start)):
+        run = next((x for x in runs if x[0].dim == piece.dim and x[-1].end <= piece.start), None)
+        runs.append([piece]) if run is None else run.append(piece)
+    return [*[x for x in shares if isinstance(x, Node)], *[_assembled(node, x) for x in runs]]
 
 
 def _row_sums(terms: Node) -> Node:

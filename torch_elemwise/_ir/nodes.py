@@ -41,6 +41,7 @@ class Node:
     """One value. A step's operands have its compute type or are numbers, so none is promoted."""
 
     __slots__ = (
+        "_links",
         "_starts",
         "detail",
         "device",
@@ -70,11 +71,13 @@ class Node:
         # Whether it comes from a float tensor at all, and from one that may need a gradient.
         self.is_differentiable: bool = op == "input" and dtype.is_floating_point
         self.requires_grad: bool = False
+        self._links = 0
         self._starts: list[Any] = []
         self.encoding: Any = None  # how a dequantized weight is stored; see products.py
         for source in self.differentiable():
             self.is_differentiable = True
             self.requires_grad |= source.requires_grad
+            self._links |= source.links
 
     @property
     def is_step(self) -> bool:
@@ -96,6 +99,11 @@ class Node:
     def may_require_grad(self) -> bool:
         """Says whether it needs a gradient, or is being exported and so may need one later."""
         return self.requires_grad or (self.is_differentiable and torch.compiler.is_exporting())
+
+    @property
+    def links(self) -> int:
+        """Gives a bit for each input that may need a gradient, and would get one from this node."""
+        return self.may_require_grad << (self.detail + 1) if self.op == "input" else self._links
 
     def starts(self) -> list[Any]:
         """Lists where each part of a cat starts, and then where the last one ends."""
@@ -288,52 +296,3 @@ def operand_term(operand: Any, dtype: torch.dtype) -> Term:
     if isinstance(operand, (bool, int, float)):
         return Term(_Nodes(), 0, dtype).constant(operand)
     return term(cast(operand if isinstance(operand, Node) else size(operand), dtype))
-
-
-def _parts_of(node: Node, dim: int, start: Any, end: Any) -> list[Node]:
-    """Gives a slice as parts of a cat. Those of a cat are taken apart, so writes do not nest."""
-    found, first = [], 0
-    for part in node.operands if node.op == "cat" and node.detail == dim else [node]:
-        length = part.shape[dim]
-        low, high = max(start - first, 0), min(end - first, length)
-        if low < high:
-            found.append(part if high - low == length else sliced(part, dim, low, high - low))
-        first += length
-    return found
-
-
-def put_back(whole: Node, move: Move, part: Node) -> Node:
-    """Gives `whole` with `part` in place of the elements that a move, not an expand, takes."""
-    if move.op == "permute":
-        order = sorted(range(len(move.detail)), key=move.detail.__getitem__)
-        return moved(part, Move("permute", whole.shape, tuple(order)))
-    if move.op == "flip":
-        return flipped(part, move.detail)
-    if move.op != "slice":
-        return moved(part, Move(move.op, whole.shape, whole.dtype if move.detail else None))
-    dim, start, stride = move.detail
-    length, count = whole.shape[dim], move.shape[dim]
-    if any(isinstance(x, torch.SymInt) for x in (length, count, start, stride)):
-        # The cases below would add guards, which export does not allow.
-        return Node("scatter", [whole, part], move.detail, whole.shape, whole.dtype, whole.device)
-    if stride == 1 or count <= 1:
-        before, after = (
-            _parts_of(whole, dim, 0, start),
-            _parts_of(whole, dim, start + count, length),
-        )
-        return cat([*before, part, *after], dim)
-    if count * stride > length:  # the last element's block would be cut short
-        for first, taken in ((0, count - 1), (count - 1, 1)):
-            some = sliced(part, dim, first, taken)
-            detail = dim, start + first * stride, stride
-            whole = put_back(whole, Move("slice", some.shape, detail), some)
-        return whole
-    # Every n-th element is one column of a matrix with n.
-    first = min(start, length - count * stride)
-    window = sliced(whole, dim, first, count * stride)
-    matrix = reshaped(window, resized(window.shape, dim, count, stride))
-    column = reshaped(part, resized(part.shape, dim, count, 1))
-    matrix = put_back(matrix, Move("slice", column.shape, (dim + 1, start - first, 1)), column)
-    return put_back(
-        whole, Move("slice", window.shape, (dim, first, 1)), reshaped(matrix, window.shape)
-    )

@@ -33,20 +33,11 @@ _ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _drops_a_link(old: Node, new: Node) -> bool:
-    """Says whether the old value has a derivative by an input by which the new one has none."""
-    if not old.may_require_grad or old in new.differentiable():
-        return False
-    linked = set(nodes.in_order([new], Node.differentiable))
-    behind = nodes.in_order([old], lambda x: [] if x in linked else x.differentiable())
-    return any(x.op == "input" and x.may_require_grad and x not in linked for x in behind)
-
-
 def _typed_step(op: str, operands: list[Any], options: Mapping[str, Any], types: Types) -> Node:
     """Makes a statement's step, with a cast for each operand that it promotes."""
     if op in ("contiguous", "channels_last"):
         return operands[0]
-    if op == "update" and _drops_a_link(*operands):
+    if op == "update" and operands[0].links & ~operands[1].links:
         # As after a copy, the inputs behind the old value get a gradient of 0.
         wide = compute_type(types.result)
         old, new = (nodes.cast(nodes.cast(x, types.result), wide) for x in operands)

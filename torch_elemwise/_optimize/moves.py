@@ -1,4 +1,4 @@
-"""Recognizes the nodes that are not pointwise but may be in a region: moves, reductions and scans."""
+"""Recognizes the nodes of a region that are not pointwise: moves, reductions and scans."""
 
 import operator
 from typing import Any

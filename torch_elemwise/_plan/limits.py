@@ -11,6 +11,9 @@ from torch_elemwise._plan.loops import Loop
 from torch_elemwise._plan.passes import Access, Pass, Source
 from torch_elemwise._runtime.extension import _C
 
+# A longer chain of steps on single values is not computed again by each pass that needs it.
+_MOST_REPEATED_STEPS = 16
+
 _NewBuffer = Callable[[Shape, torch.dtype, torch.device], Access]
 
 
@@ -43,9 +46,12 @@ def _independent_outputs(loop: Loop) -> list[list[tuple[Access, str]]]:
             leaders[name] = name = leaders[leaders[name]]
         return name
 
+    depths: dict[str, int] = {}  # of the steps that read only single values, such as a rate
     for name, step in loop.graph.steps.items():
-        if found := [leader_of(x) for x in step.names() if x in leaders]:
-            leaders.update(dict.fromkeys([*found, name], found[0]))
+        found = [leader_of(x) for x in step.names() if x in leaders]
+        depths[name] = 1 + max([depths.get(x, 0) for x in step.names()], default=0)
+        if found or depths[name] > _MOST_REPEATED_STEPS:
+            leaders.update(dict.fromkeys([*found, name], found[0] if found else name))
     groups: dict[str, list[tuple[Access, str]]] = {}
     for output in loop.outputs:
         groups.setdefault(leader_of(output[1]) if output[1] in leaders else "", []).append(output)

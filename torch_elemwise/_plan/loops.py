@@ -34,6 +34,7 @@ class Loop:
         """`row` has the positions of the axes that reductions run over."""
         self.axes, self.device, self.row, self._accesses = axes, device, row, accesses
         self.graph = Graph()
+        self.visits = 0  # of nodes, which measures the time that it has taken to write
         self.outputs: list[tuple[Access, str]] = []
         self.inputs: dict[str, Access] = {}
         self.dtypes: dict[str, torch.dtype] = {}
@@ -57,6 +58,7 @@ class Loop:
             elif operands is not None:
                 self._names[node, where] = self._step(node, [self._names[x] for x in operands])
             else:
+                self.visits += 1
                 visits[node] += node.op != "zeros"
                 if visits[node] > _MOST_PLACES:
                     raise Store(node)

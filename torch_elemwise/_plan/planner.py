@@ -22,13 +22,15 @@ from torch_elemwise._plan import places
 from torch_elemwise._plan.limits import passes_of
 from torch_elemwise._plan.loops import Loop
 from torch_elemwise._plan.passes import Access, Buffer, Pass, Source, may_write_at_once
-from torch_elemwise._plan.places import AddAxis, Axes, Cut, Divide, Store, UseRow
+from torch_elemwise._plan.places import AddAxis, Axes, Cut, Divide, Place, Store, UseRow
 from torch_elemwise._plan.standalone import direct_target, plan_standalone
 
 # Past this, storing a value is cheaper than computing it in so many loops.
 _MOST_LOOPS = 256
 # A function is long if a step is computed more often than this, or more stores wait on each other.
 _MOST_REPEATS = 5
+# It is also long once loops have visited its nodes this often on average, beyond a first allowance.
+_MOST_VISITS, _FREE_VISITS = 8, 20_000
 # In a long function, no more steps than this follow each other without a store.
 _LONGEST_CHAIN = 32
 
@@ -59,7 +61,11 @@ def _is_by_value(node: Node) -> bool:
 
 class _Planner:
     def __init__(
-        self, buffers: Sequence[Buffer | None], input_count: int, to_save: Collection[Node]
+        self,
+        buffers: Sequence[Buffer | None],
+        input_count: int,
+        node_count: int,
+        to_save: Collection[Node],
     ) -> None:
         """Takes the buffers of the inputs and the results, with None for a number."""
         self.buffers, self.passes = list(buffers), list[Pass]()
@@ -70,6 +76,7 @@ class _Planner:
         self._storing: set[Node] = set()
         self._repeats: Counter[Node] = Counter()
         self._depth, self._is_long = 0, False
+        self._visits_left = _FREE_VISITS + _MOST_VISITS * node_count
 
     def whole(self, position: int, dtype: torch.dtype) -> Access:
         buffer = self.buffers[position]
@@ -158,8 +165,10 @@ class _Planner:
         for node in found:
             lengths[node] = 1 + max([lengths[x] for x in node.needed()], default=0)
             is_computed = bool(node.sources) and node.op not in (*MOVES, "detach")
-            # A value that is passed by value or only widened costs nothing to compute again.
-            is_free = _is_by_value(node) or (node.op == "cast" and lengths[node] <= 2)
+            # A few steps on single values, or a widening, cost nothing to compute again.
+            is_free = lengths[node] <= (
+                _LONGEST_CHAIN if _is_by_value(node) else 2 if node.op == "cast" else 0
+            )
             is_worth_it = (
                 readers[node] > 1 or lengths[node] > _LONGEST_CHAIN or node.op in STANDALONE
             )
@@ -332,12 +341,21 @@ class _Planner:
                 self._add_to_loops(loops, node, target, bool(reductions.get(node)))
         return [loop for alike in loops.values() for loop in alike.values()]
 
+    def _name_in(self, loop: Loop, node: Node, place: Place) -> str:
+        if self._visits_left < 0 and not self._is_long:
+            raise _IsLong
+        self._visits_left += loop.visits
+        try:
+            return loop.name_of(node, place)
+        finally:
+            self._visits_left -= loop.visits
+
     def _add_to_loops(
         self, loops: dict[Any, dict[Axes, Loop]], node: Node, target: Access, reduces: bool
     ) -> None:
         """Makes a node an output of one loop, or of one for each of its parts."""
         pending: list[Any] = [(*places.everywhere(node.shape), ())]
-        is_summed, changes = target.source is Source.SUMS, 0
+        is_summed, changes, most_changes = target.source is Source.SUMS, 0, _MOST_LOOPS
         while pending:
             axes, place, row = pending.pop()
             alike = loops.setdefault((axes, node.device), {})
@@ -347,7 +365,7 @@ class _Planner:
                 row, Loop(axes, node.device, row, self._accesses)
             )
             try:
-                name = loop.name_of(node, place)
+                name = self._name_in(loop, node, place)
             except UseRow as wanted:
                 pending.append((axes, place, wanted.row))
             except AddAxis as wanted:
@@ -358,7 +376,11 @@ class _Planner:
                 if is_summed and isinstance(change, Cut):
                     raise Store(node) from None
                 if (changes := changes + 1) == _MOST_LOOPS:
-                    self._store_a_cat_behind(node)
+                    cats = [x for x in self._behind([node]) if x.op == "cat"]
+                    most_changes += sum(len(x.operands) for x in cats)
+                # A cat needs a loop for each part, but cats that cross each other multiply them.
+                if changes == most_changes and len(cats) > 1:
+                    raise Store(cats[0]) from None
                 parts = places.changed(axes, place, change)[::-1]
                 if isinstance(change, Cut):  # a part may have no reduction
                     parts = [places.without_free_axes(*part) for part in parts]
@@ -367,12 +389,6 @@ class _Planner:
                 output = target.at(place, axes)
                 if loop.inputs.get(name) != output:  # or else this part is in its place already
                     loop.outputs.append((output, name))
-
-    def _store_a_cat_behind(self, root: Node) -> None:
-        """Cats that cross each other multiply the loops. One alone needs one for each part."""
-        cats = [x for x in self._behind([root]) if x.op == "cat"]
-        if len(cats) > 1:
-            raise Store(cats[0])
 
 
 def plan_passes(
@@ -387,9 +403,10 @@ def plan_passes(
     """
     count = len(inputs)
     buffers = [*inputs, *[Buffer(x.shape, tuple(y), x.dtype, x.device) for x, y in results]]
+    node_count = len(in_order([*[node for node, _ in results], *writes.values()]))
 
     def planned(is_at_once: bool, is_long: bool = False) -> _Planner:
-        planner = _Planner(buffers, count, to_save)
+        planner = _Planner(buffers, count, node_count, to_save)
         new = [(x, planner.whole(i, x.dtype)) for i, (x, _) in enumerate(results, count)]
         written = [(x, planner.whole(i, x.dtype)) for i, x in writes.items()]
         for target in new:

@@ -21,6 +21,7 @@ from torch_elemwise._ir.look_ups import from_either_end, taken
 from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.sizes import Symbols, is_small
 from torch_elemwise._ir.table import NARROW_INTEGERS
+from torch_elemwise._ir.updates import put_back, read_back
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._runtime.torch_private import hides_derivatives
 from torch_elemwise._runtime.torch_sizes import assumed, example_number, known_equal
@@ -78,7 +79,7 @@ class Value(NamedTuple):
                 dim, index = move.detail
                 node = taken(node, dim, from_either_end(index, node.shape[dim]))
             else:
-                node = nodes.moved(node, move)
+                node = read_back(node, move) if self.memory.write_count else nodes.moved(node, move)
         if self.is_detached or not grad_enabled:
             return nodes.detached(node)
         if self.memory.has_missed_write:
@@ -118,7 +119,7 @@ class Value(NamedTuple):
             wholes.append(nodes.moved(wholes[-1], move))
         node = nodes.cast(new if grad_enabled else nodes.detached(new), self.dtype)
         for whole, move in zip(wholes[::-1], self.moves[::-1], strict=False):
-            node = nodes.put_back(whole, move, node)
+            node = put_back(whole, move, node)
         memory.node, memory.write_count = node, memory.write_count + 1
         memory.has_new_version |= self.is_versioned
 
