@@ -7,6 +7,11 @@
 #include "ir/op.h"
 #include "ir/quant_range.h"
 
+namespace elemwise {
+struct LookUp;
+struct Scan;
+}  // namespace elemwise
+
 namespace elemwise::cpu {
 
 inline constexpr int kMaxKernelInputs = 8;
@@ -111,6 +116,20 @@ struct ReduceArgs {
 };
 using ReduceKernel = void (*)(const ReduceArgs&);
 
+// The first two dimensions of the loop of a scan or a look-up. Columns run along dimension 0.
+struct Plane {
+  Matrix operands[3];
+  int64_t rows, cols;
+};
+
+// A scan's kernel needs this much working memory, aligned for any vector.
+inline constexpr int64_t kScanMemoryBytes = 48 << 10;
+
+// The indices from `begin` to `end`, which are those whose terms one thread adds.
+struct IndexRange {
+  int64_t begin, end;
+};
+
 // What the generator of kernels knows of an instruction set.
 struct GeneratedCode {
   int vector_bytes = 0;    // 0 if no code is generated for it
@@ -134,6 +153,9 @@ struct KernelSet {
   CopyKernel iota[kDTypeCount];  // from an iota to contiguous rows
   ReduceKernel reduce[kReducerCount][kDTypeCount];  // for int64 and the floats; kPack for bytes
   void (*triangle)(const TriangleArgs&);
+  void (*scan)(const Scan&, const Plane&, char* memory);
+  // It takes the terms row by row. False if an index was out of the table's range.
+  bool (*scatter_add)(const LookUp&, const Plane&, IndexRange own);
   GeneratedCode generated;
   // A thread calls this before it returns to code that is not ours; see isa/vector.h.
   void (*clear_upper_halves)();

@@ -5,8 +5,10 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "cpu/look_up_job.h"
 #include "cpu/program_job.h"
 #include "cpu/run.h"
+#include "cpu/scan_job.h"
 #include "cpu/triangle_job.h"
 
 #if AT_PARALLEL_OPENMP && !defined(_OPENMP)
@@ -37,12 +39,15 @@ bool run_tasks(int64_t count, int64_t grain, const Work& work) {
   return ok.load(std::memory_order_relaxed);
 }
 
+// Asking for the number of threads costs a small call more than it can gain.
+cpu::Pool pool_for(const Loop& loop) {
+  const int threads = loop.element_count() <= cpu::kFewestForAThread ? 1 : at::get_num_threads();
+  return {threads, run_tasks<cpu::Pool::Work>};
+}
+
 class CpuRunner final : public Runner {
   bool run(const Program& program, const Loop& loop, std::ostream* plan) const override {
-    // Asking costs a small call more than it can gain.
-    const int threads = loop.element_count() <= cpu::kFewestForAThread ? 1 : at::get_num_threads();
-    const cpu::Pool pool{threads, run_tasks<cpu::Pool::Work>};
-    return leave_kernels(cpu::run(program, loop, cpu_kernels(), pool, plan));
+    return leave_kernels(cpu::run(program, loop, cpu_kernels(), pool_for(loop), plan));
   }
 
   void run(const Triangle& triangle, std::ostream* plan) const override {
@@ -50,6 +55,15 @@ class CpuRunner final : public Runner {
     if (plan != nullptr) job.print(*plan);
     run_tasks(job.task_count(), job.grain(),
               [&](int64_t begin, int64_t end) { return job.run(begin, end); });
+  }
+
+  void run(const Scan& scan, std::ostream* plan) const override {
+    cpu::run(scan, cpu_kernels(), pool_for(scan.loop), plan);
+    leave_kernels(true);
+  }
+
+  bool run(const LookUp& look_up, std::ostream* plan) const override {
+    return leave_kernels(cpu::run(look_up, cpu_kernels(), pool_for(look_up.loop), plan));
   }
 };
 
@@ -67,6 +81,10 @@ bool run_apart(const Program& program, const Loop* loops, int64_t count, std::os
                       &loop == loops ? plan : nullptr);
     });
   });
+}
+
+bool run_cpu_tasks(int64_t count, int64_t grain, const cpu::Pool::Work& work) {
+  return run_tasks(count, grain, work);
 }
 
 const char* cpu_instruction_set() { return cpu_kernels().name; }

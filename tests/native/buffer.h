@@ -56,6 +56,7 @@ struct Buffer {
   DType dtype;
   int64_t rows, cols, row_stride, col_stride;  // strides in bytes
   std::vector<char, Guarded<char>> bytes;      // ends with the last element
+  int64_t origin = 0;                          // the offset of the first row's first element
 
   Buffer(DType dtype, Layout layout, int64_t rows, int64_t cols)
       : dtype(dtype), rows(rows), cols(cols) {
@@ -67,7 +68,15 @@ struct Buffer {
     bytes.resize((rows - 1) * row_stride + (cols - 1) * col_stride + size_of(dtype));
   }
 
-  char* at(int64_t row, int64_t col) { return &bytes[row * row_stride + col * col_stride]; }
+  char* at(int64_t row, int64_t col) {
+    return &bytes[origin + row * row_stride + col * col_stride];
+  }
+
+  // Reverses the order of the columns if `dims` has bit 0, and that of the rows if it has bit 1.
+  void flip(int dims) {
+    if (dims & 1) origin -= (cols - 1) * (col_stride = -col_stride);
+    if (dims & 2) origin -= (rows - 1) * (row_stride = -row_stride);
+  }
 
   // Ordinary values, and unless `bounded` also special ones and arbitrary bits.
   void randomize(uint64_t seed, bool bounded) {
@@ -102,8 +111,7 @@ inline void fill_loop(Loop& loop, Buffer& out, std::vector<Buffer>& inputs) {
   loop.sizes[0] = out.cols;
   loop.sizes[1] = out.rows;
   const auto add = [&](Buffer& buffer) {
-    loop.operands[loop.operand_count++] = {buffer.bytes.data(),
-                                           {buffer.col_stride, buffer.row_stride}};
+    loop.operands[loop.operand_count++] = {buffer.at(0, 0), {buffer.col_stride, buffer.row_stride}};
   };
   add(out);
   for (Buffer& input : inputs) add(input);

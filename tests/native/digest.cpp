@@ -1,6 +1,7 @@
 // Runs every CPU kernel on fixed inputs and prints a digest of each result. It needs no torch, so
 // it runs under an emulator; instruction sets agree if they print the same lines. It fails if a
-// program of several outputs differs from its steps run one by one.
+// program of several outputs differs from its steps run one by one, or a scan or a look-up from a
+// plain loop.
 //
 // usage: digest [ATEN_CPU_CAPABILITY value [LLVM]]
 //
@@ -17,6 +18,7 @@
 #include "cpu/run.h"
 #include "cpu/triangle_job.h"
 #include "several_outputs.h"
+#include "standalone_trials.h"
 
 namespace {
 
@@ -233,6 +235,14 @@ int main(int count, char** arguments) {
       std::printf("the program of seed %d has a wrong output\n", seed);
       return 1;
     }
+  }
+  for (int seed = 0; seed < 1500; ++seed) {
+    testing::StandaloneTrial trial(seed, *kernels);
+    if (!(seed % 3 ? trial.scan_agrees() : trial.look_up_agrees())) {
+      std::printf("the scan or look-up of seed %d is wrong\n", seed);
+      return 1;
+    }
+    report("standalone", {seed}, trial.result());
   }
   const cpu::jit::Statistics statistics = cpu::jit::statistics();
   if (generates && (statistics.compiled < 1000 || !statistics.failure.empty())) {

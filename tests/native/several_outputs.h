@@ -83,6 +83,8 @@ class SeveralOutputs {
   void add_input(DType dtype, Layout layout) {
     const bool is_repeated = !inputs_.empty() && below(10) == 0;
     inputs_.push_back(is_repeated ? inputs_.back() : allocate(dtype, layout));
+    Buffer& buffer = *inputs_.back().buffer;
+    if (!is_repeated && layout != Layout::kEvery2 && below(3) == 0) buffer.flip(1 + below(3));
     program_.input(inputs_.size() - 1, inputs_.back().buffer->dtype);
   }
 
@@ -127,8 +129,8 @@ class SeveralOutputs {
     for (int tries = below(4); tries > 0; --tries) {
       const View input = inputs_[below(inputs_.size())];
       const auto is_same = [&](View other) { return other.at(0, 0) == input.at(0, 0); };
-      if (input.buffer->dtype == node.dtype && input.buffer->row_stride != 0 &&
-          input.buffer->col_stride != 0 && std::none_of(outputs_.begin(), outputs_.end(), is_same))
+      if (input.buffer->dtype == node.dtype && input.buffer->row_stride > 0 &&
+          input.buffer->col_stride > 0 && std::none_of(outputs_.begin(), outputs_.end(), is_same))
         return outputs_.push_back(input);
     }
     outputs_.push_back(allocate(node.dtype, is_broadcast ? Layout::kDense : layout));

@@ -36,7 +36,7 @@ def library():
     """The instruction sets that will not run are linked as they are."""
     sources = [
         "csrc/python/all.cpp",
-        *(f"csrc/cpu/isa/{name}.cpp" for name in SETS),
+        *(f"csrc/cpu/isa/{name}*.cpp" for name in SETS),
         *(f"csrc/{x}/*.cpp" for x in ("torch", "cpu", "cpu/jit", "passes", "ir")),
     ]
     unused = native_build.built_objects(["csrc/cpu/isa/*.cpp"])
@@ -57,7 +57,7 @@ def library():
         sources,
         flags=flags,
         libraries=[*libraries, "-lc10", "-ltorch_cpu", "-ltorch_python"],
-        built=[path for path in unused if path.stem not in SETS],
+        built=[path for path in unused if path.stem.partition("_")[0] not in SETS],
     )
 
 

@@ -13,7 +13,7 @@ namespace elemwise::baseline {
 
 // Not inlined: each is several library calls, and a polynomial has dozens of them.
 #define ELEMWISE_LANEWISE(V)                                          \
-  ELEMWISE_OUTLINE V fma(V a, V b, V c) {                             \
+  ELEMWISE_OUTLINE inline V fma(V a, V b, V c) {                      \
     for (int i = 0; i < kLanes<V>; ++i) a[i] = fma(a[i], b[i], c[i]); \
     return a;                                                         \
   }                                                                   \
@@ -22,7 +22,7 @@ namespace elemwise::baseline {
   ELEMWISE_LANEWISE_UNARY(V, ceil)                                    \
   ELEMWISE_LANEWISE_UNARY(V, round_even)
 #define ELEMWISE_LANEWISE_UNARY(V, function)                   \
-  ELEMWISE_OUTLINE V function(V x) {                           \
+  ELEMWISE_OUTLINE inline V function(V x) {                    \
     for (int i = 0; i < kLanes<V>; ++i) x[i] = function(x[i]); \
     return x;                                                  \
   }
@@ -67,11 +67,11 @@ ELEMWISE_INLINE U8 load_segments(const char* from, int64_t) { return load<U8>(fr
 
 namespace elemwise::baseline {
 
-ELEMWISE_OUTLINE F32 load_float16(const void* from) {
+ELEMWISE_OUTLINE inline F32 load_float16(const void* from) {
   return from_float16<F32>(U32(load_widened(static_cast<const uint16_t*>(from))));
 }
 
-ELEMWISE_OUTLINE void store_float16(void* to, F32 x) {
+ELEMWISE_OUTLINE inline void store_float16(void* to, F32 x) {
   store(to, __builtin_convertvector(round_to_float16(x), Vec<uint16_t, 8>));
 }
 

@@ -6,7 +6,11 @@
 namespace elemwise::ELEMWISE_TARGET {
 
 using cpu::KernelArgs;
+using cpu::Matrix;
 using cpu::View;
+
+template <class T>
+inline constexpr int64_t kSize = sizeof(T);
 
 // Bool is computed as uint8.
 template <class T>

@@ -6,11 +6,6 @@
 
 namespace elemwise::ELEMWISE_TARGET {
 
-using cpu::Matrix;
-
-template <class T>
-inline constexpr int64_t kSize = sizeof(T);
-
 // Writes rows of `bytes` bytes in pieces of the largest power of two that fits, the last piece
 // overlapping. source(row) gives a function that yields the piece at an offset.
 template <int kPiece, class T, class Source>
@@ -273,5 +268,14 @@ void zip_kernel(Matrix to, Matrix from, int64_t second, int64_t rows, int64_t co
     });
   }
 }
+
+#define X(T)                                                      \
+  template void copy_kernel<T>(Matrix, Matrix, int64_t, int64_t); \
+  template void zip_kernel<T>(Matrix, Matrix, int64_t, int64_t, int64_t);
+X(uint8_t)
+X(uint16_t)
+X(uint32_t)
+X(uint64_t)
+#undef X
 
 }  // namespace elemwise::ELEMWISE_TARGET

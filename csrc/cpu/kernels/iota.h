@@ -1,7 +1,7 @@
 // Fills a tile with the elements of an iota.
 #pragma once
 
-#include "cpu/kernels/copy.h"
+#include "cpu/kernels/block.h"
 #include "ir/iota.h"
 
 namespace elemwise::ELEMWISE_TARGET {
@@ -19,12 +19,16 @@ void iota_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
                   first = (address - kIotaOrigin) / kSize<T>;
     T* const out = reinterpret_cast<T*>(to.data + row * to.row_stride);
     // Only AVX-512 converts vectors of 64-bit integers.
-    if (first + cols * step <= INT32_MAX) {
+    if (greater(first, first + cols * step) <= INT32_MAX) {
       count_up<T, int32_t>(out, first, step, cols);
     } else {
       count_up<T, int64_t>(out, first, step, cols);
     }
   }
 }
+
+template void iota_kernel<float>(Matrix, Matrix, int64_t, int64_t);
+template void iota_kernel<double>(Matrix, Matrix, int64_t, int64_t);
+template void iota_kernel<int64_t>(Matrix, Matrix, int64_t, int64_t);
 
 }  // namespace elemwise::ELEMWISE_TARGET

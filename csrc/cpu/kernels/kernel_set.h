@@ -3,8 +3,6 @@
 #pragma once
 
 #include "cpu/kernels/convert.h"
-#include "cpu/kernels/copy.h"
-#include "cpu/kernels/iota.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/quantized.h"
 #include "cpu/kernels/reduce.h"
@@ -12,6 +10,16 @@
 #include "cpu/kernels/triangle.h"
 
 namespace elemwise::ELEMWISE_TARGET {
+
+// Each set compiles these in files of their own, which take seconds where this one takes minutes.
+template <class T>
+void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols);
+template <class T>
+void zip_kernel(Matrix to, Matrix from, int64_t second, int64_t rows, int64_t cols);
+template <class T>
+void iota_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols);
+void scan_kernel(const Scan& scan, const cpu::Plane& plane, char* memory);
+bool scatter_add_kernel(const LookUp& look_up, const cpu::Plane& plane, cpu::IndexRange own);
 
 template <Op kOp, class Formula, DType kType, class T>
 constexpr cpu::Kernel map_entry() {
@@ -87,6 +95,8 @@ constexpr cpu::KernelSet make_kernel_set(const char* name, cpu::GeneratedCode ge
   set.reduce[cpu::kPack][int(DType::kUInt8)] = set.reduce[cpu::kPack][int(DType::kInt8)] =
       pack_kernel;
   set.triangle = triangle_kernel;
+  set.scan = scan_kernel;
+  set.scatter_add = scatter_add_kernel;
   set.generated = generated;
   set.clear_upper_halves = clear_upper_halves;
   return set;

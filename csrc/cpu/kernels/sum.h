@@ -2,7 +2,7 @@
 // their order, and so the tiling and the threads, all but irrelevant.
 #pragma once
 
-#include "cpu/kernels/copy.h"
+#include "cpu/kernels/block.h"
 
 namespace elemwise::ELEMWISE_TARGET {
 

@@ -1,0 +1,69 @@
+// Chooses how a product's kernels read its weights, and prepares each panel of them.
+#pragma once
+
+#include "cpu/product.h"
+#include "cpu/product_kernels.h"
+
+namespace elemwise::cpu {
+
+struct Span {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
+class WeightReader {
+ public:
+  // The most columns of a panel, and of one that is decoded first.
+  static constexpr int64_t kMostCols = 16384, kMostDecodedCols = 1024;
+
+  // What a stream of a panel points to, apart from the weights as they are stored.
+  struct alignas(64) Buffers {
+    static constexpr int64_t kBlocks = kMostCols / kNibblesInALane + 2 * kLongestStep;
+
+    float scales[kBlocks], zero_points[kBlocks];
+    float decoded[kMostDecodedCols + kLongestStep];
+  };
+
+  // If it `decodes`, each weight is first written to a buffer, by the formula as it stands. Weights
+  // that no kernel can read are always decoded.
+  WeightReader(const Weights& weights, bool sums_rows, const ProductKernels& kernels, bool decodes);
+
+  const Weights& weights() const { return weights_; }  // which may be transposed now
+  bool sums_rows() const { return sums_rows_; }
+  bool decodes() const { return decodes_; }
+  Reading reading() const { return reading_; }
+  bool is_in_lane_order() const { return !decodes_ && weights_.packing != Packing::kNone; }
+  int step() const;  // in weights
+
+  // The entries of Panel::blocks for a whole row.
+  int64_t block_entries() const;
+  void write_blocks(int32_t* blocks) const;
+
+  // Sets a panel up for some columns. Gives the most rows that each of its streams may have.
+  int64_t start(Panel& panel, Span cols, const int32_t* blocks) const;
+  // Points one of its streams at `row`.
+  void fill(Panel& panel, int stream, int64_t row, Span cols, Buffers& buffers) const;
+
+  // Applies the scales that the kernels have left out to up to kLongestStep sums.
+  void scale_sums(Span outputs, float* sums) const;
+
+ private:
+  bool choose_reading();
+  float value_of(const Elements& single) const;
+  int granule() const { return is_in_lane_order() ? kNibblesInALane : kernels_.lanes; }
+  void widen_blocks(const Elements& from, float factor, const Panel& panel, int64_t row,
+                    float* to) const;
+  void decode(const Panel& panel, int64_t row, Span cols, Buffers& buffers) const;
+
+  Weights weights_;
+  bool sums_rows_, decodes_;
+  const ProductKernels& kernels_;
+  Reading reading_ = Reading::kFloat32;
+  float tensor_scale_ = 1;
+  float level_factor_ = 1;  // which turns the kernels' levels into the true ones
+  int level_offset_ = 0;    // a zero point that the table of levels includes
+  Elements output_scale_;   // one row, with a column for each output
+};
+
+}  // namespace elemwise::cpu
