@@ -10,8 +10,9 @@ from torch_elemwise._ir.block_formulas import Formulas, Scale
 from torch_elemwise._ir.formats import Blocking, Format, blocking_of, real_dtype
 from torch_elemwise._ir.layouts import CPU
 from torch_elemwise._ir.nodes import Move, Node
+from torch_elemwise._ir.products import Encoding
 from torch_elemwise._ir.terms import Term, apply, where
-from torch_elemwise._runtime.torch_sizes import assumed
+from torch_elemwise._runtime.torch_sizes import assumed, known_equal
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.tensors import Value
 
@@ -170,6 +171,21 @@ def _quantize(
     return [Value.of(node, None, node.dtype) for node in (_packed(codes, blocking.format), kept)]
 
 
+def _encoding(blocking: Blocking, data: Node, given: Sequence[Any]) -> Encoding | None:
+    """Describes a matrix for the product that may read it."""
+    (scale, zero_point, tensor_scale), format = given, blocking.format
+    if len(data.shape) != 2 or (tensor_scale and not known_equal(tensor_scale.count, 1)):
+        return None
+    if not scale.shape:
+        scale = _given_scale(nodes.term(scale)).value.value
+    if tensor_scale:
+        formulas = Formulas(format, None, factor := nodes.term(tensor_scale), _call)
+        tensor_scale = formulas.unit(Scale(factor.constant(1, _FLOAT))).value
+    packing = (format.name if format.is_integer else "e2m1") if format.is_packed else ""
+    height, width = (1, *blocking.lengths)[-2:]
+    return Encoding(data, scale, zero_point, tensor_scale, packing, (height, width))
+
+
 def _dequantize(
     data: Value,
     scale: Value,
@@ -193,7 +209,9 @@ def _dequantize(
         levels = piece.formulas.levels(piece.of_elements(codes))
         return [levels * piece.formulas.unit(piece.given_scale)]
 
-    return rows.result(nodes.term(_by_pieces(blocking, given, dequantized)[0]), dtype)
+    (real,) = _by_pieces(blocking, given, dequantized)
+    real.encoding = _encoding(blocking, stored, given)
+    return rows.result(nodes.term(real), dtype)
 
 
 def _fake_quantize(

@@ -1,0 +1,229 @@
+// The kernels of a product with few rows; see cpu/product_kernels.h.
+#pragma once
+
+#include "cpu/kernels/weights.h"
+
+namespace elemwise::ELEMWISE_TARGET::products {
+
+using cpu::BlockHas;
+using cpu::Panel;
+
+#if ELEMWISE_VECTOR_BYTES == 64 || defined(__aarch64__)
+inline constexpr int kRegisters = 32;
+#else
+inline constexpr int kRegisters = 16;
+#endif
+
+// Products need not have the same bits everywhere, so a set without an FMA does not emulate one.
+ELEMWISE_INLINE F32 mul_add(F32 a, F32 b, F32 c) {
+#ifdef ELEMWISE_LANEWISE
+  return a * b + c;
+#else
+  return fma(a, b, c);
+#endif
+}
+
+// One step of one row of weights.
+template <class Levels, BlockHas kHas>
+class Step {
+ public:
+  static constexpr int kCount = Levels::kCount;
+  // All vectors of the step then have the same scales, which differ between lanes.
+  static constexpr bool kIsInLaneOrder = kIsSame<Levels, Nibbles>;
+
+  ELEMWISE_INLINE void start_panel(const Panel& panel) {
+    if constexpr (kIsInLaneOrder) levels_.set_levels(panel.levels);
+  }
+
+  ELEMWISE_INLINE void start_row(const Panel& panel, int stream, int64_t row) {
+    const int64_t first = row * panel.blocks_in_a_row;
+    if constexpr (kHas != BlockHas::kNothing) scales_ = panel.streams[stream].scales + first;
+    if constexpr (kHas == BlockHas::kBoth) zero_points_ = panel.streams[stream].zero_points + first;
+    blocks_ = panel.blocks, first_block_ = panel.first_block;
+  }
+
+  // `offset` is that of the bytes within the row.
+  ELEMWISE_INLINE void start(const char* bytes, int64_t offset) {
+    levels_.start(bytes);
+    step_ = uint64_t(offset) / kVectorBytes;
+  }
+
+  ELEMWISE_INLINE F32 level(int i) const {
+    if constexpr (kHas == BlockHas::kBoth) return levels_[i] - of_block(zero_points_, i);
+    return levels_[i];
+  }
+
+  ELEMWISE_INLINE F32 scale(int i) const { return of_block(scales_, i); }
+
+  ELEMWISE_INLINE F32 weight(int i) const {
+    if constexpr (kHas == BlockHas::kNothing) return level(i);
+    return level(i) * scale(i);
+  }
+
+ private:
+  ELEMWISE_INLINE F32 of_block(const float* values, int i) const {
+    if constexpr (kIsInLaneOrder) {
+      const int32_t* own = blocks_ + step_ * kWidth;
+      return __builtin_shuffle(load<F32>(values + (*own - first_block_)), load<I32>(own) - *own);
+    }
+    return splat<F32>(values[blocks_[step_ * kCount + i] - first_block_]);
+  }
+
+  Levels levels_{};
+  const float *scales_ = nullptr, *zero_points_ = nullptr;
+  const int32_t* blocks_ = nullptr;
+  int64_t step_ = 0;
+  int32_t first_block_ = 0;
+};
+
+// Brings `steps` to each step of a row of every stream, and calls `visit` with its first column.
+template <class S, int kStreams, class Visit>
+ELEMWISE_INLINE void walk(const Panel& panel, int64_t row, S (&steps)[kStreams], Visit visit) {
+  constexpr int64_t kAhead = 4096 / std::max(kStreams, 4);
+  const int64_t bytes = panel.bytes, stride = panel.row_stride;
+  // What lies past the end of a row is fetched from the next one.
+  const int64_t turn = stride == bytes ? INT64_MAX : bytes - kAhead;
+  const int64_t after_turn = turn < 0 ? 2 * stride : kAhead + stride - bytes;
+  uintptr_t starts[kStreams];
+  ELEMWISE_UNROLL
+  for (int s = 0; s < kStreams; ++s) {
+    starts[s] = reinterpret_cast<uintptr_t>(panel.streams[s].data + row * stride);
+    steps[s].start_row(panel, s, row);
+  }
+  const auto at = [&](int s, int64_t offset)
+                      ELEMWISE_LAMBDA { return reinterpret_cast<const char*>(starts[s] + offset); };
+  alignas(kVectorBytes) char tails[kStreams][kVectorBytes];
+  // A short last step runs the same code, on a copy.
+  for (int64_t offset = 0, end = bytes & -kVectorBytes;; end = bytes) {
+    for (; offset < end; offset += kVectorBytes) {
+      const int64_t ahead = offset + (offset < turn ? kAhead : after_turn);
+      ELEMWISE_UNROLL
+      for (int s = 0; s < kStreams; ++s) {
+        __builtin_prefetch(at(s, ahead));
+        steps[s].start(at(s, offset), offset);
+      }
+      visit(offset / 4 * S::kCount);
+    }
+    if (offset >= bytes) return;
+    ELEMWISE_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
+      __builtin_prefetch(at(s, offset + (offset < turn ? kAhead : after_turn)));
+      store(tails[s], load_first(at(s, offset), bytes - offset));
+      starts[s] = reinterpret_cast<uintptr_t>(tails[s]) - offset;
+    }
+  }
+}
+
+template <int kFirst>
+struct EverySecond {
+  static constexpr uint32_t source(size_t lane) { return 2 * lane + kFirst; }
+};
+
+// Leaves the sum of each vector's lanes in the first `kCount` floats. Each is added up alike.
+template <int kCount, int kLanesOfEach = kWidth>
+ELEMWISE_INLINE void add_lanes(F32* vectors) {
+  if constexpr (kLanesOfEach > 1) {
+    ELEMWISE_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const F32 a = vectors[i], b = vectors[i + (kCount > 1)];
+      vectors[i / 2] = shuffle<EverySecond<0>>(a, b) + shuffle<EverySecond<1>>(a, b);
+    }
+    add_lanes<(kCount + 1) / 2, kLanesOfEach / 2>(vectors);
+  }
+}
+
+template <class S, int kRows, int kStreams>
+void along_rows(const Panel& panel) {
+  // Scaling a step's sums spares a multiplication for each vector, but takes more registers.
+  constexpr bool kScalesSums = S::kIsInLaneOrder && kRows <= kRegisters / 16;
+  constexpr int kSums = kRows * kStreams;
+  const float* const x = panel.x;
+  const int64_t x_stride = panel.x_stride;
+  S steps[kStreams];
+  ELEMWISE_UNROLL
+  for (S& step : steps) step.start_panel(panel);
+  for (int64_t row = 0; row < panel.rows; ++row) {
+    F32 sums[kSums] = {};
+    walk(panel, row, steps, [&](int64_t col) ELEMWISE_LAMBDA {
+      F32 of_step[kSums] = {};
+      ELEMWISE_UNROLL
+      for (int i = 0; i < S::kCount; ++i) {
+        ELEMWISE_UNROLL
+        for (int n = 0; n < kSums; ++n) {
+          const S& step = steps[n % kStreams];
+          const F32 factor = load<F32>(x + n / kStreams * x_stride + col + i * kWidth);
+          if constexpr (kScalesSums) {
+            of_step[n] = mul_add(step.level(i), factor, of_step[n]);
+            if (i == S::kCount - 1) sums[n] = mul_add(of_step[n], step.scale(i), sums[n]);
+          } else {
+            sums[n] = mul_add(step.weight(i), factor, sums[n]);
+          }
+        }
+      }
+    });
+    add_lanes<kSums>(sums);
+    float totals[kSums];
+    memcpy(totals, sums, sizeof totals);
+    ELEMWISE_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
+      if (row < panel.streams[s].repeated) continue;
+      ELEMWISE_UNROLL
+      for (int m = 0; m < kRows; ++m)
+        panel.streams[s].sums[m * panel.sums_stride + row] += totals[m * kStreams + s];
+    }
+  }
+}
+
+template <class S, int kRows, int kStreams>
+void down_columns(const Panel& panel) {
+  float* const sums = panel.sums;
+  const int64_t sums_stride = panel.sums_stride;
+  S steps[kStreams];
+  ELEMWISE_UNROLL
+  for (S& step : steps) step.start_panel(panel);
+  for (int64_t row = 0; row < panel.rows; ++row) {
+    float x[kStreams][kRows];
+    memcpy(x, panel.x + row * kStreams * kRows, sizeof x);
+    walk(panel, row, steps, [&](int64_t col) ELEMWISE_LAMBDA {
+      F32 weights[S::kCount][kStreams];
+      ELEMWISE_UNROLL
+      for (int i = 0; i < S::kCount; ++i) {
+        ELEMWISE_UNROLL
+        for (int s = 0; s < kStreams; ++s) weights[i][s] = steps[s].weight(i);
+      }
+      for (int m = 0; m < kRows; ++m) {
+        ELEMWISE_UNROLL
+        for (int i = 0; i < S::kCount; ++i) {
+          F32 terms = weights[i][0] * x[0][m];
+          ELEMWISE_UNROLL
+          for (int s = 1; s < kStreams; ++s)
+            terms = mul_add(weights[i][s], splat<F32>(x[s][m]), terms);
+          float* const sum = sums + m * sums_stride + col + i * kWidth;
+          store(sum, load<F32>(sum) + terms);
+        }
+      }
+    });
+  }
+}
+
+template <class S, int kLog>
+constexpr void add_kernels(cpu::ProductKernels& kernels, cpu::Reading reading) {
+  constexpr int kRows = 1 << kLog;
+  constexpr int kMost = kRegisters / (S::kCount > 2 ? 8 : 4);
+  constexpr int kAlong = std::min(kMost, kRegisters / 2 / kRows);
+  constexpr int kDown = std::min(kMost, kRegisters / 2 / S::kCount);
+  kernels.along_rows[int(reading)][kLog] = {along_rows<S, kRows, kAlong>, kAlong};
+  kernels.down_columns[int(reading)][kLog] = {down_columns<S, kRows, kDown>, kDown};
+  if constexpr (kLog > 0) add_kernels<S, kLog - 1>(kernels, reading);
+}
+
+constexpr cpu::ProductKernels make_kernels() {
+  cpu::ProductKernels kernels{kWidth, {}, {}, widen, narrow};
+#define X(name, Levels, has) \
+  add_kernels<Step<Levels, BlockHas::has>, 3>(kernels, cpu::Reading::name);
+  ELEMWISE_READINGS(X)
+#undef X
+  return kernels;
+}
+
+}  // namespace elemwise::ELEMWISE_TARGET::products

@@ -1,0 +1,269 @@
+// An *output* is a column of the result, and its *terms* are what it adds up. Where the outputs are
+// too few to keep all threads busy, the terms are cut into *slabs*, whose sums are added at the
+// end. A task is a few outputs in one slab.
+#include "cpu/product.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <ostream>
+#include <string_view>
+
+#include "cpu/scratch.h"
+#include "cpu/weight_reader.h"
+
+namespace elemwise::cpu {
+namespace {
+
+constexpr int64_t kFewestWeightsForAThread = 1 << 15;
+// The floats of x, or of the sums, that a panel walks again for each row of weights.
+constexpr int64_t kFloatsInCache = 8192;
+constexpr int64_t kMostOutputsOfRows = 2048, kMostRowsOfAPanel = 32;
+// Rows of floats are this much longer than they need be, or they might share their cache sets.
+constexpr int64_t kPadding = 16;
+
+const ProductKernels& kernels_named([[maybe_unused]] std::string_view name) {
+#if defined(__x86_64__)
+  if (name == "avx512") return kAvx512Products;
+  if (name == "avx2") return kAvx2Products;
+#elif defined(__aarch64__)
+  if (name == "neon") return kNeonProducts;
+#endif
+  return kBaselineProducts;
+}
+
+int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
+
+// Calls `visit` with each part of `span` that has `length` elements, and then with the rest.
+template <class Visit>
+void for_each_part(Span span, int64_t length, Visit visit) {
+  for (int64_t at = span.begin; at < span.end; at += length)
+    visit(Span{at, std::min(at + length, span.end)});
+}
+
+// Transposes each of the matrices that `count` floats make up.
+void transpose_each(float* values, int64_t count, int rows, int cols) {
+  for (float* matrix = values; matrix < values + count; matrix += rows * cols) {
+    float old[kLongestStep];
+    std::copy_n(matrix, rows * cols, old);
+    for (int col = 0; col < cols; ++col) {
+      for (int row = 0; row < rows; ++row) matrix[col * rows + row] = old[row * cols + col];
+    }
+  }
+}
+
+struct ThreadMemory {
+  WeightReader::Buffers buffers[kMostStreams];
+  float sums[WeightReader::kMostCols + kMostRows * kPadding];
+  float x[kMostRowsOfAPanel * kMostStreams * kMostRows];
+};
+static_assert(sizeof(ThreadMemory) <= Scratch::kTileBytes);
+static_assert(kMostOutputsOfRows * kMostRows <= WeightReader::kMostCols);
+
+class ProductJob {
+ public:
+  ProductJob(const Product& product, const ProductKernels& kernels, bool decodes);
+
+  // False if a sum is not finite, and the weights were not decoded.
+  bool run(const Pool& pool) const;
+  void print(std::ostream& plan) const;
+
+ private:
+  void prepare_x();
+  bool run_tasks(int64_t begin, int64_t end) const;
+  void add_panels(Span rows, Span cols, float* sums, int64_t stride, ThreadMemory& memory) const;
+  bool finish(Span outputs, float* sums, int64_t stride) const;
+  void write(int row, Span outputs, float* sums) const;
+
+  const Product& product_;
+  const ProductKernels& kernels_;
+  const WeightReader reader_;
+  PanelKernel kernel_;
+  int rows_;  // of the kernel, which may have more than x
+  int64_t outputs_, terms_, panel_cols_, outputs_in_a_task_, slab_length_, slabs_;
+  // These are shared by the threads.
+  float *x_, *slab_sums_;
+  int32_t* blocks_;
+  int64_t x_stride_, slab_stride_;  // from one row of x to the next
+};
+
+ProductJob::ProductJob(const Product& product, const ProductKernels& kernels, bool decodes)
+    : product_(product),
+      kernels_(kernels),
+      reader_(product.weights, product.sums_rows, kernels, decodes) {
+  const Weights& weights = reader_.weights();
+  const bool sums_rows = reader_.sums_rows();
+  const int log = (product.rows > 1) + (product.rows > 2) + (product.rows > 4);
+  kernel_ = (sums_rows ? kernels.down_columns : kernels.along_rows)[int(reader_.reading())][log];
+  rows_ = 1 << log;
+  outputs_ = sums_rows ? weights.cols : weights.rows;
+  terms_ = sums_rows ? weights.rows : weights.cols;
+  panel_cols_ = reader_.decodes()          ? WeightReader::kMostDecodedCols
+                : rows_ == 1 && !sums_rows ? WeightReader::kMostCols
+                                           : kFloatsInCache / rows_;
+  outputs_in_a_task_ = sums_rows ? reader_.step() : kMostStreams;
+  // Threads that share the columns out would each read only a short piece of every row.
+  const int64_t wanted = sums_rows ? std::min(terms_ / 256, 65536 / outputs_)
+                                   : std::min(terms_ / 16384, 256 / outputs_);
+  slab_length_ = round_up(ceil_div(terms_, std::max<int64_t>(wanted, 1)),
+                          sums_rows ? kMostStreams : kLongestStep);
+  slabs_ = ceil_div(terms_, slab_length_);
+
+  x_stride_ = round_up(terms_, kLongestStep) + kPadding;
+  slab_stride_ = slabs_ > 1 ? round_up(outputs_, sums_rows ? reader_.step() : 16) + kPadding : 0;
+  const int64_t of_x = rows_ * x_stride_, of_slabs = slabs_ * rows_ * slab_stride_;
+  x_ = reinterpret_cast<float*>(working_memory(4 * (of_x + of_slabs + reader_.block_entries())));
+  slab_sums_ = x_ + of_x;
+  blocks_ = reinterpret_cast<int32_t*>(slab_sums_ + of_slabs);
+  reader_.write_blocks(blocks_);
+  prepare_x();
+}
+
+void ProductJob::prepare_x() {
+  const Elements& x = product_.x;
+  for (int row = 0; row < rows_; ++row) {
+    float* const own = x_ + row * x_stride_;
+    const int64_t count = row < product_.rows ? terms_ : 0;
+    if (count != 0) kernels_.widen(x.at(row, 0), x.dtype, x.col_stride, count, 1, own);
+    std::fill(own + count, own + x_stride_, 0.0f);
+    if (reader_.is_in_lane_order() && !reader_.sums_rows())
+      transpose_each(own, count, kernels_.lanes, kNibblesInALane);
+  }
+}
+
+// Each stream takes an equal run of the rows. The last ones overlap where they do not come out
+// even.
+void ProductJob::add_panels(Span rows, Span cols, float* sums, int64_t stride,
+                            ThreadMemory& memory) const {
+  const bool sums_rows = reader_.sums_rows();
+  const int streams = kernel_.streams;
+  const int64_t length = ceil_div(rows.size(), streams);
+  Panel panel;
+  panel.x = sums_rows ? memory.x : x_ + cols.begin;
+  panel.x_stride = x_stride_, panel.sums = sums, panel.sums_stride = stride;
+  const int64_t most = reader_.start(panel, cols, blocks_);
+  for_each_part({0, length}, sums_rows ? std::min(most, kMostRowsOfAPanel) : most, [&](Span part) {
+    panel.rows = part.size();
+    for (int s = 0; s < streams; ++s) {
+      const int64_t first = std::min(s * length, rows.size() - length) + part.begin;
+      reader_.fill(panel, s, rows.begin + first, cols, memory.buffers[s]);
+      // The rows that an earlier stream has too.
+      const int64_t repeated = std::clamp<int64_t>(s * length - first, 0, part.size());
+      if (!sums_rows) {
+        panel.streams[s].sums = sums + first, panel.streams[s].repeated = repeated;
+        continue;
+      }
+      for (int64_t i = 0; i < part.size(); ++i) {
+        const float* const x = x_ + rows.begin + first + i;
+        for (int m = 0; m < rows_; ++m)
+          memory.x[(i * streams + s) * rows_ + m] = i < repeated ? 0 : x[m * x_stride_];
+      }
+      // An infinite weight would make those terms NaN.
+      if (reader_.decodes() && repeated != 0)
+        std::fill_n(memory.buffers[s].decoded, cols.size(), 0);
+    }
+    kernel_.add_to_sums(panel);
+  });
+}
+
+bool ProductJob::run_tasks(int64_t begin, int64_t end) const {
+  auto& memory = *reinterpret_cast<ThreadMemory*>(Scratch::of_this_thread().tiles);
+  const bool sums_rows = reader_.sums_rows();
+  const int64_t tasks = ceil_div(outputs_, outputs_in_a_task_);
+  bool is_finite = true;
+  for (int64_t slab = begin / tasks; slab * tasks < end; ++slab) {
+    const Span terms{slab * slab_length_, std::min((slab + 1) * slab_length_, terms_)};
+    const Span own{std::max<int64_t>(begin - slab * tasks, 0) * outputs_in_a_task_,
+                   std::min((end - slab * tasks) * outputs_in_a_task_, outputs_)};
+    for_each_part(own, sums_rows ? panel_cols_ : kMostOutputsOfRows, [&](Span outputs) {
+      const int64_t count = round_up(outputs.size(), outputs_in_a_task_);
+      const int64_t stride = slabs_ > 1 ? slab_stride_ : count + kPadding;
+      float* const sums =
+          slabs_ > 1 ? slab_sums_ + slab * rows_ * stride + outputs.begin : memory.sums;
+      for (int row = 0; row < rows_; ++row) std::fill_n(sums + row * stride, count, 0.0f);
+      if (sums_rows) {
+        add_panels(terms, outputs, sums, stride, memory);
+      } else {
+        for_each_part(terms, panel_cols_,
+                      [&](Span cols) { add_panels(outputs, cols, sums, stride, memory); });
+      }
+      if (slabs_ == 1) is_finite &= finish(outputs, sums, stride);
+    });
+  }
+  return is_finite;
+}
+
+// Takes the sums of the first slab, which those of the others follow.
+bool ProductJob::finish(Span outputs, float* sums, int64_t stride) const {
+  int not_finite = 0;
+  for (int row = 0; row < product_.rows; ++row) {
+    for_each_part(outputs, kLongestStep, [&](Span part) {
+      float* const own = sums + row * stride + (part.begin - outputs.begin);
+      const int64_t count = round_up(part.size(), outputs_in_a_task_);
+      for (int64_t slab = 1; slab < slabs_; ++slab) {
+        const float* const more = own + slab * rows_ * stride;
+        for (int64_t i = 0; i < count; ++i) own[i] += more[i];
+      }
+      if (reader_.is_in_lane_order() && reader_.sums_rows())
+        transpose_each(own, count, kNibblesInALane, kernels_.lanes);
+      reader_.scale_sums(part, own);
+      for (int64_t i = 0; i < part.size(); ++i) not_finite |= !(std::abs(own[i]) <= FLT_MAX);
+      write(row, part, own);
+    });
+  }
+  return reader_.decodes() || !not_finite;
+}
+
+void ProductJob::write(int row, Span outputs, float* sums) const {
+  const Elements &bias = product_.bias, &out = product_.out;
+  const int64_t count = outputs.size();
+  if (const float alpha = product_.alpha; alpha != 1) {
+    for (int64_t i = 0; i < count; ++i) sums[i] *= alpha;
+  }
+  if (bias.data != nullptr && product_.beta != 0) {
+    float terms[2 * kLongestStep];
+    kernels_.widen(bias.at(row, outputs.begin), bias.dtype, bias.col_stride, count, product_.beta,
+                   terms);
+    for (int64_t i = 0; i < count; ++i) sums[i] += terms[i];
+  }
+  kernels_.narrow(sums, count, out.at(row, outputs.begin), out.dtype, out.col_stride);
+}
+
+bool ProductJob::run(const Pool& pool) const {
+  const int64_t weights = outputs_in_a_task_ * std::min(slab_length_, terms_);
+  const bool is_finite = pool.run(
+      slabs_ * ceil_div(outputs_, outputs_in_a_task_), ceil_div(kFewestWeightsForAThread, weights),
+      [this](int64_t begin, int64_t end) { return run_tasks(begin, end); });
+  if (slabs_ == 1) return is_finite;
+  const auto finish_parts = [this](int64_t begin, int64_t end) {
+    const Span outputs{begin * kLongestStep, std::min(end * kLongestStep, outputs_)};
+    return finish(outputs, slab_sums_ + outputs.begin, slab_stride_);
+  };
+  const int64_t sums = slabs_ * product_.rows * kLongestStep;
+  return pool.run(ceil_div(outputs_, kLongestStep), ceil_div(kFewestWeightsForAThread, sums),
+                  finish_parts);
+}
+
+void ProductJob::print(std::ostream& plan) const {
+#define X(name, ...) &#name[1],
+  constexpr const char* kReadings[] = {ELEMWISE_READINGS(X)};
+#undef X
+  plan << "product " << (reader_.sums_rows() ? "down the columns" : "along the rows") << " of "
+       << (reader_.decodes() ? "decoded" : kReadings[int(reader_.reading())]) << " weights, rows "
+       << rows_ << ", streams " << kernel_.streams << ", slabs " << slabs_ << '\n';
+}
+
+}  // namespace
+
+// The kernels scale sums in place of weights, and pad with zeros. Beside an infinity or an overflow
+// that may change a result, so a product that is not finite is computed again from decoded weights.
+void run(const Product& product, const char* instruction_set, const Pool& pool,
+         std::ostream* plan) {
+  for (const bool decodes : {false, true}) {
+    const ProductJob job(product, kernels_named(instruction_set), decodes);
+    if (plan != nullptr) job.print(*plan);
+    if (job.run(pool)) return;
+  }
+}
+
+}  // namespace elemwise::cpu

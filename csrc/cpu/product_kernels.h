@@ -1,0 +1,96 @@
+// The interface between a product's job, compiled once, and its kernels, compiled for each
+// instruction set.
+//
+// A kernel walks several rows of weights side by side, since memory serves several streams faster
+// than one. It takes them in *steps* of one vector of stored bytes. Weights of 4 bits are used
+// where they lie: each lane of a step has 8 that follow each other, and vector i has the i-th of
+// each lane. The floats that go with such a step are in that *lane order* too.
+#pragma once
+
+#include "ir/dtype.h"
+
+namespace elemwise::cpu {
+
+inline constexpr int kMostStreams = 8;
+inline constexpr int kNibblesInALane = 8;
+inline constexpr int kLongestStep = 128;  // in weights
+
+// Columns: the name, the levels (see cpu/kernels/weights.h), and what their blocks have.
+// clang-format off
+#define ELEMWISE_READINGS(X)                                \
+  X(kFloat32,           Floats<DType::kFloat32>,  kNothing) \
+  X(kFloat32AsFloat16,  Rounded<DType::kFloat16>, kNothing) \
+  X(kFloat32AsBFloat16, Rounded<DType::kBFloat16>, kNothing) \
+  X(kFloat16,           Floats<DType::kFloat16>,  kNothing) \
+  X(kBFloat16,          Floats<DType::kBFloat16>, kNothing) \
+  X(kInt8,              Whole<int8_t>,            kNothing) \
+  X(kScaledInt8,        Whole<int8_t>,            kScale)   \
+  X(kShiftedInt8,       Whole<int8_t>,            kBoth)    \
+  X(kShiftedUInt8,      Whole<uint8_t>,           kBoth)    \
+  X(kScaledE4M3,        Float8<DType::kE4M3>,     kScale)   \
+  X(kScaledE5M2,        Float8<DType::kE5M2>,     kScale)   \
+  X(kScaledNibbles,     Nibbles,                  kScale)   \
+  X(kShiftedNibbles,    Nibbles,                  kBoth)
+// clang-format on
+
+// How a kernel reads weights.
+enum class Reading : uint8_t {
+#define X(name, ...) name,
+  ELEMWISE_READINGS(X)
+#undef X
+      kCount
+};
+
+enum class BlockHas : uint8_t { kNothing, kScale, kBoth };  // or a zero point too
+
+constexpr BlockHas block_has(Reading reading) {
+#define X(name, Levels, has) reading == Reading::name ? BlockHas::has:
+  return ELEMWISE_READINGS(X) BlockHas::kNothing;
+#undef X
+}
+
+// Kernels read E4M3 as float16 with the same exponent field, whose values are this much smaller.
+inline constexpr float kE4M3Factor = 256;
+
+// Some rows of weights in each stream. All that is not weights is padded to whole steps.
+struct Panel {
+  struct Stream {
+    const char* data;
+    const float *scales, *zero_points;  // a whole vector can be loaded at each
+    float* sums;                        // only of `along_rows`, with one for each row
+    int64_t repeated;                   // the first rows, whose sums another stream adds
+  };
+
+  Stream streams[kMostStreams];
+  int64_t rows, bytes, row_stride;  // of the weights, in bytes
+  int64_t blocks_in_a_row;          // the stride of the scales and zero points
+  // The block of each vector of a row, or for 4 bits of each lane. Scales start at `first_block`.
+  const int32_t* blocks;
+  int32_t first_block;
+  int8_t levels[16];  // of the codes of 4 bits
+  // `along_rows` has a row of these for each row of x. `down_columns` has them by the panel's row,
+  // then by stream, and then by the row of x.
+  const float* x;
+  float* sums;                    // only of `down_columns`
+  int64_t x_stride, sums_stride;  // in floats, from one row of x to the next
+};
+
+struct PanelKernel {
+  void (*add_to_sums)(const Panel&);
+  int streams;
+};
+
+struct ProductKernels {
+  int lanes;
+  // For 1, 2, 4 and 8 rows of x.
+  PanelKernel along_rows[int(Reading::kCount)][4], down_columns[int(Reading::kCount)][4];
+  // Converts and multiplies. It may write up to a step more than `count`.
+  void (*widen)(const char* from, DType dtype, int64_t stride, int64_t count, float factor,
+                float* to);
+  // Rounds to float32 or a half. It may read up to a vector more than `count`.
+  void (*narrow)(const float* from, int64_t count, char* to, DType dtype, int64_t stride);
+};
+
+extern const ProductKernels kBaselineProducts, kAvx2Products, kAvx512Products, kNeonProducts;
+
+}  // namespace elemwise::cpu

@@ -1,0 +1,121 @@
+"""The node of a matrix product, with its gradients and its form in PyTorch's ops."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._ir import nodes
+from torch_elemwise._ir.layouts import CPU, broadcast
+from torch_elemwise._ir.nodes import Node
+from torch_elemwise._ir.table import compute_type
+from torch_elemwise._runtime.torch_sizes import is_known
+
+MOST_ROWS = 8  # kMostRows in csrc/cpu/product.h
+
+
+class Encoding(NamedTuple):
+    """How a matrix of weights is stored. Each is `(level - zero_point) * (tensor_scale * scale)`.
+
+    The scale and the zero point broadcast to a matrix with one element for each block of the data.
+    """
+
+    data: Node
+    scale: Node | None = None
+    zero_point: Node | None = None
+    tensor_scale: Node | None = None  # of one element
+    packing: str = ""  # "int4", "uint4" or "e2m1" for data that holds two levels in a byte
+    block: tuple[Any, Any] = (1, 1)  # its rows and columns
+    rounding: torch.dtype | None = None  # to which each weight is rounded
+    is_transposed: bool = False  # the data is the transpose of the weights
+
+
+class Product(NamedTuple):
+    """`alpha * (left @ right) + beta * bias`, where all have one dtype.
+
+    `left` and `right` have at least two dimensions. Only a product with a bias has an alpha.
+    """
+
+    left: Node
+    right: Node
+    is_transposed: bool = False  # `right` stands for its transpose, as the weight of `linear` does
+    bias: Node | None = None
+    alpha: Any = 1
+    beta: Any = 1
+    encoding: Encoding | None = None  # of `right`, which is then never computed in a plan
+
+    @staticmethod
+    def of(node: Node) -> "Product":
+        options, present, is_transposed, alpha, beta = node.detail
+        rest = iter(node.operands[1:-1])
+        bias, *stored = [next(rest) if x else None for x in present]
+        encoding = Encoding._make((*stored, *options)) if options else None
+        left, right = node.operands[0], node.operands[-1]
+        return Product(left, right, is_transposed, bias, alpha, beta, encoding)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        batch = broadcast("fused", [self.left.shape[:-2], self.right.shape[:-2]])
+        return (*batch, self.left.shape[-2], self.right.shape[-2 if self.is_transposed else -1])
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Says whether our own kernel computes it."""
+        left = self.left
+        is_fit = left.device == CPU and compute_type(left.dtype) == torch.float32
+        is_fit = is_fit and len(self.right.shape) == 2 and is_known(self.alpha != 0)
+        return is_fit and is_known(math.prod(left.shape[:-1]) <= MOST_ROWS)
+
+    def node(self) -> Node:
+        stored, options = (self.encoding[:4], self.encoding[4:]) if self.encoding else ((), ())
+        optional = (self.bias, *stored)
+        operands = [self.left, *[x for x in optional if x is not None], self.right]
+        present = tuple([x is not None for x in optional])
+        detail = options, present, self.is_transposed, self.alpha, self.beta
+        return Node("product", operands, detail, self.shape, self.left.dtype, self.left.device)
+
+
+def transposed(node: Node) -> Node:
+    rank = len(node.shape)
+    return nodes.permuted(node, (*range(rank - 2), rank - 1, rank - 2))
+
+
+def as_rows(node: Node) -> Node:
+    """Joins all dimensions but the last."""
+    return nodes.reshaped(node, (math.prod(node.shape[:-1]), node.shape[-1]))
+
+
+def scaled(node: Node, factor: Any) -> Node:
+    if is_known(factor == 1):
+        return node
+    return (nodes.term(node).to(compute_type(node.dtype)) * factor).value
+
+
+def shares(node: Node, seed: Node) -> Iterator[tuple[Node, Node]]:
+    """Gives what a product's gradient, which has the compute type, adds to each operand's."""
+    left, right, is_transposed, bias, alpha, beta, encoding = Product.of(node)
+    if bias is not None:
+        yield bias, scaled(seed, beta)
+    g = nodes.cast(seed, node.dtype)
+    yield left, scaled(Product(g, right, not is_transposed, encoding=encoding).node(), alpha)
+    x, g = (as_rows(left), as_rows(g)) if len(right.shape) == 2 else (left, g)
+    first, second = (g, x) if is_transposed else (x, g)
+    yield right, scaled(Product(transposed(first), second).node(), alpha)
+
+
+def by_pytorch(node: Node, operands: Sequence[Tensor]) -> Tensor:
+    """Computes a product with PyTorch's op, for compilers, export, transforms and subclasses."""
+    product, device = Product.of(node), node.device.type
+    left, right, bias = operands[0], operands[-1], operands[1] if product.bias else None
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # The operands have had the casts of the autocast under which the call was made.
+    is_cast_again = is_autocast and torch.get_autocast_dtype(device) != node.dtype
+    with torch.autocast(device, enabled=False) if is_cast_again else contextlib.nullcontext():
+        if product.is_transposed and right.dim() == 2:
+            return torch.nn.functional.linear(left, right, bias)
+        if bias is not None:
+            return torch.addmm(bias, left, right, beta=product.beta, alpha=product.alpha)
+        return torch.matmul(left, right.mT if product.is_transposed else right)
