@@ -75,7 +75,7 @@ def test_writes_in_any_order():
     def function(x):
         out = x * 2
         for at in order:
-            out[at : at + 2] = out[at - 3].sin()
+            out[at : at + 2] = out[at - 3] / 2 + 1
         return out
 
     check(function, torch.randn(95, 3, dtype=torch.float64))

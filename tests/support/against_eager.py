@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import torch_elemwise as te
 
-ERRORS = RuntimeError, IndexError, ValueError, TypeError
+ERRORS = AssertionError, RuntimeError, IndexError, ValueError, TypeError
 
 
 def function_of(text):

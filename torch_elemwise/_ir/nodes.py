@@ -14,7 +14,7 @@ With PyTorch's own symbolic sizes, `scatter` stands for a cat that puts a slice 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -23,6 +23,8 @@ from torch_elemwise._ir.program import Kind, kind_of
 from torch_elemwise._ir.sizes import Size, map_sizes
 from torch_elemwise._ir.table import REDUCTIONS, STEPS
 from torch_elemwise._ir.terms import Term
+
+_T = TypeVar("_T")
 
 
 class Move(NamedTuple):
@@ -103,7 +105,9 @@ class Node:
     @property
     def links(self) -> int:
         """Gives a bit for each input that may need a gradient, and would get one from this node."""
-        return self.may_require_grad << (self.detail + 1) if self.op == "input" else self._links
+        if self.op != "input":
+            return self._links
+        return self.may_require_grad << (self.detail + 1 if type(self.detail) is int else 0)
 
     def starts(self) -> list[Any]:
         """Lists where each part of a cat starts, and then where the last one ends."""
@@ -132,11 +136,9 @@ class Node:
         return [x for x in self.sources if x.is_differentiable]
 
 
-def in_order(
-    roots: Iterable[Node], operands_of: Callable[[Node], Sequence[Node]] = lambda x: x.sources
-) -> list[Node]:
+def post_order(roots: Iterable[_T], operands_of: Callable[[_T], Sequence[_T]]) -> list[_T]:
     """Lists the roots and all that they are made from, each after its operands."""
-    found: dict[Node, None] = {}
+    found: dict[_T, None] = {}
     pending = [(node, False) for node in list(roots)[::-1]]
     while pending:
         node, is_ready = pending.pop()
@@ -145,6 +147,13 @@ def in_order(
         elif node not in found:
             pending += [(node, True), *[(x, False) for x in operands_of(node)[::-1]]]
     return list(found)
+
+
+def in_order(
+    roots: Iterable[Node], operands_of: Callable[[Node], Sequence[Node]] = lambda x: x.sources
+) -> list[Node]:
+    """Lists nodes in post-order, by default with all their sources."""
+    return post_order(roots, operands_of)
 
 
 def copied(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from torch_elemwise._ir.nodes import post_order
 from torch_elemwise._ir.program import Graph, Program
 from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._runtime.extension import _C
@@ -15,15 +16,16 @@ class Stage(NamedTuple):
     outputs: tuple[str, ...]
 
 
-def _with_casts_deferred(graph: Graph, steps: Sequence[str]) -> list[str]:
-    """Moves each cast of an input down to its first reader, so that no stage hands it on."""
-    read = {x for name in steps for x in graph.steps[name].names()}
-    ordered: dict[str, None] = {}
+def _deepest_first(graph: Graph, steps: Sequence[str], outputs: Sequence[str]) -> list[str]:
+    """Orders steps so that few values wait for their readers, as a cast of an input would."""
+    operands: dict[str, list[str]] = {}
+    depths: dict[str, int] = {}
     for name in steps:
-        computed = [x for x in graph.steps[name].names() if x in graph.steps]
-        if computed or graph.steps[name].op != "cast" or name not in read:
-            ordered.update(dict.fromkeys([*computed, name]))
-    return list(ordered)
+        computed = [x for x in graph.steps[name].names() if x in depths]
+        operands[name] = sorted(computed, key=depths.__getitem__, reverse=True)
+        depths[name] = 1 + max(map(depths.__getitem__, computed), default=0)
+    roots = sorted([x for x in outputs if x in depths], key=depths.__getitem__)
+    return post_order(roots, operands.__getitem__)
 
 
 def split(
@@ -35,7 +37,7 @@ def split(
     """
     _, steps = graph.reach(outputs)
     if not uncut:  # or a stage might end at a cast between steps that must stay together
-        steps = _with_casts_deferred(graph, steps)
+        steps = _deepest_first(graph, steps, outputs)
     last_use: dict[str, float] = {
         name: i for i, step in enumerate(steps) for name in graph.steps[step].names()
     }

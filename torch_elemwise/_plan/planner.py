@@ -30,7 +30,7 @@ _MOST_LOOPS = 256
 # A function is long if a step is computed more often than this, or more stores wait on each other.
 _MOST_REPEATS = 5
 # It is also long once loops have visited its nodes this often on average, beyond a first allowance.
-_MOST_VISITS, _FREE_VISITS = 8, 20_000
+_MOST_VISITS, _FREE_VISITS = 8, 8000
 # In a long function, no more steps than this follow each other without a store.
 _LONGEST_CHAIN = 32
 

@@ -24,7 +24,7 @@ from torch_elemwise._spellings.arguments import demand, dim_of, integer
 from torch_elemwise._spellings.indices import compared_with, picked
 from torch_elemwise._spellings.rows import RowView
 from torch_elemwise._spellings.tensors import Value
-from torch_elemwise._spellings.views import Spelling, along, flatten, select, slice_of, unsqueeze
+from torch_elemwise._spellings.views import Spelling, along, select, slice_of, unsqueeze, view
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 # From this length on, a look-up in a pass of its own is faster than a walk along an input's rows.
@@ -72,10 +72,10 @@ def _gather(
 
 
 def _take_along_dim(input: Value, indices: Value, dim: Any = None, *, grad_enabled: bool) -> Value:
-    demand(indices.dtype == torch.int64, "the indices are {}", indices.dtype)
     if dim is None:
-        input, indices, dim = *(flatten(x, grad_enabled=grad_enabled) for x in (input, indices)), 0
+        input, indices, dim = view(input, -1), view(indices, -1), 0
     else:
+        demand(indices.dtype == torch.int64, "the indices are {}", indices.dtype)
         demand(input.rank == indices.rank, "the indices have {} dimensions", indices.rank)
         dim, size = along(input, dim)
         wrapped = from_either_end(indices.read(), size)

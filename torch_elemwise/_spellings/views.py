@@ -33,7 +33,7 @@ def _inferred(shape: Shape, count: Any) -> Shape:
     return full
 
 
-def _view(input: Value, *sizes: Any, size: Any = None, dtype: Any = None) -> Value:
+def view(input: Value, *sizes: Any, size: Any = None, dtype: Any = None) -> Value:
     if isinstance(dtype := dtype or (sizes[0] if sizes else None), torch.dtype):
         if dtype.itemsize != input.dtype.itemsize or dtype == torch.bool != input.dtype:
             raise NotImplementedError(f"it would read {input.dtype} as {dtype}")
@@ -232,7 +232,7 @@ RESHAPES: dict[str, Spelling] = {
 }
 VIEWS: dict[str, Spelling] = {
     **SPLITS,
-    **dict.fromkeys(("view", "_unsafe_view"), _view),
+    **dict.fromkeys(("view", "_unsafe_view"), view),
     **dict.fromkeys(("expand", "broadcast_to"), _expand),
     **dict.fromkeys(("transpose", "swapdims", "swapaxes"), _transpose),
     **dict.fromkeys(("movedim", "moveaxis"), _movedim),
@@ -249,5 +249,5 @@ VIEWS: dict[str, Spelling] = {
     "t": _t,
     "unflatten": _unflatten,
     "unsqueeze": unsqueeze,
-    "view_as": lambda input, other: _view(input, other.shape),
+    "view_as": lambda input, other: view(input, other.shape),
 }
