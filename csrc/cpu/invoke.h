@@ -24,13 +24,17 @@ void copy_box(const Copy& copy, DType dtype, int rank, const int64_t* sizes, cha
               const int64_t* to_strides, char* from, const int64_t* from_strides) {
   if (rank == 1) return copy({to, 0, to_strides[0]}, {from, 0, from_strides[0]}, 1, sizes[0]);
 
-  // The kernel's rows: the dimension that makes it a transposition, or else the longest.
+  // The kernel's rows: the dimension that makes it a transposition or a permutation of short rows,
+  // or else the longest.
   const int64_t size = size_of(dtype);
-  const int64_t* unit = std::find(from_strides + 1, from_strides + rank, size);
-  const bool transposes = from_strides[0] > size && unit != from_strides + rank &&
+  const int64_t* unit = std::find_if(from_strides + 1, from_strides + rank,
+                                     [&](int64_t stride) { return std::abs(stride) == size; });
+  const bool transposes = std::abs(from_strides[0]) > size && unit != from_strides + rank &&
                           sizes[unit - from_strides] * size >= 16;
-  const int64_t rows =
-      transposes ? unit - from_strides : std::max_element(sizes + 1, sizes + rank) - sizes;
+  const bool permutes = std::abs(from_strides[1]) == sizes[0] * size && sizes[1] >= 16;
+  const int64_t rows = transposes ? unit - from_strides
+                       : permutes ? 1
+                                  : std::max_element(sizes + 1, sizes + rank) - sizes;
 
   int64_t index[kMaxRank];
   std::fill_n(index, rank, 0);

@@ -123,7 +123,7 @@ class RowJob {
     int64_t wanted = std::max<int64_t>(kBatch / length_, 1);
     for (int i = 0; i < loop_.operand_count; ++i) {
       const int64_t *const strides = loop_.operands[i].strides, across = strides[loop_.row_rank];
-      if (across != 0 && across < strides[0])
+      if (across != 0 && std::abs(across) < std::abs(strides[0]))
         wanted = std::max(wanted, std::min(kTransposedRows, kLongestWholeRow / length_));
     }
     for (cut_dim_ = loop_.row_rank;

@@ -107,8 +107,9 @@ class Planner {
 
   bool lies_across_rows(int operand) const {
     const int64_t* const strides = loop_.operands[operand].strides;
-    return std::any_of(strides + 1, strides + loop_.rank,
-                       [&](int64_t stride) { return stride != 0 && stride < strides[0]; });
+    return std::any_of(strides + 1, strides + loop_.rank, [&](int64_t stride) {
+      return stride != 0 && std::abs(stride) < std::abs(strides[0]);
+    });
   }
 
   // A copy that was transposed for the reductions would have to be transposed back.

@@ -206,13 +206,17 @@ class TileWalker {
                       const int64_t* to_strides, char* from, const int64_t* from_strides) const {
     const CopyKernel count_up = kernels_.iota[int(dtype)];
     const int64_t size = size_of(dtype);
-    int64_t bytes = size;
-    for (int dim = 0; dim < rank; ++dim) bytes += (sizes[dim] - 1) * from_strides[dim];
+    int64_t bytes = size, before = 0;  // from the least position to the largest, and to the first
+    for (int dim = 0; dim < rank; ++dim) {
+      bytes += (sizes[dim] - 1) * std::abs(from_strides[dim]);
+      before -= (sizes[dim] - 1) * std::min<int64_t>(from_strides[dim], 0);
+    }
     alignas(64) char few[1024];
     if (bytes > int64_t{sizeof few})
       return copy_box(count_up, dtype, rank, sizes, to, to_strides, from, from_strides);
-    count_up({few, 0, size}, {from, 0, size}, 1, bytes / size);
-    copy_box(copy_kernel(kernels_, dtype), dtype, rank, sizes, to, to_strides, few, from_strides);
+    count_up({few, 0, size}, {from - before, 0, size}, 1, bytes / size);
+    copy_box(copy_kernel(kernels_, dtype), dtype, rank, sizes, to, to_strides, few + before,
+             from_strides);
   }
 
   const Loop& loop_;

@@ -23,8 +23,10 @@ constexpr int64_t kFewBlocks = 16;
 int transposed_dim(const Loop& loop, const int* element_sizes) {
   for (int i = 0; i < loop.operand_count; ++i) {
     const int64_t* strides = loop.operands[i].strides;
-    if (strides[0] <= element_sizes[i]) continue;
-    const int64_t* unit = std::find(strides + 1, strides + loop.rank, element_sizes[i]);
+    if (std::abs(strides[0]) <= element_sizes[i]) continue;
+    const int64_t* unit = std::find_if(strides + 1, strides + loop.rank, [&](int64_t stride) {
+      return std::abs(stride) == element_sizes[i];
+    });
     if (unit != strides + loop.rank) return static_cast<int>(unit - strides);
   }
   return -1;

@@ -22,8 +22,9 @@ Dims dims_across_rows(const Program& program, const Loop& loop) {
     if (node.kind != Node::Kind::kInput || node.is_iota) continue;
     const int64_t *const strides = loop.operands[node.operand].strides, size = size_of(node.dtype);
     if (strides[0] == 0 || strides[outer] == 0) continue;
-    if (strides[0] == size) return 0;
-    if (strides[outer] == size) return loop.sizes[outer] >= kFewestColumns ? 1 << outer : 0;
+    if (std::abs(strides[0]) == size) return 0;
+    if (std::abs(strides[outer]) == size)
+      return loop.sizes[outer] >= kFewestColumns ? 1 << outer : 0;
     // As in a channels-last group norm, a row's last dimension may lie between them. The order of
     // a sum allows that only if no stretch has elements from two of its positions.
     const int last = outer - 1;

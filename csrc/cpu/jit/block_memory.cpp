@@ -19,7 +19,7 @@ LaneOrder::LaneOrder(const KernelSpec& spec) {
   const Program& program = spec.program;
   for (const Node& node : program.nodes) {
     if (node.kind == Node::Kind::kInput && !node.is_iota &&
-        spec.columns[node.operand] == Columns::kDense)
+        is_contiguous(spec.columns[node.operand]))
       gain += node.dtype == DType::kBFloat16 ? 1 : -1;
   }
   for (size_t i = 0; i < program.outputs.size(); ++i) {
@@ -88,10 +88,29 @@ Value BlockMemory::in_last_word(const Value& bytes, int size, int offset) {
   return b_.select(b_.compare("slt", wanted, last), wanted, last);
 }
 
-// Where masks skip only whole words, the elements after the last one are moved singly.
 Value BlockMemory::load(Type type, int lanes, const Value& row) {
+  return load_at(address(row, bits_of(type) / 8, spec_.lanes / lanes), type, lanes);
+}
+
+Value BlockMemory::load_contiguous(const Node& input, const Value& row) {
+  const Type type = stored_type(input.dtype);
+  const int lanes = spec_.lanes, size = size_of(input.dtype);
+  if (spec_.columns[input.operand] == Columns::kDense) return load(type, lanes, row);
+  const Value bytes = count_ ? bytes_of_tail(size, lanes) : int64(lanes * size);
+  const Value last = b_.offset(address(row, -size, 1), b_.binary("sub", int64(size), bytes));
+  Value backwards = load_at(last, type, lanes);
+  // A tail is moved to the highest lanes by way of the stack.
+  if (count_) {
+    b_.store(constant(type, lanes, 0), b_.scratch());
+    b_.store(backwards, b_.offset(b_.scratch(), int64(lanes * size)));
+    backwards = b_.load(type, lanes, b_.offset(b_.scratch(), bytes));
+  }
+  return b_.shuffle(backwards, lanes, [&](int lane) { return lanes - 1 - lane; });
+}
+
+// Where masks skip only whole words, the elements after the last one are moved singly.
+Value BlockMemory::load_at(const Value& from, Type type, int lanes) {
   const int size = bits_of(type) / 8;
-  const Value from = address(row, size, spec_.lanes / lanes);
   if (!count_) return b_.load(type, lanes, from);
   const Value bytes = bytes_of_tail(size, lanes);
   const auto masked = [&](const Value& others) {
@@ -146,9 +165,10 @@ Value BlockMemory::read(const Node& input, const Value& row) {
     Value positions = integers(Type::kInt32, lanes, [&](int lane) {
       return order_.column_of(lane) % (columns == Columns::kParity ? 2 : lanes);
     });
-    if (columns == Columns::kDense) {
-      const Value start = position_at(b_, address(row, size_of(dtype), 1), dtype);
-      positions = b_.binary("add", b_.splat(start, lanes), positions);
+    if (is_contiguous(columns)) {
+      const int sign = columns == Columns::kReversed ? -1 : 1;
+      const Value start = position_at(b_, address(row, sign * size_of(dtype), 1), dtype);
+      positions = b_.binary(sign < 0 ? "sub" : "add", b_.splat(start, lanes), positions);
     }
     return convert(b_, positions, DType::kInt32, dtype);
   }
@@ -157,7 +177,7 @@ Value BlockMemory::read(const Node& input, const Value& row) {
     return from_stored(b_, b_.shuffle(load(stored_type(dtype), lanes / 2, row), lanes, source),
                        dtype);
   }
-  const Value stored = load(stored_type(dtype), lanes, row);
+  const Value stored = load_contiguous(input, row);
   if (dtype == DType::kFloat16) return order_.from_columns(b_, from_stored(b_, stored, dtype));
   if (dtype != DType::kBFloat16 || !order_.is_interleaved())
     return from_stored(b_, order_.from_columns(b_, stored), dtype);
@@ -213,8 +233,8 @@ void BlockMemory::pack(const Value& bytes, const Value& row) {
 }
 
 void BlockMemory::prefetch(KernelSpec::Prefetch stream, const Value& row) {
-  const Value first = address(row, stream.element_size, 1);
-  for (int line = 0; line < spec_.lanes * stream.element_size; line += 64) {
+  const Value first = address(row, stream.step, 1);
+  for (int line = 0; line < spec_.lanes * std::abs(stream.step); line += 64) {
     b_.intrinsic("prefetch.p0", {},
                  {b_.offset(first, int64(line)), int32(stream.is_written),
                   int32(stream.is_distant ? 2 : 3), int32(1)});

@@ -47,8 +47,11 @@ class BlockMemory {
   // block's lanes, or half as many for an element in two columns.
   Value load(Type type, int lanes, const Value& row);
   void store(const Value& x, const Value& row);
+  // Likewise, for an input whose columns are contiguous in either direction.
+  Value load_contiguous(const Node& input, const Value& row);
 
  private:
+  Value load_at(const Value& from, Type type, int lanes);
   Value address(const Value& row, int size, int columns_in_element);
   Value mask_of(int lanes, int unit, const Value& bytes);
   Value bytes_of_tail(int size, int lanes);

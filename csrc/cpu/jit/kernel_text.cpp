@@ -315,8 +315,10 @@ class KernelWriter {
     std::vector<Value> copies(output_count());
     for (int i = 0; i < output_count(); ++i) {
       const Node& node = nodes_[output(i)];
-      if (is_half(node.dtype) && is_copy(node) && is_input_with(Columns::kDense, node.args[0]))
-        copies[i] = memory.load(Type::kInt16, spec_.lanes, rows_[nodes_[node.args[0]].operand]);
+      const Node& source = nodes_[node.args[0]];
+      if (is_half(node.dtype) && is_copy(node) && source.kind == Node::Kind::kInput &&
+          is_contiguous(spec_.columns[source.operand]))
+        copies[i] = memory.load_contiguous(source, rows_[source.operand]);
     }
     for (int i = 0; i < output_count(); ++i) {
       if (spec_.columns[i] == Columns::kRepeated) continue;

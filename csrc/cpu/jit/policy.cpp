@@ -34,8 +34,17 @@ bool has_large_iota(const Program& program, const Loop& loop) {
     if (!node.is_iota) return false;
     const Strided& iota = loop.operands[node.operand];
     int64_t last = reinterpret_cast<intptr_t>(iota.data);
-    for (int dim = 0; dim < loop.rank; ++dim) last += (loop.sizes[dim] - 1) * iota.strides[dim];
+    for (int dim = 0; dim < loop.rank; ++dim)
+      last += (loop.sizes[dim] - 1) * std::max<int64_t>(iota.strides[dim], 0);
     return last > INT32_MAX;
+  });
+}
+
+// Precompiled kernels must first copy such an input to a buffer.
+bool reads_backwards(const Program& program, const Loop& loop) {
+  return std::any_of(program.nodes.begin(), program.nodes.end(), [&](const Node& node) {
+    return node.kind == Node::Kind::kInput &&
+           loop.operands[node.operand].strides[0] == -size_of(node.dtype);
   });
 }
 
@@ -56,7 +65,9 @@ bool should_generate(const Program& program, const Loop& loop, const KernelSet& 
     return false;
   if (current == Mode::kWhenHot) {
     // A single op, quantized or not, has a kernel of its own.
-    if (steps - quantization_steps <= 1 && loop.row_rank == 0 && program.summed == 0) return false;
+    if (steps - quantization_steps <= 1 && loop.row_rank == 0 && program.summed == 0 &&
+        !reads_backwards(program, loop))
+      return false;
     std::atomic<uint32_t>& slot = work_done[hash >> 50];
     const int64_t work =
         (loop.element_count() + kWorkOfStarting) * std::clamp(steps, 2, kUsualSteps);

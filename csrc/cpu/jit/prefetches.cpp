@@ -3,6 +3,7 @@
 #include "cpu/jit/prefetches.h"
 
 #include "cpu/lower.h"
+#include "ir/ceil_div.h"
 
 namespace elemwise::cpu::jit {
 namespace {
@@ -37,12 +38,25 @@ void add(const Loop& loop, const Batch& batch, Sweep& sweep, const Stream& strea
   sweep.places.back().offset = ahead;
   const std::optional<Walk> walk = find_walk(loop, batch, sweep.places, sweep.dims, sweep.columns);
   if (walk && walk->rank == sweep.walk.rank && walk->sizes[0] == sweep.walk.sizes[0] &&
-      walk->sizes[1] == sweep.walk.sizes[1] && walk->columns.end()[-1] == Columns::kDense) {
+      walk->sizes[1] == sweep.walk.sizes[1] && is_contiguous(walk->columns.end()[-1])) {
     sweep.spec.prefetches.push_back(
-        {int8_t(stream.place.element_size), stream.is_written, ahead > kNear});
+        {int8_t(stream.place.strides[walk->dims[0]]), stream.is_written, std::abs(ahead) > kNear});
   } else {
     sweep.places.pop_back();
   }
+}
+
+// Gives the offset of what a sweep will reach about kAhead bytes later. Where the rows follow each
+// other against the direction of their columns, that lies in a later row.
+int64_t ahead_in(const Sweep& sweep, const Place& place) {
+  const auto stride_along = [&](int dim) {
+    return sweep.walk.dims[dim] < 0 ? 0 : place.strides[sweep.walk.dims[dim]];
+  };
+  const int64_t step = stride_along(0), row_stride = stride_along(1),
+                row_bytes = sweep.walk.sizes[0] * place.element_size;
+  if (row_stride != 0 && (step < 0) != (row_stride < 0) && row_bytes <= kLargestFetched)
+    return row_stride * ceil_div(kAhead, row_bytes);
+  return step < 0 ? -kAhead : kAhead;
 }
 
 }  // namespace
@@ -89,7 +103,7 @@ void add_prefetches(const Loop& loop, SweepPlan& plan) {
     }
     if (batch.count(batch.dims) * stream.place.element_size > kLargestFetched) best = nullptr;
     if (best == nullptr) {
-      add(loop, batch, *stream.first_user, stream, kAhead);
+      add(loop, batch, *stream.first_user, stream, ahead_in(*stream.first_user, stream.place));
     } else {
       const int64_t next_batch = batch.extent * stream.place.strides[batch.dim];
       add(loop, batch, *best, stream, best < stream.first_user ? 0 : next_batch);

@@ -22,7 +22,12 @@ enum class Columns : uint8_t {
   kRepeated,  // one stands for the whole row
   kDoubled,   // each stands for two columns, as a byte of two 4-bit codes does
   kParity,    // an iota that is 0 in the even columns and 1 in the odd ones
+  kReversed,  // an input that is dense, but runs backwards
 };
+
+constexpr bool is_contiguous(Columns columns) {
+  return columns == Columns::kDense || columns == Columns::kReversed;
+}
 
 // How the columns after the last whole block are done.
 enum class Tail : uint8_t {
@@ -42,7 +47,7 @@ using KernelFunction = bool (*)(char* const* data, const int64_t* row_strides, i
 //   kDoubled   It packs each two columns into a byte.
 struct KernelSpec {
   struct Prefetch {
-    int8_t element_size;
+    int8_t step;  // in bytes, from one column to the next
     bool is_written;
     bool is_distant;  // it is fetched only into the second-level cache
   };

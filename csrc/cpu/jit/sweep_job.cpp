@@ -210,10 +210,11 @@ std::unique_ptr<SweepJob> SweepJob::make(SweepPlan given, const Loop& loop) {
       const int64_t size = sweep.places[i].element_size;
       const Columns columns =
           i < sweep.spec.columns.size() ? sweep.spec.columns[i] : Columns::kDense;
-      compiled.strides[i] = i < sweep.parts.size()         ? size
-                            : columns == Columns::kDense   ? size * kReducedStretch
-                            : columns == Columns::kDoubled ? size * kReducedStretch / 2
-                                                           : 0;
+      int64_t& stride = compiled.strides[i];
+      stride = i < sweep.parts.size()         ? size
+               : columns == Columns::kDoubled ? size * kReducedStretch / 2
+               : columns == Columns::kParity  ? 0
+                                              : stride * kReducedStretch;
     }
     for (size_t i = 0; batch.across != 0 && i < sweep.parts.size(); ++i) {
       compiled.strides[count + i] = round_up(sweep.walk.sizes[0], kPartials) * compiled.strides[i];
@@ -273,7 +274,7 @@ bool SweepJob::run(const Loop& loop, int64_t begin, int64_t end) const {
 }
 
 void SweepJob::print(std::ostream& out) const {
-  constexpr const char* kColumns[] = {"", " repeated", " doubled", " as parity"};
+  constexpr const char* kColumns[] = {"", " repeated", " doubled", " as parity", " reversed"};
   for (const Sweep& sweep : plan_.sweeps) {
     const KernelSpec& spec = sweep.spec;
     out << "generated for " << spec.kernels->name << ", rows of " << sweep.walk.sizes[0] << ", on";

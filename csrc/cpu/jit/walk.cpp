@@ -66,6 +66,7 @@ std::optional<Columns> columns_of_pairs(const Loop& loop, const Place& place, in
                 size = place.element_size;
   if (within == 0 && between == 0) return Columns::kRepeated;
   if (within == size && between == 2 * size) return Columns::kDense;
+  if (within == -size && between == -2 * size) return Columns::kReversed;
   if (within == 0 && between == size && !place.is_iota) return Columns::kDoubled;
   if (place.is_iota && within == size && loop.varying_dims(place.operand) == 1u << pair &&
       reinterpret_cast<intptr_t>(loop.operands[place.operand].data) == kIotaOrigin)
@@ -76,6 +77,7 @@ std::optional<Columns> columns_of_pairs(const Loop& loop, const Place& place, in
 std::optional<Columns> columns_of(const Place& place, int dim) {
   if (place.strides[dim] == 0) return Columns::kRepeated;
   if (place.strides[dim] == place.element_size) return Columns::kDense;
+  if (place.strides[dim] == -place.element_size) return Columns::kReversed;
   return std::nullopt;
 }
 

@@ -2,6 +2,7 @@
 // byte outside the elements, and read none outside their rows.
 #pragma once
 
+#include "cpu/kernels/reversed.h"
 #include "cpu/kernels/write.h"
 
 namespace elemwise::ELEMWISE_TARGET {
@@ -158,7 +159,7 @@ void gather_rows(Matrix to, Matrix from, int64_t rows, int64_t cols,
     const char* const in = from.data + row * from.row_stride;
     for_each_block(cols, sizeof...(kLane), [&](int64_t col) ELEMWISE_LAMBDA {
       const char* const at = in + col * from.col_stride;
-      store(out + col * kSize<T>, Vec<T, 16>{load<T>(at + kLane * from.col_stride)...});
+      store(out + col * kSize<T>, Vec<T, 16>{load<T>(at + int64_t{kLane} * from.col_stride)...});
     });
   }
 }
@@ -209,14 +210,81 @@ void gather_every_second(Matrix to, Matrix from, int64_t rows, int64_t cols) {
   }
 }
 
+// For a source whose rows run backwards.
+template <class T, int kBytes = kVectorBytes>
+void reverse_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  using V = Vec<T, kBytes>;
+  if constexpr (kBytes > 16) {
+    if (cols < kLanes<V>) return reverse_rows<T, kBytes / 2>(to, from, rows, cols);
+  }
+  // Where each row follows the one before, reading it from its end makes one stream of them all.
+  const bool goes_up = from.row_stride > 0 && from.row_stride <= 2 * cols * kSize<T>;
+  for (int64_t row = 0; row < rows; ++row) {
+    char* const out = to.data + row * to.row_stride;
+    const char* const in = from.data + row * from.row_stride;
+    for_each_block(cols, kLanes<V>, [&](int64_t start) ELEMWISE_LAMBDA {
+      const int64_t col = goes_up ? cols - kLanes<V> - start : start;
+      const char* const at = in - (col + kLanes<V> - 1) * kSize<T>;
+      prefetch_lines<kBytes>(at, goes_up ? 1024 : -1024);
+      store(out + col * kSize<T>, reversed(load<V>(at)));
+    });
+  }
+}
+
+// The widest vector of which one instruction makes any permutation.
+template <class T>
+using Permutable = Vec<T, sizeof(T) * kVectorBytes >= 128 ? kVectorBytes : 16>;
+
+// For short rows without gaps that run backwards or follow each other backwards, as the pixels of a
+// flipped image do. It moves several at a time, and gives how many it has done. The last few are
+// left, since the spare lanes of a vector would there lie outside the matrices.
+template <class T>
+int64_t permute_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  using V = Permutable<T>;
+  const int together = kLanes<V> / int(cols);
+  const int64_t row_step = from.row_stride / kSize<T>, col_step = from.col_stride / kSize<T>;
+  // A vector starts with the first row or, if the others lie before that, ends with it.
+  const int64_t lowest = lesser<int64_t>((cols - 1) * col_step, 0);
+  const int64_t start = row_step > 0 ? lowest : lowest + cols - kLanes<V>;
+  T sources[kLanes<V>] = {};
+  for (int row = 0; row < together; ++row) {
+    for (int col = 0; col < cols; ++col)
+      sources[row * cols + col] = row * row_step + col * col_step - start;
+  }
+  const V order = load<V>(sources);
+  int64_t row = 0;
+  for (; (rows - row) * cols >= kLanes<V>; row += together) {
+    const char* const at = from.data + (row * row_step + start) * kSize<T>;
+    store(to.data + row * to.row_stride, __builtin_shuffle(load<V>(at), order));
+  }
+  return row;
+}
+
+// Gives the same elements with the rows in the opposite order.
+ELEMWISE_INLINE Matrix upside_down(Matrix x, int64_t rows) {
+  return {x.data + (rows - 1) * x.row_stride, -x.row_stride, x.col_stride};
+}
+
 // T is an unsigned integer of the element's size.
 template <class T>
 void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
   if (to.col_stride == kSize<T>) {
+    const int64_t bytes = cols * kSize<T>;
+    if (cols <= kLanes<Permutable<T>> && rows >= 16 && to.row_stride == bytes &&
+        (from.row_stride < 0 || from.col_stride < 0) && __builtin_llabs(from.row_stride) == bytes &&
+        __builtin_llabs(from.col_stride) == kSize<T>) {
+      const int64_t done = permute_rows<T>(to, from, rows, cols);
+      if ((rows -= done) == 0) return;
+      to.data += done * to.row_stride;
+      from.data += done * from.row_stride;
+    }
     if (from.col_stride == kSize<T>) return copy_rows<T>(to, from, rows, cols);
     if (from.col_stride == 0) return repeat_rows<T>(to, from, rows, cols);
-    if (from.row_stride == kSize<T> && rows * kSize<T> >= 16 && cols >= kLanes<Vec<T>>) {
-      return transpose<T>(to, from, rows, cols);
+    if (from.col_stride == -kSize<T> && bytes >= 16) return reverse_rows<T>(to, from, rows, cols);
+    if (rows * kSize<T> >= 16 && cols >= kLanes<Vec<T>>) {
+      if (from.row_stride == kSize<T>) return transpose<T>(to, from, rows, cols);
+      if (from.row_stride == -kSize<T>)
+        return transpose<T>(upside_down(to, rows), upside_down(from, rows), rows, cols);
     }
   }
   if (cols < kLanes<Vec<T>> && cols < rows) {

@@ -4,6 +4,7 @@
 // The instruction set adds to_float32(low, high), which rounds two vectors of float64 into one.
 #pragma once
 
+#include "cpu/kernels/reversed.h"
 #include "cpu/kernels/stored.h"
 
 namespace elemwise::ELEMWISE_TARGET {
@@ -13,11 +14,6 @@ inline constexpr int kWideLanes = kLanes<F64>;
 struct TileShape {
   int64_t rows, cols;
   int64_t width;  // of a line: 1 for one row, and otherwise whole vectors
-};
-
-template <class V>
-struct ReversedLanes {
-  static constexpr Lane<Unsigned<V>> source(size_t lane) { return kLanes<V> - 1 - lane; }
 };
 
 // Exchanges the lanes of one vector that have `kBit` with those of another that lack it.
@@ -84,9 +80,7 @@ class TileMover {
 
   template <bool kIsReversed>
   static ELEMWISE_INLINE void dense_line(double* wide, char* data, int64_t count, int64_t ahead) {
-    const auto in_order = [&](V x) ELEMWISE_LAMBDA {
-      return kIsReversed ? shuffle<ReversedLanes<V>>(x, x) : x;
-    };
+    const auto in_order = [&](V x) ELEMWISE_LAMBDA { return kIsReversed ? reversed(x) : x; };
     for_each_block(count, kLanes<V>, [&](int64_t i) ELEMWISE_LAMBDA {
       char* const at = data + (kIsReversed ? 1 - kLanes<V> - i : i) * kSize;
       prefetch_lines<1, kStores>(at, ahead);
