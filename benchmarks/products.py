@@ -80,7 +80,7 @@ def packed(real: Tensor, stored: str) -> Layer:
 def compare(
     label: str, x: Tensor, theirs: Layer, layers: Mapping[str, Layer], cached: bool = False
 ) -> None:
-    """Prints the time of PyTorch's layer, and then the speed-up and the read rate of each of ours."""
+    """Prints the time of PyTorch's layer, and the speed-up and the read rate of each of ours."""
     everything = {"PyTorch": theirs, **layers}
     expected = theirs[0](x, *theirs[1]).float()
     for function, weights in layers.values():  # 4 bits leave an error of about a tenth

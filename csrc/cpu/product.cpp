@@ -41,13 +41,14 @@ void for_each_part(Span span, int64_t length, Visit visit) {
     visit(Span{at, std::min(at + length, span.end)});
 }
 
-// Transposes each of the matrices that `count` floats make up.
-void transpose_each(float* values, int64_t count, int rows, int cols) {
-  for (float* matrix = values; matrix < values + count; matrix += rows * cols) {
+// Puts floats that are in lane order back into their own.
+void undo_lane_order(float* values, int64_t count, int lanes) {
+  for (float* step = values; step < values + count; step += lanes * kNibblesInALane) {
     float old[kLongestStep];
-    std::copy_n(matrix, rows * cols, old);
-    for (int col = 0; col < cols; ++col) {
-      for (int row = 0; row < rows; ++row) matrix[col * rows + row] = old[row * cols + col];
+    std::copy_n(step, lanes * kNibblesInALane, old);
+    for (int lane = 0; lane < lanes; ++lane) {
+      for (int i = 0; i < kNibblesInALane; ++i)
+        step[lane * kNibblesInALane + i] = old[i * lanes + lane];
     }
   }
 }
@@ -84,7 +85,7 @@ class ProductJob {
   // These are shared by the threads.
   float *x_, *slab_sums_;
   int32_t* blocks_;
-  int64_t x_stride_, slab_stride_;  // from one row of x to the next
+  int64_t slab_stride_;  // from one row of x to the next
 };
 
 ProductJob::ProductJob(const Product& product, const ProductKernels& kernels, bool decodes)
@@ -93,14 +94,15 @@ ProductJob::ProductJob(const Product& product, const ProductKernels& kernels, bo
       reader_(product.weights, product.sums_rows, kernels, decodes) {
   const Weights& weights = reader_.weights();
   const bool sums_rows = reader_.sums_rows();
-  const int log = (product.rows > 1) + (product.rows > 2) + (product.rows > 4);
-  kernel_ = (sums_rows ? kernels.down_columns : kernels.along_rows)[int(reader_.reading())][log];
-  rows_ = 1 << log;
+  const int index =
+      std::lower_bound(kKernelRows, kKernelRows + kKernelCount, product.rows) - kKernelRows;
+  kernel_ = (sums_rows ? kernels.down_columns : kernels.along_rows)[int(reader_.reading())][index];
+  rows_ = kKernelRows[index];
   outputs_ = sums_rows ? weights.cols : weights.rows;
   terms_ = sums_rows ? weights.rows : weights.cols;
   panel_cols_ = reader_.decodes()          ? WeightReader::kMostDecodedCols
                 : rows_ == 1 && !sums_rows ? WeightReader::kMostCols
-                                           : kFloatsInCache / rows_;
+                                           : kFloatsInCache / rows_ / kLongestStep * kLongestStep;
   outputs_in_a_task_ = sums_rows ? reader_.step() : kMostStreams;
   // Threads that share the columns out would each read only a short piece of every row.
   const int64_t wanted = sums_rows ? std::min(terms_ / 256, 65536 / outputs_)
@@ -109,9 +111,9 @@ ProductJob::ProductJob(const Product& product, const ProductKernels& kernels, bo
                           sums_rows ? kMostStreams : kLongestStep);
   slabs_ = ceil_div(terms_, slab_length_);
 
-  x_stride_ = round_up(terms_, kLongestStep) + kPadding;
   slab_stride_ = slabs_ > 1 ? round_up(outputs_, sums_rows ? reader_.step() : 16) + kPadding : 0;
-  const int64_t of_x = rows_ * x_stride_, of_slabs = slabs_ * rows_ * slab_stride_;
+  const int64_t of_x = rows_ * round_up(terms_, kLongestStep),
+                of_slabs = slabs_ * rows_ * slab_stride_;
   x_ = reinterpret_cast<float*>(working_memory(4 * (of_x + of_slabs + reader_.block_entries())));
   slab_sums_ = x_ + of_x;
   blocks_ = reinterpret_cast<int32_t*>(slab_sums_ + of_slabs);
@@ -119,16 +121,24 @@ ProductJob::ProductJob(const Product& product, const ProductKernels& kernels, bo
   prepare_x();
 }
 
+// Lets the rows take turns, by vectors or else by elements.
 void ProductJob::prepare_x() {
   const Elements& x = product_.x;
-  for (int row = 0; row < rows_; ++row) {
-    float* const own = x_ + row * x_stride_;
-    const int64_t count = row < product_.rows ? terms_ : 0;
-    if (count != 0) kernels_.widen(x.at(row, 0), x.dtype, x.col_stride, count, 1, own);
-    std::fill(own + count, own + x_stride_, 0.0f);
-    if (reader_.is_in_lane_order() && !reader_.sums_rows())
-      transpose_each(own, count, kernels_.lanes, kNibblesInALane);
-  }
+  const int turn = reader_.sums_rows() ? 1 : kernels_.lanes;
+  for_each_part({0, terms_}, kLongestStep, [&](Span part) {
+    for (int row = 0; row < rows_; ++row) {
+      float own[2 * kLongestStep];
+      const int64_t count = row < product_.rows ? part.size() : 0;
+      if (count != 0) kernels_.widen(x.at(row, part.begin), x.dtype, x.col_stride, count, 1, own);
+      std::fill(own + count, own + kLongestStep, 0.0f);
+      float* const to = x_ + part.begin * rows_ + row * turn;
+      if (turn == 1) {
+        for (int i = 0; i < kLongestStep; ++i) to[i * rows_] = own[i];
+      } else {
+        kernels_.spread(own, reader_.is_in_lane_order(), to, rows_ * turn);
+      }
+    }
+  });
 }
 
 // Each stream takes an equal run of the rows. The last ones overlap where they do not come out
@@ -139,8 +149,8 @@ void ProductJob::add_panels(Span rows, Span cols, float* sums, int64_t stride,
   const int streams = kernel_.streams;
   const int64_t length = ceil_div(rows.size(), streams);
   Panel panel;
-  panel.x = sums_rows ? memory.x : x_ + cols.begin;
-  panel.x_stride = x_stride_, panel.sums = sums, panel.sums_stride = stride;
+  panel.x = sums_rows ? memory.x : x_ + cols.begin * rows_;
+  panel.sums = sums, panel.sums_stride = stride;
   const int64_t most = reader_.start(panel, cols, blocks_);
   for_each_part({0, length}, sums_rows ? std::min(most, kMostRowsOfAPanel) : most, [&](Span part) {
     panel.rows = part.size();
@@ -154,9 +164,9 @@ void ProductJob::add_panels(Span rows, Span cols, float* sums, int64_t stride,
         continue;
       }
       for (int64_t i = 0; i < part.size(); ++i) {
-        const float* const x = x_ + rows.begin + first + i;
+        const float* const x = x_ + (rows.begin + first + i) * rows_;
         for (int m = 0; m < rows_; ++m)
-          memory.x[(i * streams + s) * rows_ + m] = i < repeated ? 0 : x[m * x_stride_];
+          memory.x[(i * streams + s) * rows_ + m] = i < repeated ? 0 : x[m];
       }
       // An infinite weight would make those terms NaN.
       if (reader_.decodes() && repeated != 0)
@@ -205,7 +215,7 @@ bool ProductJob::finish(Span outputs, float* sums, int64_t stride) const {
         for (int64_t i = 0; i < count; ++i) own[i] += more[i];
       }
       if (reader_.is_in_lane_order() && reader_.sums_rows())
-        transpose_each(own, count, kNibblesInALane, kernels_.lanes);
+        undo_lane_order(own, count, kernels_.lanes);
       reader_.scale_sums(part, own);
       for (int64_t i = 0; i < part.size(); ++i) not_finite |= !(std::abs(own[i]) <= FLT_MAX);
       write(row, part, own);

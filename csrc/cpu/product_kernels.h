@@ -11,8 +11,11 @@
 
 namespace elemwise::cpu {
 
+// The rows of x that there are kernels for.
+inline constexpr int kKernelRows[] = {1, 2, 4, 6, 8}, kKernelCount = 5;
 inline constexpr int kMostStreams = 8;
 inline constexpr int kNibblesInALane = 8;
+inline constexpr int kRoomBytes = 64;     // the widest vector
 inline constexpr int kLongestStep = 128;  // in weights
 
 // Columns: the name, the levels (see cpu/kernels/weights.h), and what their blocks have.
@@ -63,16 +66,17 @@ struct Panel {
 
   Stream streams[kMostStreams];
   int64_t rows, bytes, row_stride;  // of the weights, in bytes
+  int64_t rows_with_room;           // the first rows, past which kRoomBytes may be read
   int64_t blocks_in_a_row;          // the stride of the scales and zero points
   // The block of each vector of a row, or for 4 bits of each lane. Scales start at `first_block`.
   const int32_t* blocks;
   int32_t first_block;
   int8_t levels[16];  // of the codes of 4 bits
-  // `along_rows` has a row of these for each row of x. `down_columns` has them by the panel's row,
-  // then by stream, and then by the row of x.
+  // For `along_rows` the rows of x take turns, a vector at a time. `down_columns` has its elements
+  // by the panel's row, then by stream, and then by the row of x.
   const float* x;
-  float* sums;                    // only of `down_columns`
-  int64_t x_stride, sums_stride;  // in floats, from one row of x to the next
+  float* sums;          // only of `down_columns`
+  int64_t sums_stride;  // in floats, from one row of x to the next
 };
 
 struct PanelKernel {
@@ -82,11 +86,13 @@ struct PanelKernel {
 
 struct ProductKernels {
   int lanes;
-  // For 1, 2, 4 and 8 rows of x.
-  PanelKernel along_rows[int(Reading::kCount)][4], down_columns[int(Reading::kCount)][4];
+  PanelKernel along_rows[int(Reading::kCount)][kKernelCount];
+  PanelKernel down_columns[int(Reading::kCount)][kKernelCount];
   // Converts and multiplies. It may write up to a step more than `count`.
   void (*widen)(const char* from, DType dtype, int64_t stride, int64_t count, float factor,
                 float* to);
+  // Copies kLongestStep floats to vectors that lie `stride` floats apart.
+  void (*spread)(const float* from, bool in_lane_order, float* to, int64_t stride);
   // Rounds to float32 or a half. It may read up to a vector more than `count`.
   void (*narrow)(const float* from, int64_t count, char* to, DType dtype, int64_t stride);
 };

@@ -48,6 +48,7 @@ WeightReader::WeightReader(const Weights& weights, bool sums_rows, const Product
   if (w.tensor_scale.data != nullptr) tensor_scale_ = value_of(w.tensor_scale);
   if (w.packing == Packing::kE2M1) level_factor_ = 0.5f;
   decodes_ = decodes || w.data.col_stride != size || !choose_reading();
+  if (w.data.row_stride > 0) rows_with_room_ = w.rows - ceil_div(kRoomBytes, w.data.row_stride);
   if (w.scale.data == nullptr) w.scale = constant(kOne);
   if (w.zero_point.data == nullptr) w.zero_point = constant(kZero);
 }
@@ -161,6 +162,8 @@ void WeightReader::fill(Panel& panel, int stream, int64_t row, Span cols, Buffer
     return decode(panel, row, cols, buffers);
   }
   own.data = w.data.at(row, is_in_lane_order() ? cols.begin / 2 : cols.begin);
+  const int64_t with_room = std::max<int64_t>(rows_with_room_ - row, 0);
+  panel.rows_with_room = stream == 0 ? with_room : std::min(panel.rows_with_room, with_room);
   own.scales = buffers.scales, own.zero_points = buffers.zero_points;
   const BlockHas has = block_has(reading_);
   if (has != BlockHas::kNothing)

@@ -60,6 +60,7 @@ class WeightReader {
   bool sums_rows_, decodes_;
   const ProductKernels& kernels_;
   Reading reading_ = Reading::kFloat32;
+  int64_t rows_with_room_ = 0;  // see Panel
   float tensor_scale_ = 1;
   float level_factor_ = 1;  // which turns the kernels' levels into the true ones
   int level_offset_ = 0;    // a zero point that the table of levels includes

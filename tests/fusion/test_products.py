@@ -18,7 +18,7 @@ from torch_elemwise._execute.function import PlannedFunction
 from torch_elemwise._runtime.plans import plan_of
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-OURS, PYTORCHS = "a product of few rows", "PyTorch's"
+OURS = "a product of few rows"
 
 
 def function_of(text):
@@ -138,7 +138,7 @@ SIZES = [
     (5, 7, 129),
     (8, 300, 19),
 ]
-SIZES += [(7, 1100, 1030), (1, 33000, 2), (2, 3, 9000)]
+SIZES += [(6, 1400, 1330), (1, 33000, 2), (2, 3, 9000)]
 
 
 @pytest.mark.kernels
@@ -153,7 +153,9 @@ def test_few_rows_are_accurate_in_each_layout(dtype, stored):
         with_gaps = torch.stack([w, w], -1)[..., 0]
         for weight in (w, w.T.contiguous().T, *[with_gaps] * (k < 200)):
             assert_accurate(fused(x, weight, b), x, w.to(dtype).T, b.double())
-    assert OURS in str(fused) and PYTORCHS not in str(fused) and "pass 2" not in str(fused)
+    assert (
+        str(fused).count(OURS) == str(fused).count("pass 1 of 1") == str(fused).count("pass ") > 0
+    )
 
 
 def quantized(format, shape, block):
@@ -195,7 +197,7 @@ SCALED = [
     "te.dequantize_blocks(w, 0.25, 'int8', zero_point=-3, dtype=x.dtype)",
     "te.dequantize_blocks(w.T.contiguous().T, b[:, None], 'int8', dtype=x.dtype)",
     "te.dequantize_blocks(w.view(torch.uint8)[:, ::2], b[0].abs(), 'int4', dtype=x.dtype)",
-    "te.dequantize_blocks(w.view(torch.uint8)[:, 12:], b[:3], 'uint4', 8, zero_point=8).to(x.dtype)",
+    "te.dequantize_blocks(w.byte()[:, 12:], b[:3], 'uint4', 8, zero_point=8).to(x.dtype)",
     "(w & 63).view(torch.float8_e4m3fn).to(x.dtype) * b[:, None]",
     "te.dequantize_blocks(w.flip(0, 1), b.flip(0)[:, None], 'int8', dtype=x.dtype)",
 ]

@@ -73,7 +73,7 @@ def _by_pytorch(product: Product, shape: Shape, target: Access, storage: Storage
 
 
 def _with_few_rows(product: Product, shape: Shape, target: Access, storage: Storage) -> Pass:
-    """The axes are the rows, the data's rows, columns and pairs, and the blocks' rows and columns."""
+    """Makes the pass of our own kernel, which reads the weights as they are stored."""
     encoding = product.encoding or Encoding(product.right)
     parameters = encoding.scale, encoding.zero_point, encoding.tensor_scale
     pair, (height, width) = 2 if encoding.packing else 1, encoding.data.shape

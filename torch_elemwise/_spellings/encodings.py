@@ -76,7 +76,7 @@ def _of_scaled_bytes(node: Node) -> Encoding | None:
 
 
 def encoding_of(weight: Node) -> Encoding | None:
-    """Gives the encoding of a matrix that is made by casts, by a scale or by `dequantize_blocks`."""
+    """Gives the encoding of a matrix that casts, a scale or `dequantize_blocks` make."""
     node, halves, is_transposed = _behind_casts(weight)
     found: Encoding | None = node.encoding
     if found is None and node.op == "mul" and node.dtype == _FLOAT:

@@ -23,6 +23,14 @@ ELEMWISE_INLINE F32 mul_add(F32 a, F32 b, F32 c) {
 #endif
 }
 
+// Keeps x86's compilers from loading a vector anew for each instruction that reads it.
+ELEMWISE_INLINE F32 in_register(F32 x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // One step of one row of weights.
 template <class Levels, BlockHas kHas>
 class Step {
@@ -30,6 +38,9 @@ class Step {
   static constexpr int kCount = Levels::kCount;
   // All vectors of the step then have the same scales, which differ between lanes.
   static constexpr bool kIsInLaneOrder = kIsSame<Levels, Nibbles>;
+  // Any bytes give finite levels, so those past the end of a row add nothing to a sum.
+  static constexpr bool kTakesAnyBytes =
+      kIsInLaneOrder || kIsSame<Levels, Whole<int8_t>> || kIsSame<Levels, Whole<uint8_t>>;
 
   ELEMWISE_INLINE void start_panel(const Panel& panel) {
     if constexpr (kIsInLaneOrder) levels_.set_levels(panel.levels);
@@ -46,14 +57,22 @@ class Step {
   ELEMWISE_INLINE void start(const char* bytes, int64_t offset) {
     levels_.start(bytes);
     step_ = uint64_t(offset) / kVectorBytes;
+    if constexpr (kIsInLaneOrder) {
+      const int32_t* const own = blocks_ + step_ * kWidth;
+      const I32 lanes = load<I32>(own) - *own;
+      scale_ = __builtin_shuffle(load<F32>(scales_ + (*own - first_block_)), lanes);
+      if constexpr (kHas == BlockHas::kBoth)
+        zero_point_ = __builtin_shuffle(load<F32>(zero_points_ + (*own - first_block_)), lanes);
+    }
   }
 
   ELEMWISE_INLINE F32 level(int i) const {
-    if constexpr (kHas == BlockHas::kBoth) return levels_[i] - of_block(zero_points_, i);
+    if constexpr (kHas == BlockHas::kBoth)
+      return levels_[i] - (kIsInLaneOrder ? zero_point_ : of_block(zero_points_, i));
     return levels_[i];
   }
 
-  ELEMWISE_INLINE F32 scale(int i) const { return of_block(scales_, i); }
+  ELEMWISE_INLINE F32 scale(int i) const { return kIsInLaneOrder ? scale_ : of_block(scales_, i); }
 
   ELEMWISE_INLINE F32 weight(int i) const {
     if constexpr (kHas == BlockHas::kNothing) return level(i);
@@ -62,21 +81,19 @@ class Step {
 
  private:
   ELEMWISE_INLINE F32 of_block(const float* values, int i) const {
-    if constexpr (kIsInLaneOrder) {
-      const int32_t* own = blocks_ + step_ * kWidth;
-      return __builtin_shuffle(load<F32>(values + (*own - first_block_)), load<I32>(own) - *own);
-    }
     return splat<F32>(values[blocks_[step_ * kCount + i] - first_block_]);
   }
 
   Levels levels_{};
+  F32 scale_{}, zero_point_{};  // in lane order
   const float *scales_ = nullptr, *zero_points_ = nullptr;
   const int32_t* blocks_ = nullptr;
   int64_t step_ = 0;
   int32_t first_block_ = 0;
 };
 
-// Brings `steps` to each step of a row of every stream, and calls `visit` with its first column.
+// Brings `steps` to each step of a row of every stream, and calls `visit` with the number of
+// vectors of weights before it.
 template <class S, int kStreams, class Visit>
 ELEMWISE_INLINE void walk(const Panel& panel, int64_t row, S (&steps)[kStreams], Visit visit) {
   constexpr int64_t kAhead = 4096 / std::max(kStreams, 4);
@@ -92,9 +109,14 @@ ELEMWISE_INLINE void walk(const Panel& panel, int64_t row, S (&steps)[kStreams],
   }
   const auto at = [&](int s, int64_t offset)
                       ELEMWISE_LAMBDA { return reinterpret_cast<const char*>(starts[s] + offset); };
-  alignas(kVectorBytes) char tails[kStreams][kVectorBytes];
-  // A short last step runs the same code, on a copy.
-  for (int64_t offset = 0, end = bytes & -kVectorBytes;; end = bytes) {
+  const bool has_room = row < panel.rows_with_room;
+  int64_t end = S::kTakesAnyBytes && has_room ? bytes : bytes & -kVectorBytes;
+  U8 tails[kStreams];
+  // This may call a function, which within the loop below would keep the sums out of registers.
+  for (int s = 0; ELEMWISE_UNLIKELY(!has_room) && end < bytes && s < kStreams; ++s)
+    tails[s] = load_first(panel.streams[s].data + row * stride + end, bytes - end, U8{});
+  // A short last step runs the same code, on a copy that ends in zeros.
+  for (int64_t offset = 0;; end = bytes) {
     for (; offset < end; offset += kVectorBytes) {
       const int64_t ahead = offset + (offset < turn ? kAhead : after_turn);
       ELEMWISE_UNROLL
@@ -102,14 +124,17 @@ ELEMWISE_INLINE void walk(const Panel& panel, int64_t row, S (&steps)[kStreams],
         __builtin_prefetch(at(s, ahead));
         steps[s].start(at(s, offset), offset);
       }
-      visit(offset / 4 * S::kCount);
+      visit(uint64_t(offset) / kVectorBytes * S::kCount);
     }
     if (offset >= bytes) return;
     ELEMWISE_UNROLL
     for (int s = 0; s < kStreams; ++s) {
-      __builtin_prefetch(at(s, offset + (offset < turn ? kAhead : after_turn)));
-      store(tails[s], load_first(at(s, offset), bytes - offset));
-      starts[s] = reinterpret_cast<uintptr_t>(tails[s]) - offset;
+      if (!S::kTakesAnyBytes && has_room) {
+        __builtin_prefetch(at(s, offset + (offset < turn ? kAhead : after_turn)));
+        const auto is_inside = lane_numbers<I8>() < int8_t(bytes - offset);
+        tails[s] = U8(load<I8>(at(s, offset)) & is_inside);
+      }
+      starts[s] = reinterpret_cast<uintptr_t>(tails + s) - offset;
     }
   }
 }
@@ -119,13 +144,33 @@ struct EverySecond {
   static constexpr uint32_t source(size_t lane) { return 2 * lane + kFirst; }
 };
 
+inline void spread(const float* from, bool in_lane_order, float* to, int64_t stride) {
+  constexpr int kCount = cpu::kNibblesInALane;
+  for (int first = 0; first < cpu::kLongestStep / kWidth; first += kCount) {
+    F32 vectors[kCount];
+    memcpy(vectors, from + first * kWidth, sizeof vectors);
+    // Each round moves the even elements to the front.
+    for (int round = 1; in_lane_order && round < kCount; round *= 2) {
+      F32 old[kCount];
+      memcpy(old, vectors, sizeof old);
+      ELEMWISE_UNROLL
+      for (int i = 0; i < kCount / 2; ++i) {
+        vectors[i] = shuffle<EverySecond<0>>(old[2 * i], old[2 * i + 1]);
+        vectors[i + kCount / 2] = shuffle<EverySecond<1>>(old[2 * i], old[2 * i + 1]);
+      }
+    }
+    ELEMWISE_UNROLL
+    for (int i = 0; i < kCount; ++i) store(to + (first + i) * stride, vectors[i]);
+  }
+}
+
 // Leaves the sum of each vector's lanes in the first `kCount` floats. Each is added up alike.
 template <int kCount, int kLanesOfEach = kWidth>
 ELEMWISE_INLINE void add_lanes(F32* vectors) {
   if constexpr (kLanesOfEach > 1) {
     ELEMWISE_UNROLL
     for (int i = 0; i < kCount; i += 2) {
-      const F32 a = vectors[i], b = vectors[i + (kCount > 1)];
+      const F32 a = vectors[i], b = vectors[i + (i + 1 < kCount)];
       vectors[i / 2] = shuffle<EverySecond<0>>(a, b) + shuffle<EverySecond<1>>(a, b);
     }
     add_lanes<(kCount + 1) / 2, kLanesOfEach / 2>(vectors);
@@ -138,25 +183,27 @@ void along_rows(const Panel& panel) {
   constexpr bool kScalesSums = S::kIsInLaneOrder && kRows <= kRegisters / 16;
   constexpr int kSums = kRows * kStreams;
   const float* const x = panel.x;
-  const int64_t x_stride = panel.x_stride;
   S steps[kStreams];
   ELEMWISE_UNROLL
   for (S& step : steps) step.start_panel(panel);
   for (int64_t row = 0; row < panel.rows; ++row) {
     F32 sums[kSums] = {};
-    walk(panel, row, steps, [&](int64_t col) ELEMWISE_LAMBDA {
+    walk(panel, row, steps, [&](int64_t before) ELEMWISE_LAMBDA {
+      const float* const own = x + before * kRows * kWidth;
       F32 of_step[kSums] = {};
       ELEMWISE_UNROLL
       for (int i = 0; i < S::kCount; ++i) {
         ELEMWISE_UNROLL
-        for (int n = 0; n < kSums; ++n) {
-          const S& step = steps[n % kStreams];
-          const F32 factor = load<F32>(x + n / kStreams * x_stride + col + i * kWidth);
-          if constexpr (kScalesSums) {
-            of_step[n] = mul_add(step.level(i), factor, of_step[n]);
-            if (i == S::kCount - 1) sums[n] = mul_add(of_step[n], step.scale(i), sums[n]);
-          } else {
-            sums[n] = mul_add(step.weight(i), factor, sums[n]);
+        for (int m = 0; m < kRows; ++m) {
+          const F32 factor = in_register(load<F32>(own + (i * kRows + m) * kWidth));
+          ELEMWISE_UNROLL
+          for (int s = 0, n = m * kStreams; s < kStreams; ++s, ++n) {
+            if constexpr (kScalesSums) {
+              of_step[n] = mul_add(steps[s].level(i), factor, of_step[n]);
+              if (i == S::kCount - 1) sums[n] = mul_add(of_step[n], steps[s].scale(i), sums[n]);
+            } else {
+              sums[n] = mul_add(steps[s].weight(i), factor, sums[n]);
+            }
           }
         }
       }
@@ -176,6 +223,8 @@ void along_rows(const Panel& panel) {
 
 template <class S, int kRows, int kStreams>
 void down_columns(const Panel& panel) {
+  // Scaling x once for a step spares a multiplication for each vector.
+  constexpr bool kScalesX = S::kIsInLaneOrder && kRows == 1;
   float* const sums = panel.sums;
   const int64_t sums_stride = panel.sums_stride;
   S steps[kStreams];
@@ -184,21 +233,24 @@ void down_columns(const Panel& panel) {
   for (int64_t row = 0; row < panel.rows; ++row) {
     float x[kStreams][kRows];
     memcpy(x, panel.x + row * kStreams * kRows, sizeof x);
-    walk(panel, row, steps, [&](int64_t col) ELEMWISE_LAMBDA {
-      F32 weights[S::kCount][kStreams];
+    walk(panel, row, steps, [&](int64_t before) ELEMWISE_LAMBDA {
+      float* const own = sums + before * kWidth;
       ELEMWISE_UNROLL
       for (int i = 0; i < S::kCount; ++i) {
+        F32 weights[kStreams];
         ELEMWISE_UNROLL
-        for (int s = 0; s < kStreams; ++s) weights[i][s] = steps[s].weight(i);
-      }
-      for (int m = 0; m < kRows; ++m) {
+        for (int s = 0; s < kStreams; ++s)
+          weights[s] = kScalesX ? steps[s].level(i) : steps[s].weight(i);
         ELEMWISE_UNROLL
-        for (int i = 0; i < S::kCount; ++i) {
-          F32 terms = weights[i][0] * x[0][m];
+        for (int m = 0; m < kRows; ++m) {
+          F32 terms;
           ELEMWISE_UNROLL
-          for (int s = 1; s < kStreams; ++s)
-            terms = mul_add(weights[i][s], splat<F32>(x[s][m]), terms);
-          float* const sum = sums + m * sums_stride + col + i * kWidth;
+          for (int s = 0; s < kStreams; ++s) {
+            F32 factor = splat<F32>(x[s][m]);
+            if constexpr (kScalesX) factor *= steps[s].scale(i);
+            terms = s == 0 ? weights[s] * factor : mul_add(weights[s], factor, terms);
+          }
+          float* const sum = own + m * sums_stride + i * kWidth;
           store(sum, load<F32>(sum) + terms);
         }
       }
@@ -206,21 +258,21 @@ void down_columns(const Panel& panel) {
   }
 }
 
-template <class S, int kLog>
+template <class S, int kIndex = 0>
 constexpr void add_kernels(cpu::ProductKernels& kernels, cpu::Reading reading) {
-  constexpr int kRows = 1 << kLog;
-  constexpr int kMost = kRegisters / (S::kCount > 2 ? 8 : 4);
-  constexpr int kAlong = std::min(kMost, kRegisters / 2 / kRows);
-  constexpr int kDown = std::min(kMost, kRegisters / 2 / S::kCount);
-  kernels.along_rows[int(reading)][kLog] = {along_rows<S, kRows, kAlong>, kAlong};
-  kernels.down_columns[int(reading)][kLog] = {down_columns<S, kRows, kDown>, kDown};
-  if constexpr (kLog > 0) add_kernels<S, kLog - 1>(kernels, reading);
+  constexpr int kRows = cpu::kKernelRows[kIndex];
+  constexpr int kMost = kRegisters / (S::kIsInLaneOrder || kRows > 2 ? 8 : 4);
+  constexpr int kDown = S::kCount > 2 ? kRegisters / 8 : kMost;
+  constexpr int kForSums = kRegisters - kRegisters / (S::kIsInLaneOrder ? 3 : 4);
+  constexpr int kAlong = std::min(kMost, kForSums / kRows);
+  kernels.along_rows[int(reading)][kIndex] = {along_rows<S, kRows, kAlong>, kAlong};
+  kernels.down_columns[int(reading)][kIndex] = {down_columns<S, kRows, kDown>, kDown};
+  if constexpr (kIndex + 1 < cpu::kKernelCount) add_kernels<S, kIndex + 1>(kernels, reading);
 }
 
 constexpr cpu::ProductKernels make_kernels() {
-  cpu::ProductKernels kernels{kWidth, {}, {}, widen, narrow};
-#define X(name, Levels, has) \
-  add_kernels<Step<Levels, BlockHas::has>, 3>(kernels, cpu::Reading::name);
+  cpu::ProductKernels kernels{kWidth, {}, {}, widen, spread, narrow};
+#define X(name, Levels, has) add_kernels<Step<Levels, BlockHas::has>>(kernels, cpu::Reading::name);
   ELEMWISE_READINGS(X)
 #undef X
   return kernels;

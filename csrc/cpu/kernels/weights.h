@@ -9,14 +9,13 @@ namespace elemwise::ELEMWISE_TARGET::products {
 
 inline constexpr int kWidth = kLanes<F32>;
 
-// Loads fewer bytes than a vector has, with zeros after them.
-ELEMWISE_INLINE U8 load_first(const char* from, int64_t bytes) {
+// Loads fewer bytes than a vector has, and takes the others from `rest`.
+ELEMWISE_INLINE U8 load_first(const char* from, int64_t bytes, U8 rest) {
 #if ELEMWISE_VECTOR_BYTES == 64
-  return U8(_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from));
+  return U8(_mm512_mask_loadu_epi8(__m512i(rest), (uint64_t{1} << bytes) - 1, from));
 #else
-  U8 found{};
-  memcpy(&found, from, bytes);
-  return found;
+  memcpy(&rest, from, bytes);
+  return rest;
 #endif
 }
 
@@ -113,6 +112,7 @@ struct Nibbles {
 
   ELEMWISE_INLINE void set_levels(const int8_t* levels) { table = to_floats(load_widened(levels)); }
   ELEMWISE_INLINE void start(const char* bytes) { codes = load<U32>(bytes); }
+  // The look-up reads only the lowest 4 bits of each lane.
   ELEMWISE_INLINE F32 operator[](int i) const { return __builtin_shuffle(table, codes >> 4 * i); }
 #else
   U8 table;
@@ -143,16 +143,17 @@ struct Nibbles {
 template <class Levels>
 void widen_as(const char* from, int64_t stride, int64_t count, float factor, float* to) {
   constexpr int kSize = 4 / Levels::kCount, kStep = kVectorBytes / kSize;
+  const U8 padding = splat<U8>(0x3f);  // in E8M0, zeros would be slow subnormals
   for (int64_t done = 0; done < count; done += kStep) {
     const char* bytes = from + done * stride;
     const int64_t left = lesser<int64_t>(count - done, kStep);
     char gathered[kVectorBytes];
     if (stride != kSize) {
-      store(gathered, U8{});
+      store(gathered, padding);
       for (int i = 0; i < left; ++i) memcpy(gathered + i * kSize, bytes + i * stride, kSize);
       bytes = gathered;
     } else if (left < kStep) {
-      store(gathered, load_first(bytes, left * kSize));
+      store(gathered, load_first(bytes, left * kSize, padding));
       bytes = gathered;
     }
     Levels levels;
