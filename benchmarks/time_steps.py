@@ -1,13 +1,16 @@
 """Times te.fuse on stencils, on loops over time steps and on scans, against eager and Inductor.
 
-`python -m benchmarks.time_steps [--inductor] [filter]` runs the cases on one thread and on two.
+`python -m benchmarks.time_steps [filter] [--inductor] [--backend]` runs the cases on one thread and
+on two. With `--backend` it times our torch.compile backend in place of te.fuse.
 """
 
 from __future__ import annotations
 
+import argparse
+import re
 import statistics
-import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -103,17 +106,18 @@ CASES: dict[str, tuple[Function, Callable[[], list[Tensor]], bool]] = {
 }
 
 
-def main(pattern: str, has_inductor: bool) -> None:
+def main(pattern: str, has_inductor: bool, is_backend: bool) -> None:
     for threads in (1, 2):
         torch.set_num_threads(threads)
         ratios: dict[str, list[float]] = {}
         for label, (function, make, is_trained) in CASES.items():
-            if pattern not in label:
+            if not re.search(pattern, label):
                 continue
             torch.manual_seed(0)
-            forms = {"fused": te.fuse(function), "eager": function}
+            torch.compiler.reset()
+            fuse = partial(torch.compile, backend="elemwise") if is_backend else te.fuse
+            forms = {"fused": fuse(function), "eager": function}
             if has_inductor:
-                torch.compiler.reset()
                 forms["Inductor"] = torch.compile(function, dynamic=False)
             way, inputs = training if is_trained else forward, make()
             runners = {name: way(form, inputs) for name, form in forms.items()}
@@ -136,4 +140,9 @@ def main(pattern: str, has_inductor: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(" ".join(x for x in sys.argv[1:] if x != "--inductor"), "--inductor" in sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("filter", nargs="?", default="")
+    parser.add_argument("--inductor", action="store_true")
+    parser.add_argument("--backend", action="store_true")
+    options = parser.parse_args()
+    main(options.filter, options.inductor, options.backend)

@@ -28,7 +28,7 @@ def scans(x, index):
 
 
 def look_ups(x, index):
-    return F.embedding(index, x.t()[:, :2] * 2).sum(1, keepdim=True) * x[:, index[0] - 8][:, None]
+    return F.embedding(index, x.t()[:, :2] * 2).sum(1, keepdim=True) * x[:, index[:1] - 8]
 
 
 def classes(x, index):
@@ -65,6 +65,16 @@ def test_to_a_file_and_to_aten_with_dynamic_shapes(function, strict, tmp_path):
     for inputs in map(inputs_of, (2, 11)):
         for each in (program, plain):
             torch.testing.assert_close(each.module()(*inputs), function(*inputs))
+
+
+def test_an_index_with_no_dimensions():
+    """PyTorch's strict export cannot take one."""
+
+    def function(x, index):
+        return x[:, index[0] - 8] * 2
+
+    inputs = inputs_of(7)
+    torch.testing.assert_close(exported(function).module()(*inputs), function(*inputs))
 
 
 @each_function

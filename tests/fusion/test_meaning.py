@@ -141,8 +141,8 @@ def test_a_tensor_that_is_kept_becomes_real():
 
 def test_what_was_stored_before_an_error_has_its_values():
     kept = []
-    with pytest.raises(NotImplementedError, match="cumsum"):
-        te.fuse(lambda a: kept.append(a * 2) or a.cumsum(0))(x)
+    with pytest.raises(NotImplementedError, match="sort"):
+        te.fuse(lambda a: kept.append(a * 2) or a.sort())(x)
     assert kept[0].equal(x * 2)
 
 

@@ -284,8 +284,8 @@ def test_plans():
         (lambda x: F.group_norm(x, 3), RuntimeError, "groups"),
         (lambda x: x.gather(1, x[:, :1].long() + 3), IndexError, "index is out of range"),
         (lambda x: F.cross_entropy(x, -x[:, 0].long()), IndexError, "index is out of range"),
-        (lambda x: x.gather(1, x[:, :2].long()), NotImplementedError, "one element from each row"),
-        (lambda x: x.norm(3), NotImplementedError, "its order is 3"),
+        (lambda x: x.gather(1, x.long(), sparse_grad=True), NotImplementedError, "sparse"),
+        (lambda x: x.norm("nuc"), NotImplementedError, "its order is not a number"),
     ],
 )
 def test_errors(function, error, message):

@@ -102,6 +102,14 @@ def test_a_scan_of_computed_terms_needs_only_its_result():
     assert allocated_by(lambda: fused(x)) == x.nbytes
 
 
+def test_a_scan_does_not_overwrite_terms_that_others_read():
+    def function(x):
+        first = x.cumsum(0).to(x.dtype)
+        return first.t().clone(), first.cumsum(1), first + 1
+
+    check(function, torch.randint(3, (6, 5)).bfloat16(), order=0)
+
+
 def test_one_plan_serves_other_sizes():
     function = function_of("(x * 2).flip(1).cumsum(1).flip(1) + x.cumprod(0)")
     fused = te.fuse(function)

@@ -199,7 +199,7 @@ def inference_tensor():
         (two_writes, lambda a: ((torch.ones(8, requires_grad=True) * 1).chunk(2)[0], 2), "a view"),
         (two_writes, lambda a: (inference_tensor(), 2), "(?i)inference"),
         (lambda a, b, c: a.add_(1)[1:].add_(a[:-1]), lambda a: (0, 0), "shares memory"),
-        (lambda a, b, c: a.add_(1).cumsum(0), lambda a: (0, 0), "cannot fuse"),
+        (lambda a, b, c: a.add_(1).sort(), lambda a: (0, 0), "cannot fuse"),
         (raises_at_the_end, lambda a: (0, 0), "the user's own"),
     ],
 )

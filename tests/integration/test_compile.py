@@ -204,7 +204,7 @@ def test_a_compiled_fused_function_keeps_its_meaning():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda a: a.cumsum(0) * 2, "cumsum"),
+        (lambda a: a.sort().values * 2, "sort"),
         (lambda a: Rounded.apply(a) * 2, "Rounded"),
         (lambda a: Rounded.apply(a * 2), "Rounded"),
         (lambda a: Reversed.apply(a * 2) * 3, "autograd.Function"),

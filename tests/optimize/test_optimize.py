@@ -216,8 +216,8 @@ def test_the_report():
     def function(x, y):
         x.add_(1)
         y = y.sort()[0]
-        wide = y.repeat(500).cumsum(0)
-        return (x * y).relu(), y.i0(), wide.long().cumsum(0), y.flip(0).erf()
+        wide = y.repeat(500).msort()
+        return (x * y).relu(), y.i0(), wide.long().msort(), y.msort().erf()
 
     _, report = check(function, *pair())
     assert str(report).splitlines() == [

@@ -27,6 +27,11 @@ def test_llm_kernels():
     assert passes["add_rms_norm"] == passes["layer_norm"] == passes["causal_softmax"] == 1
 
 
+def test_beyond_language():
+    lines = python("examples/beyond_language.py", "--size=32").stdout.splitlines()
+    assert [line.endswith("x") for line in lines] == [False, *[True] * 5]
+
+
 def test_benchmark_writes_its_results(tmp_path):
     python("-m", "benchmarks", "^op/sigmoid/float32", "--threads=1", f"--out={tmp_path}")
     (measurement,) = json.loads((tmp_path / "results.json").read_text())["measurements"]

@@ -51,6 +51,15 @@ def _glu_backward(call: Call, g: Any, x: Any, dim: int) -> Any:
     return call(aten.cat.default, parts, dim)
 
 
+def _diff(call: Call, x: Any, n: int = 1, dim: int = -1, *ends: Any, **named_ends: Any) -> Any:
+    if n < 1 or any((*ends, *named_ends.values())) or value_of(x).dtype == torch.bool:
+        return NotImplemented
+    for _ in range(n):
+        later, earlier = call(aten.slice.Tensor, x, dim, 1), call(aten.slice.Tensor, x, dim, 0, -1)
+        x = call(aten.sub.Tensor, later, earlier)
+    return x
+
+
 def _prelu(call: Call, x: Any, weight: Any) -> Any:
     # This is the weight, in the dtype that autocast gives prelu when the graph runs.
     weight = call(aten.prelu.default, weight, call(aten.new_ones.default, weight, []))
@@ -136,7 +145,11 @@ for _loss in _LOSSES:
 _REDUCED = [getattr(aten, x).default for x in (*_LOSSES, "binary_cross_entropy_with_logits")]
 _IN_COMPILED |= {op: _with_own_reduction(op) for op in _REDUCED}
 DECOMPOSITIONS = {op: functools.partial(split, _run) for op, split in _IN_COMPILED.items()}
-_IN_EXPORTED: dict[Any, Call] = {aten.glu.default: _glu, aten.prelu.default: _prelu}
+_IN_EXPORTED: dict[Any, Call] = {
+    aten.glu.default: _glu,
+    aten.prelu.default: _prelu,
+    aten.diff.default: _diff,
+}
 _EXPORTED_LOSSES = (*_REDUCED, aten.l1_loss.default)
 _IN_EXPORTED |= {op: _with_own_reduction(op) for op in _EXPORTED_LOSSES}
 

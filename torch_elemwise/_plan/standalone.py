@@ -44,6 +44,13 @@ def _before_widening(node: Node) -> Node:
     return node
 
 
+def _may_run_in_place(terms: Node, target: Access, storage: Storage) -> bool:
+    """Says whether a scan's terms are best computed into its target, which spares a buffer."""
+    # What a standalone op has written is read from there by others too.
+    is_stored = storage.is_in_memory(terms) or direct_target(terms, target) is not None
+    return terms.dtype == target.dtype and not is_stored
+
+
 def _plan_scan(node: Node, target: Access, storage: Storage) -> None:
     op, dim, is_reversed = node.detail
     terms, *factors = map(_before_widening, node.operands)
@@ -51,8 +58,8 @@ def _plan_scan(node: Node, target: Access, storage: Storage) -> None:
     if keeps_only_the_last(node):
         target = target._replace(strides=resized(target.strides, dim, 0))
         inputs = storage.in_memory(terms)
-    elif terms.dtype == target.dtype and not storage.is_in_memory(terms):
-        inputs = [target, *storage.in_memory(*factors)]  # which spares a buffer
+    elif _may_run_in_place(terms, target, storage):
+        inputs = [target, *storage.in_memory(*factors)]
         storage.compute([(terms, target)])
     else:
         inputs = storage.in_memory(terms, *factors)
