@@ -16,6 +16,8 @@ void bind_recorder(py::module_& module);
 void bind_plans(py::module_& module);
 void bind_saving(py::module_& module);
 void bind_scripts(py::module_& module);
+void bind_fallback(py::module_& module);
+void bind_stand_ins(py::module_& module);
 void bind_walk(py::module_& module);
 void bind_watches(py::module_& module);
 

@@ -52,6 +52,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_plans(module);
   bind_saving(module);
   bind_scripts(module);
+  bind_fallback(module);
+  bind_stand_ins(module);
   bind_walk(module);
   bind_watches(module);
   module.def("instruction_set", cpu_instruction_set);

@@ -1,36 +1,24 @@
-// A run of a fused function as it walks down the tree of known tapes; see _fusion/tape_cache.py and
-// _fusion/tape.py. This takes the steps that are known, and _fusion/trace.py subclasses it for the
-// rest. In Python a step would cost several times the op that it stands for.
-#include <structmember.h>
+// Takes the steps of a tape that are known. In Python a step would cost several times the op that
+// it stands for.
+#include "python/walk.h"
+
+#include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "python/bindings.h"
 #include "python/plain_calls.h"
+#include "python/stand_ins.h"
 
 namespace elemwise {
 namespace {
 
-// The fields of a Node, and the values of `roles`.
-enum NodeField { kNext, kEntry, kIsNew, kHidesGradients };
+// The fields of a Prefix, and the values of `roles`.
+enum NodeField { kNext, kEntry, kStandIn, kHidesGradients };
 enum Role { kStep = 1, kKeyedMetadata };
 
 // Never released: the interpreter is gone when statics are destroyed.
-PyObject *roles, *spare_stand_ins;
-
-struct Walk {
-  PyObject ob_base;
-  PyObject *node, *tape, *slots, *inputs, *numbers, *stand_ins;
-  PyObject* watched;   // the set of slots that only Python may read; see _fusion/foreign.py
-  long long versions;  // the sum of the inputs' counters when they were first read
-  char follows_strides, is_on;
-};
-
-py::object steal(PyObject* object) {
-  if (object == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(object);
-}
+PyObject* roles;
 
 void append(PyObject* list, py::handle item) {
   if (PyList_Append(list, item.ptr()) != 0) throw py::error_already_set();
@@ -42,13 +30,6 @@ int64_t version_of(PyObject* object) {
   if (!THPVariable_Check(object)) return 0;
   const auto& counter = THPVariable_Unpack(object).unsafeGetTensorImpl()->version_counter();
   return counter.enabled() ? counter.current_version() : 0;
-}
-
-// Whether NumPy, or anything else that PyTorch does not know of, may write to a tensor's memory.
-bool is_foreign(PyObject* object) {
-  if (!THPVariable_CheckExact(object)) return false;
-  const at::Tensor& tensor = THPVariable_Unpack(object);
-  return is_plain(tensor.key_set()) && tensor.is_cpu() && !tensor.storage().resizable();
 }
 
 bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
@@ -107,54 +88,23 @@ py::object reference_to(Walk& walk, PyObject* value) {
   return node == nullptr ? py::object() : add_input(walk, node, value);
 }
 
-// Gives what the step's call returns, or null if there is no spare stand-in for that. `first` is
-// the call's first tensor.
+// Gives what the step's call returns. `first` is the call's first tensor.
 py::object take_step(Walk& walk, PyObject* node, PyObject* first) {
-  if (PyTuple_GET_ITEM(node, kIsNew) != Py_True) {
+  PyObject* const form = PyTuple_GET_ITEM(node, kStandIn);
+  if (form == Py_None) {
     // An input keeps its slot, since nothing writes to it and a cast to its own dtype is idle.
     PyObject* const slot = PyDict_GetItem(walk.slots, id_of(first).ptr());
     const bool is_input = slot != nullptr && PyDict_GetItem(walk.inputs, slot) == first;
     advance(walk, node, is_input ? nullptr : first);
     return py::reinterpret_borrow<py::object>(first);
   }
-  const Py_ssize_t last = PyList_GET_SIZE(spare_stand_ins) - 1;
-  if (last < 0) return {};
-  const auto stand_in = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(spare_stand_ins, last));
-  PyList_SetSlice(spare_stand_ins, last, last + 1, nullptr);
+  const py::object stand_in =
+      new_stand_in(reinterpret_cast<THPDtype*>(PyTuple_GET_ITEM(form, 0))->scalar_type,
+                   reinterpret_cast<THPDevice*>(PyTuple_GET_ITEM(form, 1))->device);
   append(walk.stand_ins, stand_in);
   advance(walk, node, stand_in.ptr());
   return stand_in;
 }
-
-// Null, with no number added, unless the call is a known step with plain arguments.
-py::object known_step(Walk& walk, PyObject* function, PyObject* args, PyObject* kwargs) {
-  const Py_ssize_t number_count = PyList_GET_SIZE(walk.numbers);
-  const auto unknown = [&] {
-    PyList_SetSlice(walk.numbers, number_count, PY_SSIZE_T_MAX, nullptr);
-    return py::object();
-  };
-  if (!PyTuple_Check(args) || PyTuple_GET_SIZE(args) == 0) return {};
-  py::tuple references(PyTuple_GET_SIZE(args)), named(kwargs == Py_None ? 0 : PyDict_Size(kwargs));
-  for (size_t i = 0; i < references.size(); ++i) {
-    py::object reference = reference_to(walk, PyTuple_GET_ITEM(args, i));
-    if (!reference) return unknown();
-    PyTuple_SET_ITEM(references.ptr(), i, reference.release().ptr());
-  }
-  PyObject *name, *value;
-  for (Py_ssize_t at = 0, i = 0; !named.empty() && PyDict_Next(kwargs, &at, &name, &value); ++i) {
-    const py::object reference = reference_to(walk, value);
-    if (!reference) return unknown();
-    PyTuple_SET_ITEM(named.ptr(), i, steal(PyTuple_Pack(2, name, reference.ptr())).release().ptr());
-  }
-  const py::int_ output(0), state(ambient_state());
-  PyObject* const node = child(walk, steal(PyTuple_Pack(5, function, references.ptr(), named.ptr(),
-                                                        output.ptr(), state.ptr())));
-  if (node == nullptr || PyTuple_GET_ITEM(node, kHidesGradients) == Py_True) return unknown();
-  py::object result = take_step(walk, node, PyTuple_GET_ITEM(args, 0));
-  return result ? result : unknown();
-}
-
-Walk& walk_of(PyObject* self) { return *reinterpret_cast<Walk*>(self); }
 
 PyObject* or_none(py::object result) {
   return result ? result.release().ptr() : Py_NewRef(Py_None);
@@ -196,22 +146,6 @@ py::bool_ has_hidden_changes(const Walk& walk) {
   return versions != walk.versions;
 }
 
-// The stand-ins that something besides their list refers to. If there is none, all become spare.
-py::list release_or_escaped(Walk& walk) {
-  py::list found;
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(walk.stand_ins); ++i) {
-    PyObject* const stand_in = PyList_GET_ITEM(walk.stand_ins, i);
-    if (Py_REFCNT(stand_in) > 1) append(found.ptr(), stand_in);
-  }
-  if (!found.empty()) return found;
-  for (const py::handle stand_in : py::reinterpret_borrow<py::list>(walk.stand_ins)) {
-    PyDict_Clear(steal(PyObject_GenericGetDict(stand_in.ptr(), nullptr)).ptr());
-    append(spare_stand_ins, stand_in);
-  }
-  PyList_SetSlice(walk.stand_ins, 0, PY_SSIZE_T_MAX, nullptr);
-  return found;
-}
-
 template <auto kFunction, Py_ssize_t kCount>
 PyObject* method(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
@@ -244,13 +178,48 @@ void delete_walk(PyObject* self) {
   Py_DECREF(type);
 }
 
-template <auto kFunction>
-PyMethodDef fast_call(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kFunction)),
-          METH_FASTCALL, nullptr};
+}  // namespace
+
+py::object known_step(Walk& walk, PyObject* function, PyObject* args, PyObject* kwargs) {
+  const Py_ssize_t number_count = PyList_GET_SIZE(walk.numbers);
+  const auto unknown = [&] {
+    PyList_SetSlice(walk.numbers, number_count, PY_SSIZE_T_MAX, nullptr);
+    return py::object();
+  };
+  if (!PyTuple_Check(args) || PyTuple_GET_SIZE(args) == 0) return {};
+  py::tuple references(PyTuple_GET_SIZE(args)), named(kwargs == Py_None ? 0 : PyDict_Size(kwargs));
+  for (size_t i = 0; i < references.size(); ++i) {
+    py::object reference = reference_to(walk, PyTuple_GET_ITEM(args, i));
+    if (!reference) return unknown();
+    PyTuple_SET_ITEM(references.ptr(), i, reference.release().ptr());
+  }
+  PyObject *name, *value;
+  for (Py_ssize_t at = 0, i = 0; !named.empty() && PyDict_Next(kwargs, &at, &name, &value); ++i) {
+    const py::object reference = reference_to(walk, value);
+    if (!reference) return unknown();
+    PyTuple_SET_ITEM(named.ptr(), i, steal(PyTuple_Pack(2, name, reference.ptr())).release().ptr());
+  }
+  const py::int_ output(0), state(ambient_state());
+  PyObject* const node = child(walk, steal(PyTuple_Pack(5, function, references.ptr(), named.ptr(),
+                                                        output.ptr(), state.ptr())));
+  if (node == nullptr || PyTuple_GET_ITEM(node, kHidesGradients) == Py_True) return unknown();
+  return take_step(walk, node, PyTuple_GET_ITEM(args, 0));
 }
 
-}  // namespace
+py::list escaped_stand_ins(const Walk& walk) {
+  py::list found;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(walk.stand_ins); ++i) {
+    PyObject* const stand_in = PyList_GET_ITEM(walk.stand_ins, i);
+    if (Py_REFCNT(stand_in) > 1) append(found.ptr(), stand_in);
+  }
+  return found;
+}
+
+bool is_foreign(PyObject* object) {
+  if (!THPVariable_CheckExact(object)) return false;
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  return is_plain(tensor.key_set()) && tensor.is_cpu() && !tensor.storage().resizable();
+}
 
 void bind_walk(py::module_& module) {
   static PyMethodDef methods[] = {fast_call<torch_function>("__torch_function__"),
@@ -259,7 +228,7 @@ void bind_walk(py::module_& module) {
                                   fast_call<method<add_input, 2>>("add_input"),
                                   fast_call<method<reference_to, 1>>("reference_to"),
                                   fast_call<method<has_hidden_changes, 0>>("has_hidden_changes"),
-                                  fast_call<method<release_or_escaped, 0>>("release_or_escaped"),
+                                  fast_call<method<escaped_stand_ins, 0>>("escaped"),
                                   {}};
   static PyMemberDef members[] = {
       {"node", T_OBJECT_EX, offsetof(Walk, node), 0, nullptr},
@@ -269,6 +238,7 @@ void bind_walk(py::module_& module) {
       {"numbers", T_OBJECT_EX, offsetof(Walk, numbers), READONLY, nullptr},
       {"stand_ins", T_OBJECT_EX, offsetof(Walk, stand_ins), READONLY, nullptr},
       {"watched", T_OBJECT_EX, offsetof(Walk, watched), READONLY, nullptr},
+      {"versions", T_LONGLONG, offsetof(Walk, versions), 0, nullptr},
       {"is_on", T_BOOL, offsetof(Walk, is_on), 0, nullptr},
       {"follows_strides", T_BOOL, offsetof(Walk, follows_strides), READONLY, nullptr},
       {}};
@@ -283,7 +253,6 @@ void bind_walk(py::module_& module) {
   module.def("is_foreign", [](py::handle value) { return is_foreign(value.ptr()); });
   module.def("have_same_bits", torch::wrap_pybind_function(have_same_bits));
   module.attr("roles") = py::handle(roles = PyDict_New());
-  module.attr("spare_stand_ins") = py::handle(spare_stand_ins = PyList_New(0));
 }
 
 }  // namespace elemwise

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._fusion.executable import kind_of_entry, spell
-from torch_elemwise._fusion.refusals import refusal, shown, written_as
+from torch_elemwise._fusion.refusals import place_in_users_code, refusal, shown, written_as
 from torch_elemwise._fusion.tape import OURS, Entry, effect_of
 from torch_elemwise._ir.table import DTYPES, compute_type
 from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._runtime.torch_sizes import example_number
 from torch_elemwise._spellings.pointwise import is_widened_by_autocast, look_up
 from torch_elemwise._spellings.pointwise.formula import FOR_FLOATS
 from torch_elemwise._spellings.speller import Speller
@@ -101,9 +102,7 @@ def _sample_result(
     with torch_private.unobserved(), autocast:
         length = 1 if call.name.startswith(OURS) else 2  # ours may lay operands along an axis
         samples = {slot: sample(dtype, rank, length) for slot, dtype, rank in operands}
-        args, kwargs = call.arguments(
-            samples.__getitem__, {i: x for i, _, x in numbers}.__getitem__
-        )
+        args, kwargs = call.arguments(samples.__getitem__, lambda at: numbers[at][1])
         result = by_pytorch(call.function, args, kwargs)
         if call.name.startswith(OURS) and isinstance(result, list):
             result = result[call.output]
@@ -121,17 +120,21 @@ def _sample_operands(tape: Sequence[Entry], entry: Entry) -> tuple[tuple[int, An
     return tuple(operands)
 
 
+def _typed(numbers: Any, positions: Sequence[int]) -> tuple[tuple[type, Any], ...]:
+    """Gives some numbers as a key, in which 1 differs from 1.0."""
+    return tuple([(type(x), x) for x in [example_number(numbers[at]) for at in positions]])
+
+
 def sample_call(tape: Sequence[Entry], entry: Entry) -> Callable[[Any], Any]:
     """Gives a function that has PyTorch make the entry's call with some numbers, by position.
 
     That function raises Rejected if PyTorch raises.
     """
-    call = Entry(*entry[:3], device=entry.device, output=entry.output, function=entry.function)
-    operands, positions = _sample_operands(tape, entry), entry.numbers()
+    call, slots, positions = entry.alone()
+    operands = _sample_operands([tape[slot] for slot in slots], call)
 
     def ask(numbers: Any) -> Any:
-        used: list[Any] = [(i, type(numbers[i]), numbers[i]) for i in positions]  # 1 equals 1.0
-        return _sample_result(call, operands, tuple(used), _C.ambient())
+        return _sample_result(call, operands, _typed(numbers, positions), _C.ambient())
 
     return ask
 
@@ -140,14 +143,18 @@ def _with_result(tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any]) ->
     device = _device_of(tape, entry)
     is_autocast = device.type == "cuda" and torch.is_autocast_enabled("cuda")
     if is_autocast and entry.name == "binary_cross_entropy":
-        raise Rejected(RuntimeError(f"te.fuse: {_UNSAFE_TO_AUTOCAST}{shown(entry.place)}"))
+        raise Rejected(
+            RuntimeError(f"te.fuse: {_UNSAFE_TO_AUTOCAST}{shown(place_in_users_code())}")
+        )
     is_widened = is_autocast and is_widened_by_autocast(entry.name, "cuda")
     entry = entry._replace(device=device, is_widened=is_widened)
     operands = _sample_operands(tape, entry)
     if look_up(entry.name)[1] and any((x[2] or 0) > (operands[0][2] or 0) for x in operands):
         cause = "an operand has more dimensions than its target, and would broadcast it"
         raise Rejected(
-            RuntimeError(f"te.fuse: in {written_as(entry.function)}, {cause}.{shown(entry.place)}")
+            RuntimeError(
+                f"te.fuse: in {written_as(entry.function)}, {cause}.{shown(place_in_users_code())}"
+            )
         )
     # Not left to the spelling, since PyTorch may crash by dividing the samples' integers by 0.
     if look_up(entry.name)[0] in FOR_FLOATS and not any(x[1].is_floating_point for x in operands):
@@ -166,17 +173,31 @@ def _with_result(tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any]) ->
     return entry._replace(dtype=dtype, rank=rank, returns=returns)
 
 
-def checked(tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any]) -> Entry:
-    """`entry` has only its call so far."""
-    if dict(entry.kwargs).get("out", ("is", None)) != ("is", None):
-        raise refusal(entry.function, "it is given out=", "Use its result instead.")
-    entry = entry._replace(kwargs=tuple(item for item in entry.kwargs if item[0] != "out"))
-    if all(tape[slot].dtype for slot in entry.operands()):
-        entry = _with_result(tape, _without_device(tape, entry), numbers)
-    elif look_up(entry.name)[1] or ("inplace", ("is", True)) in entry.kwargs:
-        entry = entry._replace(returns="written")
+@functools.lru_cache(maxsize=4096)
+def _checked_alone(
+    call: Entry, operands: tuple[Entry, ...], typed: tuple[tuple[type, Any], ...], ambient: int
+) -> Entry:
+    """Checks a call whose tape holds only its operands, so that a loop asks once for all turns."""
+    numbers = [x for _, x in typed]
+    if all(x.dtype for x in operands):
+        call = _with_result(operands, call, numbers)
+    elif look_up(call.name)[1] or ("inplace", ("is", True)) in call.kwargs:
+        call = call._replace(returns="written")
     # Spelled once now, so that a form that we lack is refused where it stands.
     speller = Speller()
-    inputs = {slot: speller.input(kind_of_entry(tape[slot])) for slot in entry.operands()}
-    spell(speller, tape, entry, lambda slot, _: inputs[slot], numbers.__getitem__)
-    return entry
+    inputs = [speller.input(kind_of_entry(x)) for x in operands]
+    spell(speller, operands, call, lambda slot, _: inputs[slot], numbers.__getitem__)
+    return call
+
+
+def checked(tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any]) -> Entry:
+    """Gives the entry of a call, of which `entry` has only the name and the arguments."""
+    if entry.kwargs:
+        entry = entry._replace(kwargs=tuple(item for item in entry.kwargs if item[0] != "out"))
+    may_move = entry.kwargs or entry.name in ("to", "type_as", "cpu")
+    if may_move and all(tape[slot].dtype for slot in entry.operands()):
+        entry = _without_device(tape, entry)
+    call, slots, positions = entry.alone()
+    operands = tuple([tape[slot].as_operand() for slot in slots])
+    found = _checked_alone(call, operands, _typed(numbers, positions), _C.ambient())
+    return Entry(*entry[:3], *found[3:-1], entry.place)

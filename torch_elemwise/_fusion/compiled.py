@@ -16,11 +16,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_elemwise._fusion import dynamo_graph, tape
+from torch_elemwise._fusion.autocasts import current_autocast
 from torch_elemwise._fusion.checks import check_subclass
 from torch_elemwise._fusion.executable import Source, make_executable
 from torch_elemwise._fusion.follower import planned
 from torch_elemwise._fusion.number_checks import check_numbers
-from torch_elemwise._fusion.refusals import check_limit
+from torch_elemwise._fusion.out_arguments import with_out
 from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._fusion.tape import Entry, slots_in
 from torch_elemwise._ir.table import DTYPES
@@ -32,7 +33,8 @@ from torch_elemwise._spellings.pointwise import is_widened_by_autocast
 # Raising makes Dynamo give the call up. It then runs uncompiled, which says what was wrong.
 _REFUSED = (
     "te.fuse cannot fuse this function. Call it outside torch.compile to see the cause. If it "
-    "works there, it has an op that Dynamo does not show, such as x[index] = value."
+    "works there, it has an op that Dynamo does not show, such as x[index] = value. With "
+    "fallback=True, te.fuse leaves a function to the compiler."
 )
 _NOTHING = "nothing"  # in place of the text, for a function with no result and no write
 _FORMS = (str, bool, type(None), torch.dtype, torch.device, torch.memory_format)
@@ -60,16 +62,39 @@ def _name_of(function: Any, is_reflected: bool) -> str:
 
 
 @_constant
-def _takes_a_tensor_as_a_number(name: str, references: tuple[Any, ...]) -> bool:
-    """Says whether an index is a tensor, which planning would refuse too late for Dynamo."""
-    kinds = [x[0] for x in references[1:] if not isinstance(x, int)]
-    is_gather = bool(slots_in(references[1:])) or "list" in kinds
-    return name in ("__getitem__", "repeat_interleave") and is_gather
+def _is_refused_by_planning(name: str, references: tuple[Any, ...], forms: tuple[Any, ...]) -> bool:
+    """Says whether an index or a count cannot be fused, which would show too late for Dynamo.
+
+    `forms` has the dtype and the rank of each tensor in it.
+    """
+    if name == "repeat_interleave":
+        return bool(forms)
+    if name != "__getitem__":
+        return False
+    is_tuple = not isinstance(references[1], int) and references[1][0] == "tuple"
+    others = [
+        x for x in (references[1][1] if is_tuple else references[1:]) if not isinstance(x, int)
+    ]
+    return (
+        any(x[0] in ("list", "tuple") or slots_in([x]) for x in others)
+        or any(dtype not in (torch.int32, torch.int64) for dtype, _ in forms)
+        or sum(rank != 0 for _, rank in forms) > 1
+    )
+
+
+@_constant
+def _slots_in(references: tuple[Any, ...]) -> tuple[int, ...]:
+    return tuple(slots_in(references))
 
 
 @_constant
 def _is_rewritten(name: str) -> bool:
     return name in REWRITES
+
+
+@_constant
+def _is_view_in_place(name: str) -> bool:
+    return name in tape.IN_PLACE_VIEWS
 
 
 @_constant
@@ -106,7 +131,7 @@ def _plan(
     entries: list[Entry] = []
     needs_shapes, groups = False, [[i] for i in varying]
     for entry in (Entry(*row) for row in rows):
-        needs_shapes |= tape.needs_shapes(entries, entry)
+        needs_shapes = needs_shapes or tape.needs_shapes(entries, entry)
         is_widened = entry.is_widened and is_widened_by_autocast(entry.name, "cuda")
         entries.append(entry._replace(is_widened=is_widened))
     try:
@@ -114,21 +139,16 @@ def _plan(
     except Exception:  # the uncompiled call raises it again
         return "", False, ()
     try:
-        check_limit(len(outputs), _C.max_outputs, "outputs")
-        if needs_shapes or tape.has_aliases(entries, outputs):
-            found = planned(entries, outputs, numbers, groups)
-            name = dynamo_graph.register(found, entries, outputs, numbers, groups)
-            return name, True, tuple(map(tuple, found.sources))
-        if not outputs:
-            return _NOTHING, False, ()
-        executable = make_executable(entries, outputs, numbers, groups, follows_strides=True)
+        if not (needs_shapes or tape.has_aliases(entries, outputs)):
+            if not outputs:
+                return _NOTHING, False, ()
+            if found := make_executable(entries, outputs, numbers, groups, follows_strides=True):
+                return found.text, False, tuple(map(tuple, found.sources))
+        found = planned(entries, outputs, numbers, groups)
     except (NotImplementedError, ValueError):
-        executable = None
-    return (
-        (executable.text, False, tuple(map(tuple, executable.sources)))
-        if executable
-        else ("", False, ())
-    )
+        return "", False, ()
+    name = dynamo_graph.register(found, entries, outputs, numbers, groups)
+    return name, True, tuple(map(tuple, found.sources))
 
 
 class _Trace(TorchFunctionMode):
@@ -174,6 +194,9 @@ class _Trace(TorchFunctionMode):
 
     def shape_of(self, value: Any) -> Any:
         return value.shape
+
+    def resize(self, func: Any, target: Any, model: Any) -> NoReturn:
+        self.refuse()
 
     def argument_in(self, result: Any) -> Tensor | None:
         """The input that a result is, if any."""
@@ -223,6 +246,11 @@ class _Trace(TorchFunctionMode):
             if tape.has_tensors((*args, *kwargs.values())):
                 self.refuse()
             return self.make(func, *args, **kwargs)
+        if kwargs.get("out") is not None:
+            return with_out(self, func, args, kwargs, False)
+        is_view_in_place = _is_view_in_place(name)
+        if is_view_in_place and not self.rows[self.reference(args[0])][0]:
+            self.refuse()  # the program would read the input with its new shape
         if _is_rewritten(name):
             rewritten = REWRITES[name](self, func, *args, **kwargs)
             if rewritten is not NotImplemented:
@@ -239,19 +267,23 @@ class _Trace(TorchFunctionMode):
             self.refuse()
         result = func(*args, **kwargs)
         dynamo_graph.claim_new_nodes(self.call)
+        if is_view_in_place:
+            name, func = name[:-1], getattr(Tensor, name[:-1])
         is_detached = self.records_gradients and not torch.is_grad_enabled()
         is_enabled = torch.is_grad_enabled() and not self.records_gradients
         results = result if isinstance(result, (list, tuple)) else [result]
         for output, value in enumerate(results):
-            if not isinstance(value, Tensor) or kwargs.get("out") is not None:
+            if not isinstance(value, Tensor):
                 self.refuse()
             returns = _effect_of(name, " ".join(kwargs), value is first)
-            if returns == "shared" and any([value is x for x in self.tensors]):  # noqa: C419
+            may_be_known = returns == "shared" and not is_view_in_place
+            if may_be_known and any([value is x for x in self.tensors]):  # noqa: C419
                 if name != "to":
                     continue  # it is that tensor, with its gradient, even under no_grad
                 returns = "same"
             moves = isinstance(first, Tensor) and first.dim() != 0 and first.device != value.device
-            if moves or _takes_a_tensor_as_a_number(name, references):
+            forms = tuple([self.rows[slot][3:5] for slot in _slots_in(references[1:])])
+            if moves or _is_refused_by_planning(name, references, forms):
                 self.refuse()
             is_widened = value.is_cuda and torch.is_autocast_enabled("cuda")
             self.has_written = self.has_written or returns == "written"
@@ -260,7 +292,7 @@ class _Trace(TorchFunctionMode):
                 (
                     *(name, references, tuple(named), value.dtype, value.dim(), value.device),
                     *(returns, is_detached and returns != "same", is_widened, output, is_enabled),
-                    None if _is_operator(func) else func,
+                    *(None if _is_operator(func) else func, current_autocast()),
                 )
             )
         return result

@@ -1,59 +1,82 @@
-"""Gives values to the stand-ins that outlive their function, as in `self.last = x * 2`."""
+"""Gives values to the stand-ins that outlive their tape, as in `self.last = x * 2`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from torch_elemwise._fusion.refusals import refusal
 from torch_elemwise._fusion.stand_ins import StandIn, make_real
-from torch_elemwise._fusion.tape import Entry, may_share_memory, memory_of
+from torch_elemwise._fusion.tape import Entry, may_share_memory, memories_of, origins_of
+from torch_elemwise._fusion.unfused import make_calls
 from torch_elemwise._spellings.views import RESHAPES
 
 
-def _views_behind(tape: Sequence[Entry], slot: int) -> tuple[int, int, list[int]]:
-    """Gives the slot that made a tensor's memory, one for all of it, and the views since."""
-    whole, views = slot, list[int]()
-    while may_share_memory(tape[slot]):
-        entry, operand = tape[slot], tape[slot].operands()[0]
-        if entry.returns == "shared":
-            whole, views = operand, [slot, *views]
-            may_copy = entry.name in (*RESHAPES, "contiguous", "to")
-            is_stale = may_copy and any(x.returns == "written" for x in tape[slot:])
-            if is_stale or len(entry.operands()) > 1:
-                cause = "the function keeps its result, which may or may not be a view"
-                raise refusal(entry.function, cause, place=entry.place)
-        slot = operand
-    return slot, whole, views
+def _check_view(entry: Entry, is_written_later: bool) -> None:
+    may_copy = entry.name in (*RESHAPES, "contiguous", "to")
+    if (may_copy and is_written_later) or len(entry.operands()) > 1:
+        cause = "the function keeps its result, which may or may not be a view"
+        raise refusal(entry.function, cause, place=entry.place)
 
 
-def results_beside(
-    escaped: Mapping[int, StandIn],
-    outputs: Sequence[int],
-    tape: Sequence[Entry],
-    inputs: Mapping[int, Tensor],
-    numbers: Sequence[Any],
-    run: Callable[[tuple[int, ...]], Sequence[Tensor]],
-) -> list[Tensor]:
-    """Gives the outputs, and makes escaped stand-ins real. A view stays one, for later writes."""
-    memories = {memory_of(tape, slot) for slot in escaped}.difference(inputs)
-    sharing = [*escaped, *[slot for slot in outputs if memory_of(tape, slot) in memories]]
-    origins = {slot: _views_behind(tape, slot) for slot in sharing}
-    # Of each memory, the slot whose tensor it is to be.
-    owners = {memory: slot for slot, (memory, _, views) in origins.items() if not views}
-    for memory, whole, _ in origins.values():
-        owners.setdefault(memory, memory if memory in inputs else whole)
-    slots = [slot for slot in outputs if slot not in origins]
-    slots += [slot for slot in owners.values() if slot not in inputs]
-    tensors = {**inputs, **dict(zip(slots, run(tuple(slots)), strict=True))}
-    for slot in (x for x in owners.values() if x in escaped):
-        make_real(escaped[slot], tensors.pop(slot))
-        tensors[slot] = escaped[slot]
-    for slot, (memory, _, views) in origins.items():
-        tensor = base = tensors[owners[memory]]
-        for view in views:
-            tensor = tape[view].called({tape[view].operands()[0]: tensor}.__getitem__, numbers)
-        if views and slot in escaped:
-            make_real(escaped[slot], tensor.view_as(tensor) if tensor is base else tensor)
-        tensors[slot] = escaped.get(slot, tensor)
-    return [tensors[slot] for slot in outputs]
+class Escapes:
+    """Says which slots of a tape to compute, and makes the others of those, as PyTorch's views.
+
+    An escaped view so stays one, for later writes.
+    """
+
+    def __init__(
+        self, tape: Sequence[Entry], outputs: Sequence[int], escaped: Sequence[int]
+    ) -> None:
+        memories, origins = memories_of(tape), origins_of(tape)
+        # The last slot that stands for each tensor, and the last write to each memory.
+        latest = {origin: slot for slot, origin in enumerate(origins)}
+        written = {memories[i]: i for i, entry in enumerate(tape) if entry.returns == "written"}
+        kept = {memories[slot] for slot in escaped if tape[memories[slot]].name}
+        views: dict[int, Entry] = {}
+        owners: dict[int, None] = {}
+        for slot in (*escaped, *[x for x in outputs if memories[x] in kept]):
+            slot = origins[slot]
+            while may_share_memory(entry := tape[slot]) and slot not in views:
+                _check_view(entry, written.get(memories[slot], -1) > slot)
+                views[slot], slot = entry, origins[entry.operands()[0]]
+            if memories[slot] in kept:
+                owners[memories[slot]] = None
+        self._tape, self._outputs = list(tape), [origins[x] for x in outputs]
+        self._escaped = [origins[slot] for slot in escaped]
+        self._views = dict.fromkeys(sorted(views), ())
+        self._sources = {slot: origins[slot] for x in views.values() for slot in x.operands()}
+        others = [x for x in outputs if origins[x] not in views and origins[x] not in owners]
+        self.computed = (*others, *[latest[x] for x in owners])
+        self._owners = owners
+        self._origins = [origins[slot] for slot in self.computed]
+
+    def finish(
+        self,
+        computed: Sequence[Tensor],
+        stand_ins: Sequence[StandIn],
+        inputs: Mapping[int, Tensor],
+        numbers: Sequence[Any],
+    ) -> list[Tensor]:
+        """Takes the tensors of `self.computed`, makes the stand-ins real, and gives the outputs."""
+        escaped = dict(zip(self._escaped, stand_ins, strict=True))
+        values = dict(zip(self._origins, computed, strict=True))
+        for slot in self._owners:
+            if slot in escaped:
+                make_real(escaped[slot], values[slot])
+                values[slot] = escaped[slot]
+        if self._views:
+            values = _ByOrigin(self._sources, {**inputs, **values})
+            make_calls(self._tape, self._views, values, numbers, escaped)
+        return [values[slot] for slot in self._outputs]
+
+
+class _ByOrigin(dict[int, Tensor]):
+    """Holds tensors by the slots that made them, and finds them by later slots too."""
+
+    def __init__(self, origins: Mapping[int, int], values: Mapping[int, Tensor]) -> None:
+        super().__init__(values)
+        self._origins = origins
+
+    def __missing__(self, slot: int) -> Tensor:
+        return self[self._origins[slot]]

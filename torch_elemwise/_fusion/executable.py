@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_elemwise._execute.function import PlannedFunction
-from torch_elemwise._fusion.refusals import check_limit, refusal
+from torch_elemwise._fusion.refusals import refusal
 from torch_elemwise._fusion.tape import OURS, Entry, operands_to_round, reach
 from torch_elemwise._ir.program import Boxed, Kind, kind_of, unboxed
 from torch_elemwise._ir.table import compute_type
@@ -52,8 +52,12 @@ class Executable(NamedTuple):
 
     def also_reading(self, sources: Iterable[Source]) -> "Executable":
         """Gives an executable with further inputs at the end, for a `run` that wraps this one's."""
-        sources = (*self.sources, *[x for x in dict.fromkeys(sources) if x not in self.sources])
+        sources = tuple(dict.fromkeys((*self.sources, *sources)))
         return self._replace(sources=sources, slots=plain_slots(sources))
+
+    def indices_of(self, sources: Iterable[Source]) -> list[int]:
+        """Finds some sources among the executable's inputs."""
+        return list(map({x: i for i, x in enumerate(self.sources)}.__getitem__, sources))
 
     def number_inputs(self, varying: Sequence[Sequence[int]]) -> dict[int, int]:
         """Maps the position of each varying number to its index among the executable's inputs."""
@@ -202,19 +206,17 @@ def make_executable(
 ) -> Executable | None:
     """Each of `varying` has the positions of a number that is to be an input, and not written out.
 
-    None says that there is no room for so many.
+    None says that one program has no room for so many inputs or results.
     """
-    entries = [tape[slot] for slot in reach(tape, outputs)]
+    if not 0 < len(outputs) <= _C.max_outputs:
+        return None
     writer = _Writer(tape, outputs, numbers, follows_strides)
     for positions in varying:
         writer.vary(positions)
     writer.write(outputs)
     graph, names = writer.speller.graph, [writer.tensor(slot).name for slot in outputs]
-    ops = sum(bool(entry.name) and entry.returns in ("new", "written") for entry in entries)
-    check_limit(min(ops, len(graph.reach(names)[1])), _C.max_ops, "ops")
     program, inputs = graph.write(names)
-    if len(inputs) > _C.max_inputs and varying:
+    if len(inputs) > _C.max_inputs:
         return None
-    check_limit(len(inputs), _C.max_inputs, "tensor inputs")
     sources = tuple([writer.sources[name] for name in inputs])
     return Executable(program.text, sources, bool(varying), plain_slots(sources))

@@ -5,30 +5,30 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_elemwise._fusion import tape
 from torch_elemwise._fusion.buffers import buffers_among
-from torch_elemwise._fusion.escapes import results_beside
+from torch_elemwise._fusion.escapes import Escapes
 from torch_elemwise._fusion.executable import Executable, make_executable
 from torch_elemwise._fusion.follower import planned, with_shape_checks
-from torch_elemwise._fusion.links import Links, with_links
+from torch_elemwise._fusion.links import Links, TooManyLinks, with_links
 from torch_elemwise._fusion.number_checks import check_numbers, with_number_checks
 from torch_elemwise._fusion.refusals import refusal
 from torch_elemwise._fusion.repeats import computed_among, with_repeats
 from torch_elemwise._fusion.shapes import concrete_follower
 from torch_elemwise._fusion.stand_ins import StandIn
-from torch_elemwise._fusion.tape_cache import TapeCache
-from torch_elemwise._fusion.trace import MOST_INPUTS, Trace
+from torch_elemwise._fusion.tape_cache import MOST_SIZES, TapeCache
+from torch_elemwise._fusion.trace import Trace
+from torch_elemwise._fusion.unfused import run_unfused
 from torch_elemwise._ir.layouts import ShapeError
 from torch_elemwise._ir.sizes import is_small
 from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.speller import UnknownDType
 
-# Past this many, the integers that views read are constants until they are seen to change.
-_MOST_SIZES = 64
+# After an error, so many of the stand-ins that a function has kept get their values.
+_MOST_KEPT = 256
 
 
 def executable_for(trace: Trace, outputs: tuple[int, ...], links: bool = True) -> Executable:
@@ -42,7 +42,7 @@ def executable_for(trace: Trace, outputs: tuple[int, ...], links: bool = True) -
         return executable
     check_numbers(trace.tape, trace.numbers)
     varying = dict[Any, Sequence[int]](trace.symbolic)
-    if trace.reads_shapes and not trace.values and len(trace.node.sizes or ()) <= _MOST_SIZES:
+    if trace.reads_shapes and not trace.values and len(trace.node.sizes or ()) <= MOST_SIZES:
         # The integers that its views read may come from shapes, and so change with them.
         sizes = (at for at in trace.node.sizes or () if is_small(trace.numbers[at]))
         varying |= {("size", at): [at] for at in sizes if trace.numbers[at] > 1}
@@ -51,31 +51,35 @@ def executable_for(trace: Trace, outputs: tuple[int, ...], links: bool = True) -
     )
 
 
-def _needs_planning(trace: Trace, computed: Sequence[int]) -> bool:
-    """Says whether one program without moves cannot do all that the function does."""
-    is_special = not 0 < len(computed) <= _C.max_outputs or tape.has_aliases(trace.tape, computed)
-    if is_special and any(entry.dtype is None for entry in trace.tape):
-        raise UnknownDType
-    return is_special or trace.needs_shapes
+def _one_program(
+    trace: Trace, outputs: Sequence[int], numbers: Sequence[Any], varying: Any
+) -> Executable | None:
+    """Gives None unless one program without moves can do all that the function does."""
+    if trace.needs_shapes or tape.has_aliases(
+        trace.tape, computed := computed_among(trace.tape, outputs)
+    ):
+        return None
+    if not (made := make_executable(trace.tape, computed, numbers, varying, trace.follows_strides)):
+        return None
+    executable = with_repeats(made, trace.tape, outputs)
+    if tape.skips_broadcasts(trace.tape, outputs) and not torch_tracing.is_under_fx():
+        return with_shape_checks(executable, trace.tape, numbers, varying)
+    return executable
 
 
 def _new_executable(
     trace: Trace, outputs: Sequence[int], links: bool, numbers: Sequence[Any], varying: Any
-) -> Executable | None:
+) -> Executable:
     grad_enabled = trace.ambient & _C.gradients_bit and not torch_tracing.is_under_fx()
-    buffers = buffers_among(trace.inputs, *trace.given) if grad_enabled else []
+    buffers = buffers_among(trace.inputs, *trace.given) if grad_enabled else set()
     has_snapshots = not all(torch_tracing.is_traced(trace.inputs[x]) for x in buffers)
-    computed = computed_among(trace.tape, outputs)
-    if _needs_planning(trace, computed) or has_snapshots:
+    executable = None if has_snapshots else _one_program(trace, outputs, numbers, varying)
+    if executable is None:
+        if any(entry.dtype is None for entry in trace.tape):
+            raise UnknownDType
         executable = planned(
             trace.tape, outputs, numbers, varying, has_writes=trace.has_writes, buffers=buffers
         )
-    elif made := make_executable(trace.tape, computed, numbers, varying, trace.follows_strides):
-        executable = with_repeats(made, trace.tape, outputs)
-        if tape.skips_broadcasts(trace.tape, outputs) and not torch_tracing.is_under_fx():
-            executable = with_shape_checks(executable, trace.tape, numbers, varying)
-    else:
-        return None
     executable = with_number_checks(executable, trace.tape, numbers, varying)
     return (
         with_links(executable, trace.tape, outputs, numbers, varying)
@@ -111,31 +115,53 @@ def finish(trace: Trace, outputs: tuple[int, ...]) -> Sequence[Tensor]:
     if trace.has_hidden_changes():
         cause = "code that we cannot see has changed a tensor in place, or given it a backward pass"
         raise refusal("this function", cause)
-    escaped = trace.release_or_escaped()
+    escaped = trace.escaped()
     if trace.foreign:
         trace.foreign.check_all()
         for slot in trace.watched & {trace.slots[id(x)] for x in escaped}:
             trace.foreign.check_view(slot)
         trace.inputs.update(trace.foreign.replaced)
-    if escaped:
-        return _run_with_escapes(trace, outputs, escaped)
-    return _run(trace, outputs) if outputs or trace.needs_shapes else ()
+    try:
+        results = run_fused(trace, outputs, escaped)
+    except TooManyLinks:
+        results = run_in_pytorch(trace, outputs, escaped)
+    if not trace.reshaped_inputs:
+        return results
+    own = {trace.slots[id(x)]: x for x in trace.reshaped_inputs}
+    return [own.get(slot, x) for slot, x in zip(outputs, results, strict=True)]
 
 
-def _run_with_escapes(
-    trace: Trace, outputs: Sequence[int], escaped: Sequence[StandIn]
+def run_in_pytorch(
+    trace: Trace, outputs: tuple[int, ...], escaped: Sequence[StandIn]
 ) -> Sequence[Tensor]:
+    """Does what `run_fused` does, with PyTorch's own ops."""
+    by_slot = {trace.slots[id(x)]: x for x in escaped}
+    return run_unfused(trace.tape, trace.inputs, trace.numbers, outputs, by_slot)
+
+
+def run_fused(
+    trace: Trace, outputs: tuple[int, ...], escaped: Sequence[StandIn]
+) -> Sequence[Tensor]:
+    """Makes a trace's writes, gives the outputs, and makes the escaped stand-ins real."""
+    if not escaped:
+        return _run(trace, outputs) if outputs or trace.needs_shapes else ()
     if torch_tracing.is_under_fx():
         raise refusal("this function", "torch.fx cannot follow a tensor that it keeps")
+    slots, inputs = tuple([trace.slots[id(x)] for x in escaped]), trace.inputs
 
-    by_slot = {trace.slots[id(x)]: x for x in escaped}
-    links = Links(trace.tape, [*outputs, *by_slot])
-    is_linked = bool(links.fed) and trace.has_writes and torch.is_grad_enabled()
-    old_values = links.old_values(trace.inputs) if is_linked else {}
-    run = partial(_run, trace, links=False)
-    results = results_beside(by_slot, outputs, trace.tape, trace.inputs, trace.numbers, run)
-    if is_linked:
-        links.add([*results, *by_slot.values()], trace.inputs, old_values, trace.numbers)
+    def work_out() -> tuple[Escapes, Links | None]:
+        links = Links(trace.tape, [*outputs, *slots]) if trace.ambient & _C.gradients_bit else None
+        return Escapes(trace.tape, outputs, slots), links if links and links.fed else None
+
+    escapes, links = trace.cache.remembered(trace.node, ("escapes", outputs, slots), work_out)
+    links = links if trace.has_writes else None
+    if links:
+        links.check_count(inputs.values())
+    old_values = links.old_values(inputs) if links else {}
+    computed = _run(trace, escapes.computed, links=False)
+    results = escapes.finish(computed, escaped, inputs, trace.numbers)
+    if links:
+        links.add([*results, *escaped], inputs, old_values, trace.numbers)
     return results
 
 
@@ -148,7 +174,7 @@ def abandon(trace: Trace) -> None:
             trace.foreign.check_all()
         trace.inputs.update(trace.foreign.replaced)
     trace.cache, trace.node, trace.has_writes = TapeCache(), trace.node._replace(variants={}), False
-    for stand_in in trace.release_or_escaped()[-MOST_INPUTS:]:
+    for stand_in in trace.escaped()[-_MOST_KEPT:]:
         with contextlib.suppress(Exception):
             if type(stand_in) is StandIn:  # or else an earlier one has made it real
-                _run_with_escapes(trace, (), [stand_in])
+                run_fused(trace, (), [stand_in])

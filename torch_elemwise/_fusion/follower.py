@@ -9,8 +9,8 @@ import torch
 
 from torch_elemwise._execute.function import PlannedFunction
 from torch_elemwise._fusion.executable import Executable, Source, kind_of_entry, plain_slots, spell
-from torch_elemwise._fusion.refusals import check_limit, shown, written_as
-from torch_elemwise._fusion.tape import Entry, operands_to_round
+from torch_elemwise._fusion.refusals import shown, written_as
+from torch_elemwise._fusion.tape import NO_GRADIENTS_WITH_OUT, Entry, operands_to_round, write_out
 from torch_elemwise._ir.layouts import Shape, ShapeError, broadcast, is_dense, same_shape
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.calls import SHAPED, apply_program, apply_shaped, write
@@ -95,7 +95,9 @@ class Follower:
         """Applies a shaped op to values that have been followed."""
         args, kwargs = entry.arguments(self._values.__getitem__, self._size_at)
         flags = self._grad_enabled(entry), self._keeps_blocks_whole
-        return _explained(entry, apply_shaped, entry.name, args, kwargs, *flags)
+        return entry.in_its_autocast(
+            _explained, entry, apply_shaped, entry.name, args, kwargs, *flags
+        )
 
     def _step(self, entry: Entry) -> Value:
         speller, read = Speller(), dict[str, Value | Number]()
@@ -131,6 +133,12 @@ class Follower:
             return operands[0]._replace(is_detached=True)
         program, names = speller.graph.write([result.name])
         grad_enabled = self._grad_enabled(entry)
+        if (
+            entry.function is write_out
+            and grad_enabled
+            and any(x.read().requires_grad for x in operands)
+        ):
+            raise RuntimeError(f"te.fuse: {NO_GRADIENTS_WITH_OUT}.{shown(entry.place)}")
         if entry.returns == "written":
             _explained(entry, _check_target, [x.shape for x in operands])
         (new,) = _explained(entry, apply_program, program, [read[x] for x in names], grad_enabled)
@@ -160,10 +168,6 @@ def planned(
     """Makes a planned function of a tape. `buffers` has the slots of the buffers of modules."""
     tape, numbers = list(tape), list(numbers)
     slots = [slot for slot, entry in enumerate(tape) if not entry.name]
-    check_limit(len(slots), _C.max_inputs, "tensor inputs")
-    check_limit(
-        sum(bool(x.name) and x.returns in ("new", "written") for x in tape), _C.max_ops, "ops"
-    )
     sources = (*[Source(True, x) for x in slots], *[Source(False, group[0]) for group in varying])
     inputs = {at: i for i, group in enumerate(varying, len(slots)) for at in group}
     constants = [None if at in inputs else x for at, x in enumerate(numbers)]
@@ -181,7 +185,7 @@ def planned(
         return list(map(follower.value_at, outputs))
 
     function = PlannedFunction(
-        build, buffers=[slots.index(x) for x in buffers], has_writes=has_writes
+        build, buffers={i for i, slot in enumerate(slots) if slot in buffers}, has_writes=has_writes
     )
     run = functools.partial(_with_gradients, function.run) if enables_gradients else function.run
     return Executable("", sources, True, plain_slots(sources), run, function)
@@ -193,7 +197,7 @@ def with_shape_checks(
     """Makes a call raise, as in PyTorch, if an op that no result needs cannot broadcast."""
     check = planned(tape, (), numbers, varying, has_writes=False)
     wider = executable.also_reading(check.sources)
-    positions = list(map(wider.sources.index, check.sources))
+    positions = wider.indices_of(check.sources)
 
     def run(inputs: tuple[Any, ...], text: str) -> Any:
         check.run(tuple([inputs[i] for i in positions]), text)

@@ -2,25 +2,29 @@
 
 A function that is proved pure is traced once, and later calls replay that trace. Any other runs its
 Python at each call, and the program is looked up by what it recorded. Under torch.compile, Dynamo
-runs the Python and makes the guards.
+runs the Python and makes the guards. With `fallback`, the second way is that of fallback.py, or else
+the plain function.
 """
 
 import functools
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
+from torch_elemwise._fusion import tape
 from torch_elemwise._fusion.compiled import call_under_dynamo
+from torch_elemwise._fusion.fallback import Fallback, Knowledge
 from torch_elemwise._fusion.finish import abandon, executable_for, finish
+from torch_elemwise._fusion.links import TooManyLinks
 from torch_elemwise._fusion.modules import with_fused_forward
 from torch_elemwise._fusion.purity import prove
-from torch_elemwise._fusion.refusals import check_limit
+from torch_elemwise._fusion.refusals import MOST_TENSORS, TooLong, check_limit
 from torch_elemwise._fusion.replay import Replay
 from torch_elemwise._fusion.symbols import NotRepeatable, Values
 from torch_elemwise._fusion.tape_cache import TapeCache
@@ -35,7 +39,10 @@ MAX_KEYS = 256
 _REPLAYS_FOR_A_KEY = 16
 # Where replays keep missing, as they do if a captured number changes, few calls try for another.
 _CALLS_BETWEEN_PROOFS = 64
-_key_of, _read_watched = _C.key_of, _C.read_watched
+_LONGEST_PAUSE = 4096
+_OPS_FOR_A_VIEW = 4
+_OMITTED: Any = object()
+_key_of, _read_watched, _scale_of = _C.key_of, _C.read_watched, _C.scale_of
 _is_under_fx = torch_tracing.is_under_fx
 _FIRST = operator.itemgetter(0)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -55,9 +62,8 @@ class _Calls:
 
 
 def _packed(structure: Any, others: Mapping[int, Any], results: Sequence[Tensor]) -> Any:
-    leaves = list(results)
-    for position, value in others.items():
-        leaves.insert(position, value)
+    tensors, count = iter(results), len(results) + len(others)
+    leaves = [others[i] if i in others else next(tensors) for i in range(count)]
     return torch_tracing.unflatten(leaves, structure)
 
 
@@ -78,7 +84,7 @@ def _outputs_of(trace: Trace, result: Any) -> tuple[tuple[int, ...], Callable[[A
         others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Tensor)}
         pack = functools.partial(_packed, structure, others)
         trace.is_repeatable &= not others
-    check_limit(len(result), _C.max_outputs, "outputs")
+    check_limit(len(result), MOST_TENSORS, "returned tensors")
     return tuple(map(trace.slot_of, result)), pack
 
 
@@ -115,6 +121,8 @@ class FusedFunction:
             if (inputs := replay.inputs(given)) is not None:
                 try:
                     return replay.pack(replay.run(inputs, replay.text))
+                except TooManyLinks:
+                    return self.__wrapped__(*args, **kwargs)
                 except RuntimeError:
                     break  # the function's own run says where the fault lies
         else:
@@ -140,7 +148,13 @@ class FusedFunction:
         found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (fuse, (self.__wrapped__,))
+        return name if found is self else (self._maker(), (self.__wrapped__,))
+
+    def _maker(self) -> Callable[..., Any]:
+        return fuse
+
+    def _is_worth_replaying(self, trace: Trace, outputs: Sequence[int]) -> bool:
+        return bool(outputs) or trace.needs_shapes
 
     def _learns(self, key: Any, given: tuple[Any, ...], keywords: Sequence[str]) -> bool:
         """Tries to make a replay for this call, and says whether there now is one."""
@@ -161,7 +175,7 @@ class FusedFunction:
                 return self._run_on_proxies(leaves, structure)
         trace = Trace(self._cache)
         try:
-            outputs, pack = _outputs_of(trace, trace.record(self.__wrapped__, args, kwargs))
+            outputs, pack = _outputs_of(trace, trace.observe(self.__wrapped__, args, kwargs))
             results = finish(trace, outputs)
         except BaseException as error:
             abandon(trace)
@@ -186,14 +200,17 @@ class FusedFunction:
                 arguments[i] = values.argument(i)
             try:
                 named = dict(zip(keywords, arguments[count:], strict=True))
-                result = trace.record(self.__wrapped__, arguments[:count], named)
+                result = trace.observe(self.__wrapped__, arguments[:count], named)
                 outputs, pack = _outputs_of(trace, result)
-                has_work = bool(outputs) or trace.needs_shapes
-                if not (has_work and trace.is_repeatable):
+                if not (trace.is_repeatable and self._is_worth_replaying(trace, outputs)):
                     return None
                 return Replay(watches, values, trace, executable_for(trace, outputs), pack)
             except NotRepeatable:
                 return None
+            except TooLong:
+                if isinstance(self, FunctionWithFallback):
+                    return None
+                raise
             except Exception:
                 if not (numbers or trace.reads_shapes):
                     break
@@ -205,7 +222,7 @@ class FusedFunction:
         given = [trace.stand_in_for(x) if isinstance(x, torch.fx.Proxy) else x for x in leaves]
         try:
             args, kwargs = torch_tracing.unflatten(given, structure)
-            outputs, pack = _outputs_of(trace, trace.record(self.__wrapped__, args, kwargs))
+            outputs, pack = _outputs_of(trace, trace.observe(self.__wrapped__, args, kwargs))
             del given, args, kwargs, trace.given  # or their stand-ins would count as kept
             results = finish(trace, outputs)
         except UnknownDType:
@@ -214,20 +231,126 @@ class FusedFunction:
         return pack([results[i] for i in range(len(outputs))])  # a proxy has no length
 
 
+class _Pause:
+    """Counts the calls in which something is not tried, which grow in number each time it fails."""
+
+    def __init__(self) -> None:
+        self.remaining = self._next = 0
+        self.count = 0  # of the tries
+
+    def after(self, has_worked: bool) -> None:
+        """Starts the next pause. One failure may be that of a first call, and makes none."""
+        self.count += 1
+        self.remaining = 0 if has_worked else self._next
+        self._next = 0 if has_worked else min(max(self._next, 1) * 16, _LONGEST_PAUSE)
+
+
+class FunctionWithFallback(FusedFunction):
+    """A function in which PyTorch runs whatever cannot be fused, or would not gain by it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._knowledge: Any = None if is_dynamo_compiling() else Knowledge()
+        # By the key of a call and the scale of its tensors, those of proving and of fusing.
+        self._pauses: dict[Any, tuple[_Pause, _Pause]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.__wrapped__
+        if is_dynamo_compiling() or recording.trace is not None:
+            return function(*args, **kwargs)
+        given = (*args, *kwargs.values(), function)
+        if (scale := _scale_of(given)) < 0:
+            return function(*args, **kwargs)
+        key = (_key_of(given), *kwargs) if kwargs else _key_of(given)
+        if calls := self._calls.get(key):
+            for replay in calls.replays:
+                if (inputs := replay.inputs(given)) is not None:
+                    try:
+                        return replay.pack(replay.run(inputs, replay.text))
+                    except Exception:  # nothing was written, and the function may yet work
+                        calls.replays = ()
+                        break
+        proving, fusing = self._pauses.get((key, scale)) or self._new_pauses(key, scale)
+        if fusing.remaining > 0:
+            fusing.remaining -= 1
+            return function(*args, **kwargs)
+        if _is_under_fx():
+            return function(*args, **kwargs)
+        if proving.remaining > 0:
+            proving.remaining -= 1
+        elif self._learns(key, given, list(kwargs)):
+            # Replays that keep missing, as where a captured number changes, count as failures.
+            proving.after(proving.count < _REPLAYS_FOR_A_KEY)
+            proving.remaining += 1  # the call below must not try again
+            return self(*args, **kwargs)
+        else:
+            proving.after(False)
+        call = Fallback(self._knowledge)
+        result = call.call(function, args, kwargs)
+        fusing.after(call.has_paid())
+        return result
+
+    def __repr__(self) -> str:
+        knowledge = self._knowledge or Knowledge()
+        texts = [*(self._cache.texts() if self._cache else ()), *knowledge.cache.texts()]
+        if left := knowledge.left_to_pytorch():
+            texts.append("\n  ".join(["left to PyTorch:", *left]))
+        if any(fusing.remaining for _, fusing in list(self._pauses.values())):
+            texts.append("Some calls run the plain function, since fusing would not pay.")
+        empty = "(nothing was fused)" if self._pauses else "(the first call will trace it)"
+        return f"te.fuse({self.__name__}, fallback=True):\n" + ("\n\n".join(texts) or empty)
+
+    def _maker(self) -> Callable[..., Any]:
+        return _WITH_FALLBACK
+
+    def _new_pauses(self, *key: Any) -> tuple[_Pause, _Pause]:
+        if len(self._pauses) >= MAX_KEYS:
+            self._pauses = {}
+        self._knowledge = self._knowledge or Knowledge()
+        pauses = self._pauses[key] = _Pause(), _Pause()
+        return pauses
+
+    def _is_worth_replaying(self, trace: Trace, outputs: Sequence[int]) -> bool:
+        """A returned view is made in Python, and a write that autograd records costs two copies."""
+        memories = tape.memories_of(trace.tape)
+        written = {memories[i] for i, x in enumerate(trace.tape) if x.returns == "written"}
+        if trace.ambient & _C.gradients_bit and not written.isdisjoint(trace.inputs):
+            return not any(x.requires_grad for x in trace.inputs.values())
+        views = sum(not trace.tape[memories[slot]].name for slot in outputs)
+        return trace.node.op_count > _OPS_FOR_A_VIEW * views
+
+
 # After a graph break, Dynamo would go on to compile the pieces of a trace.
 torch_tracing.never_compile_alone(FusedFunction.__call__)
+torch_tracing.never_compile_alone(FunctionWithFallback.__call__)
 
 
-def fuse(function: _Function) -> _Function:
-    """Make elementwise ops, views and writes run in one pass, with no intermediate tensors.
+@overload
+def fuse(function: _Function, *, fallback: bool = False) -> _Function: ...
+
+
+@overload
+def fuse(*, fallback: bool = False) -> Callable[[_Function], _Function]: ...
+
+
+def fuse(function: Any = _OMITTED, *, fallback: bool = False) -> Any:
+    """Make elementwise ops, reductions, views and writes run together, with no intermediates.
 
     The result does what ``function`` does, or raises an error that names the op which cannot be
-    fused. ``function`` may use operators, our ops, and PyTorch's matching functions and methods.
-    Printing the result shows the program. ``fuse`` also serves as a decorator, on methods too. A
-    module gives a module with the same parameters and hooks.
+    fused. With ``fallback=True``, PyTorch runs such an op at its place, and what lies between them
+    is fused. Printing the result shows the programs. ``fuse`` also serves as a decorator, on
+    methods too. A module gives a module with the same parameters and hooks.
     """
+    if not isinstance(fallback, bool):
+        raise TypeError(f"te.fuse: fallback must be a bool, not {type(fallback).__name__}")
+    maker = _WITH_FALLBACK if fallback else fuse
+    if function is _OMITTED:
+        return maker
     if not callable(function):
         raise TypeError(f"te.fuse takes a function, not {type(function).__name__}")
     if isinstance(function, nn.Module):
-        return cast(_Function, with_fused_forward(function, fuse))
-    return cast(_Function, FusedFunction(function))
+        return with_fused_forward(function, maker)
+    return FunctionWithFallback(function) if fallback else FusedFunction(function)
+
+
+_WITH_FALLBACK = functools.partial(fuse, fallback=True)

@@ -7,20 +7,27 @@ its own on to the fused backward pass. Otherwise it makes the function's calls a
 sends PyTorch's gradients along those edges.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_elemwise._fusion.executable import Executable, Source
-from torch_elemwise._fusion.tape import Entry, may_share_memory, memory_of
+from torch_elemwise._fusion.tape import Entry, may_share_memory, memories_of
+from torch_elemwise._fusion.unfused import run_unfused
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings.views import VIEWS
 
 _any_requires_grad = torch_private.any_requires_grad
+# The links of a loop's results grow with the square of its length.
+_MOST_LINKS = 256
+
+
+class TooManyLinks(Exception):
+    """A call that needs gradients has to run in PyTorch. Nothing of it has run yet."""
 
 
 def _differentiable_operands(entry: Entry) -> list[int]:
@@ -29,25 +36,27 @@ def _differentiable_operands(entry: Entry) -> list[int]:
     return entry.operands()[: 1 if entry.name == "to" or entry.name.endswith("_as") else None]
 
 
-def _memories_behind(tape: Sequence[Entry]) -> tuple[list[int], dict[int, int], dict[int, int]]:
-    """Follows gradients through a tape. A memory is named by the slot that made it.
-
-    It gives each slot's memory, a bit set of the memories to which each memory passes a gradient,
-    and the slot of each memory's last write.
-    """
-    memories = [memory_of(tape, slot) for slot in range(len(tape))]
-    behind, written = dict.fromkeys(memories, 0), {memory: memory for memory in memories}
+def _memories_behind(
+    tape: Sequence[Entry], memories: Sequence[int], bits: Mapping[int, int]
+) -> dict[int, int]:
+    """Gives, for each memory, the `bits` of the memories to which it passes a gradient."""
+    behind = dict.fromkeys(memories, 0)
     varies: list[bool] = []
     for slot, entry in enumerate(tape):
         is_float = entry.dtype is not None and entry.dtype.is_floating_point
         sources = [x for x in _differentiable_operands(entry) if is_float and varies[x]]
         varies.append(bool(sources) or (is_float and not entry.name))
         for source in sources:
-            behind[memories[slot]] |= behind[memories[source]] | 1 << memories[source]
+            behind[memories[slot]] |= behind[memories[source]] | bits.get(memories[source], 0)
         if entry.returns == "written":
-            written[memories[slot]] = slot
             varies[memories[slot]] |= varies[slot]
-    return memories, behind, written
+    return behind
+
+
+def _bits_in(number: int) -> Iterator[int]:
+    while number:
+        yield (bit := number & -number)
+        number ^= bit
 
 
 def _source_among(
@@ -87,22 +96,53 @@ class Links:
     def __init__(self, tape: Sequence[Entry], slots: Sequence[int]) -> None:
         self._tape, self._slots = list(tape), slots
         self.inputs = [slot for slot, entry in enumerate(tape) if not entry.name]
-        memories, behind, last_write = _memories_behind(tape)
+        # A memory is named by the slot that made it.
+        memories = memories_of(tape)
+        last_write = {memory: memory for memory in memories}
+        last_write |= {memories[i]: i for i, entry in enumerate(tape) if entry.returns == "written"}
         self.written = [x for x in self.inputs if last_write[x] != x]
         results = {x for x in slots if tape[x].name} | {*self.written}
-        order = sorted(results, key=lambda slot: (last_write[memories[slot]], slot))
         self.fed: list[_Fed] = []
-        for i, slot in enumerate(order):
-            reached = behind[memories[slot]]
-            if feeding := [x for x in order[:i] if reached >> memories[x] & 1]:
-                self.fed.append(_Fed(slot, feeding, [x for x in self.inputs if reached >> x & 1]))
+        self.are_too_many = False
+        if len(results) > 1:
+            order = sorted(results, key=lambda slot: (last_write[memories[slot]], slot))
+            self._find_fed(order, memories)
         sources = {x: _source_among(tape, x, results, last_write[memories[x]]) for x in results}
         self._sources = sorted((x, source) for x, source in sources.items() if source is not None)
-        self._autocasts = [
-            (x, torch.get_autocast_dtype(x))
-            for x in ("cpu", "cuda")
-            if torch.is_autocast_enabled(x)
-        ]
+
+    def _find_fed(self, order: Sequence[int], memories: Sequence[int]) -> None:
+        named = dict.fromkeys([*self.inputs, *[memories[x] for x in order]])
+        bits = {memory: 1 << i for i, memory in enumerate(named)}
+        behind, inputs = (
+            _memories_behind(self._tape, memories, bits),
+            {bits[x]: x for x in self.inputs},
+        )
+        earlier: dict[int, list[int]] = {}  # by their memory's bit
+        seen = count = 0
+        for slot in order:
+            own, reached = bits[memories[slot]], behind[memories[slot]]
+            # A view passes its gradient to the other views of its memory by itself.
+            others = seen & reached & ~(0 if self._may_copy(slot) else own)
+            if feeding := [x for bit in _bits_in(others) for x in earlier[bit]]:
+                read = [inputs[bit] for bit in _bits_in(reached) if bit in inputs]
+                self.fed.append(_Fed(slot, feeding, read))
+                if (count := count + len(feeding)) > _MOST_LINKS:
+                    self.are_too_many = True
+                    return
+            earlier.setdefault(own, []).append(slot)
+            seen |= own
+
+    def _may_copy(self, slot: int) -> bool:
+        """Says whether a slot may have other memory than the one that is named for it."""
+        while may_share_memory(entry := self._tape[slot]):
+            if entry.returns == "shared" and entry.name not in VIEWS:
+                return True
+            slot = entry.operands()[0]
+        return False
+
+    def check_count(self, inputs: Iterable[Any]) -> None:
+        if self.are_too_many and _any_requires_grad(*inputs):
+            raise TooManyLinks
 
     def old_values(self, inputs: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Copies the inputs that the call is about to write to, if it will be recorded."""
@@ -196,16 +236,8 @@ class Links:
 
     def _values(self, inputs: Mapping[int, Tensor], numbers: Sequence[Any]) -> list[Any]:
         """Makes the tape's calls in PyTorch."""
-        values: list[Tensor] = []
-        with contextlib.ExitStack() as modes:
-            for device, dtype in self._autocasts:
-                modes.enter_context(torch.autocast(device, dtype))
-            for slot, entry in enumerate(self._tape):
-                if entry.name:
-                    values.append(entry.called(values.__getitem__, numbers))
-                else:
-                    values.append(inputs[slot].clone() if slot in self.written else inputs[slot])
-        return values
+        copies = {slot: inputs[slot].clone() for slot in self.written}
+        return run_unfused(self._tape, {**inputs, **copies}, numbers, range(len(self._tape)), {})
 
 
 class _Link(torch_private.SingleLevelFunction):
@@ -245,7 +277,7 @@ class _Linking:
         self._run, self._count, self._links = executable.run, len(executable.sources), links
         tensors = [Source(True, slot) for slot in links.inputs]
         self.executable = executable.also_reading(tensors)
-        self._inputs = [(x.index, self.executable.sources.index(x)) for x in tensors]
+        self._inputs = list(zip(links.inputs, self.executable.indices_of(tensors), strict=True))
         self._varying = list(executable.number_inputs(varying).items())
         self._numbers = list(numbers)
 
@@ -253,6 +285,7 @@ class _Linking:
         if not _any_requires_grad(*given):
             return self._run(given[: self._count], text)
         links, inputs = self._links, {x: given[i] for x, i in self._inputs}
+        links.check_count(given)
         old = links.old_values(inputs) if links.written else {}
         results, numbers = self._run(given[: self._count], text), self._numbers
         if self._varying:

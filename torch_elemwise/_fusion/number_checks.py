@@ -5,6 +5,7 @@ executable has PyTorch judge its numbers, and later ones too unless they lie in 
 accepts.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from torch_elemwise._spellings.calls import SHAPED
 
 # The largest magnitudes of the dtypes, to which PyTorch may convert a number.
 _LIMITS = {int: (2**63 - 1, 2**31 - 1, 32767, 127), float: (1e308, 3e38, 65504.0, 127.0)}
+# The positions of the numbers that a call reads, and what has PyTorch make it with some.
+_Call = tuple[list[int], Callable[[Any], Any]]
 
 
 def _judge(call: Callable[[Any], Any], numbers: Any) -> None:
@@ -27,7 +30,7 @@ def _judge(call: Callable[[Any], Any], numbers: Any) -> None:
         raise rejected.error from None
 
 
-def _calls_with_numbers(tape: Sequence[Entry]) -> list[tuple[list[int], Callable[[Any], Any]]]:
+def _calls_with_numbers(tape: Sequence[Entry]) -> list[_Call]:
     """Views and our own ops check their numbers themselves."""
     entries = [x for x in tape if x.function and x.dtype and x.name not in SHAPED]
     entries = [x for x in entries if not x.name.startswith(OURS) and x.numbers()]
@@ -38,14 +41,14 @@ def check_numbers(
     tape: Sequence[Entry], numbers: Sequence[Any], unknown: Collection[int] = ()
 ) -> None:
     """Raises what PyTorch would for the numbers of one run, but for the `unknown` positions."""
-    examples = list(map(example_number, numbers))
+    skipped = set(unknown)
     for positions, call in _calls_with_numbers(tape):
-        if not any(position in unknown for position in positions):
-            _judge(call, examples)
+        if skipped.isdisjoint(positions):
+            _judge(call, numbers)
 
 
 def _accepted_range(
-    call: Callable[[Any], Any], numbers: Sequence[Any], position: int
+    call: Callable[[Any], Any], numbers: dict[int, Any], position: int
 ) -> tuple[Any, Any] | None:
     """Finds a range of one number that PyTorch accepts, 0 aside. None says that it accepts any."""
     kind = type(numbers[position])
@@ -53,7 +56,7 @@ def _accepted_range(
     def accepts(*values: Any) -> bool:
         try:
             for value in values:
-                call(dict(enumerate(numbers)) | {position: kind(value)})
+                call(ChainMap({position: kind(value)}, numbers))
         except Rejected:
             return False
         return True
@@ -68,31 +71,30 @@ class _Guard(NamedTuple):
     index: int  # type: ignore[assignment]  # of the number, among the executable's inputs
     least: Any
     most: Any
-    call: Callable[[Any], Any]
 
 
 class _Guarded:
     def __init__(
         self,
         executable: Executable,
-        numbers: Sequence[Any],
+        numbers: Mapping[int, Any],
         indices: Mapping[int, int],
-        guards: list[_Guard],
+        guards: Mapping[_Guard, Sequence[_Call]],
     ) -> None:
-        self._run, self._numbers, self._indices, self._guards = (
-            executable.run,
-            numbers,
-            indices,
-            guards,
-        )
+        self._run, self._numbers, self._indices = executable.run, numbers, indices
+        self._guards = [(*guard, calls) for guard, calls in guards.items()]
 
     def run(self, inputs: tuple[Any, ...], text: str) -> Sequence[Tensor]:
-        for index, least, most, call in self._guards:
+        for index, least, most, calls in self._guards:
             number = inputs[index]
             if type(number) in _LIMITS and not (least <= number <= most and number):
-                varying = {at: example_number(inputs[i]) for at, i in self._indices.items()}
-                _judge(call, dict(enumerate(self._numbers)) | varying)
+                for positions, call in calls:
+                    _judge(call, {at: self._number_at(at, inputs) for at in positions})
         return self._run(inputs, text)
+
+    def _number_at(self, position: int, inputs: Sequence[Any]) -> Any:
+        index = self._indices.get(position)
+        return self._numbers[position] if index is None else inputs[index]
 
 
 def with_number_checks(
@@ -103,11 +105,14 @@ def with_number_checks(
 ) -> Executable:
     """Makes an executable check the numbers that are its inputs."""
     indices = executable.number_inputs(varying)
-    examples, guards = list(map(example_number, numbers)), []
+    examples = dict(enumerate(map(example_number, numbers)))
+    guards: dict[_Guard, list[_Call]] = {}
     for positions, call in _calls_with_numbers(tape) if indices else ():
         for position in (x for x in positions if x in indices):
             if accepted := _accepted_range(call, examples, position):
-                guards.append(_Guard(indices[position], *accepted, call))
+                guards.setdefault(_Guard(indices[position], *accepted), []).append(
+                    (positions, call)
+                )
     return (
         executable._replace(run=_Guarded(executable, examples, indices, guards).run)
         if guards

@@ -33,6 +33,7 @@ from torch_elemwise._fusion.abstract_values import (
     literal,
 )
 from torch_elemwise._fusion.bytecode import Interpreter
+from torch_elemwise._fusion.fills import FILLS
 from torch_elemwise._fusion.modules import has_stock_getattr
 from torch_elemwise._fusion.tape import is_known, name_of
 from torch_elemwise._fusion.watches import ALIKE, SAME, Watches, is_tensor
@@ -50,6 +51,7 @@ _PURE = (
     *(abs, bool, float, int, isinstance, len, list, max, min, pow, range, round, tuple, *_ERRORS),
     *(enumerate, reversed, sum, zip),
     *(Tensor, torch.finfo, torch.iinfo, torch.is_tensor, torch.promote_types),
+    *FILLS,
     *FUNCTIONS.values(),
     *block_ops.FUNCTIONS.values(),
     *[value for name, value in vars(math).items() if callable(value) and name[0] != "_"],
@@ -57,6 +59,7 @@ _PURE = (
 _PURE_IDS = frozenset(map(id, _PURE))
 # Those of torch.finfo and torch.iinfo, and of what `max` gives along a dimension.
 _FIELDS = ("eps", "min", "max", "tiny", "smallest_normal", "bits", "values", "indices")
+_LIST_METHODS = ("append", "extend", "insert", "pop", "reverse")
 _MODULE_CALL = nn.Module.__call__
 
 
@@ -182,7 +185,7 @@ class _Proof(Interpreter):
             if type(found) is not property:
                 return Reference(self.watches.attribute(owner.position, name))
             return self._property(owner, name, found)
-        if owner is DATA and name in ("append", "extend"):  # such a list is the function's own
+        if owner is DATA and name in _LIST_METHODS:  # such a list is the function's own
             return DATA
         # Those of tensors reach the trace. Any other might be state that is not watched.
         is_a_tensors = hasattr(Tensor, name) and is_known(name)

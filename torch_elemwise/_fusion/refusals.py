@@ -1,5 +1,6 @@
 """The errors of te.fuse, which speak of the user's code and not of ours."""
 
+import functools
 import linecache
 import os
 import sys
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 
 from torch_elemwise._runtime.extension import PACKAGE
-from torch_elemwise._spellings.errors import USE_THE_BACKEND, cannot_fuse
+from torch_elemwise._spellings.errors import USE_FALLBACK, cannot_fuse
 
-USE_WHERE = 'Select with torch.where, or use torch.compile(backend="elemwise"), which can branch.'
+USE_WHERE = "To choose by values and stay in one pass, use torch.where."
+# The tensors are a function's inputs, or its results. Views are no ops, but each is an entry.
+MOST_OPS, MOST_TENSORS, MOST_ENTRIES = 100_000, 10_000, 400_000
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, str(PACKAGE) + os.sep)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _OPERATORS = {
@@ -29,21 +32,24 @@ _OPERATORS = {
 Place = tuple[str, int, str]  # a file, a line and a function
 
 
-def check_limit(count: int, limit: int, what: str, allowed: int | None = None) -> None:
-    """A function that is still running may go past the limit, up to `allowed`."""
-    if count > (allowed or limit):
-        found = f"over {allowed}" if allowed else count
-        raise ValueError(
-            f"te.fuse: the function has {found} {what}, and the limit is {limit}. Split it, or use "
-            'torch.compile(backend="elemwise"), which does so.'
-        )
+class TooLong(ValueError):
+    """A function is past one of the limits."""
+
+
+def check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise TooLong(f"te.fuse: the function has more than {limit:,} {what}. {USE_FALLBACK}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_the_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS) and os.path.dirname(file) != _STANDARD_LIBRARY
 
 
 def place_in_users_code() -> Place | None:
     frame: Any = sys._getframe()
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_NOT_THE_USERS) and os.path.dirname(file) != _STANDARD_LIBRARY:
+        if _is_the_users(file := frame.f_code.co_filename):
             return file, frame.f_lineno, frame.f_code.co_name
         frame = frame.f_back
     return None
@@ -65,7 +71,5 @@ def written_as(function: Any) -> str:
     return _OPERATORS.get(name, name.removesuffix(".__get__").removesuffix(".__set__"))
 
 
-def refusal(
-    function: Any, cause: str, advice: str = USE_THE_BACKEND, place: Place | None = None
-) -> Exception:
+def refusal(function: Any, cause: str, advice: str = "", place: Place | None = None) -> Exception:
     return cannot_fuse(written_as(function), cause, shown(place or place_in_users_code()), advice)

@@ -31,10 +31,8 @@ def with_repeats(
         return executable
     given = {x: Source(True, _tensor_of(tape, x)) for x in outputs if x not in computed}
     extended, count = executable.also_reading(given.values()), len(executable.sources)
-    places = [
-        (True, extended.sources.index(given[x])) if x in given else (False, computed.index(x))
-        for x in outputs
-    ]
+    indices = dict(zip(given, extended.indices_of(given.values()), strict=True))
+    places = [(True, indices[x]) if x in given else (False, computed.index(x)) for x in outputs]
 
     def run(inputs: tuple[Any, ...], text: str) -> Sequence[Tensor]:
         results = executable.run(inputs[:count], text)

@@ -60,7 +60,7 @@ class Replay:
             values.pin(symbol.position)
         for *_, position in values.indexed:
             values.pin(position)
-        self._derived, self._pinned = values.derived, values.pinned
+        self._derived, self._pinned = values.derived, list(values.pinned.items())
         count = len(values.given)
         read = {*positions, *[x for derived in values.derived for x in derived.operands]}
         self._sized = [x for x in values.sizes if x >= count and x in read]
@@ -73,9 +73,10 @@ class Replay:
         derived = {x.position for x in values.derived}
         self._later = [None if i in derived else x for i, x in enumerate(values.now[count:], count)]
         self.inputs: Callable[[tuple[Any, ...]], Any] = self._derive_inputs
-        is_read = all(x < count or x in self._sized for x in positions)
+        sized = {x: i for i, x in enumerate(self._sized, count)}
+        is_read = all(x < count or x in sized for x in positions)
         if is_read and not (self._twins or self._derived or self._pinned):
-            chosen = [x if x < count else count + self._sized.index(x) for x in positions]
+            chosen = [sized.get(x, x) for x in positions]
             self.inputs = functools.partial(_read_watched, watches, self._guards, tuple(chosen))
 
     def _derive_inputs(self, given: tuple[Any, ...]) -> tuple[Any, ...] | None:

@@ -1,8 +1,10 @@
 """Answers a running function's questions about the shapes and strides of its values.
 
-Following a tape takes long, so each answer is kept with the guards under which it holds.
+Following a tape takes long, so each answer is kept with the guards under which it holds. It is kept
+under the answer before it, and has only the guards that are new since then.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +17,7 @@ from torch_elemwise._fusion.follower import Follower
 from torch_elemwise._fusion.refusals import place_in_users_code, refusal
 from torch_elemwise._fusion.symbols import Symbol, Values
 from torch_elemwise._fusion.tape import Entry
+from torch_elemwise._fusion.tape_cache import Prefix, TapeCache
 from torch_elemwise._ir.sizes import SizeSteps, Symbols, is_small, map_sizes
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS
@@ -62,55 +65,76 @@ def trial_follower(
     )
 
 
-class Answers:
-    """Works out and keeps the answers for one run of a function."""
-
-    def __init__(
-        self, tape: Sequence[Entry], inputs: Mapping[int, Tensor], numbers: Sequence[Any]
-    ) -> None:
-        # These refer to the run's own containers, which grow, and not to this object.
-        self._inputs, self._numbers = inputs, numbers
-        self._concrete = concrete_follower(tape, inputs, numbers)
-        self._symbols = symbols = Symbols()
-        self._symbolic = Follower(
-            tape,
-            lambda slot: input_value(list(inputs).index(slot), inputs[slot], symbols),
-            numbers.__getitem__,
-            lambda at: (
-                symbols.number(~at, numbers[at]) if _is_symbolic(at, numbers[at]) else numbers[at]
-            ),
-        )
-
-    def work_out(self, answer: Answer) -> tuple[Any, tuple[Any, ...], Any]:
-        """Gives an answer and its guards, or None in their place for unusual inputs."""
-        is_plain = all(type(_C.describe(x)) is int for x in self._inputs.values())
-        if not is_plain or any(isinstance(x, SYMBOLIC_NUMBERS) for x in self._numbers):
-            return *answer(self._concrete), None
-        facts, sizes = answer(self._symbolic)
-        steps = SizeSteps(self._symbols, lambda x: x if x >= 0 else len(self._inputs) + ~x)
-        slots = steps.slots_of(sizes)
-        return facts, map_sizes(lambda size: size.value, sizes), _C.make_guards(steps.steps, slots)
-
-
 def _is_symbolic(position: int, number: Any) -> bool:
     return position < _SYMBOLIC_NUMBERS and is_small(number)
 
 
-def key_of(question: Any, numbers: Sequence[Any], read: Sequence[int]) -> tuple[Any, ...]:
-    """Gives the key of a question's answers. `read` has the numbers that shaped ops have read."""
-    facts = (numbers[at] for at in read if not _is_symbolic(at, numbers[at]))
-    return question, *[None if isinstance(x, SYMBOLIC_NUMBERS) else x for x in facts]
+@dataclasses.dataclass(eq=False, slots=True)
+class _Kept:
+    facts: Any
+    guards: Any
+    sources: Sequence[int]  # what the guards read: an input's slot, or ~ a number's position
 
 
-def find_answer(
-    known: Sequence[tuple[Any, Any]], inputs: Mapping[int, Tensor], numbers: Sequence[Any]
-) -> tuple[Any, tuple[Any, ...]] | None:
-    """Finds a kept answer whose guards hold."""
-    values = (*inputs.values(), *numbers[:_SYMBOLIC_NUMBERS])
-    for facts, guards in known:
-        if (sizes := _C.guarded_sizes(guards, values)) is not None:
-            return facts, sizes
-    return None
+class Answers:
+    """Finds, or works out and keeps, the answers for one run of a function."""
+
+    def __init__(
+        self,
+        cache: TapeCache,
+        tape: Sequence[Entry],
+        inputs: Mapping[int, Tensor],
+        numbers: Sequence[Any],
+    ) -> None:
+        # These are the run's own containers, which grow.
+        self._cache, self._tape, self._inputs, self._numbers = cache, tape, inputs, numbers
+        self._last: _Kept | None = None
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Forgets what has been followed, since the numbers of a call have been taken back."""
+        self._concrete: Follower | None = None
+        self._symbolic: tuple[Follower, Symbols] | None = None
+
+    def for_unusual_inputs(self, answer: Answer) -> tuple[Any, tuple[Any, ...]]:
+        """Gives an answer, and does not keep it."""
+        if self._concrete is None:
+            self._concrete = concrete_follower(self._tape, self._inputs, self._numbers)
+        return answer(self._concrete)
+
+    def to(
+        self, node: Prefix, question: Any, read: Sequence[int], answer: Answer
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """Answers a question at a node, for which an op reads the numbers at `read`."""
+        inputs, numbers = self._inputs, self._numbers
+        fixed = [numbers[at] for at in read if not _is_symbolic(at, numbers[at])]
+        key = question, self._last, *fixed
+        for kept in node.answers.get(key, ()):
+            values = tuple([inputs[x] if x >= 0 else numbers[~x] for x in kept.sources])
+            if (sizes := _C.guarded_sizes(kept.guards, values)) is not None:
+                self._last = kept
+                return kept.facts, sizes
+        follower, symbols = self._symbolic = self._symbolic or self._symbolic_follower()
+        facts, sizes = answer(follower)
+        sources: dict[int, int] = {}
+        steps = SizeSteps(symbols, lambda source: sources.setdefault(source, len(sources)))
+        slots = steps.slots_of(sizes)
+        symbols.guards.clear()
+        self._last = _Kept(facts, _C.make_guards(steps.steps, slots), list(sources))
+        self._cache.add_answer(node, key, self._last)
+        return facts, map_sizes(lambda size: size.value, sizes)
+
+    def _symbolic_follower(self) -> tuple[Follower, Symbols]:
+        inputs, numbers, symbols = self._inputs, self._numbers, Symbols()
+
+        def size_at(at: int) -> Any:
+            is_symbolic = _is_symbolic(at, numbers[at])
+            return symbols.number(~at, numbers[at]) if is_symbolic else numbers[at]
+
+        def input_at(slot: int) -> Any:
+            return input_value(slot, inputs[slot], symbols)
+
+        return Follower(self._tape, input_at, numbers.__getitem__, size_at), symbols
 
 
 def layout_at(slot: int, follower: Follower) -> tuple[None, tuple[Any, ...]]:

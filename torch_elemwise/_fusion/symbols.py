@@ -47,9 +47,12 @@ class Values:
         # The values that C code has read as integers, each after the frame and the instruction.
         self.indexed: list[tuple[int, int, int]] = []
         self.given, self.now = tuple(given), list(given)
+        self._tensors = {id(x): i for i, x in reversed(list(enumerate(given)))}
         self.derived: list[Derived] = []
+        # A loop asks for the same constants and derived values at each turn, and they are shared.
+        self._positions: dict[tuple[Any, ...], int] = {}
         # The positions of the values that have chosen the program, each with the value it had.
-        self.pinned: list[tuple[int, Any]] = []
+        self.pinned: dict[int, Any] = {}
 
     def forget_parsing(self, caller: types.FrameType, arguments: Sequence[Any]) -> None:
         """Takes back the reads with which PyTorch has just checked a call that it hands to us."""
@@ -59,10 +62,9 @@ class Values:
             self.indexed.pop()
 
     def position_of(self, tensor: Tensor) -> int:
-        for position, value in enumerate(self.given):
-            if value is tensor:
-                return position
-        raise NotRepeatable
+        if id(tensor) not in self._tensors:
+            raise NotRepeatable
+        return self._tensors[id(tensor)]
 
     def argument(self, position: int) -> Any:
         """Gives what the function is to get for an argument that is a number."""
@@ -81,7 +83,7 @@ class Values:
         if not self.is_symbolic:
             return int(size)
         if id(size) not in self._by_size:
-            self.sizes[position := self.constant(size.value)] = size
+            self.sizes[position := self._add(size.value)] = size
             self._by_size[id(size)] = Symbol(self, position)
         return self._by_size[id(size)]
 
@@ -103,14 +105,21 @@ class Values:
             else type(found)(numbers)
         )
 
-    def constant(self, value: Any) -> int:
+    def _add(self, value: Any) -> int:
         self.now.append(value)
         return len(self.now) - 1
 
+    def constant(self, value: Any) -> int:
+        if (key := (type(value), repr(value))) not in self._positions:
+            self._positions[key] = self._add(value)
+        return self._positions[key]
+
     def derive(self, function: Callable[..., Any], *operands: int) -> int:
-        self.now.append(function(*[self.now[i] for i in operands]))
-        self.derived.append(Derived(len(self.now) - 1, function, operands, type(self.now[-1])))
-        return len(self.now) - 1
+        if (key := (function, operands)) not in self._positions:
+            value = function(*[self.now[i] for i in operands])
+            self._positions[key] = position = self._add(value)
+            self.derived.append(Derived(position, function, operands, type(value)))
+        return self._positions[key]
 
     def pin(self, position: int) -> Any:
         """Gives a value, and makes the replay hold only while it stays the same."""
@@ -119,7 +128,7 @@ class Values:
         value = self.now[position]
         # As text, since -0.0 equals 0.0 and NaN equals nothing.
         position = self.derive(repr, position) if isinstance(value, float) else position
-        self.pinned.append((position, self.now[position]))
+        self.pinned[position] = self.now[position]
         return value
 
 

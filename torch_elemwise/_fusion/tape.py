@@ -16,12 +16,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_elemwise._fusion.autocasts import Autocast, current_autocast, under_autocast
 from torch_elemwise._fusion.refusals import Place
 from torch_elemwise._fusion.rewrites import FUNCTIONALS, REWRITES
 from torch_elemwise._ir.formats import BLOCK_OPS
 from torch_elemwise._ir.table import OPS
 from torch_elemwise._ops.calls import OVERLOADS, PROGRAM_SCHEMA
 from torch_elemwise._runtime import torch_private
+from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.calls import ALIASING, SHAPED
 from torch_elemwise._spellings.pointwise import casts, compares, jumps, look_up
 
@@ -37,6 +39,8 @@ INPUT_METADATA = {"requires_grad", "is_leaf", "grad"}
 METADATA = KEYED_METADATA | SHAPE_METADATA | STRIDE_METADATA | INPUT_METADATA
 # Our ops' integers that are written into the program, unlike operands.
 OPTIONS = ("axis", "quant_min", "quant_max", "weak")
+IN_PLACE_VIEWS = {"squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"}
+NO_GRADIENTS_WITH_OUT = "functions with out=... arguments don't support automatic differentiation"
 _MAYBE_HALVES = (torch.float16, torch.bfloat16, None)
 _CONTAINERS: dict[Any, Callable[[Any], Any]] = {
     "list": list,
@@ -63,6 +67,25 @@ def slots_in(references: Sequence[Any]) -> list[int]:
     return found
 
 
+def write_out(out: Tensor, result: Tensor) -> Tensor:
+    """Does what `out=` does with a result. On a tape it is a `copy_` that refuses gradients."""
+    if torch.is_grad_enabled() and (out.requires_grad or result.requires_grad):
+        raise RuntimeError(f"te.fuse: {NO_GRADIENTS_WITH_OUT}")
+    return out.copy_(result)
+
+
+def _renumbered(reference: Any, slots: dict[int, int], positions: list[int]) -> Any:
+    if isinstance(reference, int):
+        return slots.setdefault(reference, len(slots))
+    kind, value = reference
+    if kind in _CONTAINERS:
+        return kind, tuple([_renumbered(item, slots, positions) for item in value])
+    if kind == "is":
+        return reference
+    positions.append(value)
+    return kind, len(positions) - 1
+
+
 class Entry(NamedTuple):
     name: str = ""  # of a spelling, or of one of our ops after OURS; an input has none
     args: tuple[Any, ...] = ()
@@ -79,6 +102,7 @@ class Entry(NamedTuple):
     output: int = 0  # which of several results it is
     is_enabled: bool = False  # it was made under enable_grad, in a call under no_grad
     function: Any = None  # what was called
+    autocast: Autocast | None = None
     place: Place | None = None
 
     def operands(self) -> list[int]:
@@ -102,14 +126,38 @@ class Entry(NamedTuple):
         """Lists the positions of the numbers that a shaped op reads."""
         return self.numbers() if self.name in SHAPED else []
 
-    def called(self, tensor: Callable[[int], Tensor], numbers: Any) -> Any:
-        """Makes the call again on real tensors, in the mode of gradients that it had."""
+    def alone(self) -> tuple["Entry", list[int], list[int]]:
+        """Gives the call with its tensors and numbers counted from 0, which equal calls share.
+
+        It also lists the slots and the positions that those have on the tape.
+        """
+        slots: dict[int, int] = {}
+        positions: list[int] = []
+        args = tuple([_renumbered(x, slots, positions) for x in self.args])
+        kwargs = tuple([(key, _renumbered(x, slots, positions)) for key, x in self.kwargs])
+        return Entry(self.name, args, kwargs, *self[3:-1]), list(slots), positions
+
+    def as_operand(self) -> "Entry":
+        """Gives only what a call reads of an operand's entry."""
+        return Entry(self.name and "computed", (), (), self.dtype, self.rank, self.device)
+
+    def in_its_autocast(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls a function under the autocast that this entry's call had."""
+        if self.autocast is None or self.autocast == current_autocast():
+            return function(*args, **kwargs)
+        with under_autocast(self.autocast):
+            return function(*args, **kwargs)
+
+    def called(self, tensor: Callable[[int], Tensor], numbers: Any) -> Sequence[Tensor]:
+        """Makes the call again on real tensors, in the state that it had, and lists its results."""
         args, kwargs = self.arguments(tensor, numbers.__getitem__)
         args = [self.device if isinstance(x, torch.device) else x for x in args]
-        is_on = self.is_enabled or (torch.is_grad_enabled() and not self.is_detached)
-        with torch.set_grad_enabled(is_on):
-            found = self.function(*args, **kwargs)
-        return found[self.output] if isinstance(found, (list, tuple)) else found
+        if self.is_enabled or self.is_detached:
+            with torch.set_grad_enabled(self.is_enabled):
+                found = self.in_its_autocast(self.function, *args, **kwargs)
+        else:
+            found = self.in_its_autocast(self.function, *args, **kwargs)
+        return found if isinstance(found, (list, tuple)) else [found]
 
 
 def reach(tape: Sequence[Entry], slots: Iterable[int]) -> list[int]:
@@ -122,6 +170,12 @@ def reach(tape: Sequence[Entry], slots: Iterable[int]) -> list[int]:
     return sorted(found)
 
 
+def computes(entry: Entry) -> bool:
+    """Says whether the entry stands for a call that computes or copies values."""
+    is_idle = entry.returns != "written" and may_share_memory(entry)
+    return bool(entry.name) and not (entry.output or is_idle)
+
+
 def may_share_memory(entry: Entry) -> bool:
     """Says whether the entry's tensor may be its first operand, or a view of that."""
     return entry.returns != "new" and (entry.name not in SHAPED or entry.name in ALIASING)
@@ -132,6 +186,22 @@ def memory_of(tape: Sequence[Entry], slot: int) -> int:
     while may_share_memory(tape[slot]):
         slot = tape[slot].operands()[0]
     return slot
+
+
+def memories_of(tape: Sequence[Entry]) -> list[int]:
+    """Gives `memory_of` for every slot."""
+    found: list[int] = []
+    for slot, entry in enumerate(tape):
+        found.append(found[entry.operands()[0]] if may_share_memory(entry) else slot)
+    return found
+
+
+def origins_of(tape: Sequence[Entry]) -> list[int]:
+    """Gives, for every slot, the slot of the call that made its tensor."""
+    found: list[int] = []
+    for slot, entry in enumerate(tape):
+        found.append(found[entry.operands()[0]] if entry.returns in ("same", "written") else slot)
+    return found
 
 
 def has_aliases(tape: Sequence[Entry], outputs: Sequence[int]) -> bool:
@@ -162,7 +232,9 @@ def operands_to_round(tape: Sequence[Entry], entry: Entry) -> list[int]:
 
 
 def needs_shapes(tape: Sequence[Entry], entry: Entry) -> bool:
-    """Says whether what the next entry does depends on shapes or on aliases."""
+    """Says whether the next entry depends on shapes or on aliases, or is past one program."""
+    if len(tape) > _C.max_inputs + _C.max_ops or entry.function is write_out:
+        return True
     # Under no_grad, `contiguous` keeps the gradient only if it need not copy.
     may_detach = entry.is_detached and entry.returns == "shared" and entry.name != "detach"
     # Unlike `contiguous`, this leaves a transposed tensor as it is.
@@ -177,7 +249,7 @@ def needs_shapes(tape: Sequence[Entry], entry: Entry) -> bool:
     return is_seen or entry.is_detached
 
 
-def _is_pytorchs(function: Any) -> bool:
+def is_pytorchs(function: Any) -> bool:
     """Another library's op may have the name of one of PyTorch's, and another meaning."""
     if isinstance(function, types.FunctionType):
         return function.__globals__["__name__"] in _PYTORCHS_MODULES
@@ -189,7 +261,16 @@ def _is_pytorchs(function: Any) -> bool:
 
 
 def is_known(name: str) -> bool:
-    return name in METADATA or name in SHAPED or name in REWRITES or bool(look_up(name)[0])
+    tables = METADATA, SHAPED, REWRITES, IN_PLACE_VIEWS
+    return any(name in table for table in tables) or bool(look_up(name)[0])
+
+
+def is_elementwise(name: str) -> bool:
+    return (
+        name not in SHAPED
+        and name not in REWRITES
+        and (name.startswith(OURS) or bool(look_up(name)[0]))
+    )
 
 
 def name_of(function: Any) -> str:
@@ -201,10 +282,12 @@ def name_of(function: Any) -> str:
     if isinstance(function, types.MethodWrapperType) and function.__name__ == "__get__":
         name = getattr(function.__self__, "__name__", "")
         return name if name in METADATA or name in SHAPED else ""
+    if function is write_out:
+        return "copy_"
     if isinstance(function, types.FunctionType) and function in FUNCTIONALS:
         return FUNCTIONALS[function]
     name = torch_private.name_if_aten(function) or (
-        function.__name__ if _is_pytorchs(function) else ""
+        function.__name__ if is_pytorchs(function) else ""
     )
     if name in ("max", "min") and function is getattr(torch.ops.aten, name).dim:
         return f"{name}.dim"

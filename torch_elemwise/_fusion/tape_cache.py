@@ -4,14 +4,21 @@ A run walks down the tree, one step for each op, so a known op costs one look-up
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from torch_elemwise._fusion.executable import Executable
-from torch_elemwise._fusion.tape import Entry
+from torch_elemwise._fusion.tape import Entry, computes
 
 # Past either of these, a function forgets what it knows and begins again.
 MAX_ENTRIES, MAX_VARIANTS = 1 << 14, 256
 _MOST_ANSWERS = 64  # to one question
+# A long function may keep this many entries more for each of its own.
+_ROOM_FOR_LENGTH = 8
+# Past this many, the integers that views read are constants until they are seen to change.
+MOST_SIZES = 64
+_Kept = TypeVar("_Kept")
 
 
 class Variants:
@@ -33,7 +40,7 @@ class Variants:
         self,
         numbers: Sequence[Any],
         symbolic: Mapping[Any, Sequence[int]],
-        make_executable: Callable[[Sequence[Any], Sequence[Sequence[int]]], Executable | None],
+        make_executable: Callable[[Sequence[Any], Sequence[Sequence[int]]], Executable],
     ) -> Executable:
         """Makes an executable that also takes the numbers which differ from those of the last.
 
@@ -46,12 +53,6 @@ class Variants:
         constants = {i: x for i, x in constants.items() if numbers[i] == x or numbers[i] is x}
         varying += [[i] for i in range(len(numbers)) if i not in constants and i not in unknown]
         executable = make_executable(numbers, varying)
-        if executable is None:  # there is no room, so this call gets a text of its own
-            written = [float(x) if hasattr(x, "node") and x.node.is_float() else x for x in numbers]
-            written = [int(x) if hasattr(x, "node") else x for x in written]
-            executable = make_executable(written, ())
-            assert executable is not None
-            constants = dict(enumerate(written))
         self.state = executable, list(constants), list(constants.values())
         return executable
 
@@ -61,14 +62,15 @@ class Prefix(NamedTuple):
 
     next: dict[Any, "Prefix"]
     entry: Entry
-    is_new: bool  # the step gives a new stand-in
+    stand_in: tuple[torch.dtype, torch.device] | None  # if the step gives a new one
     # It is under no_grad or in an autograd.Function, so each run must look at its operands.
     hides_gradients: bool
     variants: dict[Any, Variants]  # of the tape that ends here, by its outputs
-    # Where that tape needs shapes, the positions of the numbers that its views read.
+    # Where that tape needs shapes, the positions of the first numbers that its views read.
     sizes: tuple[int, ...] | None
-    answers: dict[Any, list[Any]]  # about the shapes of its values; see shapes.py
-    call_count: int  # of its ops, however many results each has
+    answers: dict[Any, Any]  # about the shapes of its values, as in shapes.py, and the like
+    op_count: int
+    has_writes: bool
 
 
 class TapeCache:
@@ -78,25 +80,28 @@ class TapeCache:
     def forget(self) -> None:
         self.roots: dict[Any, Prefix] = {}  # by the thread's state when the function was called
         self._variants: list[Variants] = []
-        self._count = 0
+        self._count = self._longest = 0
 
     def add(
         self,
         parent: Prefix | None,
         key: Any,
         entry: Entry,
+        length: int = 0,
         hides_gradients: bool = False,
         needs_shapes: bool = False,
     ) -> Prefix:
+        """Adds a step to a tape that has `length` entries."""
+        self._longest = max(self._longest, length)
         self._count_one()
         sizes = parent.sizes if parent else None
-        sizes = (
-            tuple({*(sizes or ()), *entry.sizes()}) if needs_shapes and not entry.output else sizes
-        )
-        count = (parent.call_count if parent else 0) + bool(entry.name and not entry.output)
-        node = Prefix(
-            {}, entry, entry.returns in ("new", "shared"), hides_gradients, {}, sizes, {}, count
-        )
+        if needs_shapes and not entry.output and len(sizes or ()) <= MOST_SIZES:
+            sizes = (*(sizes or ()), *entry.sizes())
+        count = (parent.op_count if parent else 0) + computes(entry)
+        has_writes = entry.returns == "written" or bool(parent and parent.has_writes)
+        form = entry.dtype or torch.float32, entry.device or torch.device("cpu")
+        stand_in = form if entry.returns in ("new", "shared") else None
+        node = Prefix({}, entry, stand_in, hides_gradients, {}, sizes, {}, count, has_writes)
         (parent.next if parent else self.roots)[key] = node
         return node
 
@@ -104,9 +109,16 @@ class TapeCache:
         self._count_one()
         node.answers[question] = [answer, *node.answers.get(question, ())[: _MOST_ANSWERS - 1]]
 
+    def remembered(self, node: Prefix, key: Any, work_out: Callable[[], _Kept]) -> _Kept:
+        """Gives something that follows from a tape and a key alone, and works it out once."""
+        if (found := node.answers.get(key)) is None:
+            self._count_one()
+            found = node.answers[key] = work_out()
+        return found
+
     def _count_one(self) -> None:
         self._count += 1
-        if self._count > MAX_ENTRIES:
+        if self._count > MAX_ENTRIES + _ROOM_FOR_LENGTH * self._longest:
             self.forget()
 
     def add_variants(self, node: Prefix, key: Any, numbers: Sequence[Any]) -> Variants:

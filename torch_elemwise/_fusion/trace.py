@@ -7,20 +7,26 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from torch_elemwise._fusion import shapes, tape
+from torch_elemwise._fusion.autocasts import current_autocast
 from torch_elemwise._fusion.checks import Rejected, by_pytorch, check_input, checked
+from torch_elemwise._fusion.fills import FILLS, record_fill
 from torch_elemwise._fusion.follower import Follower
 from torch_elemwise._fusion.foreign import ForeignInputs
+from torch_elemwise._fusion.out_arguments import with_out
+from torch_elemwise._fusion.recorder import Recorder
 from torch_elemwise._fusion.refusals import (
+    MOST_ENTRIES,
+    MOST_OPS,
+    MOST_TENSORS,
     USE_WHERE,
     check_limit,
     place_in_users_code,
     refusal,
 )
 from torch_elemwise._fusion.rewrites import REWRITES
-from torch_elemwise._fusion.stand_ins import StandIn, add_spare
+from torch_elemwise._fusion.stand_ins import StandIn
 from torch_elemwise._fusion.symbols import Symbol, SymbolicShape, Values, pinned
 from torch_elemwise._fusion.tape import Entry, cached_name_of
 from torch_elemwise._fusion.tape_cache import Prefix, TapeCache
@@ -32,40 +38,38 @@ from torch_elemwise._ops.dispatch import (
     SYMBOLIC_NUMBERS,
     as_number,
     is_number,
-    recording,
 )
-from torch_elemwise._runtime import torch_private, torch_sizes, torch_tracing
+from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.calls import SHAPED, WITH_SEVERAL_RESULTS
 from torch_elemwise._spellings.speller import UnknownDType
-from torch_elemwise._spellings.views import MOST_PIECES, SPLITS
+from torch_elemwise._spellings.views import SPLITS
 
-# Far past the limits, so that a function which can never fit is refused at once.
-MOST_INPUTS, _MOST_ENTRIES = 256, 4096
 _STEP, _KEYED_METADATA = 1, 2  # the roles of csrc/python/walk.cpp
 _READ_VALUES = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "is_nonzero")
 _PROGRAM = tape.OURS + PROGRAM_SCHEMA
 _OWN_BACKWARD = "an autograd.Function has a backward of its own"
 _ambient = _C.ambient
-_push_mode, _pop_mode = torch_tracing.push_function_mode, torch_tracing.pop_function_mode
-_count_modes = torch_tracing.count_function_modes
 
 
 class _Unreadable(Exception):
     """An argument is neither a tensor, a number nor a plain option."""
 
 
-class Trace(_C.Walk, TorchFunctionMode):
+class Trace(_C.Walk, Recorder):
     # These few are rarely set, and defaults spare each run the time.
     refused: Exception | None = None
     is_repeatable = True  # the same arguments and watched values would give this tape again
     reads_shapes = False  # and so is repeatable only under the guards on them
     has_writes = True
+    is_plain = True  # no input is a subclass, a proxy or a symbolic number
+    reshaped_inputs: Sequence[Tensor] = ()  # as by `unsqueeze_`
     values: Values | None = None  # of a trial: a run that is to be replayed, and has no effect
     _follower: Follower | None = None  # of a trial
     _answers: shapes.Answers | None = None  # of any other run
     foreign: ForeignInputs | None = None
-    symbolic: Mapping[int, list[int]] = {}  # by the id of a number, its positions
+    # By the id of a number, its positions.
+    symbolic: dict[int, list[int]] = {}  # noqa: RUF012  (a run that has any makes its own)
     symbols: dict[int, Symbol]  # of a trial, by position
 
     def __init__(self, cache: TapeCache) -> None:
@@ -83,21 +87,12 @@ class Trace(_C.Walk, TorchFunctionMode):
             self.tape, self.inputs, self.numbers, values, self.symbols
         )
 
-    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        depth, self.given = _count_modes(), (function, args, kwargs)
+    def watch(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
-            recording.trace, self.is_on = self, True
-            _push_mode(self)
+            self.is_on = True
             return function(*args, **kwargs)
-        except KeyboardInterrupt as interrupt:
-            torch_tracing.finish_interrupted_mode_switches(interrupt)
-            raise
         finally:
-            # No Python function is entered here, since an interrupt could land on that.
-            recording.trace, self.is_on = None, False
-            if _count_modes() > depth and (top := _pop_mode()) is not self:
-                _push_mode(top)
-                torch_tracing.remove_function_mode(self)
+            self.is_on = False
 
     def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         """Takes what reaches the mode and is not a known step."""
@@ -112,19 +107,33 @@ class Trace(_C.Walk, TorchFunctionMode):
             error = rejected.error
         except Exception as ours:  # the plain function would not meet this, so it must not catch it
             self.refused = self.refused or ours
-            raise
+            error = ours
+        self._take_back_numbers(count)
+        try:
+            raise error
+        finally:
+            del error  # or this frame would keep the function's tensors until the next collection
+
+    def _take_back_numbers(self, count: int) -> None:
+        """Forgets the numbers from position `count` on, whose positions later ones will take."""
         del self.numbers[count:]
-        self._answers = None  # later numbers take those positions
+        if self._answers:
+            self._answers.start_again()
         kept = {key: [x for x in found if x < count] for key, found in self.symbolic.items()}
         self.symbolic = {key: positions for key, positions in kept.items() if positions}
-        raise error
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = cached_name_of(func)
         if name in tape.METADATA:
             return self._metadata(name, func, args, kwargs)
+        if self.values and func in FILLS:
+            return record_fill(self, func, args, kwargs)
         if not name or tape.is_made_by_pytorch(name, args, kwargs):
             return self._leave_to_pytorch(func, args, kwargs)
+        if kwargs.get("out") is not None:
+            return with_out(self, func, args, kwargs, tape.is_elementwise(name))
+        if name in tape.IN_PLACE_VIEWS:
+            return self._view_in_place(name, func, args, kwargs)
         if name in REWRITES:
             result = REWRITES[name](self, func, *args, **kwargs)
             return self._step(name, func, args, kwargs, 0) if result is NotImplemented else result
@@ -144,8 +153,8 @@ class Trace(_C.Walk, TorchFunctionMode):
         if self.values or len(args) != 1 or torch_tracing.is_under_fx():
             return False
         self.slot_of(args[0])
-        turns = any("memory_format" in dict(x.kwargs) for x in self.tape)
-        if not (kwargs or turns or self.follows_strides or self.needs_shapes):
+        may_differ = kwargs or self.follows_strides or self.needs_shapes
+        if not (may_differ or any("memory_format" in dict(x.kwargs) for x in self.tape)):
             return True
         return self._metadata("is_contiguous", Tensor.is_contiguous, args, kwargs)
 
@@ -164,8 +173,7 @@ class Trace(_C.Walk, TorchFunctionMode):
     def _take(self, node: Prefix, first: Any) -> Any:
         if node.hides_gradients:
             self._check_gradients(node.entry)
-        while (result := self.take_step(node, first)) is None:
-            add_spare()
+        result = self.take_step(node, first)
         if self.watched and tape.memory_of(self.tape, len(self.tape) - 1) in self.watched:
             self.watched.add(len(self.tape) - 1)
         return result
@@ -176,10 +184,11 @@ class Trace(_C.Walk, TorchFunctionMode):
         entry = Entry(name, *call[1:], function=func, returns="shared")
         # The tape then holds for other shapes only if they give as many results, of these ranks.
         self.reads_shapes |= name in SPLITS or name == "squeeze"
-        forms, _ = self._ask(call, entry.sizes(), functools.partial(shapes.forms_of, entry))
+        ambient, answer = _ambient(), functools.partial(shapes.forms_of, entry)
+        forms, _ = self._ask((call, ambient), entry.sizes(), answer)
         results, place = [], None
         for output, form in enumerate(forms):
-            key = (*call, output, _ambient(), form)
+            key = (output, form) if output else (*call, ambient, form)
             if (node := self.node.next.get(key)) is None:
                 (dtype, rank, device), place = form, place or place_in_users_code()
                 node = self._add(
@@ -189,7 +198,37 @@ class Trace(_C.Walk, TorchFunctionMode):
                     ),
                 )
             results.append(self._take(node, None))
-        return tuple(results) if name in WITH_SEVERAL_RESULTS else results[0]
+        if name not in WITH_SEVERAL_RESULTS:
+            return results[0]
+        return getattr(torch.return_types, name, tuple)(results)
+
+    def _view_in_place(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """Makes the tensor stand for a view of what it stood for. A real one changes at once."""
+        x, slot = args[0], self.slots.get(id(args[0]))
+        if slot is not None or type(x) is StandIn:
+            view = self._call(getattr(Tensor, name.removesuffix("_")), args, kwargs)
+        if type(x) is not StandIn:
+            if slot in self.inputs:
+                with torch.enable_grad():
+                    self.inputs[slot] = self.make(Tensor.view_as, x, x)
+            if self.has_hidden_changes():
+                raise refusal(func, "code that we cannot see has changed a tensor in place")
+            self.make(func, *args, **kwargs)
+            counted = (y for y in self.inputs.values() if not y.is_inference())
+            self.versions = sum(map(torch_private.version_of, counted))
+            if slot is None:
+                return x
+            self.reshaped_inputs = [*self.reshaped_inputs, x]
+        self.slots[id(x)] = self.slots.pop(id(view))
+        return x
+
+    def resize(self, func: Any, target: Tensor, model: Any) -> None:
+        """Gives an empty tensor that no op has read yet the layout of another, as `out=` does."""
+        if id(target) in self.slots or target.numel():
+            raise refusal(func, "out= has another shape than the result")
+        model = self.example(model, "stride")
+        self.make(Tensor.resize_, target, model.numel())
+        self.make(Tensor.as_strided_, target, model.shape, model.stride())
 
     def _ask(
         self, question: Any, sizes: Sequence[int], answer: shapes.Answer
@@ -197,18 +236,15 @@ class Trace(_C.Walk, TorchFunctionMode):
         """Answers a question, for which a shaped op reads the numbers at the positions `sizes`."""
         if self._follower:
             return answer(self._follower)
+        if self._answers is None:
+            self._answers = shapes.Answers(self.cache, self.tape, self.inputs, self.numbers)
+        if self.is_plain:
+            return self._answers.to(self.node, question, sizes, answer)
         if any(self.tape[slot].dtype is None for slot in self.inputs):
             raise UnknownDType
-        key = shapes.key_of(question, self.numbers, (*(self.node.sizes or ()), *sizes))
-        if found := shapes.find_answer(self.node.answers.get(key, ()), self.inputs, self.numbers):
-            return found
-        self._answers = self._answers or shapes.Answers(self.tape, self.inputs, self.numbers)
-        facts, found_sizes, guards = self._answers.work_out(answer)
-        if guards is not None:
-            self.cache.add_answer(self.node, key, (facts, guards))
-        return facts, found_sizes
+        return self._answers.for_unusual_inputs(answer)
 
-    def _layout_of(self, stand_in: StandIn) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def layout_of(self, stand_in: StandIn) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Gives the shape and the strides of a value that the function has computed."""
         slot = self.slot_of(stand_in)
         _, sizes = self._ask(slot, (), functools.partial(shapes.layout_at, slot))
@@ -217,19 +253,12 @@ class Trace(_C.Walk, TorchFunctionMode):
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         return self._call(func, args, kwargs)
 
-    def enter(self, function: Any, args: Any, kwargs: Any) -> Any:
-        with self:
-            return function(*args, **kwargs)
-
     def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if self.values:
             raise NotImplementedError("a random draw would be made once too often")
         if self._is_in_autograd_function():
             self._check_autograd_function()
         return by_pytorch(func, args, kwargs)
-
-    def refuse(self, func: Any, cause: str) -> NoReturn:
-        raise refusal(func, cause)
 
     def example(self, value: Any, name: str = "empty") -> Any:
         """Gives a tensor with a stand-in's metadata, as far as the function `name` reads it."""
@@ -244,7 +273,7 @@ class Trace(_C.Walk, TorchFunctionMode):
             return torch.empty([0] * (entry.rank or 0), dtype=entry.dtype, device=entry.device)
         if name == "empty" and not all(map(torch_tracing.is_ordinary, self.inputs.values())):
             raise refusal("this op", "it would make a tensor of a subclass like an intermediate")
-        shape, strides = self._layout_of(value)
+        shape, strides = self.layout_of(value)
         device = "meta" if name in tape.METADATA else entry.device
         return torch.empty_strided(shape, strides, dtype=entry.dtype, device=device)
 
@@ -255,8 +284,7 @@ class Trace(_C.Walk, TorchFunctionMode):
 
     def stand_in_for(self, proxy: Any) -> StandIn:
         """The operators of a proxy of torch.fx would not reach the mode."""
-        with torch_private.unobserved():
-            self.stand_ins.append(stand_in := torch_tracing.tensor_without_memory(StandIn))
+        self.stand_ins.append(stand_in := _C.new_stand_in())
         self.slots[id(stand_in)] = self.slot_of(proxy)
         return stand_in
 
@@ -276,10 +304,9 @@ class Trace(_C.Walk, TorchFunctionMode):
         ):
             return "is", value
         if kind is Symbol or isinstance(value, SYMBOLIC_NUMBERS):
-            self.symbolic = {
-                **self.symbolic,
-                id(value): [*self.symbolic.get(id(value), ()), position],
-            }
+            self.symbolic = self.symbolic or {}
+            self.symbolic.setdefault(id(value), []).append(position)
+            self.is_plain = False
             if kind is Symbol:
                 self.symbols[position], value = value, value.value
             self.numbers.append(value)
@@ -300,16 +327,17 @@ class Trace(_C.Walk, TorchFunctionMode):
         if type(tensor) is StandIn:
             raise refusal("this op", "an operand has no values, since another call made it")
         key: Any = _C.describe(tensor)
+        self.is_plain &= type(key) is int
         if type(key) is not int and isinstance(tensor, Tensor):
             key = (key, tensor.dtype, tensor.dim(), tensor.device)
         node = self.node.next.get(key)
         if node is None:
-            check_limit(len(self.inputs) + 1, _C.max_inputs, "tensor inputs", MOST_INPUTS)
+            check_limit(len(self.inputs) + 1, MOST_TENSORS, "input tensors")
             entry = Entry()
             if isinstance(tensor, Tensor):
                 check_input(tensor)
                 entry = Entry(dtype=tensor.dtype, rank=tensor.dim(), device=tensor.device)
-            node = self.cache.add(self.node, key, entry)
+            node = self.cache.add(self.node, key, entry, len(self.tape))
         slot = self.add_input(node, tensor)
         if not self.values and _C.is_foreign(tensor):  # a proved function changes nothing
             self.foreign = self.foreign or ForeignInputs(self.tape)
@@ -320,23 +348,23 @@ class Trace(_C.Walk, TorchFunctionMode):
     def _new_step(self, key: Any, name: str) -> Prefix:
         func, args, kwargs, output, _ = key
         entry = Entry(name, args, kwargs, output=output, function=func, place=place_in_users_code())
-        examples = list(map(torch_sizes.example_number, self.numbers))
-        return self._add(key, checked(self.tape, entry, examples))
+        return self._add(key, checked(self.tape, entry, self.numbers))
 
     def _add(self, key: Any, entry: Entry) -> Prefix:
-        check_limit(self.node.call_count, _C.max_ops, "ops", _MOST_ENTRIES)
-        check_limit(len(self.tape), 2 * MOST_PIECES, "tensors", 2 * MOST_PIECES)
+        check_limit(self.node.op_count + tape.computes(entry), MOST_OPS, "ops")
+        check_limit(len(self.tape), MOST_ENTRIES, "ops and views")
+        entry = entry._replace(autocast=current_autocast())
         is_in_function = self._is_in_autograd_function()
         if (_ambient() ^ self.ambient) & _C.gradients_bit and not is_in_function:
             is_on = torch.is_grad_enabled()
             entry = entry._replace(
                 is_enabled=is_on, is_detached=not is_on and entry.returns != "same"
             )
-        needs_shapes = tape.needs_shapes(self.tape, entry)
+        needs_shapes = self.needs_shapes or tape.needs_shapes(self.tape, entry)
         if needs_shapes and entry.dtype is None:
             raise UnknownDType
         hides_gradients = is_in_function or entry.is_detached or entry.is_enabled
-        return self.cache.add(self.node, key, entry, hides_gradients, needs_shapes)
+        return self.cache.add(self.node, key, entry, len(self.tape), hides_gradients, needs_shapes)
 
     def _is_in_autograd_function(self) -> bool:
         """Besides inference mode, only a Function's forward turns tangents off."""
@@ -361,8 +389,7 @@ class Trace(_C.Walk, TorchFunctionMode):
         if has_tangents or any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
             raise refusal(name or "this op", _OWN_BACKWARD)
 
-    def refuse_hidden(self, func: Any) -> NoReturn:
-        """For a call on a stand-in that has got past the mode."""
+    def give_values(self, func: Any) -> NoReturn:
         self.refused = self.refused or refusal(func, "compiled code calls it")
         raise self.refused
 
@@ -386,8 +413,7 @@ class Trace(_C.Walk, TorchFunctionMode):
         else:
             self.reads_shapes = True
             self.is_repeatable &= name not in ("is_leaf", "grad")
-        is_history = name in ("requires_grad", "is_leaf") and self.needs_shapes
-        if is_history and any(x.returns == "written" for x in self.tape):
+        if name in ("requires_grad", "is_leaf") and self.needs_shapes and self.node.has_writes:
             raise refusal(func, "a write that is still to be made may change it")
         if self.values and name in tape.SHAPE_METADATA | tape.STRIDE_METADATA:
             return self._symbolic_metadata(self.values, name, func, args, kwargs)
@@ -409,7 +435,7 @@ class Trace(_C.Walk, TorchFunctionMode):
         """Gives a trial the sizes or strides of a tensor as symbols."""
         x, rest, named = args[0], pinned(args[1:]), dict(pinned([*kwargs.items()]))
         if type(x) is StandIn:
-            shape, strides = self._layout_of(x)
+            shape, strides = self.layout_of(x)
             x = torch.empty_strided(
                 [*map(example_of, shape)], [*map(example_of, strides)], device="meta"
             )
@@ -432,5 +458,5 @@ class Trace(_C.Walk, TorchFunctionMode):
         return self._input(result) if slot is None else slot
 
 
-_OUTERMOST = Trace.record.__code__
+_OUTERMOST = Recorder.observe.__code__
 torch_tracing.never_compile_alone(Trace.call)

@@ -68,10 +68,6 @@ def is_traced(value: Any) -> bool:
     return type(value).__module__.startswith("torch._subclasses")
 
 
-def tensor_without_memory(kind: Any) -> Any:
-    return Tensor._make_wrapper_subclass(kind, (), device=torch.device("cpu"))
-
-
 @functools.lru_cache(maxsize=1024)
 def _autograd_function_with(code: types.CodeType) -> str:
     pending: list[Any] = [torch.autograd.Function]

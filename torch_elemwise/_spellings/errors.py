@@ -1,10 +1,9 @@
 """The error for an op that cannot be fused."""
 
-USE_THE_BACKEND = (
-    'Move it out of the fused function, or use torch.compile(backend="elemwise"), which leaves '
-    "such ops to PyTorch."
-)
+USE_FALLBACK = "Pass fallback=True to te.fuse, which leaves such work to PyTorch."
 
 
-def cannot_fuse(op: str, cause: str, place: str, advice: str = USE_THE_BACKEND) -> Exception:
-    return NotImplementedError(f"te.fuse cannot fuse {op}: {cause}.{place}\n{advice}")
+def cannot_fuse(op: str, cause: str, place: str, advice: str = "") -> Exception:
+    """Makes the error. `advice` is a sentence with another way out."""
+    ways = f"{USE_FALLBACK} {advice}".rstrip()
+    return NotImplementedError(f"te.fuse cannot fuse {op}: {cause}.{place}\n{ways}")

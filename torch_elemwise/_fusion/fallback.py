@@ -1,0 +1,233 @@
+"""Runs a function whose ops may be left to PyTorch, and fuses the *segments* between those.
+
+A segment is a trace like any other. When an op needs the values of a stand-in, the segment runs and
+its stand-ins become real, and the op then runs on real tensors. csrc/python/fallback.cpp decides
+that for each op, and calls the methods here for whatever is not a known step.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._fusion import saved_tensors, tape, traits
+from torch_elemwise._fusion.checks import Rejected, by_pytorch
+from torch_elemwise._fusion.finish import run_fused, run_in_pytorch
+from torch_elemwise._fusion.out_arguments import with_out
+from torch_elemwise._fusion.recorder import Recorder
+from torch_elemwise._fusion.refusals import Place, place_in_users_code, written_as
+from torch_elemwise._fusion.rewrites import REWRITES
+from torch_elemwise._fusion.stand_ins import StandIn
+from torch_elemwise._fusion.tape_cache import TapeCache
+from torch_elemwise._fusion.trace import Trace
+from torch_elemwise._runtime import torch_tracing
+from torch_elemwise._runtime.extension import _C
+
+
+class Costs:
+    """The rule that says whether fusing pays. Times are microseconds on a typical processor."""
+
+    least_elements = 8192  # on the CPU, of an op that starts a segment
+    least_bytes = 1.0  # that a segment must save to be fused
+    bytes_per_microsecond = 60_000
+    call = 0.9  # any op that reaches the mode
+    python_call = 12.0  # one that is no known step
+    refusal = 60.0
+    segment = 15.0
+    unfused_op = 8.0
+
+
+_UNUSUAL = {
+    "state": "it runs in an autograd.Function, or under a mode, a transform or hooks for saved tensors",
+    "operand": "an operand is a subclass, is not dense, shares memory with NumPy, lies on another "
+    "device or has a dtype that is not supported",
+}
+_MOST_NOTES, _MOST_TRAITS = 256, 4096
+
+
+class Knowledge:
+    """What the calls of one function have found out."""
+
+    def __init__(self) -> None:
+        self.cache = TapeCache()
+        self.traits: dict[Any, int] = {}  # of the functions that it has called
+        self._left: dict[Any, tuple[str, Place | None]] = {}
+
+    def note(self, function: Any, cause: str) -> None:
+        """Notes why an op, or some ops that were recorded, were left to PyTorch."""
+        if function not in self._left and len(self._left) < _MOST_NOTES:
+            self._left[function] = cause, place_in_users_code()
+
+    def left_to_pytorch(self) -> list[str]:
+        return [
+            f"{written_as(function)}{' at {}:{}'.format(*place) if place else ''}: {cause}"
+            for function, (cause, place) in list(self._left.items())
+        ]
+
+
+def _cause_of(error: Exception) -> str:
+    line = str(error).partition("\n")[0].rstrip(".")
+    return line.partition(": ")[2] if line.startswith("te.fuse") else line
+
+
+def _is_basic(index: Any) -> bool:
+    """Says whether an index gives a view."""
+    if type(index) is tuple:
+        return all(type(x) is not tuple and _is_basic(x) for x in index)
+    if type(index) is slice:
+        return all(x is None or type(x) is int for x in (index.start, index.stop, index.step))
+    return index is None or index is ... or type(index) is int
+
+
+def _can_be_rewritten(name: str, args: Sequence[Any]) -> bool:
+    """A rewrite counts on a refusal of its parts in some forms, and here they would run instead."""
+    if name == "__setitem__":
+        _, index, value = args
+        is_plain = isinstance(value, Tensor) or type(value) in (bool, int, float)
+        return is_plain and (isinstance(index, Tensor) or _is_basic(index))
+    # On a GPU, PyTorch takes a whole list in one launch.
+    first = args[0] if name.startswith("_foreach_") and args else None
+    with torch_tracing.no_torch_functions():
+        return not (isinstance(first, (list, tuple)) and first and not first[0].is_cpu)
+
+
+class Fallback(_C.FallbackMode, Recorder):
+    """One call of a function."""
+
+    _trace: Trace  # of the latest segment
+    _has_ended = False
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge, self.traits = knowledge, knowledge.traits
+        self.least_elements = Costs.least_elements
+        self._gain = 0.0
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            return self.observe(function, args, kwargs)
+        finally:  # after an error too, since eager would have made the writes
+            self._has_ended = True
+            self.run_recorded()
+
+    def has_paid(self) -> bool:
+        """Says whether the call has saved more time than it has cost."""
+        return self._gain > self.call_count * Costs.call
+
+    # What follows is called by the extension.
+
+    def traits_of(self, function: Any) -> int:
+        if len(self.traits) >= _MOST_TRAITS:
+            self.traits.clear()
+        found = self.traits[function] = traits.traits_of(function)
+        if not found & (traits.FUSES | traits.IS_METADATA):
+            self._knowledge.note(function, "it is not among the ops that can be fused")
+        return found
+
+    def note_unusual(self, function: Any, cause: str) -> None:
+        self._knowledge.note(function, _UNUSUAL[cause])
+
+    def new_trace(self) -> Trace:
+        self._trace = trace = Trace(self._knowledge.cache)
+        trace.given, trace.is_on = self.given, True
+        return trace
+
+    def record(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Records a call that is no known step, or gives NotImplemented."""
+        trace, found = self._trace, traits.traits_of(func)
+        try:
+            result = trace.call(func, args, kwargs)
+        except Exception as error:  # if the call is wrong, PyTorch is about to say so
+            trace.refused = None
+            self._gain -= Costs.refusal
+            self._knowledge.note(func, _cause_of(error))
+            return NotImplemented
+        if not found & traits.BROADCASTS:
+            self._gain -= Costs.python_call
+            for x in result if isinstance(result, (list, tuple)) else [result]:
+                if type(x) is StandIn:
+                    _C.set_shape(x, trace.layout_of(x)[0])
+        return result
+
+    def rewrite(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Makes the calls that this one comes down to, or gives NotImplemented."""
+        name = tape.cached_name_of(func)
+        try:
+            if kwargs.get("out") is not None:
+                self._gain -= Costs.python_call
+                return with_out(self, func, args, kwargs, tape.is_elementwise(name))
+            if _can_be_rewritten(name, args):
+                return REWRITES[name](self, func, *args, **kwargs)
+        except Rejected as rejected:  # a part has failed, perhaps after others have written
+            raise rejected.error from None
+        except Exception as error:
+            self._knowledge.note(func, _cause_of(error))
+        return self.in_pytorch(func, args, kwargs)
+
+    def run(
+        self, trace: Trace, escaped: Sequence[StandIn], saved_bytes: int, records: bool
+    ) -> None:
+        """Runs a segment. `records` says whether autograd will record it."""
+        del self._trace
+        if not (escaped or trace.node.op_count):
+            return
+        self._gain -= Costs.segment
+        if saved_bytes >= Costs.least_bytes and self._runs_fused(trace, escaped, records):
+            self._gain += saved_bytes / Costs.bytes_per_microsecond
+        else:
+            self._gain -= Costs.unfused_op * len(trace.tape)
+            run_in_pytorch(trace, (), escaped)
+
+    def protect(self, tensor: Tensor) -> None:
+        saved_tensors.protect(self.saved, tensor)
+
+    def _runs_fused(self, trace: Trace, escaped: Sequence[StandIn], records: bool) -> bool:
+        """Says whether the segment has run. A fused call that raises has written nothing."""
+        hooks: Any = contextlib.nullcontext()
+        if records and not self._has_ended:
+            pack = functools.partial(saved_tensors.Saved, self.saved)
+            hooks = torch.autograd.graph.saved_tensors_hooks(pack, saved_tensors.Saved.unpack)
+        try:
+            with hooks:
+                run_fused(trace, (), escaped)
+        except Exception as error:  # if the function is wrong, PyTorch is about to say so
+            if any(type(x) is not StandIn for x in escaped):
+                raise
+            self._gain -= Costs.refusal * len(trace.tape)  # it is planned again at each call
+            last = next(x for x in reversed(trace.tape) if x.name)
+            self._knowledge.note(f"the ops up to {written_as(last.function)}", _cause_of(error))
+            return False
+        return True
+
+    # What follows is called by rewrites, stand-ins and our own ops.
+
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        return by_pytorch(self.__torch_function__, (func, (), args, kwargs), {})
+
+    def make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        return by_pytorch(self.in_pytorch, (func, args, kwargs), {})
+
+    def enter(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return by_pytorch(super().enter, (function, args, kwargs), {})
+
+    def example(self, value: Any, name: str = "empty") -> Any:
+        return self._trace.example(value, name) if type(value) is StandIn else value
+
+    def shape_of(self, value: Any) -> Any:
+        with torch_tracing.no_torch_functions():
+            return value.shape
+
+    def resize(self, func: Any, target: Tensor, model: Any) -> None:
+        self.refuse(func, "out= has another shape than the result")
+
+    def give_values(self, func: Any) -> None:
+        self.run_recorded()
+
+    def known_step(self, *call: Any) -> None:
+        """Makes our own ops take the way through the mode."""
+
+
+for _method in (Fallback.record, Fallback.rewrite, Fallback.run, Fallback.traits_of):
+    torch_tracing.never_compile_alone(_method)

@@ -1,0 +1,81 @@
+"""Says what csrc/python/fallback.cpp must know of a function to record it or to let PyTorch run it."""
+
+import functools
+import types
+from typing import Any
+
+from torch_elemwise._fusion import tape
+from torch_elemwise._fusion.rewrites import REWRITES
+from torch_elemwise._ir.table import OPS
+from torch_elemwise._runtime import torch_private
+from torch_elemwise._spellings import products
+from torch_elemwise._spellings.calls import ALIASING, SHAPED
+from torch_elemwise._spellings.pointwise import look_up
+
+FUSES = 1 << 0  # some form of it can be recorded
+STARTS_SEGMENT = 1 << 1  # that is worth doing even if no operand is a stand-in
+BROADCASTS = 1 << 2  # it is elementwise, so the shape of its result follows from the operands'
+KEEPS_SHAPE = 1 << 3  # or from the first operand's alone
+ALIASES = 1 << 4  # its result may be a view of the first operand
+WRITES = 1 << 5  # to its first operand
+IS_REWRITTEN = 1 << 6
+IS_OPAQUE = 1 << 7  # it may write to any operand, or run code that reads other tensors
+IS_METADATA = 1 << 8
+IS_STORED = 1 << 9  # a stand-in has this metadata itself
+# The higher bits say how many times PyTorch walks over the op's operands and results, in effect.
+_WEIGHT = 1 << 10
+
+_STORED = tape.KEYED_METADATA | tape.SHAPE_METADATA | {"requires_grad"}
+# PyTorch is as fast at these on real tensors, and fusing them pays only after other ops.
+_FOLLOWERS = ("broadcast_tensors", "tensor", "as_tensor", "dropout", "new_", "rand", "empty_like")
+# PyTorch's functions that write though their names do not say so, run other code, or hand out memory.
+_HIDDEN_EFFECTS = """backward batch_norm instance_norm embedding rrelu moving_avg update_stats numpy
+array dlpack data_ptr storage reduce_ex deepcopy setstate __set__ __delete__ record_stream""".split()  # noqa: SIM905
+_HARMLESS = ("_is_all_true", "_is_any_true", "_foreach_", "_standard_gamma", "_sample_dirichlet")
+
+
+def _writes(name: str) -> bool:
+    if name.startswith("__"):
+        return name == "__setitem__" or look_up(name)[1] or name == "__imatmul__"
+    return name.endswith("_")
+
+
+def _is_opaque(function: Any) -> bool:
+    """Says whether a function may do more than read its operands and write to the first."""
+    if isinstance(function, types.MethodWrapperType):
+        return function.__name__ != "__get__"
+    if torch_private.name_if_ours(function) is not None:
+        return not tape.name_of(function)
+    if not tape.is_pytorchs(function):
+        return True
+    name = function.__name__
+    is_private = name.startswith("_") and not name.startswith(("__", *_HARMLESS))
+    return is_private or any(part in name for part in _HIDDEN_EFFECTS)
+
+
+def _traits_of_fusible(name: str) -> int:
+    if name in ALIASING or name in tape.IN_PLACE_VIEWS or name in ("detach", "contiguous"):
+        return ALIASES | (IS_REWRITTEN if name in REWRITES else 0)
+    is_draw = name in REWRITES and _writes(name) and not name.startswith("_")
+    follows = is_draw or name in products.SPELLINGS or name == "__setitem__"
+    follows |= name.startswith(_FOLLOWERS)
+    traits = (0 if follows else STARTS_SEGMENT) | (IS_REWRITTEN if name in REWRITES else 0)
+    if name in SHAPED:
+        return traits | (1 if name in products.SPELLINGS else 2) * _WEIGHT
+    ours = OPS.get(name.removeprefix(tape.OURS))
+    has_axis = name.startswith(tape.OURS) and (ours is None or ours.is_quantized)
+    if name in ("to", "type_as", "tensor", "as_tensor"):
+        traits |= KEEPS_SHAPE
+    return traits | (0 if has_axis else BROADCASTS) | _WEIGHT
+
+
+@functools.lru_cache(maxsize=4096)
+def traits_of(function: Any) -> int:
+    name = tape.name_of(function)
+    if name in tape.METADATA:
+        return IS_METADATA | (IS_STORED if name in _STORED else 0)
+    own_name = name or torch_private.name_if_aten(function) or getattr(function, "__name__", "")
+    traits = (WRITES if _writes(own_name) else 0) | (IS_OPAQUE if _is_opaque(function) else 0)
+    if function is tape.write_out:
+        return FUSES | WRITES | BROADCASTS
+    return traits | FUSES | _traits_of_fusible(name) if name else traits
