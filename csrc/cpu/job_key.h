@@ -14,9 +14,20 @@ struct JobKey {
   // With `is_fixed`, only the values of the constants that it picks are part of the key.
   JobKey(const Program& program, const Loop& loop, const Engine& engine, int threads,
          bool (*is_fixed)(const Program&, NodeId) = nullptr) {
+    const size_t operands = loop.operand_count;
+    words.resize_uninitialised(9 + (loop.rank + program.outputs.size()) * (operands + 1) +
+                               5 * program.nodes.size());
+    int64_t* next = words.begin();
+    const auto add = [&](auto... more) { ((*next++ = int64_t(more)), ...); };
+    const auto add_dimensions = [&](int begin, int end) {
+      for (int dim = begin; dim < end; ++dim) {
+        add(loop.sizes[dim]);
+        for (size_t i = 0; i < operands; ++i) add(loop.operands[i].strides[dim]);
+      }
+    };
     add(intptr_t(&engine.kernels), engine.generates, cuts_rows(program, loop, threads),
         loop.row_rank, loop.operand_count, program.outputs.size(), program.summed);
-    add_dimensions(loop, 0, loop.row_rank);
+    add_dimensions(0, loop.row_rank);
     for (NodeId output : program.outputs) add(output);
     for (NodeId id = 0; id < NodeId(program.nodes.size()); ++id) {
       const Node& node = program.nodes[id];
@@ -28,12 +39,15 @@ struct JobKey {
           int64_t{has_value} << 59);
       if (node.kind == Node::Kind::kInput) add(node.operand);
       if (has_value) add(node.element);
-      for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
+      if (!node.is_step()) continue;
+      const int arity = node.arity();
+      add(node.args[0] | int64_t{arity > 1 ? node.args[1] : 0} << 21 |
+          int64_t{arity > 2 ? node.args[2] : 0} << 42);
       if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
     }
-    row_words = words.size();
+    row_words = next - words.begin();
     add(threads, loop.rank);
-    add_dimensions(loop, loop.row_rank, loop.rank);
+    add_dimensions(loop.row_rank, loop.rank);
     // Of the addresses, a job depends only on which outputs start at another operand or next to
     // one.
     for (size_t i = 0; i < program.outputs.size(); ++i) {
@@ -42,22 +56,22 @@ struct JobKey {
         add(std::abs(gap) <= kWidest ? gap : -1 - kWidest);
       }
     }
+    words.resize_uninitialised(next - words.begin());
+  }
+
+  uint64_t hash() const {
+    constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+    uint64_t sum = 0;
+    for (int64_t word : words) sum = (sum << 23 | sum >> 41) + word * kOdd;
+    return (sum ^ sum >> 32) * kOdd;
+  }
+
+  bool equals(const std::vector<int64_t>& other) const {
+    return std::equal(words.begin(), words.end(), other.begin(), other.end());
   }
 
   static bool starts_at_zero(const Node& node, const Loop& loop) {
     return node.is_iota && intptr_t(loop.operands[node.operand].data) == kIotaOrigin;
-  }
-
-  template <class... Words>
-  void add(Words... next) {
-    (words.push_back(int64_t(next)), ...);
-  }
-
-  void add_dimensions(const Loop& loop, int begin, int end) {
-    for (int dim = begin; dim < end; ++dim) {
-      add(loop.sizes[dim]);
-      for (int i = 0; i < loop.operand_count; ++i) add(loop.operands[i].strides[dim]);
-    }
   }
 };
 

@@ -1,7 +1,8 @@
 #include "cpu/run.h"
 
+#include "cpu/copy_job.h"
+#include "cpu/hot_call.h"
 #include "cpu/jit/policy.h"
-#include "cpu/jit/sweep_job.h"
 #include "cpu/program_job.h"
 #include "cpu/row_job.h"
 
@@ -15,19 +16,34 @@ bool run_job(const Job& job, const Pool& pool, std::ostream* plan, Work work) {
   return pool.run(job.task_count(), job.grain(), work);
 }
 
+template <class Job>
+bool run_job(const Job& job, const Pool& pool, std::ostream* plan) {
+  return run_job(job, pool, plan, [&](int64_t begin, int64_t end) { return job.run(begin, end); });
+}
+
+bool run_generated(const Program& program, const Loop& loop, const KernelSet& kernels,
+                   const Pool& pool, std::ostream* plan) {
+  HotCall* const known = HotCall::find(program, loop, kernels, pool.threads);
+  std::optional<HotCall> first;
+  const HotCall& call = known ? *known : first.emplace(program, loop, kernels, pool.threads);
+  if (const jit::SweepJob* job = call.sweeps()) {
+    return run_job(*job, pool, plan,
+                   [&](int64_t begin, int64_t end) { return job->run(loop, begin, end); });
+  }
+  if (loop.row_rank != 0) return run_rows(program, loop, {kernels, true}, pool, plan);
+  if (known) return run_job(known->tiles(program, loop), pool, plan);
+  return run_job(ProgramJob(program, loop, {kernels, true}, pool.threads), pool, plan);
+}
+
 }  // namespace
 
 bool run(const Program& program, const Loop& loop, const KernelSet& kernels, const Pool& pool,
          std::ostream* plan) {
-  const bool generates = jit::should_generate(program, loop, kernels);
-  if (const jit::SweepJob* job =
-          generates ? jit::sweep_job_for(program, loop, kernels, pool.threads) : nullptr) {
-    return run_job(*job, pool, plan,
-                   [&](int64_t begin, int64_t end) { return job->run(loop, begin, end); });
-  }
-  if (loop.row_rank != 0) return run_rows(program, loop, {kernels, generates}, pool, plan);
-  const ProgramJob job(program, loop, {kernels, generates}, pool.threads);
-  return run_job(job, pool, plan, [&](int64_t begin, int64_t end) { return job.run(begin, end); });
+  if (CopyJob::suits(program, loop)) return run_job(CopyJob(program, loop, kernels), pool, plan);
+  if (jit::should_generate(program, loop, kernels))
+    return run_generated(program, loop, kernels, pool, plan);
+  if (loop.row_rank != 0) return run_rows(program, loop, kernels, pool, plan);
+  return run_job(ProgramJob(program, loop, kernels, pool.threads), pool, plan);
 }
 
 }  // namespace elemwise::cpu

@@ -16,7 +16,7 @@ class StandaloneTrial {
     const bool is_shared = below(40) == 0;  // among the threads
     cols_ = is_shared ? pick({40, 301}) : pick({1, 2, 7, 8, 15, 16, 17, 33, 64, 65, 131, 700});
     rows_ = is_shared     ? 80'000 / cols_ / 6 * 6
-            : cols_ > 100 ? pick({1, 2, 3, 18})
+            : cols_ > 100 ? pick({1, 2, 3, 18, cols_ < 200 ? 150 : 1})
                           : pick({1, 2, 3, 6, 8, 9, 16, 18, 42, cols_ < 10 ? 600 : 1});
     planes_ = rows_ % 6 == 0 ? pick({1, 2, 3}) : 1;
   }
@@ -27,8 +27,15 @@ class StandaloneTrial {
     const DType wide = pick({DType::kInt64, DType::kFloat64, DType::kFloat32, DType::kFloat32});
     const auto dtype = [&] { return wide == DType::kFloat32 ? narrow_float() : wide; };
     const auto op = Scan::Op(below(wide == DType::kInt64 ? 4 : 6));
-    const bool is_in_place = below(5) == 0, keeps_last = !is_in_place && below(6) == 0;
+    const bool keeps_last = below(op == Scan::Op::kProduct ? 2 : 8) == 0;
+    const bool is_in_place = !keeps_last && below(5) == 0;
     Buffer given = filled({dtype(), is_in_place ? whole_layout() : any_layout()});
+    // Long products would otherwise all end up infinite.
+    for (size_t at = 0; op == Scan::Op::kProduct && is_float(wide) && at < given.bytes.size();
+         at += size_of(given.dtype)) {
+      const double x = Number::load(&given.bytes[at], given.dtype).to_double();
+      if (std::abs(x) <= 8) put(&given.bytes[at], given.dtype, Number(1 + x / 64));
+    }
     Buffer factors = filled({dtype(), any_layout()});
     result_ =
         is_in_place ? given : filled({dtype(), keeps_last ? Layout::kColumn : whole_layout()});
@@ -171,9 +178,20 @@ class StandaloneTrial {
     for (int64_t col = 0; col < cols_; ++col) {
       const double x = get(terms, row, col);
       state = col == 0 && op != Scan::Op::kSum ? x : step(op, state, x, get(factors, row, col));
-      put(into.at(row, col), into.dtype,
-          Number(into.dtype == DType::kFloat64 ? state : double{float(state)}));
+      put_rounded(into, row, col, state);
     }
+    if (op != Scan::Op::kProduct || into.col_stride != 0 || cols_ < 64) return;
+    std::vector<double> partials(32, 1.0);
+    for (int64_t col = 0; col < cols_; ++col) partials[col % 32] *= get(terms, row, col);
+    for (int half = 16; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) partials[i] *= partials[i + half];
+    }
+    put_rounded(into, row, 0, partials[0]);
+  }
+
+  static void put_rounded(Buffer& into, int64_t row, int64_t col, double x) {
+    put(into.at(row, col), into.dtype,
+        Number(into.dtype == DType::kFloat64 ? x : double{float(x)}));
   }
 
   bool is_equal_to(const Buffer& expected) { return result().digest() == expected.digest(); }

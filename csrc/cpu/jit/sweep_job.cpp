@@ -7,7 +7,6 @@
 #include "cpu/job_key.h"
 #include "cpu/program_job.h"
 #include "cpu/stretches.h"
-#include "cpu/target.h"
 #include "ir/print.h"
 
 namespace elemwise::cpu::jit {
@@ -291,29 +290,24 @@ void SweepJob::print(std::ostream& out) const {
   out << "batches of " << batch.count(batch.dims) << (batch.across ? ", across rows\n" : "\n");
 }
 
-const SweepJob* sweep_job_for(const Program& given, const Loop& loop, const KernelSet& kernels,
-                              int threads) {
+std::shared_ptr<SweepJob> sweep_job_for(const Program& program, const Loop& loop,
+                                        const KernelSet& kernels, int threads) {
   constexpr size_t kMostJobs = 256;
   struct Entry {
-    std::string key;
-    std::unique_ptr<SweepJob> job;
+    std::vector<int64_t> key;
+    std::shared_ptr<SweepJob> job;
   };
-  static thread_local std::unordered_map<size_t, Entry> jobs;
-  const Program program = prepare(given, GeneratedTarget());
-  const JobKey words(program, loop, {kernels, true}, threads, is_literal);
-  const std::string_view key(reinterpret_cast<const char*>(words.words.begin()),
-                             words.words.size() * sizeof(int64_t));
-  const size_t hash = std::hash<std::string_view>()(key);
-  if (const auto found = jobs.find(hash); found != jobs.end() && found->second.key == key) {
-    SweepJob* const job = found->second.job.get();
-    if (job != nullptr) job->use_constants_of(program);
-    return job;
-  }
+  static thread_local std::unordered_map<uint64_t, Entry> jobs;
+  const JobKey key(program, loop, {kernels, true}, threads, is_literal);
+  const uint64_t hash = key.hash();
+  if (const auto found = jobs.find(hash); found != jobs.end() && key.equals(found->second.key))
+    return found->second.job;
   std::optional<SweepPlan> plan = plan_sweeps(program, loop, kernels, threads);
-  Entry entry{std::string(key), plan ? SweepJob::make(std::move(*plan), loop) : nullptr};
+  Entry entry{{key.words.begin(), key.words.end()},
+              plan ? SweepJob::make(std::move(*plan), loop) : nullptr};
   if (plan && !entry.job) return nullptr;
   if (jobs.size() == kMostJobs) jobs.clear();
-  return (jobs[hash] = std::move(entry)).job.get();
+  return (jobs[hash] = std::move(entry)).job;
 }
 
 }  // namespace elemwise::cpu::jit

@@ -41,9 +41,9 @@ class SweepJob {
   int64_t task_count_ = 1, grain_ = 1;
 };
 
-// Gives this thread's job for a call, which lasts until it asks again. It is null if the call does
-// not suit sweeps.
-const SweepJob* sweep_job_for(const Program& program, const Loop& loop, const KernelSet& kernels,
-                              int threads);
+// Gives this thread's job for a program that has been prepared for a GeneratedTarget, or null if
+// the call does not suit sweeps. The job may have another program's constants.
+std::shared_ptr<SweepJob> sweep_job_for(const Program& program, const Loop& loop,
+                                        const KernelSet& kernels, int threads);
 
 }  // namespace elemwise::cpu::jit

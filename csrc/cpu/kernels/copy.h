@@ -212,23 +212,26 @@ void gather_every_second(Matrix to, Matrix from, int64_t rows, int64_t cols) {
 
 // For a source whose rows run backwards.
 template <class T, int kBytes = kVectorBytes>
-void reverse_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+ELEMWISE_OUTLINE void reverse_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
   using V = Vec<T, kBytes>;
   if constexpr (kBytes > 16) {
     if (cols < kLanes<V>) return reverse_rows<T, kBytes / 2>(to, from, rows, cols);
   }
+  const auto each_row = [&](auto goes_up) ELEMWISE_LAMBDA {
+    for (int64_t row = 0; row < rows; ++row) {
+      char* const out = to.data + row * to.row_stride;
+      const char* const in = from.data + row * from.row_stride;
+      for_each_block(cols, kLanes<V>, [&](int64_t start) ELEMWISE_LAMBDA {
+        const int64_t col = goes_up ? cols - kLanes<V> - start : start;
+        const char* const at = in - (col + kLanes<V> - 1) * kSize<T>;
+        prefetch_lines<kBytes>(at, goes_up ? 1024 : -1024);
+        store(out + col * kSize<T>, reversed(load<V>(at)));
+      });
+    }
+  };
   // Where each row follows the one before, reading it from its end makes one stream of them all.
-  const bool goes_up = from.row_stride > 0 && from.row_stride <= 2 * cols * kSize<T>;
-  for (int64_t row = 0; row < rows; ++row) {
-    char* const out = to.data + row * to.row_stride;
-    const char* const in = from.data + row * from.row_stride;
-    for_each_block(cols, kLanes<V>, [&](int64_t start) ELEMWISE_LAMBDA {
-      const int64_t col = goes_up ? cols - kLanes<V> - start : start;
-      const char* const at = in - (col + kLanes<V> - 1) * kSize<T>;
-      prefetch_lines<kBytes>(at, goes_up ? 1024 : -1024);
-      store(out + col * kSize<T>, reversed(load<V>(at)));
-    });
-  }
+  from.row_stride > 0 && from.row_stride <= 2 * cols* kSize<T> ? each_row(std::true_type())
+                                                               : each_row(std::false_type());
 }
 
 // The widest vector of which one instruction makes any permutation.
@@ -239,10 +242,10 @@ using Permutable = Vec<T, sizeof(T) * kVectorBytes >= 128 ? kVectorBytes : 16>;
 // flipped image do. It moves several at a time, and gives how many it has done. The last few are
 // left, since the spare lanes of a vector would there lie outside the matrices.
 template <class T>
-int64_t permute_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+ELEMWISE_OUTLINE int64_t permute_rows(char* to, const char* from, int64_t row_step,
+                                      int64_t col_step, int64_t rows, int64_t cols) {
   using V = Permutable<T>;
   const int together = kLanes<V> / int(cols);
-  const int64_t row_step = from.row_stride / kSize<T>, col_step = from.col_stride / kSize<T>;
   // A vector starts with the first row or, if the others lie before that, ends with it.
   const int64_t lowest = lesser<int64_t>((cols - 1) * col_step, 0);
   const int64_t start = row_step > 0 ? lowest : lowest + cols - kLanes<V>;
@@ -252,10 +255,11 @@ int64_t permute_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
       sources[row * cols + col] = row * row_step + col * col_step - start;
   }
   const V order = load<V>(sources);
+  const int64_t last = rows - (kLanes<V> - 1) / int(cols) - 1;
   int64_t row = 0;
-  for (; (rows - row) * cols >= kLanes<V>; row += together) {
-    const char* const at = from.data + (row * row_step + start) * kSize<T>;
-    store(to.data + row * to.row_stride, __builtin_shuffle(load<V>(at), order));
+  for (; row <= last; row += together) {
+    const char* const at = from + (row * row_step + start) * kSize<T>;
+    store(to + row * cols * kSize<T>, __builtin_shuffle(load<V>(at), order));
   }
   return row;
 }
@@ -273,7 +277,8 @@ void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
     if (cols <= kLanes<Permutable<T>> && rows >= 16 && to.row_stride == bytes &&
         (from.row_stride < 0 || from.col_stride < 0) && __builtin_llabs(from.row_stride) == bytes &&
         __builtin_llabs(from.col_stride) == kSize<T>) {
-      const int64_t done = permute_rows<T>(to, from, rows, cols);
+      const int64_t done = permute_rows<T>(to.data, from.data, from.row_stride / kSize<T>,
+                                           from.col_stride / kSize<T>, rows, cols);
       if ((rows -= done) == 0) return;
       to.data += done * to.row_stride;
       from.data += done * from.row_stride;

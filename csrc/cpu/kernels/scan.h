@@ -2,8 +2,9 @@
 // across rows, and a row's result does not depend on the others.
 #pragma once
 
+#include "cpu/kernels/scan_step.h"
 #include "cpu/kernels/scan_tiles.h"
-#include "math/arithmetic.h"
+#include "cpu/kernels/whole_products.h"
 #include "math/exponential.h"
 
 namespace elemwise::ELEMWISE_TARGET {
@@ -12,8 +13,7 @@ namespace elemwise::ELEMWISE_TARGET {
 inline constexpr int64_t kTileElements = 1024, kWidestLine = 512;
 // More rows than this at once are more streams than a processor follows.
 inline constexpr int64_t kRowsInSquares = 16;
-// One row's tiles are so short that the processor loads the next while it waits for the sums.
-inline constexpr int64_t kTileOfOneRow = 64;
+inline constexpr int64_t kTileOfOneRow = 256;
 
 struct ScanMemory {
   double values[kTileElements], factors[kTileElements];
@@ -22,40 +22,6 @@ struct ScanMemory {
   double peaks[kWidestLine + kTileElements], last_peaks[kWidestLine];
 };
 static_assert(sizeof(ScanMemory) <= cpu::kScanMemoryBytes);
-
-// T is double or int64_t.
-template <Scan::Op kOp, class T>
-struct ScanStep {
-  using Lanes = Vec<T>;
-  // Any order gives the same result.
-  static constexpr bool kIsExact =
-      !kIsFloat<T> || kOp == Scan::Op::kMaximum || kOp == Scan::Op::kMinimum;
-
-  static ELEMWISE_INLINE T neutral() {
-    using Limits = std::numeric_limits<T>;
-    constexpr T kHighest = kIsFloat<T> ? Limits::infinity() : Limits::max(),
-                kLowest = kIsFloat<T> ? -kHighest : Limits::min();
-    return kOp == Scan::Op::kMaximum   ? kLowest
-           : kOp == Scan::Op::kMinimum ? kHighest
-                                       : T(kOp == Scan::Op::kProduct);
-  }
-
-  template <class V>
-  static ELEMWISE_INLINE V apply(V before, V x, const double* factors = nullptr) {
-    if constexpr (kOp == Scan::Op::kSum) {
-      return V(wrapping(before) + wrapping(x));
-    } else if constexpr (kOp == Scan::Op::kProduct) {
-      return V(wrapping(before) * wrapping(x));
-    } else if constexpr (kOp == Scan::Op::kMaximum) {
-      return maximum(before, x);
-    } else if constexpr (kOp == Scan::Op::kMinimum) {
-      return minimum(before, x);
-    } else {
-      const V factor = load<V>(factors);
-      return select(factor == 0, x, fma(factor, before, x));
-    }
-  }
-};
 
 // Scans `kCount` vectors or numbers of each line. Several hide the latency of a step.
 template <class Step, class V, int kCount>
@@ -115,7 +81,7 @@ ELEMWISE_INLINE int64_t scan_along(double* values, double* carried, int64_t cols
 }
 
 template <Scan::Op kOp, class T>
-void scan_values(double* values, const double* factors, double* carried, TileShape shape) {
+void scan_values(double* values, const double* factors, double* carried, const TileShape& shape) {
   using Step = ScanStep<kOp, T>;
   const int64_t width = shape.width, cols = shape.cols;
   if (width == 1) {
@@ -133,7 +99,7 @@ void scan_values(double* values, const double* factors, double* carried, TileSha
 }
 
 template <Scan::Op kOp, class T>
-void scan_tile(ScanMemory& memory, TileShape shape, bool is_first) {
+void scan_tile(ScanMemory& memory, const TileShape& shape, bool is_first) {
   for (int64_t i = 0; is_first && i < shape.width; i += kWideLanes)
     store(memory.carried + i, splat<Vec<T>>(ScanStep<kOp, T>::neutral()));
   if (kOp == Scan::Op::kRecurrence && is_first) memset(memory.factors, 0, shape.width * sizeof(T));
@@ -142,7 +108,7 @@ void scan_tile(ScanMemory& memory, TileShape shape, bool is_first) {
 
 // The result is peak + log1p(rest), where `rest` sums e^(x - peak) over all but the peak itself.
 // That is a recurrence, whose terms and factors take one exponential each, outside its chain.
-inline void log_sum_exp_tile(ScanMemory& memory, TileShape shape, bool is_first) {
+inline void log_sum_exp_tile(ScanMemory& memory, const TileShape& shape, bool is_first) {
   const int64_t width = shape.width, count = width * shape.cols;
   double *const values = memory.values, *const peaks = memory.peaks + kWidestLine;
   for (int64_t i = 0; is_first && i < width; i += kWideLanes)
@@ -161,7 +127,7 @@ inline void log_sum_exp_tile(ScanMemory& memory, TileShape shape, bool is_first)
     store(values + i, load<F64>(peaks + i) + log1p(load<F64>(values + i)));
 }
 
-using TileScanner = void (*)(ScanMemory&, TileShape, bool is_first);
+using TileScanner = void (*)(ScanMemory&, const TileShape&, bool is_first);
 
 template <class T>
 ELEMWISE_INLINE TileScanner tile_scanner(Scan::Op op) {
@@ -192,8 +158,7 @@ ELEMWISE_INLINE int64_t rows_in_tile(const cpu::Plane& plane) {
   return rows;
 }
 
-void scan_kernel(const Scan& scan, const cpu::Plane& plane, char* bytes) {
-  ScanMemory& memory = *reinterpret_cast<ScanMemory*>(bytes);
+inline void scan_in_tiles(const Scan& scan, const cpu::Plane& plane, ScanMemory& memory) {
   const TileScanner scanner =
       is_float(scan.terms) ? tile_scanner<double>(scan.op) : tile_scanner<int64_t>(scan.op);
   const bool keeps_all = plane.operands[0].col_stride != 0;
@@ -211,12 +176,11 @@ void scan_kernel(const Scan& scan, const cpu::Plane& plane, char* bytes) {
     for (int64_t col = 0; col < plane.cols; col += most_cols) {
       const TileShape shape{rows, lesser(most_cols, plane.cols - col), width};
       const bool is_last = col + shape.cols == plane.cols;
-      const auto move = [&](auto mover, double* tile, TileShape part, int index) ELEMWISE_LAMBDA {
-        Matrix operand = plane.operands[index];
-        operand.data += row * operand.row_stride + col * operand.col_stride;
-        mover(tile, part, operand,
-              is_last ? rows * operand.row_stride - col * operand.col_stride
-                      : most_cols * operand.col_stride);
+      const auto move = [&](auto mover, double* tile, const TileShape& part,
+                            int index) ELEMWISE_LAMBDA {
+        const auto [data, row_stride, col_stride] = plane.operands[index];
+        mover(tile, part, data + (row * row_stride + col * col_stride), row_stride, col_stride,
+              is_last ? rows * row_stride - col * col_stride : most_cols * col_stride);
       };
       move(tile_mover<false>(scan.terms), memory.values, shape, 1);
       if (scan.op == Scan::Op::kRecurrence)
@@ -229,6 +193,56 @@ void scan_kernel(const Scan& scan, const cpu::Plane& plane, char* bytes) {
       }
     }
   }
+}
+
+// Scans one row after another, where they lie.
+template <Scan::Op kOp, DType kDType>
+void scan_singly(const cpu::Plane& plane) {
+  using Step = ScanStep<kOp, double>;
+  using Memory = Stored<kDType>;
+  constexpr bool kHasFactors = kOp == Scan::Op::kRecurrence;
+  const Matrix result = plane.operands[0], terms = plane.operands[1],
+               factors = plane.operands[kHasFactors ? 2 : 1];
+  for (int64_t row = 0, rows = plane.rows, cols = plane.cols; row < rows; ++row) {
+    const auto at = [&](const Matrix& x, int64_t col) ELEMWISE_LAMBDA {
+      return x.data + (row * x.row_stride + col * x.col_stride);
+    };
+    double state = Step::neutral();
+    for (int64_t col = 0; col < cols; ++col) {
+      const double factor = kHasFactors && col != 0 ? Memory::load_one(at(factors, col)) : 0;
+      state = Step::apply(state, double{Memory::load_one(at(terms, col))}, &factor);
+      Memory::store_one(at(result, col), typename Memory::T(state));
+    }
+  }
+}
+
+// Says whether tiles would have too few rows for vectors across them, or too few positions to be
+// transposed. Along one row, they can only take the sums of narrower floats in vectors.
+ELEMWISE_INLINE bool is_best_singly(const Scan& scan, const cpu::Plane& plane) {
+  constexpr int64_t kFewElements = 64;
+  if (plane.rows * plane.cols <= kFewElements) return true;
+  if (rows_in_tile(plane) == 1) return scan.op != Scan::Op::kSum || scan.terms == DType::kFloat64;
+  const Matrix& result = plane.operands[0];
+  return plane.cols * size_of(scan.terms) < kVectorBytes && result.col_stride != 0 &&
+         __builtin_llabs(result.col_stride) < __builtin_llabs(result.row_stride);
+}
+
+// False if it has no kernel for the scan.
+template <DType kDType>
+ELEMWISE_INLINE bool try_singly(const Scan& scan, const cpu::Plane& plane) {
+  if (scan.result != kDType || scan.terms != kDType) return false;
+  if (scan.op == Scan::Op::kSum) return scan_singly<Scan::Op::kSum, kDType>(plane), true;
+  if (scan.op == Scan::Op::kProduct) return scan_singly<Scan::Op::kProduct, kDType>(plane), true;
+  if (scan.op != Scan::Op::kRecurrence || scan.factors != kDType) return false;
+  return scan_singly<Scan::Op::kRecurrence, kDType>(plane), true;
+}
+
+void scan_kernel(const Scan& scan, const cpu::Plane& plane, char* memory) {
+  if (has_whole_products(scan, plane)) return multiply_whole_rows(scan, plane, memory);
+  if (is_best_singly(scan, plane) &&
+      (try_singly<DType::kFloat32>(scan, plane) || try_singly<DType::kFloat64>(scan, plane)))
+    return;
+  scan_in_tiles(scan, plane, *reinterpret_cast<ScanMemory*>(memory));
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

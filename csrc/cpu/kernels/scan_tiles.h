@@ -63,8 +63,12 @@ class TileMover {
   static constexpr int64_t kSize = Memory::kSize;
 
  public:
-  // The operand's next tile lies `ahead` bytes further on.
-  static void move(double* tile, TileShape shape, Matrix operand, int64_t ahead) {
+  // The operand's next tile lies `ahead` bytes further on. A Matrix would be passed on the stack,
+  // which stalls the processor.
+  static void move(double* tile, const TileShape& given, char* data, int64_t row_stride,
+                   int64_t col_stride, int64_t ahead) {
+    const TileShape shape{given.rows, given.cols, given.width};
+    const Matrix operand{data, row_stride, col_stride};
     if (shape.width == 1) return line(tile, operand.data, operand.col_stride, shape.cols, ahead);
     if (is_dense(operand.col_stride) && !is_dense(operand.row_stride) && operand.row_stride != 0 &&
         shape.cols >= kLanes<V>)
@@ -148,10 +152,8 @@ class TileMover {
 
 template <bool kStores>
 ELEMWISE_INLINE auto tile_mover(DType dtype) {
-  return dtype == DType::kFloat32    ? TileMover<DType::kFloat32, kStores>::move
-         : dtype == DType::kBFloat16 ? TileMover<DType::kBFloat16, kStores>::move
-         : dtype == DType::kFloat16  ? TileMover<DType::kFloat16, kStores>::move
-                                     : TileMover<DType::kFloat64, kStores>::move;
+  return with_float_dtype(
+      dtype, [&](auto known) ELEMWISE_LAMBDA { return TileMover<known.value, kStores>::move; });
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

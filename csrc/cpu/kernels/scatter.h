@@ -91,16 +91,9 @@ bool scatter_terms(const LookUp& look_up, const cpu::Plane& plane, cpu::IndexRan
 }
 
 bool scatter_add_kernel(const LookUp& look_up, const cpu::Plane& plane, cpu::IndexRange own) {
-  switch (look_up.terms) {
-    case DType::kFloat16:
-      return scatter_terms<DType::kFloat16>(look_up, plane, own);
-    case DType::kBFloat16:
-      return scatter_terms<DType::kBFloat16>(look_up, plane, own);
-    case DType::kFloat32:
-      return scatter_terms<DType::kFloat32>(look_up, plane, own);
-    default:
-      return scatter_terms<DType::kFloat64>(look_up, plane, own);
-  }
+  return with_float_dtype(look_up.terms, [&](auto terms) ELEMWISE_LAMBDA {
+    return scatter_terms<terms.value>(look_up, plane, own);
+  });
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

@@ -52,4 +52,13 @@ struct Stored {
   }
 };
 
+// Calls `use` with a dtype as a constant. Any but the narrower floats counts as float64.
+template <class Use>
+ELEMWISE_INLINE auto with_float_dtype(DType dtype, Use use) {
+  if (dtype == DType::kFloat32) return use(std::integral_constant<DType, DType::kFloat32>());
+  if (dtype == DType::kBFloat16) return use(std::integral_constant<DType, DType::kBFloat16>());
+  if (dtype == DType::kFloat16) return use(std::integral_constant<DType, DType::kFloat16>());
+  return use(std::integral_constant<DType, DType::kFloat64>());
+}
+
 }  // namespace elemwise::ELEMWISE_TARGET
