@@ -1,5 +1,7 @@
 #include "torch/plan.h"
 
+#include <algorithm>
+
 #include "ir/iota.h"
 #include "passes/extract.h"
 #include "torch/backend.h"
@@ -114,16 +116,35 @@ bool Plan::takes_longer_than(int64_t elements, const Sizes& sizes) const {
   return false;
 }
 
+// An optimizer's step has thousands of inputs, so only those that meet in memory are compared.
 void Plan::check_writes(const Call& call, c10::ArrayRef<Given> inputs) const {
+  if (writes_.empty()) return;
+  struct Range {
+    const char *begin, *end;
+    const at::Tensor* tensor;
+    bool is_written;
+  };
+  c10::SmallVector<Range, 16> ranges;
+  for (const Given& given : inputs) {
+    const at::Tensor* x = given.tensor;
+    const char* begin = x ? static_cast<const char*>(x->const_data_ptr()) : nullptr;
+    const int64_t bytes = x ? span_of(x->sizes(), x->strides()) * x->element_size() : 0;
+    ranges.push_back({begin, begin + bytes, x, false});
+  }
   for (const Write& write : writes_) {
-    const at::Tensor& target = *inputs[write.input].tensor;
-    if (target.numel() == 0) continue;
-    ELEMWISE_CHECK(!overlaps_itself(target), call,
+    Range& target = ranges[write.input];
+    target.is_written = true;
+    ELEMWISE_CHECK(target.begin == target.end || !overlaps_itself(*target.tensor), call,
                    "more than one element of a tensor that the function writes to refers to a "
                    "single memory location");
-    for (const Given& other : inputs) {
-      ELEMWISE_CHECK(&other == &inputs[write.input] || other.tensor == nullptr ||
-                         other.tensor->numel() == 0 || !may_overlap(target, *other.tensor),
+  }
+  std::sort(ranges.begin(), ranges.end(),
+            [](const Range& a, const Range& b) { return std::less<>()(a.begin, b.begin); });
+  for (auto a = ranges.begin(); a != ranges.end(); ++a) {
+    for (auto b = a + 1; b != ranges.end() && std::less<>()(b->begin, a->end); ++b) {
+      if (b->begin == b->end) continue;
+      ELEMWISE_CHECK(!(a->is_written && may_overlap(*a->tensor, *b->tensor)) &&
+                         !(b->is_written && may_overlap(*b->tensor, *a->tensor)),
                      call, kSharesMemory);
     }
   }

@@ -16,17 +16,16 @@ from tests.support.generated_flows import function_of
 
 SCALE = int(os.environ.get("ELEMWISE_MODELS", "1"))
 # Each keeps the shape, which is square. `i` is a row of indices, and `n` an integer.
-VALUES = """{a}.flip({d}); {a}.flip(0, 1) - {b}; {a}.roll(n, {d}); {a}.roll(-1, {d}) + {b}; {a}.roll(2)
-pad({a}, (1, 2), value=2)[:, 2:-1]; pad({a}[None], (0, 1, 2, 0), 'reflect')[0, :-2, 1:]
+VALUES = """{a}.flip({d}); {a}.flip(0, 1) - {b}; {a}.roll(n, {d}); {a}.roll(-1, {d}) + {b}
+{a}.roll(2); pad({a}, (1, 2), value=2)[:, 2:-1]; pad({a}[None], (0, 1, 2, 0), 'reflect')[0, :-2, 1:]
 pad({a}, (2, 0), 'replicate')[:, :-2]; pad({a}, (0, 2), 'circular')[:, 2:]; pad({a}, (-1, 1, 1, -1))
 {a}.diff(1, {d}, {b}.narrow({d}, 0, 1)); {a}.cumsum({d}); {a}.clamp(-1, 1).cumprod({d})
 {a}.cummax({d})[0]; {a}.cummin({d})[1] + {b}; {a}.clamp(-1, 1).prod({d}, True) * {b}; {a}[i]
-{a}[:, i - len(i)]; {a}[i[0]] + {b}; {a}.index_select({d}, i.flip(0)); {a}.gather({d}, i.expand_as({b}))
-{a}.gather(1, i[:, None]) * {b}; ({a} @ {b}.t()).clamp(-9, 9); {a}.t(); {a} + {b}; {a}.sum({d}) - {b}
-{a}.flatten().flip(0).view_as({a}); {a}.detach(); {a}[0, i[1]] * {b}; {a}.amax({d}, True) + {b}"""
-WRITES = (
-    "{a} += {b}; {a}.copy_({b}.flip({d})); {a}[1:] = {b}[:-1].cumsum(1); {a}[0] = {b}[i[0]] * 2"
-)
+{a}[:, i - len(i)]; {a}[i[0]] + {b}; {a}.index_select({d}, i.flip(0))
+{a}.gather({d}, i.expand_as({b})); {a}.gather(1, i[:, None]) * {b}; ({a} @ {b}.t()).clamp(-9, 9)
+{a}.t(); {a} + {b}; {a}.sum({d}) - {b}; {a}.flatten().flip(0).view_as({a}); {a}.detach()
+{a}[0, i[1]] * {b}; {a}.amax({d}, True) + {b}"""
+WRITES = "{a} += {b}; {a}.copy_({b}.flip({d})); {a}[1:] = {b}[:-1].cumsum(1); {a}[0] = {b}[i[0]]"
 
 
 def source(rng):

@@ -172,7 +172,8 @@ class Backward:
 
     def _snapshots(self, inputs: Sequence[Any], buffers: Collection[int]) -> dict[Node, Saved]:
         """Finds what to copy. Of an input that is sliced, a planned call copies only the slice."""
-        strides = {i: x.memory.base.strides for i, x in enumerate(inputs) if isinstance(x, Value)}
+        read = (x.detail for x in in_order(self.outputs.values()) if x.op == "input")
+        strides = {i: inputs[i].memory.base.strides for i in read}
         expanded = [i for i, own in strides.items() if any(known_equal(x, 0) for x in own)]
         found = {}
         for first, *views in needing_snapshots(list(self.outputs.values()), {*buffers, *expanded}):

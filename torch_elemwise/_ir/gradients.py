@@ -207,13 +207,13 @@ def groups_of(
         behind = [costly[x] for x in node.differentiable()]
         costly[node] = functools.reduce(int.__or__, behind, is_costly << position)
     groups: list[list[int]] = []
+    alike: dict[frozenset[Node], list[list[int]]] = {}  # the groups, by their links
     for i, output in enumerate(outputs):
         if links[output]:
-            shared = (
-                x
-                for x in groups
-                if links[outputs[x[0]]] == links[output] and costly[outputs[x[0]]] & costly[output]
-            )
-            group = next(shared, None)
-            groups.append([i]) if group is None else group.append(i)
+            own = alike.setdefault(links[output], [])
+            if group := next((x for x in own if costly[outputs[x[0]]] & costly[output]), None):
+                group.append(i)
+            else:
+                own.append([i])
+                groups.append(own[-1])
     return [(x, sorted(links[outputs[x[0]]], key=lambda node: node.detail)) for x in groups]

@@ -143,25 +143,26 @@ class Storage(Protocol):
 
 
 def _clashes(write: Access, axes: Axes, read: Access, read_axes: Axes) -> bool:
-    is_same_memory = read.source is Source.MEMORY and write.buffer == read.buffer
-    return is_same_memory and may_overlap(
-        (write.offset, axes, write.strides), (read.offset, read_axes, read.strides)
-    )
+    return may_overlap((write.offset, axes, write.strides), (read.offset, read_axes, read.strides))
 
 
 def may_write_at_once(passes: Sequence[Pass], input_count: int) -> bool:
     """Says whether no input is read after it was written, and no pass can fail after a write."""
-    writes: list[tuple[Access, Axes]] = []
+    writes: dict[int, list[tuple[Access, Axes]]] = {}  # by buffer
     for made in passes:
-        own = [(x, made.axes) for x in made.outputs if x.buffer < input_count]
-        for read in made.inputs:
+        own = [x for x in made.outputs if x.buffer < input_count]
+        for read in (x for x in made.inputs if x.source is Source.MEMORY):
             # A pass reads an element before it writes the same one.
             others = [
-                x for x in own if x[0]._replace(dtype=read.dtype) != read or made.repeats(read)
+                (x, made.axes)
+                for x in own
+                if x.buffer == read.buffer
+                and (x._replace(dtype=read.dtype) != read or made.repeats(read))
             ]
-            if any(_clashes(*write, read, made.axes) for write in (*writes, *others)):
+            if any(_clashes(*x, read, made.axes) for x in (*writes.get(read.buffer, ()), *others)):
                 return False
-        writes += own
+        for output in own:
+            writes.setdefault(output.buffer, []).append((output, made.axes))
         if writes and made.program.may_fail:
             return False
     return True
