@@ -72,6 +72,19 @@ def test_a_table_on_the_cpu_scales_a_tensor_on_a_gpu():
         check(function, torch.randn(4, 5).cuda(), torch.tensor(step), fused=fused)
 
 
+@pytest.mark.cuda
+@pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)
+def test_a_step_on_the_cpu_is_read_before_it_is_written():
+    def function(step, table, x):
+        step += 1
+        return table[step] * 2, x.mul_(table[step] + step)
+
+    for run in (function, te.fuse(function)):
+        step, x = torch.tensor(1), torch.ones(3).cuda()
+        doubled, _ = run(step, torch.arange(5.0) * 10, x)
+        assert (step.item(), doubled.item(), x.tolist()) == (2, 40, [22] * 3)
+
+
 def test_second_derivatives():
     x, index = torch.randn(4, 5, dtype=torch.float64), torch.tensor([[1, 1], [3, 0]])
     check(function_of("x.sin()[i].square()"), x, index, order=2)

@@ -29,7 +29,8 @@ def _viewed(
     for move in view.moves:
         if move.op == SELECT_BY:
             dim, index = move.detail
-            tensor = tensor[(*[slice(None)] * dim, indices[index])]
+            whole: list[Any] = [slice(None)] * dim
+            tensor = tensor[(*whole, indices[index])]
         else:
             tensor = apply_move(tensor, Move(*map_sizes(size_of, tuple(move))))
     return tensor

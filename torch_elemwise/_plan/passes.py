@@ -159,8 +159,13 @@ def may_write_at_once(passes: Sequence[Pass], input_count: int) -> bool:
                 if x.buffer == read.buffer
                 and (x._replace(dtype=read.dtype) != read or made.repeats(read))
             ]
-            if any(_clashes(*x, read, made.axes) for x in (*writes.get(read.buffer, ()), *others)):
+            earlier = writes.get(read.buffer, ())
+            if any(_clashes(x, axes, read, made.axes) for x, axes in (*earlier, *others)):
                 return False
+        # A pass takes its values before any pass runs, unless one of them is still to be computed.
+        values = [x.buffer for x in made.inputs if x.source is Source.VALUE]
+        if max(values, default=0) >= input_count and not writes.keys().isdisjoint(values):
+            return False
         for output in own:
             writes.setdefault(output.buffer, []).append((output, made.axes))
         if writes and made.program.may_fail:

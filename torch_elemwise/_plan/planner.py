@@ -9,6 +9,7 @@ needs it. That would make the work grow with the square of a long function's len
 is planned again, with each value stored that is read twice.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,15 +19,13 @@ import torch
 from torch_elemwise._ir.layouts import CPU, Shape, dense_strides, expanded_strides, reshaped_strides
 from torch_elemwise._ir.nodes import MOVES, STANDALONE, Node, in_order, zeros_like
 from torch_elemwise._ir.table import HALVES, REDUCTIONS
-from torch_elemwise._plan import places
+from torch_elemwise._plan.grouping import Grouping, IsLong
 from torch_elemwise._plan.limits import passes_of
 from torch_elemwise._plan.loops import Loop
 from torch_elemwise._plan.passes import Access, Buffer, Pass, Source, may_write_at_once
-from torch_elemwise._plan.places import AddAxis, Axes, Cut, Divide, Place, Store, UseRow
+from torch_elemwise._plan.places import Store
 from torch_elemwise._plan.standalone import direct_target, plan_standalone
 
-# Past this, storing a value is cheaper than computing it in so many loops.
-_MOST_LOOPS = 256
 # A function is long if a step is computed more often than this, or more stores wait on each other.
 _MOST_REPEATS = 5
 # It is also long once loops have visited its nodes this often on average, beyond a first allowance.
@@ -41,10 +40,6 @@ class Passes(NamedTuple):
     buffers: dict[int, Buffer]  # the new ones, by position. The first are the results
     passes: list[Pass]
     saved: dict[Node, int]  # the buffer of each node that was saved
-
-
-class _IsLong(Exception):
-    pass
 
 
 def _behind_bitcast(target: _Target) -> _Target:
@@ -76,7 +71,7 @@ class _Planner:
         self._storing: set[Node] = set()
         self._repeats: Counter[Node] = Counter()
         self._depth, self._is_long = 0, False
-        self._visits_left = _FREE_VISITS + _MOST_VISITS * node_count
+        self._grouping = Grouping(self._accesses, _FREE_VISITS + _MOST_VISITS * node_count)
 
     def whole(self, position: int, dtype: torch.dtype) -> Access:
         buffer = self.buffers[position]
@@ -124,7 +119,7 @@ class _Planner:
         accesses = {x: self._room_for(x) for x in nodes}
         self._depth += 1
         if self._depth > _MOST_REPEATS and not self._is_long:
-            raise _IsLong
+            raise IsLong
         self.compute(list(accesses.items()))
         self._depth -= 1
         self._accesses.update(accesses)
@@ -156,7 +151,7 @@ class _Planner:
 
     def store_shared_values(self, roots: Sequence[Node]) -> None:
         """Stores, from the inputs on, each value that several steps read."""
-        self._is_long = True
+        self._is_long, self._grouping.visits_left = True, math.inf
         found = in_order(roots, Node.needed)
         readers, lengths = Counter(roots), dict[Node, int]()
         for node in reversed(found):
@@ -287,14 +282,14 @@ class _Planner:
         while True:
             self._find_accesses(roots)
             try:
-                loops = [loop for loop in self._loops_for(targets) if loop.outputs]
+                loops = self._grouping.loops_for(targets, self._behind(roots))
                 break
             except Store as wanted:
                 self.store(*self._with_kin(wanted.node, roots))
         computed = [x for x in set[Node]().union(*map(Loop.computed, loops)) if not _is_by_value(x)]
         self._repeats.update(computed)
         if not self._is_long and any(self._repeats[x] > _MOST_REPEATS for x in computed):
-            raise _IsLong
+            raise IsLong
         for loop in loops:
             self._save_reductions_of(loop)
             self._pass_by_value(loop)
@@ -320,75 +315,6 @@ class _Planner:
             else:
                 loop.outputs = outputs
                 self.buffers.pop()
-
-    def _loops_for(self, targets: Sequence[_Target]) -> list[Loop]:
-        loops: dict[tuple[Axes, torch.device], dict[Axes, Loop]] = {}  # and then by their rows
-        reductions: dict[Node, frozenset[Node]] = {}
-        for node in self._behind([node for node, _ in targets]):
-            own = frozenset([node] if node.op in REDUCTIONS else [])
-            reductions[node] = own.union(*[reductions.get(x, ()) for x in node.needed()])
-
-        def order(target: _Target) -> tuple[Any, ...]:
-            """Those with fewer reductions or elements come later, and may join an earlier loop."""
-            count = len(reductions.get(target[0], ()))
-            return -count, -target[0].count if count else 0
-
-        for node, target in sorted(targets, key=order):
-            with_rows = (
-                x for alike in loops.values() for x in alike.values() if x.row and x.outputs
-            )
-            if 0 not in node.shape and not any(x.try_adding(node, target) for x in with_rows):
-                self._add_to_loops(loops, node, target, bool(reductions.get(node)))
-        return [loop for alike in loops.values() for loop in alike.values()]
-
-    def _name_in(self, loop: Loop, node: Node, place: Place) -> str:
-        if self._visits_left < 0 and not self._is_long:
-            raise _IsLong
-        self._visits_left += loop.visits
-        try:
-            return loop.name_of(node, place)
-        finally:
-            self._visits_left -= loop.visits
-
-    def _add_to_loops(
-        self, loops: dict[Any, dict[Axes, Loop]], node: Node, target: Access, reduces: bool
-    ) -> None:
-        """Makes a node an output of one loop, or of one for each of its parts."""
-        pending: list[Any] = [(*places.everywhere(node.shape), ())]
-        is_summed, changes, most_changes = target.source is Source.SUMS, 0, _MOST_LOOPS
-        while pending:
-            axes, place, row = pending.pop()
-            alike = loops.setdefault((axes, node.device), {})
-            if not reduces:
-                row = next((x.row for x in alike.values() if x.outputs), row)
-            loop = alike.get(row) or alike.setdefault(
-                row, Loop(axes, node.device, row, self._accesses)
-            )
-            try:
-                name = self._name_in(loop, node, place)
-            except UseRow as wanted:
-                pending.append((axes, place, wanted.row))
-            except AddAxis as wanted:
-                if is_summed:
-                    raise Store(wanted.node) from None
-                pending.append((*places.extended(axes, place, wanted.size), ()))
-            except (Cut, Divide) as change:
-                if is_summed and isinstance(change, Cut):
-                    raise Store(node) from None
-                if (changes := changes + 1) == _MOST_LOOPS:
-                    cats = [x for x in self._behind([node]) if x.op == "cat"]
-                    most_changes += sum(len(x.operands) for x in cats)
-                # A cat needs a loop for each part, but cats that cross each other multiply them.
-                if changes == most_changes and len(cats) > 1:
-                    raise Store(cats[0]) from None
-                parts = places.changed(axes, place, change)[::-1]
-                if isinstance(change, Cut):  # a part may have no reduction
-                    parts = [places.without_free_axes(*part) for part in parts]
-                pending += [(*part, ()) for part in parts]
-            else:
-                output = target.at(place, axes)
-                if loop.inputs.get(name) != output:  # or else this part is in its place already
-                    loop.outputs.append((output, name))
 
 
 def plan_passes(
@@ -423,7 +349,7 @@ def plan_passes(
                 planner.store(node)
             planner.compute(new)
             planner.compute(written)
-        except _IsLong:
+        except IsLong:
             return planned(is_at_once, is_long=True)
         return planner
 

@@ -69,7 +69,7 @@ def _pairs(input: Value, pad: Any) -> list[tuple[int, Any, Any]]:
     counts = sizes_of([pad])
     fits = len(counts) % 2 == 0 and len(counts) <= 2 * input.rank
     demand(fits, "{} are not pairs of counts for {} dimensions", counts, input.rank)
-    return [(input.rank - 1 - i, *counts[2 * i : 2 * i + 2]) for i in range(len(counts) // 2)]
+    return [(input.rank - 1 - i // 2, counts[i], counts[i + 1]) for i in range(0, len(counts), 2)]
 
 
 def _cropped(node: Node, dim: int, before: Any, after: Any) -> Node:
