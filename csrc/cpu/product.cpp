@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <memory>
 #include <ostream>
 #include <string_view>
 
@@ -16,9 +17,10 @@ namespace elemwise::cpu {
 namespace {
 
 constexpr int64_t kFewestWeightsForAThread = 1 << 15;
-// The floats of x, or of the sums, that a panel walks again for each row of weights.
+// The floats of several rows of x that a panel may walk again for each row of weights.
 constexpr int64_t kFloatsInCache = 8192;
-constexpr int64_t kMostOutputsOfRows = 2048, kMostRowsOfAPanel = 32;
+constexpr int64_t kMostOutputsOfRows = 2048;
+constexpr int64_t kMostKeptBytes = 1 << 22;  // of working memory, from one call to the next
 // Rows of floats are this much longer than they need be, or they might share their cache sets.
 constexpr int64_t kPadding = 16;
 
@@ -53,10 +55,13 @@ void undo_lane_order(float* values, int64_t count, int lanes) {
   }
 }
 
+struct alignas(64) Line {
+  float floats[16];
+};
+
 struct ThreadMemory {
   WeightReader::Buffers buffers[kMostStreams];
   float sums[WeightReader::kMostCols + kMostRows * kPadding];
-  float x[kMostRowsOfAPanel * kMostStreams * kMostRows];
 };
 static_assert(sizeof(ThreadMemory) <= Scratch::kTileBytes);
 static_assert(kMostOutputsOfRows * kMostRows <= WeightReader::kMostCols);
@@ -70,9 +75,14 @@ class ProductJob {
   void print(std::ostream& plan) const;
 
  private:
+  // Gives the sums that a kernel writes for so many outputs.
+  int64_t padded(int64_t count) const {
+    return reader_.sums_rows() ? round_up(count, outputs_in_a_task_) : count;
+  }
   void prepare_x();
   bool run_tasks(int64_t begin, int64_t end) const;
-  void add_panels(Span rows, Span cols, float* sums, int64_t stride, ThreadMemory& memory) const;
+  void add_along_rows(Span outputs, Span terms, float* sums, int64_t stride, ThreadMemory&) const;
+  void add_down_columns(Span outputs, Span terms, float* sums, int64_t stride, ThreadMemory&) const;
   bool finish(Span outputs, float* sums, int64_t stride) const;
   void write(int row, Span outputs, float* sums) const;
 
@@ -82,6 +92,7 @@ class ProductJob {
   PanelKernel kernel_;
   int rows_;  // of the kernel, which may have more than x
   int64_t outputs_, terms_, panel_cols_, outputs_in_a_task_, slab_length_, slabs_;
+  std::unique_ptr<Line[]> own_memory_;
   // These are shared by the threads.
   float *x_, *slab_sums_;
   int32_t* blocks_;
@@ -100,10 +111,11 @@ ProductJob::ProductJob(const Product& product, const ProductKernels& kernels, bo
   rows_ = kKernelRows[index];
   outputs_ = sums_rows ? weights.cols : weights.rows;
   terms_ = sums_rows ? weights.rows : weights.cols;
-  panel_cols_ = reader_.decodes()          ? WeightReader::kMostDecodedCols
-                : rows_ == 1 && !sums_rows ? WeightReader::kMostCols
-                                           : kFloatsInCache / rows_ / kLongestStep * kLongestStep;
-  outputs_in_a_task_ = sums_rows ? reader_.step() : kMostStreams;
+  const int64_t floats = sums_rows || rows_ == 1 ? WeightReader::kMostCols : kFloatsInCache;
+  panel_cols_ = reader_.decodes() ? WeightReader::kMostDecodedCols
+                                  : floats / rows_ / kLongestStep * kLongestStep;
+  outputs_in_a_task_ =
+      sums_rows ? std::max(reader_.step(), kFewestColumnVectors * kernels.lanes) : kernel_.streams;
   // Threads that share the columns out would each read only a short piece of every row.
   const int64_t wanted = sums_rows ? std::min(terms_ / 256, 65536 / outputs_)
                                    : std::min(terms_ / 16384, 256 / outputs_);
@@ -111,10 +123,12 @@ ProductJob::ProductJob(const Product& product, const ProductKernels& kernels, bo
                           sums_rows ? kMostStreams : kLongestStep);
   slabs_ = ceil_div(terms_, slab_length_);
 
-  slab_stride_ = slabs_ > 1 ? round_up(outputs_, sums_rows ? reader_.step() : 16) + kPadding : 0;
-  const int64_t of_x = rows_ * round_up(terms_, kLongestStep),
-                of_slabs = slabs_ * rows_ * slab_stride_;
-  x_ = reinterpret_cast<float*>(working_memory(4 * (of_x + of_slabs + reader_.block_entries())));
+  slab_stride_ = slabs_ > 1 ? padded(outputs_) + kPadding : 0;
+  const int64_t of_x = rows_ * round_up(terms_, kLongestStep);
+  const int64_t of_slabs = slabs_ * rows_ * slab_stride_;
+  const int64_t bytes = sizeof(float) * (of_x + of_slabs + reader_.block_entries());
+  if (bytes > kMostKeptBytes) own_memory_.reset(new Line[ceil_div(bytes, sizeof(Line))]);
+  x_ = own_memory_ ? own_memory_[0].floats : reinterpret_cast<float*>(working_memory(bytes));
   slab_sums_ = x_ + of_x;
   blocks_ = reinterpret_cast<int32_t*>(slab_sums_ + of_slabs);
   reader_.write_blocks(blocks_);
@@ -129,7 +143,10 @@ void ProductJob::prepare_x() {
     for (int row = 0; row < rows_; ++row) {
       float own[2 * kLongestStep];
       const int64_t count = row < product_.rows ? part.size() : 0;
-      if (count != 0) kernels_.widen(x.at(row, part.begin), x.dtype, x.col_stride, count, 1, own);
+      if (count != 0) {
+        kernels_.widen(x.at(row, part.begin), x.dtype, x.col_stride, count, 1, own);
+        reader_.scale_x(part, own);
+      }
       std::fill(own + count, own + kLongestStep, 0.0f);
       float* const to = x_ + part.begin * rows_ + row * turn;
       if (turn == 1) {
@@ -141,39 +158,44 @@ void ProductJob::prepare_x() {
   });
 }
 
-// Each stream takes an equal run of the rows. The last ones overlap where they do not come out
-// even.
-void ProductJob::add_panels(Span rows, Span cols, float* sums, int64_t stride,
-                            ThreadMemory& memory) const {
-  const bool sums_rows = reader_.sums_rows();
-  const int streams = kernel_.streams;
-  const int64_t length = ceil_div(rows.size(), streams);
+// Each stream takes an equal run of the outputs, so the last runs may overlap.
+void ProductJob::add_along_rows(Span outputs, Span terms, float* sums, int64_t stride,
+                                ThreadMemory& memory) const {
+  const int64_t length = ceil_div(outputs.size(), kernel_.streams);
   Panel panel;
-  panel.x = sums_rows ? memory.x : x_ + cols.begin * rows_;
-  panel.sums = sums, panel.sums_stride = stride;
-  const int64_t most = reader_.start(panel, cols, blocks_);
-  for_each_part({0, length}, sums_rows ? std::min(most, kMostRowsOfAPanel) : most, [&](Span part) {
+  panel.x = x_ + terms.begin * rows_, panel.sums_stride = stride;
+  for_each_part({0, length}, reader_.start(panel, terms, blocks_), [&](Span part) {
     panel.rows = part.size();
-    for (int s = 0; s < streams; ++s) {
-      const int64_t first = std::min(s * length, rows.size() - length) + part.begin;
-      reader_.fill(panel, s, rows.begin + first, cols, memory.buffers[s]);
-      // The rows that an earlier stream has too.
-      const int64_t repeated = std::clamp<int64_t>(s * length - first, 0, part.size());
-      if (!sums_rows) {
-        panel.streams[s].sums = sums + first, panel.streams[s].repeated = repeated;
-        continue;
-      }
-      for (int64_t i = 0; i < part.size(); ++i) {
-        const float* const x = x_ + (rows.begin + first + i) * rows_;
-        for (int m = 0; m < rows_; ++m)
-          memory.x[(i * streams + s) * rows_ + m] = i < repeated ? 0 : x[m];
-      }
-      // An infinite weight would make those terms NaN.
-      if (reader_.decodes() && repeated != 0)
-        std::fill_n(memory.buffers[s].decoded, cols.size(), 0);
+    for (int s = 0; s < kernel_.streams; ++s) {
+      const int64_t first = std::min(s * length, outputs.size() - length) + part.begin;
+      reader_.fill(panel, s, outputs.begin + first, terms, memory.buffers[s]);
+      panel.streams[s].sums = sums + first, panel.streams[s].repeated = s * length - first;
     }
     kernel_.add_to_sums(panel);
   });
+}
+
+// Each stream takes an equal run of the terms, but the last may end early.
+void ProductJob::add_down_columns(Span outputs, Span terms, float* sums, int64_t stride,
+                                  ThreadMemory& memory) const {
+  // With an odd length, fewer streams share their cache sets.
+  const int64_t length = ceil_div(terms.size(), kernel_.streams) | 1;
+  const int64_t of_last = terms.size() % length;
+  Panel panel;
+  panel.sums = sums, panel.sums_stride = stride;
+  const int64_t most = reader_.start(panel, outputs, blocks_);
+  for (const Span run : {Span{0, of_last}, Span{of_last, length}}) {
+    panel.stream_count = ceil_div(terms.size() - run.begin, length);
+    for_each_part(run, most, [&](Span part) {
+      panel.rows = part.size();
+      for (int s = 0; s < panel.stream_count; ++s) {
+        const int64_t first = terms.begin + s * length + part.begin;
+        reader_.fill(panel, s, first, outputs, memory.buffers[s]);
+        panel.streams[s].x = x_ + first * rows_;
+      }
+      kernel_.add_to_sums(panel);
+    });
+  }
 }
 
 bool ProductJob::run_tasks(int64_t begin, int64_t end) const {
@@ -186,16 +208,16 @@ bool ProductJob::run_tasks(int64_t begin, int64_t end) const {
     const Span own{std::max<int64_t>(begin - slab * tasks, 0) * outputs_in_a_task_,
                    std::min((end - slab * tasks) * outputs_in_a_task_, outputs_)};
     for_each_part(own, sums_rows ? panel_cols_ : kMostOutputsOfRows, [&](Span outputs) {
-      const int64_t count = round_up(outputs.size(), outputs_in_a_task_);
+      const int64_t count = padded(outputs.size());
       const int64_t stride = slabs_ > 1 ? slab_stride_ : count + kPadding;
       float* const sums =
           slabs_ > 1 ? slab_sums_ + slab * rows_ * stride + outputs.begin : memory.sums;
       for (int row = 0; row < rows_; ++row) std::fill_n(sums + row * stride, count, 0.0f);
       if (sums_rows) {
-        add_panels(terms, outputs, sums, stride, memory);
+        add_down_columns(outputs, terms, sums, stride, memory);
       } else {
         for_each_part(terms, panel_cols_,
-                      [&](Span cols) { add_panels(outputs, cols, sums, stride, memory); });
+                      [&](Span part) { add_along_rows(outputs, part, sums, stride, memory); });
       }
       if (slabs_ == 1) is_finite &= finish(outputs, sums, stride);
     });
@@ -209,7 +231,7 @@ bool ProductJob::finish(Span outputs, float* sums, int64_t stride) const {
   for (int row = 0; row < product_.rows; ++row) {
     for_each_part(outputs, kLongestStep, [&](Span part) {
       float* const own = sums + row * stride + (part.begin - outputs.begin);
-      const int64_t count = round_up(part.size(), outputs_in_a_task_);
+      const int64_t count = padded(part.size());
       for (int64_t slab = 1; slab < slabs_; ++slab) {
         const float* const more = own + slab * rows_ * stride;
         for (int64_t i = 0; i < count; ++i) own[i] += more[i];

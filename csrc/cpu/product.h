@@ -29,7 +29,7 @@ struct Weights {
   int64_t rows, cols;  // of weights, so packed data has half as many columns
   Packing packing = Packing::kNone;
   DType rounding = DType::kFloat32;
-  Elements scale, zero_point, tensor_scale;  // the first two have an element for each block
+  Elements scale, zero_point, tensor_scale;  // the first two go by blocks; E2M1 has no zero point
   int64_t block_rows = 1, block_cols = 1;
 };
 

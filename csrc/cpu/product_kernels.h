@@ -13,9 +13,10 @@ namespace elemwise::cpu {
 
 // The rows of x that there are kernels for.
 inline constexpr int kKernelRows[] = {1, 2, 4, 6, 8}, kKernelCount = 5;
-inline constexpr int kMostStreams = 8;
+inline constexpr int kMostStreams = 16;
 inline constexpr int kNibblesInALane = 8;
-inline constexpr int kRoomBytes = 64;     // the widest vector
+inline constexpr int kFewestColumnVectors = 2;  // that `down_columns` takes at a time
+inline constexpr int kRoomBytes = kFewestColumnVectors * 64;
 inline constexpr int kLongestStep = 128;  // in weights
 
 // Columns: the name, the levels (see cpu/kernels/weights.h), and what their blocks have.
@@ -60,21 +61,22 @@ struct Panel {
   struct Stream {
     const char* data;
     const float *scales, *zero_points;  // a whole vector can be loaded at each
-    float* sums;                        // only of `along_rows`, with one for each row
-    int64_t repeated;                   // the first rows, whose sums another stream adds
+    // Only of `along_rows`: a sum for each row, and the first rows, which another stream adds.
+    float* sums;
+    int64_t repeated;
+    const float* x;  // only of `down_columns`; the rows of x take turns
   };
 
   Stream streams[kMostStreams];
+  int stream_count;                 // only of `down_columns`
   int64_t rows, bytes, row_stride;  // of the weights, in bytes
   int64_t rows_with_room;           // the first rows, past which kRoomBytes may be read
   int64_t blocks_in_a_row;          // the stride of the scales and zero points
   // The block of each vector of a row, or for 4 bits of each lane. Scales start at `first_block`.
   const int32_t* blocks;
   int32_t first_block;
-  int8_t levels[16];  // of the codes of 4 bits
-  // For `along_rows` the rows of x take turns, a vector at a time. `down_columns` has its elements
-  // by the panel's row, then by stream, and then by the row of x.
-  const float* x;
+  int8_t levels[16];    // of the codes of 4 bits
+  const float* x;       // only of `along_rows`; its rows take turns, a vector at a time
   float* sums;          // only of `down_columns`
   int64_t sums_stride;  // in floats, from one row of x to the next
 };
@@ -91,6 +93,9 @@ struct ProductKernels {
   // Converts and multiplies. It may write up to a step more than `count`.
   void (*widen)(const char* from, DType dtype, int64_t stride, int64_t count, float factor,
                 float* to);
+  // Takes blocks of `length` levels, after a first that may be shorter. It pads as `widen` does.
+  void (*scale_blocks)(const float* levels, int64_t count, int64_t first_length, int64_t length,
+                       const float* zero_points, const float* scales, float* to);
   // Copies kLongestStep floats to vectors that lie `stride` floats apart.
   void (*spread)(const float* from, bool in_lane_order, float* to, int64_t stride);
   // Rounds to float32 or a half. It may read up to a vector more than `count`.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "ir/ceil_div.h"
 #include "math/minifloats.h"
@@ -9,8 +10,9 @@
 namespace elemwise::cpu {
 namespace {
 
-// A stream's scales are converted this many at a time, so that reading them never stalls for long.
-constexpr int64_t kBlocksInAPanel = 128;
+// A stream's scales are converted a few lines at a time, so that fetching them never stalls for
+// long.
+constexpr int64_t kScaleBytesInAPanel = 512;
 constexpr float kZero = 0, kOne = 1;
 
 Elements constant(const float& value) {
@@ -49,6 +51,12 @@ WeightReader::WeightReader(const Weights& weights, bool sums_rows, const Product
   if (w.packing == Packing::kE2M1) level_factor_ = 0.5f;
   decodes_ = decodes || w.data.col_stride != size || !choose_reading();
   if (w.data.row_stride > 0) rows_with_room_ = w.rows - ceil_div(kRoomBytes, w.data.row_stride);
+  if (decodes_ && w.packing != Packing::kNone) {
+    for (int byte = 0; byte < 256; ++byte) {
+      pairs_[byte][0] = level_of(w.packing, byte % 16) * level_factor_;
+      pairs_[byte][1] = level_of(w.packing, byte / 16) * level_factor_;
+    }
+  }
   if (w.scale.data == nullptr) w.scale = constant(kOne);
   if (w.zero_point.data == nullptr) w.zero_point = constant(kZero);
 }
@@ -86,8 +94,10 @@ bool WeightReader::choose_reading() {
   const int64_t along_terms = sums_rows_ ? w.scale.row_stride : w.scale.col_stride;
   const int64_t along_outputs = sums_rows_ ? w.scale.col_stride : w.scale.row_stride;
   const bool is_by_output = along_outputs == 0 || (sums_rows_ ? w.block_cols : w.block_rows) == 1;
-  if (along_terms == 0 && is_by_output && w.zero_point.col_stride == 0) {
-    output_scale_ = {w.scale.data, w.scale.dtype, 0, along_outputs};
+  const bool is_by_term = !sums_rows_ && along_outputs == 0 && w.block_cols == 1;
+  if (w.zero_point.col_stride == 0 && (along_terms == 0 ? is_by_output : is_by_term)) {
+    const Elements row{w.scale.data, w.scale.dtype, 0, along_terms + along_outputs};
+    (along_terms == 0 ? output_scale_ : term_scale_) = row;
     w.scale = {}, w.block_cols = w.cols;
   }
   if (w.block_cols < w.cols && w.block_cols % kernels_.lanes != 0) return false;
@@ -125,19 +135,18 @@ int64_t WeightReader::start(Panel& panel, Span cols, const int32_t* blocks) cons
   const Weights& w = weights_;
   panel.first_block = cols.begin / w.block_cols;
   panel.blocks_in_a_row = (cols.end - 1) / w.block_cols + 1 - panel.first_block;
-  if (w.packing != Packing::kNone) {
-    for (int code = 0; code < 16; ++code)
-      panel.levels[code] = level_of(w.packing, code) - level_offset_;
-  }
+  for (int code = 0; is_in_lane_order() && code < 16; ++code)
+    panel.levels[code] = level_of(w.packing, code) - level_offset_;
   if (decodes_) {
     panel.row_stride = panel.bytes = cols.size() * sizeof(float);
+    panel.rows_with_room = 1;
     return 1;
   }
   panel.bytes = is_in_lane_order() ? cols.size() / 2 : cols.size() * size_of(w.data.dtype);
   panel.row_stride = w.data.row_stride;
   if (block_has(reading_) == BlockHas::kNothing) return w.rows;
   panel.blocks = blocks + cols.begin / granule();
-  return ceil_div(kBlocksInAPanel, panel.blocks_in_a_row);
+  return ceil_div(kScaleBytesInAPanel, panel.blocks_in_a_row * size_of(w.scale.dtype));
 }
 
 void WeightReader::widen_blocks(const Elements& from, float factor, const Panel& panel, int64_t row,
@@ -146,7 +155,10 @@ void WeightReader::widen_blocks(const Elements& from, float factor, const Panel&
   const int64_t stride = count == 1 ? from.row_stride : from.col_stride;
   if (block_rows == 1 && from.row_stride == count * stride) {
     const char* const first = from.at(row, panel.first_block);
-    return kernels_.widen(first, from.dtype, stride, panel.rows * count, factor, to);
+    kernels_.widen(first, from.dtype, stride, panel.rows * count, factor, to);
+    const int64_t bytes = stride == size_of(from.dtype) ? panel.rows * count * stride : 0;
+    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(first + bytes + i, 0, 2);
+    return;
   }
   for (int64_t i = 0; i < panel.rows; ++i) {
     const char* const first = from.at((row + i) / block_rows, panel.first_block);
@@ -174,24 +186,23 @@ void WeightReader::fill(Panel& panel, int stream, int64_t row, Span cols, Buffer
 void WeightReader::decode(const Panel& panel, int64_t row, Span cols, Buffers& buffers) const {
   const Weights& w = weights_;
   const int64_t count = cols.size();
+  const bool has_blocks = size_of(w.data.dtype) == 1;
+  float before_scales[kMostDecodedCols + kLongestStep];
   float* const decoded = buffers.decoded;
+  float* const levels = has_blocks ? before_scales : decoded;
   if (w.packing == Packing::kNone) {
-    kernels_.widen(w.data.at(row, cols.begin), w.data.dtype, w.data.col_stride, count, 1, decoded);
+    kernels_.widen(w.data.at(row, cols.begin), w.data.dtype, w.data.col_stride, count, 1, levels);
   } else {
-    for (int64_t i = 0; i < count; i += 2) {
-      const uint8_t pair = *w.data.at(row, (cols.begin + i) / 2);
-      decoded[i] = panel.levels[pair & 15] * level_factor_;
-      decoded[i + 1] = panel.levels[pair >> 4] * level_factor_;
-    }
+    const char* byte = w.data.at(row, cols.begin / 2);
+    for (int64_t i = 0, stride = w.data.col_stride; i < count; i += 2, byte += stride)
+      memcpy(levels + i, pairs_[uint8_t(*byte)], sizeof pairs_[0]);
   }
-  if (size_of(w.data.dtype) == 1) {
+  if (has_blocks) {
+    std::fill_n(levels + count, kernels_.lanes, 0.0f);
     widen_blocks(w.scale, tensor_scale_, panel, row, buffers.scales);
     widen_blocks(w.zero_point, 1, panel, row, buffers.zero_points);
-    for (int64_t block = 0, i = 0; i < count; ++block) {
-      const float scale = buffers.scales[block], zero_point = buffers.zero_points[block];
-      const int64_t end = (panel.first_block + block + 1) * w.block_cols - cols.begin;
-      for (; i < std::min(end, count); ++i) decoded[i] = (decoded[i] - zero_point) * scale;
-    }
+    kernels_.scale_blocks(levels, count, w.block_cols - cols.begin % w.block_cols, w.block_cols,
+                          buffers.zero_points, buffers.scales, decoded);
   } else if (w.rounding != DType::kFloat32) {
     char* const halves = reinterpret_cast<char*>(buffers.scales);
     kernels_.narrow(decoded, count, halves, w.rounding, 2);
@@ -199,12 +210,11 @@ void WeightReader::decode(const Panel& panel, int64_t row, Span cols, Buffers& b
   }
 }
 
-void WeightReader::scale_sums(Span outputs, float* sums) const {
-  const Elements& from = output_scale_;
-  if (from.data == nullptr) return;
-  float scales[2 * kLongestStep];
-  kernels_.widen(from.at(0, outputs.begin), from.dtype, from.col_stride, outputs.size(), 1, scales);
-  for (int64_t i = 0; i < outputs.size(); ++i) sums[i] *= scales[i];
+void WeightReader::apply(const Elements& scale, Span span, float* values) const {
+  if (scale.data == nullptr) return;
+  float factors[2 * kLongestStep];
+  kernels_.widen(scale.at(0, span.begin), scale.dtype, scale.col_stride, span.size(), 1, factors);
+  for (int64_t i = 0; i < span.size(); ++i) values[i] *= factors[i];
 }
 
 }  // namespace elemwise::cpu

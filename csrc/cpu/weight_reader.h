@@ -45,8 +45,9 @@ class WeightReader {
   // Points one of its streams at `row`.
   void fill(Panel& panel, int stream, int64_t row, Span cols, Buffers& buffers) const;
 
-  // Applies the scales that the kernels have left out to up to kLongestStep sums.
-  void scale_sums(Span outputs, float* sums) const;
+  // These apply the scales that the kernels leave out, to at most kLongestStep floats.
+  void scale_x(Span terms, float* x) const { apply(term_scale_, terms, x); }
+  void scale_sums(Span outputs, float* sums) const { apply(output_scale_, outputs, sums); }
 
  private:
   bool choose_reading();
@@ -54,6 +55,7 @@ class WeightReader {
   int granule() const { return is_in_lane_order() ? kNibblesInALane : kernels_.lanes; }
   void widen_blocks(const Elements& from, float factor, const Panel& panel, int64_t row,
                     float* to) const;
+  void apply(const Elements& scale, Span span, float* values) const;
   void decode(const Panel& panel, int64_t row, Span cols, Buffers& buffers) const;
 
   Weights weights_;
@@ -62,9 +64,10 @@ class WeightReader {
   Reading reading_ = Reading::kFloat32;
   int64_t rows_with_room_ = 0;  // see Panel
   float tensor_scale_ = 1;
-  float level_factor_ = 1;  // which turns the kernels' levels into the true ones
-  int level_offset_ = 0;    // a zero point that the table of levels includes
-  Elements output_scale_;   // one row, with a column for each output
+  float level_factor_ = 1;              // which turns the kernels' levels into the true ones
+  int level_offset_ = 0;                // a zero point that the table of levels includes
+  Elements term_scale_, output_scale_;  // each is one row
+  float pairs_[256][2];                 // the levels in each byte, if it decodes packed weights
 };
 
 }  // namespace elemwise::cpu

@@ -9,12 +9,15 @@ from torch_elemwise._ir import nodes
 from torch_elemwise._ir.layouts import CPU, broadcast, common_device, same_shape
 from torch_elemwise._ir.nodes import Node
 from torch_elemwise._ir.products import Product
-from torch_elemwise._ir.table import CODED_DTYPES
+from torch_elemwise._ir.table import CODED_DTYPES, compute_type
 from torch_elemwise._runtime import torch_private
+from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand, integer
 from torch_elemwise._spellings.encodings import encoding_of
 from torch_elemwise._spellings.tensors import Value
 from torch_elemwise._spellings.views import Spelling
+
+_MISMATCH = "the shapes {} and {} cannot be multiplied"
 
 
 def _read(op: str, operands: Sequence[Value], grad_enabled: bool) -> list[Node]:
@@ -40,7 +43,7 @@ def _made(product: Product) -> Node:
     left, right, bias = product.left, product.right, product.bias
     inner = right.shape[-1 if product.is_transposed else -2]
     shown = right.shape[::-1] if product.is_transposed else right.shape
-    demand(left.shape[-1] == inner, "the shapes {} and {} cannot be multiplied", left.shape, shown)
+    demand(left.shape[-1] == inner, _MISMATCH, left.shape, shown)
     if bias is not None:
         shape = product.shape
         fits = same_shape(broadcast("fused", [bias.shape, shape]), shape)
@@ -50,12 +53,21 @@ def _made(product: Product) -> Node:
     return product.node()
 
 
+def _dot(left: Node, right: Node) -> Value:
+    """Gives a plain sum, which shares its pass with the ops that make its terms."""
+    demand(same_shape(left.shape, right.shape), _MISMATCH, left.shape, right.shape)
+    x, y = (nodes.term(node).to(compute_type(node.dtype)) for node in (left, right))
+    return rows.result(rows.reshaped((x * y).sum(), ()), left.dtype)
+
+
 def _with_vectors(
     left: Node, right: Node, is_transposed: bool = False, bias: Node | None = None
 ) -> Value:
     """Multiplies operands that may have one dimension, which the result then lacks."""
     has_rows, has_columns = len(left.shape) > 1, len(right.shape) > 1
     demand(bool(left.shape and right.shape), "both operands must have at least one dimension")
+    if not (has_rows or has_columns) and left.dtype.is_floating_point:
+        return _dot(left, right)
     if len(left.shape) == 2 and not has_columns:  # the matrix is the weight
         return _with_vectors(right, left, True)
     if not has_rows:
@@ -63,8 +75,8 @@ def _with_vectors(
     if not has_columns:
         right, is_transposed = nodes.reshaped(right, (1, *right.shape)), True
     node = _made(Product(left, right, is_transposed, bias))
-    *batch, rows, columns = node.shape
-    shape = (*batch, *[rows] * has_rows, *[columns] * has_columns)
+    *batch, height, width = node.shape
+    shape = (*batch, *[height] * has_rows, *[width] * has_columns)
     return Value.of(nodes.reshaped(node, shape), None, node.dtype)
 
 

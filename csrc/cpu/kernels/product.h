@@ -92,15 +92,29 @@ class Step {
   int32_t first_block_ = 0;
 };
 
+// Gives the place to prefetch from each place in a row. Past the row's end, that is in the next
+// one.
+class Ahead {
+ public:
+  ELEMWISE_INLINE Ahead(const Panel& panel, int64_t distance)
+      : distance_(distance),
+        turn_(panel.row_stride == panel.bytes ? INT64_MAX : panel.bytes - distance),
+        after_turn_(turn_ < 0 ? 2 * panel.row_stride : distance + panel.row_stride - panel.bytes) {}
+
+  ELEMWISE_INLINE int64_t of(int64_t offset) const {
+    return offset + (offset < turn_ ? distance_ : after_turn_);
+  }
+
+ private:
+  int64_t distance_, turn_, after_turn_;
+};
+
 // Brings `steps` to each step of a row of every stream, and calls `visit` with the number of
 // vectors of weights before it.
 template <class S, int kStreams, class Visit>
 ELEMWISE_INLINE void walk(const Panel& panel, int64_t row, S (&steps)[kStreams], Visit visit) {
-  constexpr int64_t kAhead = 4096 / std::max(kStreams, 4);
+  const Ahead ahead(panel, kStreams < 8 ? 1024 : 512);
   const int64_t bytes = panel.bytes, stride = panel.row_stride;
-  // What lies past the end of a row is fetched from the next one.
-  const int64_t turn = stride == bytes ? INT64_MAX : bytes - kAhead;
-  const int64_t after_turn = turn < 0 ? 2 * stride : kAhead + stride - bytes;
   uintptr_t starts[kStreams];
   ELEMWISE_UNROLL
   for (int s = 0; s < kStreams; ++s) {
@@ -118,10 +132,9 @@ ELEMWISE_INLINE void walk(const Panel& panel, int64_t row, S (&steps)[kStreams],
   // A short last step runs the same code, on a copy that ends in zeros.
   for (int64_t offset = 0;; end = bytes) {
     for (; offset < end; offset += kVectorBytes) {
-      const int64_t ahead = offset + (offset < turn ? kAhead : after_turn);
       ELEMWISE_UNROLL
       for (int s = 0; s < kStreams; ++s) {
-        __builtin_prefetch(at(s, ahead));
+        __builtin_prefetch(at(s, ahead.of(offset)));
         steps[s].start(at(s, offset), offset);
       }
       visit(uint64_t(offset) / kVectorBytes * S::kCount);
@@ -130,7 +143,7 @@ ELEMWISE_INLINE void walk(const Panel& panel, int64_t row, S (&steps)[kStreams],
     ELEMWISE_UNROLL
     for (int s = 0; s < kStreams; ++s) {
       if (!S::kTakesAnyBytes && has_room) {
-        __builtin_prefetch(at(s, offset + (offset < turn ? kAhead : after_turn)));
+        __builtin_prefetch(at(s, ahead.of(offset)));
         const auto is_inside = lane_numbers<I8>() < int8_t(bytes - offset);
         tails[s] = U8(load<I8>(at(s, offset)) & is_inside);
       }
@@ -221,57 +234,88 @@ void along_rows(const Panel& panel) {
   }
 }
 
-template <class S, int kRows, int kStreams>
-void down_columns(const Panel& panel) {
+// Adds the terms of every stream to the sums of `kCount` vectors, which start at `kFirst` among
+// those of the steps at `offset`. It goes on with the next, until `kAll` are done.
+template <class S, int kRows, int kAll, int kCount, int kFirst = 0>
+ELEMWISE_INLINE void add_columns(const Panel& panel, S& step, int64_t row, const uintptr_t* starts,
+                                 int64_t offset, int64_t ahead) {
   // Scaling x once for a step spares a multiplication for each vector.
   constexpr bool kScalesX = S::kIsInLaneOrder && kRows == 1;
-  float* const sums = panel.sums;
-  const int64_t sums_stride = panel.sums_stride;
-  S steps[kStreams];
-  ELEMWISE_UNROLL
-  for (S& step : steps) step.start_panel(panel);
-  for (int64_t row = 0; row < panel.rows; ++row) {
-    float x[kStreams][kRows];
-    memcpy(x, panel.x + row * kStreams * kRows, sizeof x);
-    walk(panel, row, steps, [&](int64_t before) ELEMWISE_LAMBDA {
-      float* const own = sums + before * kWidth;
+  F32 sums[kCount][kRows] = {};
+  for (int s = 0; s < panel.stream_count; ++s) {
+    const float* const x = panel.streams[s].x + row * kRows;
+    F32 weights[kCount];
+    step.start_row(panel, s, row);
+    ELEMWISE_UNROLL
+    for (int i = 0, vector = kFirst; i < kCount; ++i, ++vector) {
+      const int64_t later = vector / S::kCount * kVectorBytes;
+      if (vector % S::kCount == 0)
+        __builtin_prefetch(reinterpret_cast<const char*>(starts[s] + ahead + later));
+      step.start(reinterpret_cast<const char*>(starts[s] + offset + later), offset + later);
+      weights[i] = kScalesX ? step.level(vector % S::kCount) : step.weight(vector % S::kCount);
+    }
+    ELEMWISE_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      const F32 factor = kScalesX ? step.scale(0) * x[m] : in_register(splat<F32>(x[m]));
       ELEMWISE_UNROLL
-      for (int i = 0; i < S::kCount; ++i) {
-        F32 weights[kStreams];
-        ELEMWISE_UNROLL
-        for (int s = 0; s < kStreams; ++s)
-          weights[s] = kScalesX ? steps[s].level(i) : steps[s].weight(i);
-        ELEMWISE_UNROLL
-        for (int m = 0; m < kRows; ++m) {
-          F32 terms;
-          ELEMWISE_UNROLL
-          for (int s = 0; s < kStreams; ++s) {
-            F32 factor = splat<F32>(x[s][m]);
-            if constexpr (kScalesX) factor *= steps[s].scale(i);
-            terms = s == 0 ? weights[s] * factor : mul_add(weights[s], factor, terms);
-          }
-          float* const sum = own + m * sums_stride + i * kWidth;
-          store(sum, load<F32>(sum) + terms);
-        }
+      for (int i = 0; i < kCount; ++i) sums[i][m] = mul_add(weights[i], factor, sums[i][m]);
+    }
+  }
+  float* to = panel.sums + (uint64_t(offset) / kVectorBytes * S::kCount + kFirst) * kWidth;
+  const int64_t stride = panel.sums_stride;
+  ELEMWISE_UNROLL
+  for (int m = 0; m < kRows; ++m, to += stride) {
+    ELEMWISE_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      store(to + i * kWidth, load<F32>(to + i * kWidth) + sums[i][m]);
+  }
+  if constexpr (kFirst + kCount < kAll)
+    add_columns<S, kRows, kAll, kCount, kFirst + kCount>(panel, step, row, starts, offset, ahead);
+}
+
+// Whatever lies past the end of a row only reaches the padding of the sums.
+template <class S, int kRows>
+void down_columns(const Panel& panel) {
+  constexpr int kAll = std::max(S::kCount, cpu::kFewestColumnVectors);
+  constexpr int kBytes = kAll / S::kCount * kVectorBytes;
+  constexpr int kAtOnce = std::min(kAll, kRegisters / 2 / (kRows == 6 ? 8 : kRows));
+  const Ahead ahead(panel, 512);
+  S step;
+  step.start_panel(panel);
+  for (int64_t row = 0; row < panel.rows; ++row) {
+    uintptr_t starts[cpu::kMostStreams];
+    char tails[cpu::kMostStreams][kBytes];
+    for (int s = 0; s < panel.stream_count; ++s)
+      starts[s] = reinterpret_cast<uintptr_t>(panel.streams[s].data + row * panel.row_stride);
+    for (int64_t offset = 0; offset < panel.bytes; offset += kBytes) {
+      const int64_t left = panel.bytes - offset;
+      for (int s = 0; left < kBytes && row >= panel.rows_with_room && s < panel.stream_count; ++s) {
+        memset(tails[s], 0, kBytes);
+        memcpy(tails[s], reinterpret_cast<const char*>(starts[s] + offset), left);
+        starts[s] = reinterpret_cast<uintptr_t>(tails[s]) - offset;
       }
-    });
+      add_columns<S, kRows, kAll, kAtOnce>(panel, step, row, starts, offset, ahead.of(offset));
+    }
   }
 }
 
+// A kernel has as many streams as its registers allow, and as were measured to gain.
 template <class S, int kIndex = 0>
 constexpr void add_kernels(cpu::ProductKernels& kernels, cpu::Reading reading) {
   constexpr int kRows = cpu::kKernelRows[kIndex];
   constexpr int kMost = kRegisters / (S::kIsInLaneOrder || kRows > 2 ? 8 : 4);
-  constexpr int kDown = S::kCount > 2 ? kRegisters / 8 : kMost;
   constexpr int kForSums = kRegisters - kRegisters / (S::kIsInLaneOrder ? 3 : 4);
-  constexpr int kAlong = std::min(kMost, kForSums / kRows);
-  kernels.along_rows[int(reading)][kIndex] = {along_rows<S, kRows, kAlong>, kAlong};
-  kernels.down_columns[int(reading)][kIndex] = {down_columns<S, kRows, kDown>, kDown};
+  constexpr bool kIsLight = kVectorBytes == 64 && S::kCount <= 2;
+  constexpr int kStreams =
+      kIsLight && kRows == 1 ? cpu::kMostStreams : std::min(kMost, kForSums / kRows);
+  kernels.along_rows[int(reading)][kIndex] = {along_rows<S, kRows, kStreams>, kStreams};
+  kernels.down_columns[int(reading)][kIndex] = {down_columns<S, kRows>,
+                                                kIsLight ? cpu::kMostStreams : 8};
   if constexpr (kIndex + 1 < cpu::kKernelCount) add_kernels<S, kIndex + 1>(kernels, reading);
 }
 
 constexpr cpu::ProductKernels make_kernels() {
-  cpu::ProductKernels kernels{kWidth, {}, {}, widen, spread, narrow};
+  cpu::ProductKernels kernels{kWidth, {}, {}, widen, scale_blocks, spread, narrow};
 #define X(name, Levels, has) add_kernels<Step<Levels, BlockHas::has>>(kernels, cpu::Reading::name);
   ELEMWISE_READINGS(X)
 #undef X

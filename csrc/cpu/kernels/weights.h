@@ -148,7 +148,11 @@ void widen_as(const char* from, int64_t stride, int64_t count, float factor, flo
     const char* bytes = from + done * stride;
     const int64_t left = lesser<int64_t>(count - done, kStep);
     char gathered[kVectorBytes];
-    if (stride != kSize) {
+    if (stride == 0) {
+      using Element = typename Integers<kSize>::Unsigned;
+      store(gathered, splat<Vec<Element>>(load<Element>(bytes)));
+      bytes = gathered;
+    } else if (stride != kSize) {
       store(gathered, padding);
       for (int i = 0; i < left; ++i) memcpy(gathered + i * kSize, bytes + i * stride, kSize);
       bytes = gathered;
@@ -179,6 +183,19 @@ inline void widen(const char* from, DType dtype, int64_t stride, int64_t count, 
                        : dtype == DType::kUInt8    ? widen_as<Whole<uint8_t>>
                                                    : widen_as<Whole<int32_t>>;
   convert(from, stride, count, factor, to);
+}
+
+inline void scale_blocks(const float* levels, int64_t count, int64_t first_length, int64_t length,
+                         const float* zero_points, const float* scales, float* to) {
+  for (int64_t i = 0; length == 1 && i < count; i += kWidth)
+    store(to + i, (load<F32>(levels + i) - load<F32>(zero_points + i)) * load<F32>(scales + i));
+  // Each block overwrites what the one before has written past its end.
+  for (int64_t begin = 0, end = first_length; length > 1 && begin < count;
+       begin = end, end += length) {
+    const float zero_point = *zero_points++, scale = *scales++;
+    for (int64_t i = begin; i < lesser(end, count); i += kWidth)
+      store(to + i, (load<F32>(levels + i) - zero_point) * scale);
+  }
 }
 
 template <DType kDType>
