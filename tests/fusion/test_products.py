@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import torch_elemwise as te
-from tests.support import against_eager
+import torch_elemwise.onnx
+from tests.support import against_eager, onnx_runtime
 from tests.support.against_eager import in_some_layout, strides_of
 from tests.support.checks import INF, NAN, allocated_by, assert_same_bits
 from tests.support.format_oracle import FORMATS
@@ -112,6 +113,7 @@ AMONG_OTHER_OPS = [
     "(x.view(-1, 2, 2) @ x.view(-1, 2, 2).mT).softmax(-1)",
     "(x.view(-1, 1, 1, 4) @ w.view(3, 4, 2)).cos()",
     "(w @ x[0]).sin() @ b",
+    "(w @ x.view(-1, 4, 1)).square() + (w[None] @ x.view(-1, 1, 4).mT).sin()",
 ]
 
 
@@ -236,10 +238,8 @@ def test_the_weight_is_never_stored_in_float(format):
         return x
 
     x = torch.randn(1, 2, 512, requires_grad=True)
-    step = lambda: layer(x).sum().backward()  # noqa: E731
-    step()
-    assert "decoded" not in plan_of(step)
-    assert allocated_by(step) < 256 * 512 * 4
+    assert "decoded" not in plan_of(lambda: layer(x).sum().backward())
+    assert allocated_by(lambda: layer(x).sum().backward()) < 256 * 512 * 4
 
 
 @pytest.mark.kernels
@@ -390,6 +390,24 @@ def test_the_backward_pass_does_not_repeat_the_product():
     assert plan_of(total.backward).count("product by PyTorch") == 2
 
 
+@pytest.mark.parametrize("text", ["w @ x", "x.mT @ w[None]"])
+def test_a_matrix_that_a_batch_shares_gets_one_gradient(text):
+    x, w = torch.randn(50, 64, 2), torch.randn(64, 64, requires_grad=True)
+    fused = te.fuse(function_of(text))
+    fused(x, w).sum().backward()
+    assert allocated_by(lambda: fused(x, w).sum().backward()) < 50 * w.nbytes / 4
+
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_an_uncounted_write_to_a_scale_leaves_the_gradient(rows):
+    data, scale = te.quantize_blocks(torch.randn(6, 32), "int8")
+    x, real = torch.randn(rows, 32, requires_grad=True), te.dequantize_blocks(data, scale, "int8")
+    result = te.fuse(function_of("F.linear(x, te.dequantize_blocks(w, b, 'int8'))"))(x, data, scale)
+    scale.data.zero_()
+    result.sum().backward()
+    torch.testing.assert_close(x.grad, real.sum(0).expand_as(x))
+
+
 def test_one_plan_serves_few_rows_and_one_many(monkeypatch):
     plans, plan = [], PlannedFunction._plan
     function = function_of("F.linear(x, te.dequantize_blocks(w, b, 'int4', 16)).relu()")
@@ -443,3 +461,10 @@ def test_export_keeps_linear_and_the_weights_op_whole(strict):
     assert linear.args[1].target is torch.ops.elemwise.dequantize_blocks.default
     longer = torch.randn(2, 40, 32), *inputs[1:]
     torch.testing.assert_close(program.module()(*longer), function(*longer))
+
+
+def test_to_onnx(tmp_path):
+    inputs = torch.randn(2, 3, 4), torch.randn(6, 4), torch.randn(6)
+    te.onnx.export(Of(te.fuse(layers)).eval(), inputs, tmp_path / "model.onnx", verbose=False)
+    (found,) = onnx_runtime.run(tmp_path / "model.onnx", inputs)
+    torch.testing.assert_close(found, layers(*inputs), rtol=1e-4, atol=1e-4)

@@ -94,16 +94,27 @@ def scaled(node: Node, factor: Any) -> Node:
     return (nodes.term(node).to(compute_type(node.dtype)) * factor).value
 
 
+def _is_one_matrix(node: Node) -> bool:
+    return is_known(math.prod(node.shape[:-2]) == 1)
+
+
 def shares(node: Node, seed: Node) -> Iterator[tuple[Node, Node]]:
     """Gives what a product's gradient, which has the compute type, adds to each operand's."""
     left, right, is_transposed, bias, alpha, beta, encoding = Product.of(node)
     if bias is not None:
         yield bias, scaled(seed, beta)
     g = nodes.cast(seed, node.dtype)
-    yield left, scaled(Product(g, right, not is_transposed, encoding=encoding).node(), alpha)
-    x, g = (as_rows(left), as_rows(g)) if len(right.shape) == 2 else (left, g)
-    first, second = (g, x) if is_transposed else (x, g)
-    yield right, scaled(Product(transposed(first), second).node(), alpha)
+    # For a matrix that a whole batch shares, one product sums over the batch too.
+    is_shared = _is_one_matrix(right)
+    if _is_one_matrix(left) and not is_shared:
+        rows = as_rows(right if is_transposed else transposed(right))
+        share = Product(transposed(as_rows(transposed(g))), rows).node()
+        yield left, scaled(nodes.reshaped(share, left.shape), alpha)
+    else:
+        yield left, scaled(Product(g, right, not is_transposed, encoding=encoding).node(), alpha)
+    x, g = (as_rows(left), as_rows(g)) if is_shared else (left, g)
+    share = (Product(transposed(g), x) if is_transposed else Product(transposed(x), g)).node()
+    yield right, scaled(nodes.reshaped(share, right.shape) if is_shared else share, alpha)
 
 
 def by_pytorch(node: Node, operands: Sequence[Tensor]) -> Tensor:

@@ -77,12 +77,11 @@ def _with_few_rows(product: Product, shape: Shape, target: Access, storage: Stor
     encoding = product.encoding or Encoding(product.right)
     parameters = encoding.scale, encoding.zero_point, encoding.tensor_scale
     pair, (height, width) = 2 if encoding.packing else 1, encoding.data.shape
-    counts = (1, 1)
-    if encoding.scale:
-        sizes = zip((height, pair * width), encoding.block, strict=True)
-        counts = tuple([(size + length - 1) // length for size, length in sizes])  # type: ignore[assignment]
-    has_row_blocks = encoding.block[0] == 1
-    axes = (shape[1], height, width, pair, 1 if has_row_blocks else counts[0], counts[1])
+    # Without a scale, one block covers all.
+    down, across = encoding.block if encoding.scale else (height, width)
+    is_by_rows = down == 1  # then the scales go with the data's rows, and need no axis of their own
+    counts = 1 if is_by_rows else (height + down - 1) // down, (pair * width + across - 1) // across
+    axes = (shape[1], height, width, pair, *counts)
     sums_rows = product.is_transposed == encoding.is_transposed
 
     def of_rows(access: Access, is_along_rows: bool) -> Access:
@@ -94,7 +93,7 @@ def _with_few_rows(product: Product, shape: Shape, target: Access, storage: Stor
     def of_blocks(node: Node) -> Access:
         (access,) = storage.in_memory(node)
         outer, inner = (0 if n == 1 else x for n, x in zip(node.shape, access.strides, strict=True))
-        return access._replace(strides=(0, outer if has_row_blocks else 0, 0, 0, outer, inner))
+        return access._replace(strides=(0, outer if is_by_rows else 0, 0, 0, outer, inner))
 
     left, data = storage.in_memory(as_rows(product.left), encoding.data)
     biases = storage.in_memory(_expanded(product.bias, shape)) if product.bias else []
@@ -110,7 +109,8 @@ def _with_few_rows(product: Product, shape: Shape, target: Access, storage: Stor
         int(sums_rows),
         _PACKINGS.index(encoding.packing),
         _ROUNDINGS.index(encoding.rounding),
-        *encoding.block,
+        down,
+        across,
     )
     stored = ("scaled " if encoding.scale else "") + (encoding.packing or _name(data.dtype))
     text = f"a product of few rows in {_name(left.dtype)}, with {stored} weights\n"

@@ -66,12 +66,15 @@ def _of_scaled_bytes(node: Node) -> Encoding | None:
         data, _, is_transposed = _behind_casts(levels)
         if data.dtype not in _BYTES or any(map(_varies_along_both, (scale, zero_point))):
             continue
-        given = [None if x is None else _parameter(x) for x in (scale, zero_point)]
-        own = [nodes.permuted(x, (1, 0)) if x and is_transposed else x for x in given]
-        rows, columns = (
-            1 if any(x and x.shape[dim] != 1 for x in own) else data.shape[dim] for dim in (0, 1)
+        order = (1, 0) if is_transposed else (0, 1)
+        scale, zero_point = (
+            None if x is None else nodes.permuted(_parameter(x), order) for x in (scale, zero_point)
         )
-        return Encoding(data, *own, None, "", (rows, columns), None, is_transposed)
+        rows, columns = (
+            1 if any(x and x.shape[dim] != 1 for x in (scale, zero_point)) else data.shape[dim]
+            for dim in (0, 1)
+        )
+        return Encoding(data, scale, zero_point, None, "", (rows, columns), None, is_transposed)
     return None
 
 
