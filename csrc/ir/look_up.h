@@ -16,7 +16,8 @@ struct LookUp {
     kGather,
     // The operands are the table, the terms and the indices. The table is float32 or float64, and
     // the terms are of its dtype or, beside float32, halves. The table has a stride of 0 only along
-    // the loop's dimensions that stand for the indexed one.
+    // the loop's dimensions that stand for the indexed one. On the CPU the table may also be of
+    // halves, if the indices vary along only one dimension. It is then set to the rounded sums.
     kScatterAdd,
   };
 

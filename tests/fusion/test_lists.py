@@ -65,6 +65,21 @@ def test_each_form_gives_pytorchs_results_and_gradients(name):
     assert ran
 
 
+@pytest.mark.parametrize("name", ["add", "sub", "pow", "mul", "div"])
+def test_a_shared_tensor_promotes_as_in_pytorch(name):
+    function = getattr(torch, f"_foreach_{name}")
+    given = [torch.tensor(3.0), torch.tensor([1, 2], dtype=torch.int32)], torch.tensor(2.0).double()
+    torch.testing.assert_close(te.fuse(function, fallback=True)(*given), function(*given))
+
+
+def test_a_float_factor_of_integers_is_truncated():
+    def function(a, b):
+        return torch._foreach_addcmul_([a], [b], [b], 2.5)
+
+    for run in (function, te.fuse(function, fallback=True)):
+        assert run(torch.tensor([1]), torch.tensor([2]))[0].tolist() == [9]
+
+
 def momentum_step(parameters, gradients, momenta):
     torch._foreach_mul_(momenta, 0.9)
     torch._foreach_add_(momenta, gradients)

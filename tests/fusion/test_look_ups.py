@@ -90,7 +90,7 @@ def test_second_derivatives():
     check(function_of("x.sin()[i].square()"), x, index, order=2)
 
 
-def test_one_element_of_each_long_row():
+def test_one_element_of_each_row_of_an_input():
     check(function_of("x.gather(1, i)"), torch.randn(3, 300), torch.tensor([[299], [0], [7]]))
 
 
@@ -109,6 +109,22 @@ def test_an_index_out_of_range_raises_before_anything_is_written(text, bad):
     with pytest.raises(IndexError, match="out of range"):
         te.fuse(function)(torch.randn(6), torch.tensor([0, bad]), count)
     assert count.tolist() == [0, 0]
+
+
+def test_a_view_that_is_only_returned_is_checked_before_anything_is_written():
+    x = torch.ones(4, 5)
+    with pytest.raises(IndexError, match="out of range"):
+        te.fuse(function_of("(x[i], x.mul_(2))"))(x, torch.tensor(7))
+    assert x.eq(1).all()
+
+
+def test_a_selected_row_can_be_written_to_another():
+    function = function_of("(y := x * 2)[0, 1:].copy_(y[i, :-1]) * y[0, :-1]")
+    check(function, torch.randn(4, 5), torch.tensor(2), order=0)
+
+
+def test_strides_beside_a_dimension_of_one():
+    check(function_of("x[:, i]"), torch.randn(7, 4, 1).permute(2, 0, 1), torch.tensor([1, 5, 2]))
 
 
 def test_an_index_with_no_dimensions_gives_a_view():

@@ -78,6 +78,16 @@ def test_special_values(name, device):
     )
 
 
+def test_the_second_derivative_of_logcumsumexp_at_large_values():
+    x = torch.tensor([1000.0, 1001, 999, 1000], dtype=torch.float64)
+    check(function_of("x.logcumsumexp(0)"), x, order=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int8])
+def test_in_place(dtype):
+    check(function_of("(x + 1).cumsum_(0).cumprod_(dim=1)"), torch.randint(3, (3, 4)).to(dtype))
+
+
 def test_results_have_pytorchs_names():
     def function(x):
         running, both = x.cummax(0), torch.aminmax(x)

@@ -30,11 +30,16 @@ def path_from_input(node: Node) -> list[Node] | None:
     return [node, *reversed(views)] if node.op == "input" else None
 
 
+def _read_by(node: Node) -> list[Node]:
+    """Lists what a node's gradient may read. That of a product reads the weight's formula."""
+    return node.sources if node.op == "product" else node.needed()
+
+
 def needing_snapshots(outputs: Sequence[Node], always: Collection[int]) -> list[list[Node]]:
     """Gives such a path for each snapshot. Inputs at `always` need one even if not broadcast."""
     broadcast, found = set[Node](), {}
-    for node in reversed(in_order(outputs, Node.needed)):
-        for operand in node.needed():
+    for node in reversed(in_order(outputs, _read_by)):
+        for operand in _read_by(node):
             spreads = (node.is_step or node.op == "expand") and not known_same_shape(
                 operand.shape, node.shape
             )

@@ -56,8 +56,18 @@ _SPECIAL: dict[str, _Single] = {
 
 def _for_each(name: str, single: _Single) -> Callable[..., Any]:
     is_in_place = name.endswith("_")
-    # The others read one tensor's values as Python numbers, which changes gradients or dtypes.
-    may_share_a_tensor = name.removesuffix("_") in ("add", "sub", "mul", "div", "lerp", "pow")
+    # The others read a shared tensor as a Python number, which changes their dtypes or gradients.
+    may_share_a_tensor = name in (
+        "add_",
+        "sub_",
+        "pow_",
+        "mul",
+        "mul_",
+        "div",
+        "div_",
+        "lerp",
+        "lerp_",
+    )
 
     def rewrite(trace: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         operands = [*args, *[kwargs[key] for key in _OPERANDS if key in kwargs]]
@@ -68,7 +78,7 @@ def _for_each(name: str, single: _Single) -> Callable[..., Any]:
         if not min(counts) or min(counts) != max(counts):
             raise RuntimeError(f"te.fuse: _foreach_{name} got lists of {counts} items")
         for shared in [x for x in operands if isinstance(x, Tensor)]:
-            if not may_share_a_tensor:
+            if not (may_share_a_tensor or (name == "add" and "alpha" in options)):
                 trace.refuse(func, "it reads the values of a tensor")
             if trace.example(shared, "dim").dim():
                 raise RuntimeError(f"te.fuse: _foreach_{name} takes lists, or a 0-dim tensor")

@@ -163,6 +163,16 @@ def _diff(
     return input
 
 
+def _scan_in_place(method: Any) -> Callable[..., Any]:
+    def rewrite(trace: Tracer, func: Any, x: Any, dim: int, *, dtype: Any = None) -> Any:
+        own = trace.example(x, "dtype").dtype
+        if dtype is not None and dtype != own:
+            raise RuntimeError(f"te.fuse: a tensor of {own} cannot be scanned in place as {dtype}")
+        return trace.apply(Tensor.copy_, x, trace.apply(method, x, dim, dtype=own))
+
+    return rewrite
+
+
 def _extreme(name: str) -> Callable[..., Any]:
     of_all, with_indices = getattr(torch, f"a{name}"), getattr(torch.ops.aten, name).dim
     pair = getattr(torch.return_types, name)
@@ -237,6 +247,7 @@ _NAMES: dict[Callable[..., Any], str] = {
 REWRITES = {name: rewrite for rewrite, names in _NAMES.items() for name in names.split()}
 REWRITES |= {name: _entering(function) for function, name in FUNCTIONALS.items()}
 REWRITES |= LIST_REWRITES
+REWRITES |= {f"{x}_": _scan_in_place(getattr(Tensor, x)) for x in ("cumsum", "cumprod")}
 REWRITES |= {name: _extreme(name) for name in ("max", "min")}
 REWRITES |= {
     name: _loss(list(inspect.signature(spelling).parameters).index("reduction") - 1)

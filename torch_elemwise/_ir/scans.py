@@ -5,6 +5,7 @@ is a scan in the other direction.
 """
 
 import enum
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -68,8 +69,8 @@ def shares(node: Node, seed: Node) -> Iterator[tuple[Node, Node]]:
     first = node.operands[0]
     g, x, y = map(nodes.term, (seed, first, node))
 
-    def later(values: Term) -> Term:
-        return _earlier(values, 0.0, dim, not is_reversed)
+    def later(values: Term, last: float = 0.0) -> Term:
+        return _earlier(values, last, dim, not is_reversed)
 
     def carried_back(factors: Term) -> Term:
         return scanned(Scan.recurrence, dim, g, factors, is_reversed=not is_reversed)
@@ -84,7 +85,7 @@ def shares(node: Node, seed: Node) -> Iterator[tuple[Node, Node]]:
     elif op is Scan.cumprod:
         share = carried_back(later(x)) * _earlier(y, 1.0, dim, is_reversed)
     elif op is Scan.logcumsumexp:
-        share = carried_back((y - later(y)).exp()) * (x - y).exp()
+        share = carried_back((y - later(y, math.inf)).exp()) * (x - y).exp()
     elif op is Scan.recurrence:
         factors = node.operands[1]
         share = carried_back(later(nodes.term(factors)))

@@ -3,7 +3,7 @@
 import torch
 
 from torch_elemwise._ir import nodes
-from torch_elemwise._ir.layouts import expanded_strides, reshaped_strides, resized
+from torch_elemwise._ir.layouts import CPU, expanded_strides, reshaped_strides, resized
 from torch_elemwise._ir.nodes import Node
 from torch_elemwise._ir.scans import keeps_only_the_last
 from torch_elemwise._ir.table import HALVES
@@ -14,6 +14,15 @@ from torch_elemwise._plan.products import plan_product
 def _is_cast(node: Node, source: tuple[torch.dtype, ...], result: tuple[torch.dtype, ...]) -> bool:
     is_of_a_tensor = node.op == "cast" and bool(node.sources) and not node.sources[0].is_number
     return is_of_a_tensor and node.sources[0].dtype in source and node.dtype in result
+
+
+def _may_round(node: Node) -> bool:
+    """Says whether a standalone op can write halves. The CPU does so as it sums whole rows."""
+    if node.op != "scatter_add":
+        return node.op != "gather"
+    (terms, indices), dim = node.operands, node.detail
+    sums_rows = dim < len(node.shape) - 1 and all(n == 1 for n in resized(indices.shape, dim))
+    return node.device == CPU and sums_rows and 0 not in terms.shape
 
 
 def direct_target(node: Node, target: Access) -> tuple[Node, Access] | None:
@@ -29,8 +38,7 @@ def direct_target(node: Node, target: Access) -> tuple[Node, Access] | None:
         if strides is None:
             return None
         node, target = node.operands[0], target._replace(strides=strides)
-    may_round = node.op in ("scan", "product")
-    return (node, target) if may_round or target.dtype == node.dtype else None
+    return (node, target) if target.dtype == node.dtype or _may_round(node) else None
 
 
 def _before_widening(node: Node) -> Node:
@@ -78,7 +86,7 @@ def _plan_scan(node: Node, target: Access, storage: Storage) -> None:
 def _plan_look_up(node: Node, target: Access, storage: Storage) -> None:
     (first, indices), dim, adds = node.operands, node.detail, node.op == "scatter_add"
     shape, count = (first.shape, node.shape[dim]) if adds else (node.shape, first.shape[dim])
-    if adds:
+    if adds and target.dtype == node.dtype:
         storage.compute([(nodes.zeros_like(node, node.dtype), target)])
     if 0 in shape:
         return

@@ -18,7 +18,7 @@ from torch_elemwise._ir.look_ups import from_either_end, gathered, taken
 from torch_elemwise._ir.nodes import Node
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._ir.terms import where
-from torch_elemwise._runtime.torch_sizes import assumed, is_known
+from torch_elemwise._runtime.torch_sizes import assumed
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand, dim_of, integer
 from torch_elemwise._spellings.indices import compared_with, picked
@@ -27,8 +27,6 @@ from torch_elemwise._spellings.tensors import Value
 from torch_elemwise._spellings.views import Spelling, along, select, slice_of, unsqueeze, view
 
 INDEX_DTYPES = (torch.int32, torch.int64)
-# From this length on, a look-up in a pass of its own is faster than a walk along an input's rows.
-_LONG_ROW = 256
 
 
 def _indices(index: Value, table: Value, dim: int, device: torch.device | None = None) -> Node:
@@ -60,9 +58,8 @@ def _gather(
         count = chosen.shape[other]
         demand(count <= table.shape[other], "the indices are too many in dimension {}", other)
         table = table.sliced(other, 0, count)
-    is_stored = input.memory.node.op == "input" and is_known(table.shape[dim] >= _LONG_ROW)
-    if assumed(chosen.shape[dim] == 1) and not is_stored:
-        # The pass that computes a row, as that of a log-softmax does, can pick its element too.
+    # The pass that computes a row, as that of a log-softmax does, can pick its element too.
+    if assumed(chosen.shape[dim] == 1) and input.memory.node.op != "input":
         x = RowView(table, dim, input.dtype, grad_enabled)
         one = rows.reshaped(nodes.term(indices).to(torch.int64), (*x.shape[:-1], 1))
         node = x.collapsed(picked(x.terms, *compared_with(one, x.terms)), True, input.dtype).read()
@@ -134,10 +131,10 @@ def _index_by_tensor(input: Value, dim: int, index: Value, grad_enabled: bool) -
         raise NotImplementedError("the indices would have to move to the tensor's device")
     indices = from_either_end(_indices(index, input, dim, CPU), input.shape[dim])
     node = taken(input.read(grad_enabled), dim, indices)
-    later = input.rank - dim - 1
+    padded = index.reshaped((*[1] * dim, *index.shape, *[1] * (input.rank - dim - 1)))
     views = [
         View(node.device, node.shape, resized(input.strides, dim, *[0] * index.rank)),
-        View(node.device, (*index.shape, *[1] * later), (*index.strides, *[0] * later)),
+        padded.view,
     ]
     return Value.of(node, elementwise_strides(node.shape, views), input.dtype)
 
@@ -154,7 +151,10 @@ def _index(input: Value, indices: Sequence[Value | None], *, grad_enabled: bool)
 def _select_by_tensor(input: Value, dim: int, index: Value) -> Value:
     if index.view.device not in (CPU, input.view.device):
         raise NotImplementedError("the index would have to move to the tensor's device")
-    return input.selected_by(dim, _indices(index, input, dim, CPU))
+    # It is checked here, since a view that is only returned is made after the call's writes.
+    at = nodes.term(from_either_end(_indices(index, input, dim, CPU), input.shape[dim]))
+    size = nodes.operand_term(input.shape[dim], torch.int64)
+    return input.selected_by(dim, where(((at >= 0) & (at < size)).check_index(), at, size).value)
 
 
 def _getitem(input: Value, index: Any, *, grad_enabled: bool) -> Value:

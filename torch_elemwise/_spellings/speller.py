@@ -57,7 +57,7 @@ def _atom(value: Any) -> Atom:
     return value.name if isinstance(value, Value) else value
 
 
-def _may_be_float(value: Any) -> bool:
+def may_be_float(value: Any) -> bool:
     if isinstance(value, Value):
         return value.kind is None or value.dtype.is_floating_point
     return type(value) is float
@@ -89,7 +89,7 @@ class Speller:
 
     def __call__(self, op: str, *operands: Any, **options: Any) -> Value:
         """Makes one of our ops, on operands that are converted as PyTorch converts them."""
-        if op == "cast" and options["dtype"] in NARROW_INTEGERS and _may_be_float(operands[0]):
+        if op == "cast" and options["dtype"] in NARROW_INTEGERS and may_be_float(operands[0]):
             operands = (self.ours(op, *operands, dtype=torch.int32),)  # from there it wraps
         elif op in _UNWRAPPED and not any(map(_fits_every_integer_dtype, operands)):
             operands = self._in_common_dtype(op, operands)

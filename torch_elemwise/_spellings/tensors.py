@@ -17,7 +17,7 @@ from torch_elemwise._ir.layouts import (
     resized,
     same_shape,
 )
-from torch_elemwise._ir.look_ups import from_either_end, taken
+from torch_elemwise._ir.look_ups import taken
 from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.sizes import Symbols, is_small
 from torch_elemwise._ir.table import NARROW_INTEGERS
@@ -76,8 +76,7 @@ class Value(NamedTuple):
         node = self.memory.node
         for move in self.moves:
             if move.op == SELECT_BY:
-                dim, index = move.detail
-                node = taken(node, dim, from_either_end(index, node.shape[dim]))
+                node = taken(node, *move.detail)
             else:
                 node = read_back(node, move) if self.memory.write_count else nodes.moved(node, move)
         if self.is_detached or not grad_enabled:
@@ -125,8 +124,8 @@ class Value(NamedTuple):
 
     def overlaps_in_part(self, other: "Value") -> bool:
         """Says whether they may share an element that lies at other indices in each."""
-        if other.memory is not self.memory:
-            return False
+        if other.memory is not self.memory or any(x.op == SELECT_BY for x in other.moves):
+            return False  # a selected view is read before anything is written
         strides = expanded_strides(other.shape, other.strides, self.shape)
         # PyTorch's symbolic sizes are judged by their examples, as for its own ops.
         offsets, shape, ours, theirs = (

@@ -9,7 +9,14 @@ import torch
 
 from torch_elemwise._ir.table import STEPS, compute_type
 from torch_elemwise._runtime import torch_private
-from torch_elemwise._spellings.speller import Speller, Spelling, Unfusable, Value, is_tensor
+from torch_elemwise._spellings.speller import (
+    Speller,
+    Spelling,
+    Unfusable,
+    Value,
+    is_tensor,
+    may_be_float,
+)
 
 
 def _is_one(alpha: Any) -> bool:
@@ -255,6 +262,9 @@ def _softplus(op: Speller, input: Any, beta: Any = 1, threshold: Any = 20) -> An
 
 
 def _addcmul(op: Speller, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    is_of_integers = op.expected is not None and not op.expected.is_floating_point
+    if is_of_integers and may_be_float(value) and not (_is_one(value) or is_tensor(value)):
+        raise Unfusable("PyTorch would truncate its value to an integer")
     scaled = tensor1 if _is_one(value) else op("mul", op.promoted(tensor1), _factor(op, value))
     return _add_product(op, input, scaled, tensor2)
 
