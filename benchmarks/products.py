@@ -22,7 +22,7 @@ from benchmarks.case import Function, Runner
 from benchmarks.measure import interleave
 
 # Outputs and terms: of Llama 3 8B, of SmolLM2-135M, and an odd one.
-SHAPES = [(4096, 4096), (14336, 4096), (1536, 576), (576, 1536), (49152, 576), (3001, 2080)]
+SHAPES = [(4096, 4096), (1536, 576), (576, 1536), (49152, 576), (3001, 2080)]
 BYTES_OF_ALL_COPIES = 256 << 20
 ROUNDS = 7
 GROUP = 32
@@ -132,15 +132,8 @@ def cached(real: Tensor) -> None:
         compare(f"1 row, {list(part.shape)} in the cache", x, (linear, [part]), layers, True)
 
 
-def read_rate(real: Tensor) -> None:
-    """Times a plain sum of as many bytes, which bounds every product."""
-    layer = (lambda _, w: w.sum()), [real]
-    times, _ = interleave({"sum": in_turns(layer, real)}, ROUNDS)
-    print(f"a sum reads {real.nbytes / statistics.median(times['sum']) / 1e9:.1f} GB/s")
-
-
 CASES: dict[str, Callable[[Tensor], None]] = {
-    case.__name__: case for case in (read_rate, one_row, other_layout, packed_kernels, rows, cached)
+    case.__name__: case for case in (one_row, other_layout, packed_kernels, rows, cached)
 }
 
 if __name__ == "__main__":

@@ -21,20 +21,20 @@ inline constexpr int kLongestStep = 128;  // in weights
 
 // Columns: the name, the levels (see cpu/kernels/weights.h), and what their blocks have.
 // clang-format off
-#define ELEMWISE_READINGS(X)                                \
-  X(kFloat32,           Floats<DType::kFloat32>,  kNothing) \
-  X(kFloat32AsFloat16,  Rounded<DType::kFloat16>, kNothing) \
+#define ELEMWISE_READINGS(X)                                 \
+  X(kFloat32,           Floats<DType::kFloat32>,   kNothing) \
+  X(kFloat32AsFloat16,  Rounded<DType::kFloat16>,  kNothing) \
   X(kFloat32AsBFloat16, Rounded<DType::kBFloat16>, kNothing) \
-  X(kFloat16,           Floats<DType::kFloat16>,  kNothing) \
-  X(kBFloat16,          Floats<DType::kBFloat16>, kNothing) \
-  X(kInt8,              Whole<int8_t>,            kNothing) \
-  X(kScaledInt8,        Whole<int8_t>,            kScale)   \
-  X(kShiftedInt8,       Whole<int8_t>,            kBoth)    \
-  X(kShiftedUInt8,      Whole<uint8_t>,           kBoth)    \
-  X(kScaledE4M3,        Float8<DType::kE4M3>,     kScale)   \
-  X(kScaledE5M2,        Float8<DType::kE5M2>,     kScale)   \
-  X(kScaledNibbles,     Nibbles,                  kScale)   \
-  X(kShiftedNibbles,    Nibbles,                  kBoth)
+  X(kFloat16,           Floats<DType::kFloat16>,   kNothing) \
+  X(kBFloat16,          Floats<DType::kBFloat16>,  kNothing) \
+  X(kInt8,              Whole<int8_t>,             kNothing) \
+  X(kScaledInt8,        Whole<int8_t>,             kScale)   \
+  X(kShiftedInt8,       Whole<int8_t>,             kBoth)    \
+  X(kShiftedUInt8,      Whole<uint8_t>,            kBoth)    \
+  X(kScaledE4M3,        Float8<DType::kE4M3>,      kScale)   \
+  X(kScaledE5M2,        Float8<DType::kE5M2>,      kScale)   \
+  X(kScaledNibbles,     Nibbles,                   kScale)   \
+  X(kShiftedNibbles,    Nibbles,                   kBoth)
 // clang-format on
 
 // How a kernel reads weights.
@@ -42,8 +42,11 @@ enum class Reading : uint8_t {
 #define X(name, ...) name,
   ELEMWISE_READINGS(X)
 #undef X
-      kCount
 };
+
+#define X(...) +1
+inline constexpr int kReadingCount = 0 ELEMWISE_READINGS(X);
+#undef X
 
 enum class BlockHas : uint8_t { kNothing, kScale, kBoth };  // or a zero point too
 
@@ -88,8 +91,8 @@ struct PanelKernel {
 
 struct ProductKernels {
   int lanes;
-  PanelKernel along_rows[int(Reading::kCount)][kKernelCount];
-  PanelKernel down_columns[int(Reading::kCount)][kKernelCount];
+  PanelKernel along_rows[kReadingCount][kKernelCount];
+  PanelKernel down_columns[kReadingCount][kKernelCount];
   // Converts and multiplies. It may write up to a step more than `count`.
   void (*widen)(const char* from, DType dtype, int64_t stride, int64_t count, float factor,
                 float* to);

@@ -10,8 +10,7 @@
 namespace elemwise::cpu {
 namespace {
 
-// A stream's scales are converted a few lines at a time, so that fetching them never stalls for
-// long.
+// A stream's scales are converted a few lines at a time, so fetching them never stalls for long.
 constexpr int64_t kScaleBytesInAPanel = 512;
 constexpr float kZero = 0, kOne = 1;
 
@@ -46,7 +45,8 @@ WeightReader::WeightReader(const Weights& weights, bool sums_rows, const Product
     transpose(w);
     sums_rows_ = !sums_rows;
   }
-  if (w.scale.col_stride == 0 && w.zero_point.col_stride == 0) w.block_cols = w.cols;
+  if (w.block_cols > w.cols || (w.scale.col_stride == 0 && w.zero_point.col_stride == 0))
+    w.block_cols = w.cols;
   if (w.tensor_scale.data != nullptr) tensor_scale_ = value_of(w.tensor_scale);
   if (w.packing == Packing::kE2M1) level_factor_ = 0.5f;
   decodes_ = decodes || w.data.col_stride != size || !choose_reading();

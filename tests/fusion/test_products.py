@@ -376,6 +376,7 @@ def test_a_beta_of_zero_ignores_nan(rows):
         ("F.linear(x, w.double())", "same dtype"),
         ("F.linear(x, w, x)", "do not broadcast"),
         ("x.bool() @ w.bool().T", "no product of torch.bool"),
+        ("torch.addmm(w[:, 0], x, w.T, alpha=1e300)", "overflows"),
         ("x @ w[0, 0]", "at least one dimension"),
     ],
 )

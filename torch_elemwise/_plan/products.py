@@ -67,7 +67,7 @@ def _by_pytorch(product: Product, shape: Shape, target: Access, storage: Storage
     ]
     inputs = [_along(_without_flips(node, storage), own, 4) for node, own in operands]
     op = "addmm" if bias else "mm" if batch == 1 else "bmm"
-    text = f"PyTorch's {op} in {_name(left.dtype)}\n"
+    text = f"PyTorch's {op} in {_name(left.dtype)}"
     program = Standalone(Kernel.PRODUCT, _first_integers(product, False), text)
     return _ProductPass(program, axes, [_along(target, (0, 1, 2), 4)], inputs, 0, left.device)
 
@@ -113,7 +113,7 @@ def _with_few_rows(product: Product, shape: Shape, target: Access, storage: Stor
         across,
     )
     stored = ("scaled " if encoding.scale else "") + (encoding.packing or _name(data.dtype))
-    text = f"a product of few rows in {_name(left.dtype)}, with {stored} weights\n"
+    text = f"a product of few rows in {_name(left.dtype)}, with {stored} weights"
     program, output = Standalone(Kernel.PRODUCT, integers, text), of_rows(target, not sums_rows)
     return _ProductPass(program, axes, [output], inputs, 0, product.left.device)
 

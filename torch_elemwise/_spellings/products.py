@@ -1,5 +1,6 @@
 """PyTorch's matrix products."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -120,7 +121,9 @@ def _linear(input: Value, weight: Value, bias: Value | None = None, *, grad_enab
 def _factor(value: Any, dtype: torch.dtype) -> Any:
     """Reads an alpha or a beta, which the plan holds as a float64."""
     if isinstance(value, (float, torch.SymFloat)) and dtype.is_floating_point:
-        return float(value)
+        largest = torch.finfo(compute_type(dtype)).max
+        demand(not largest < abs(value := float(value)) < math.inf, "{} overflows {}", value, dtype)
+        return value
     if abs(value := int(integer(value))) > 2**53:
         raise NotImplementedError(f"its factor {value} is too large")
     return value

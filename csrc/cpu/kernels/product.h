@@ -92,8 +92,7 @@ class Step {
   int32_t first_block_ = 0;
 };
 
-// Gives the place to prefetch from each place in a row. Past the row's end, that is in the next
-// one.
+// Gives the place to prefetch, which near the end of a row lies in the next one.
 class Ahead {
  public:
   ELEMWISE_INLINE Ahead(const Panel& panel, int64_t distance)
