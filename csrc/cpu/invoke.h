@@ -17,12 +17,26 @@ inline ZipKernel zip_kernel(const KernelSet& kernels, DType dtype) {
   return kernels.zip[__builtin_ctz(size_of(dtype))];
 }
 
+// A call copies a Matrix in pieces of 16 bytes, and stalls unless it was written in the same
+// pieces.
+inline Matrix matrix_for_call(char* data, int64_t row_stride, int64_t col_stride) {
+  typedef int64_t Pair __attribute__((vector_size(16)));
+  const Pair first{reinterpret_cast<intptr_t>(data), row_stride};
+  Matrix matrix;
+  std::memcpy(&matrix, &first, sizeof first);
+  matrix.col_stride = col_stride;
+  return matrix;
+}
+
 // Copies a box of any rank, of elements of `dtype`. Strides are in bytes. `copy` is called as a
 // CopyKernel.
 template <class Copy>
 void copy_box(const Copy& copy, DType dtype, int rank, const int64_t* sizes, char* to,
               const int64_t* to_strides, char* from, const int64_t* from_strides) {
-  if (rank == 1) return copy({to, 0, to_strides[0]}, {from, 0, from_strides[0]}, 1, sizes[0]);
+  if (rank == 1) {
+    return copy(matrix_for_call(to, 0, to_strides[0]), matrix_for_call(from, 0, from_strides[0]), 1,
+                sizes[0]);
+  }
 
   // The kernel's rows: the dimension that makes it a transposition or a permutation of short rows,
   // or else the longest.
@@ -39,8 +53,8 @@ void copy_box(const Copy& copy, DType dtype, int rank, const int64_t* sizes, cha
   int64_t index[kMaxRank];
   std::fill_n(index, rank, 0);
   for (int dim = 0; dim < rank;) {
-    copy({to, to_strides[rows], to_strides[0]}, {from, from_strides[rows], from_strides[0]},
-         sizes[rows], sizes[0]);
+    copy(matrix_for_call(to, to_strides[rows], to_strides[0]),
+         matrix_for_call(from, from_strides[rows], from_strides[0]), sizes[rows], sizes[0]);
     for (dim = 1; dim < rank; ++dim) {
       if (dim == rows) continue;
       const int64_t step = ++index[dim] < sizes[dim] ? 1 : 1 - sizes[dim];

@@ -4,6 +4,7 @@
 #include <ostream>
 
 #include "cpu/planes.h"
+#include "cpu/table_prefetch.h"
 
 namespace elemwise::cpu {
 namespace {
@@ -13,6 +14,8 @@ namespace {
 constexpr int64_t kGrain = 1 << 13, kGrainOfRows = 1 << 15;
 // With shorter rows, reading every index on each thread would cost more than the threads gain.
 constexpr int64_t kShortestSharedRow = 16;
+// A gather fetches about so far ahead, but only rows that fit in the first-level cache.
+constexpr int64_t kBytesAhead = 2048, kLongestFetchedRow = 16 << 10;
 
 using GatherKernel = bool (*)(const LookUp&, const Plane&);
 
@@ -38,6 +41,7 @@ bool gather_elements(const LookUp& look_up, const Plane& plane) {
                 index_step = kIsUsual ? sizeof(Index) : indices.col_stride;
   const int64_t stride = look_up.stride, rows = plane.rows, cols = plane.cols;
   const uint64_t count = look_up.count;
+  const NextRowPrefetch prefetch(look_up, table, cols);
   for (int64_t row = 0; row < rows; ++row) {
     char* const to = result.data + row * result.row_stride;
     const char* const from = table.data + row * table.row_stride;
@@ -46,6 +50,7 @@ bool gather_elements(const LookUp& look_up, const Plane& plane) {
     for (int64_t col = 0; col < cols; ++col) {
       const uint64_t index = index_at<Index>(chosen + col * index_step);
       if (index >= count) return false;
+      if (kIsUsual) prefetch(from, col);
       std::memcpy(to + col * to_step, from + (col * from_step + int64_t(index) * stride),
                   sizeof(T));
     }
@@ -53,33 +58,43 @@ bool gather_elements(const LookUp& look_up, const Plane& plane) {
   return true;
 }
 
-// A row is copied as two pieces that may overlap, or by the C library if `kPiece` is 0.
+// Copies a row of more than one cache line, and meanwhile fetches a later one, since the processor
+// cannot guess where that starts.
+void copy_long_row(char* to, const char* from, int64_t bytes, const char* later) {
+  const uintptr_t ahead = kFollowsStreams ? 0 : kBytesAhead;
+  for (int64_t at = 0; at < bytes - 64; at += 64) {
+    __builtin_prefetch(later + at);
+    __builtin_prefetch(reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(to + at) + ahead), 1);
+    std::memcpy(to + at, from + at, 64);
+  }
+  __builtin_prefetch(later + bytes - 64);
+  std::memcpy(to + bytes - 64, from + bytes - 64, 64);
+}
+
+// A row is copied as two pieces that may overlap, unless `kPiece` is 0.
 template <class Index, int kPiece>
 bool gather_rows(const LookUp& look_up, const Plane& plane) {
-  // The processor cannot guess where a row starts, but it follows one from there.
-  constexpr int64_t kRowsAhead = 4, kBytesAhead = 256;
-  const auto [result, table, indices] = plane.operands;
+  const Matrix result = plane.operands[0], table = plane.operands[1], indices = plane.operands[2];
   const int64_t stride = look_up.stride, rows = plane.rows, bytes = plane.cols * result.col_stride;
   const uint64_t count = look_up.count;
-  const auto index_of = [&, indices = indices](int64_t row) {
-    return index_at<Index>(indices.data + row * indices.row_stride);
+  const auto chosen = [&](int64_t row) -> const char* {
+    const uint64_t index = index_at<Index>(indices.data + row * indices.row_stride);
+    return index < count ? table.data + (row * table.row_stride + int64_t(index) * stride)
+                         : nullptr;
   };
+  const int64_t rows_ahead = kPiece == 0 ? ceil_div(kBytesAhead, bytes) : 0;
   for (int64_t row = 0; row < rows; ++row) {
-    const uint64_t index = index_of(row);
-    if (index >= count) return false;
     char* const to = result.data + row * result.row_stride;
-    const char* const from = table.data + (row * table.row_stride + int64_t(index) * stride);
+    const char* const from = chosen(row);
+    if (from == nullptr) return false;
     if constexpr (kPiece != 0) {
       std::memcpy(to, from, kPiece);
       std::memcpy(to + bytes - kPiece, from + bytes - kPiece, kPiece);
-    } else {
-      if (const int64_t later = row + kRowsAhead; later < rows && index_of(later) < count) {
-        const char* const next =
-            table.data + (later * table.row_stride + int64_t(index_of(later)) * stride);
-        for (int64_t at = 0; at < std::min(bytes, kBytesAhead); at += 64)
-          __builtin_prefetch(next + at);
-      }
+    } else if (bytes > kLongestFetchedRow) {
       std::memcpy(to, from, bytes);
+    } else {
+      const char* const later = chosen(std::min(row + rows_ahead, rows - 1));
+      copy_long_row(to, from, bytes, later ? later : from);
     }
   }
   return true;
@@ -152,12 +167,27 @@ void order_for_scatter(const LookUp& look_up, Loop& into) {
   into.simplify(Loop::kNoLeader);
 }
 
+// For a table of halves: makes the rows of the planes run along the indexed dimension, and their
+// columns along another. Either may be missing from the loop.
+void put_indexed_second(Loop& loop) {
+  const int64_t* const strides = loop.operands[0].strides;
+  const int indexed = std::find(strides, strides + loop.rank, 0) - strides;
+  if (indexed == loop.rank || loop.rank == 1) {
+    for (int i = 0; i < loop.operand_count; ++i) loop.operands[i].strides[loop.rank] = 0;
+    loop.sizes[loop.rank++] = 1;
+  }
+  std::swap(loop.sizes[indexed], loop.sizes[1]);
+  for (int i = 0; i < loop.operand_count; ++i)
+    std::swap(loop.operands[i].strides[indexed], loop.operands[i].strides[1]);
+}
+
 // No two tasks share an element of the table. They have different parts of the loop or, where it
 // has too few such parts, different ranges of indices.
 bool run_scatter_add(const LookUp& look_up, const KernelSet& kernels, const Pool& pool,
                      std::ostream* plan) {
   Loop loop;
   order_for_scatter(look_up, loop);
+  if (is_half(look_up.table)) put_indexed_second(loop);
   if (plan != nullptr) {
     *plan << "scattered sum of " << (has_rows(loop) ? "rows" : "elements") << " for "
           << kernels.name << "\n";
@@ -172,7 +202,7 @@ bool run_scatter_add(const LookUp& look_up, const KernelSet& kernels, const Pool
   return run_each(pool, parts * ranges, [&](int64_t task) {
     const int64_t width = ceil_div(look_up.count, ranges), begin = task / parts * width;
     return planes.walk(task % parts, [&](const Plane& plane) {
-      return kernel(look_up, plane, {begin, begin + width});
+      return kernel(look_up, plane, {begin, std::min(begin + width, look_up.count)});
     });
   });
 }

@@ -3,7 +3,6 @@
 
 #include <cstring>
 #include <memory>
-#include <vector>
 
 #include "cpu/kernels.h"
 #include "ir/ceil_div.h"
@@ -44,13 +43,6 @@ struct alignas(64) Scratch {
 
 // Gives memory for the buffers of a batch. It stays with the thread, since fresh memory would be
 // slow to map at each call.
-inline char* working_memory(int64_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  static thread_local std::vector<Line> lines;
-  lines.resize(std::max<size_t>(lines.size(), ceil_div(bytes, sizeof(Line))));
-  return reinterpret_cast<char*>(lines.data());
-}
+char* working_memory(int64_t bytes);
 
 }  // namespace elemwise::cpu

@@ -25,7 +25,7 @@ def near_one(*shape, dtype=torch.float32):
 
 
 def layouts_of(x):
-    """Gives a matrix with its columns dense, with gaps between elements, and with gaps between rows."""
+    """Gives a matrix with dense columns, with gaps between elements, and with gaps between rows."""
     return [x.T.contiguous().T, torch.stack([x, x], -1)[..., 0], F.pad(x, (3, 0))[:, 3:]]
 
 
@@ -139,3 +139,28 @@ def test_generated_code_reads_a_flipped_row_where_it_lies():
     with jit.using(jit.Mode.ALWAYS):
         plan = plan_of(te.fuse(lambda x: x.flip(1) * 2), torch.randn(9, 100))
     assert re.search(r"generated for .*\[operand 1 reversed\]", plan)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("rows", [5, 70])
+def test_passes_that_come_again_keep_their_own_constants(rows):
+    """Both functions share generated code, which for the thinner input runs in tiles."""
+    functions = [function_of(f"x.roll(1, 1) * {factor} + x") for factor in (3.0, 5.0)]
+    fused = [te.fuse(function) for function in functions]
+    with jit.using(jit.Mode.ALWAYS):
+        for _ in range(4):
+            x = torch.randint(-9, 9, (rows, 210 // rows)).float()
+            for ours, function in zip(fused, functions, strict=True):
+                assert_same_bits(ours(x), function(x))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (3, 50), (40, 2000), (2100, 40)])
+def test_the_gradient_of_an_embedding_of_halves_is_rounded_once(width, count, dtype, set_threads):
+    fused, i = te.fuse(function_of("F.embedding(i, x)")), torch.randint(9, (count,)) * 2
+    x, seed = torch.randn(20, width).to(dtype), torch.randn(count, width).to(dtype)
+    expected = with_gradient(fused, x.float(), seed.float(), i)[1].to(dtype)
+    for threads in (1, 3):
+        set_threads(threads)
+        assert_same_bits(with_gradient(fused, x, seed, i)[1], expected)

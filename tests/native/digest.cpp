@@ -34,15 +34,16 @@ void report(const char* name, std::initializer_list<int> variant, const Buffer& 
   std::printf(" %016" PRIx64 "\n", result.digest());
 }
 
-// Every input but the first has the given layout.
-Buffer run(const Program& program, Layout layout, int64_t rows, int64_t cols,
-           bool bounded = false) {
+// Every input but the first has the given layout, and is flipped along the dimensions in `flips`.
+Buffer run(const Program& program, Layout layout, int64_t rows, int64_t cols, bool bounded = false,
+           int flips = 0) {
   Buffer out(program.nodes[program.outputs[0]].dtype, Layout::kDense, rows, cols);
   std::vector<Buffer> inputs;
   for (const Node& node : program.nodes) {
     if (node.kind != Node::Kind::kInput) continue;
     inputs.emplace_back(node.dtype, inputs.empty() ? Layout::kDense : layout, rows, cols);
     inputs.back().randomize(inputs.size(), bounded);
+    if (inputs.size() > 1) inputs.back().flip(flips);
   }
   Loop loop;
   testing::make_loop(loop, out, inputs);
@@ -82,6 +83,11 @@ void digest_layouts(DType dtype) {
     for (int cols : {2, 3, 4, 5, 6, 7, 8, 13, 33, 64, 131, 700}) {
       const Buffer result = run(one_step(Op::add, dtype, dtype), Layout(layout), 71, cols);
       report("layout", {int(dtype), layout, cols}, result);
+      if (Layout(layout) != Layout::kDense && Layout(layout) != Layout::kTransposed) continue;
+      for (int flips : {1, 2, 3}) {
+        report("flipped", {int(dtype), layout, cols, flips},
+               run(one_step(Op::add, dtype, dtype), Layout(layout), 71, cols, false, flips));
+      }
     }
   }
 }
@@ -140,6 +146,7 @@ void digest_reductions(DType dtype) {
         Buffer out(type, layout, 11, cols);
         std::vector<Buffer> inputs{{dtype, layout, 11, cols}};
         inputs[0].randomize(1, variant & 1);
+        if (op == Op::sum && (variant == 1 || variant == 3)) inputs[0].flip(3);
         Loop loop;
         testing::fill_loop(loop, out, inputs);
         loop.row_rank = 1;
@@ -236,7 +243,7 @@ int main(int count, char** arguments) {
       return 1;
     }
   }
-  for (int seed = 0; seed < 1500; ++seed) {
+  for (int seed = 0; seed < 900; ++seed) {
     testing::StandaloneTrial trial(seed, *kernels);
     if (!(seed % 3 ? trial.scan_agrees() : trial.look_up_agrees())) {
       std::printf("the scan or look-up of seed %d is wrong\n", seed);

@@ -58,25 +58,39 @@ class StandaloneTrial {
                         : below(4) ? narrow_float()
                                    : DType::kFloat64;
     const int64_t count = pick({1, 3, 50});
-    Buffer table(gathers ? dtype : compute_type(dtype), whole_layout(),
-                 chooses_rows ? count : rows_, chooses_rows ? cols_ : count);
+    const bool overwrites = !gathers && dtype != DType::kFloat64 && below(3) == 0;
+    const DType half = pick({DType::kFloat16, DType::kBFloat16});
+    Buffer table(gathers      ? dtype
+                 : overwrites ? half
+                              : compute_type(dtype),
+                 whole_layout(), chooses_rows ? count : rows_, chooses_rows ? cols_ : count);
     table.flip(below(4));
     table.randomize(random_(), true);
     Buffer values = filled({dtype, gathers ? whole_layout() : any_layout()});
-    Buffer indices = filled({pick({DType::kInt32, DType::kInt64}),
-                             below(2) ? pick({Layout::kColumn, Layout::kRow}) : any_layout()});
+    Layout of_indices = below(2) ? pick({Layout::kColumn, Layout::kRow}) : any_layout();
+    if (overwrites) {
+      of_indices = chooses_rows ? Layout::kColumn : Layout::kRow;
+      if (chooses_rows) planes_ = 1;
+    }
+    Buffer indices = filled({pick({DType::kInt32, DType::kInt64}), of_indices});
     for (size_t at = 0; at < indices.bytes.size(); at += size_of(indices.dtype))
       put(&indices.bytes[at], indices.dtype, Number(int64_t{below(count)}));
     Buffer expected = gathers ? values : table;
+    Buffer zeros(DType::kFloat32, Layout::kDense, table.rows, table.cols);
+    Buffer& sums = overwrites ? zeros : expected;
     for (int64_t i = 0; i < rows_ * cols_; ++i) {
       const int64_t row = i / cols_, col = i % cols_, index = int64_t(get(indices, row, col));
       const int64_t table_row = chooses_rows ? index : row, table_col = chooses_rows ? col : index;
       if (gathers) {
         std::memcpy(expected.at(row, col), table.at(table_row, table_col), size_of(dtype));
       } else {
-        put(expected.at(table_row, table_col), table.dtype,
-            Number(get(expected, table_row, table_col) + get(values, row, col)));
+        put(sums.at(table_row, table_col), sums.dtype,
+            Number(get(sums, table_row, table_col) + get(values, row, col)));
       }
+    }
+    for (int64_t i = 0; overwrites && i < table.rows * table.cols; ++i) {
+      const int64_t row = i / table.cols, col = i % table.cols;
+      put(expected.at(row, col), half, Number(get(sums, row, col)));
     }
     const int64_t stride = std::exchange(chooses_rows ? table.row_stride : table.col_stride, 0);
     Loop loop;

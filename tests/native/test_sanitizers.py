@@ -18,6 +18,7 @@ PROPERTY_TESTS = ["-m", "hypothesis and not cuda"]
 OTHERS = [
     *(f"tests/ops/test_{name}.py" for name in ("errors", "known_faults", "quantized_calls")),
     "tests/fusion/test_fuse_values.py",
+    "tests/fusion/test_same_bits.py",
     "tests/fusion/test_machine_code.py::test_any_shape_and_layout",
     "tests/fusion/test_any_shape.py::test_rows_of_every_kind_in_turn",
     *(

@@ -1,6 +1,7 @@
 // The kernels of scans and of scattered sums for AVX2.
 #ifdef __x86_64__
-#include "ir/look_up.h"
+#include "cpu/scratch.h"
+#include "cpu/table_prefetch.h"
 #include "ir/scan.h"
 
 #include "cpu/isa/avx2.h"

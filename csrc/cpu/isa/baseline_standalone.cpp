@@ -1,5 +1,6 @@
 // The kernels of scans and of scattered sums for any processor.
-#include "ir/look_up.h"
+#include "cpu/scratch.h"
+#include "cpu/table_prefetch.h"
 #include "ir/scan.h"
 
 #include "cpu/isa/baseline.h"

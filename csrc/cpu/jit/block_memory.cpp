@@ -11,6 +11,12 @@ constexpr int kWord = 4;
 
 Value int32(int value) { return constant(Type::kInt32, 0, value); }
 
+// The lanes that the mask leaves out are those of `others`.
+Value load_masked(Builder& b, const Value& from, const Value& mask, const Value& others) {
+  return b.intrinsic("masked.load" + suffix_of(others.type, others.lanes) + ".p0", others,
+                     {from, int32(1), mask, others});
+}
+
 }  // namespace
 
 LaneOrder::LaneOrder(const KernelSpec& spec) {
@@ -96,13 +102,22 @@ Value BlockMemory::load_contiguous(const Node& input, const Value& row) {
   const Type type = stored_type(input.dtype);
   const int lanes = spec_.lanes, size = size_of(input.dtype);
   if (spec_.columns[input.operand] == Columns::kDense) return load(type, lanes, row);
-  const Value bytes = count_ ? bytes_of_tail(size, lanes) : int64(lanes * size);
-  const Value last = b_.offset(address(row, -size, 1), b_.binary("sub", int64(size), bytes));
-  Value backwards = load_at(last, type, lanes);
-  // A tail is moved to the highest lanes by way of the stack.
-  if (count_) {
+  const Value end = b_.offset(address(row, -size, 1), int64(size));
+  const Value lowest = b_.offset(end, int64(-lanes * size));
+  Value backwards;
+  if (!count_) {
+    backwards = b_.load(type, lanes, lowest);
+  } else if (size >= spec_.kernels->generated.least_masked_size) {
+    const Value is_wanted =
+        b_.compare("slt", integers(Type::kInt32, lanes, [&](int lane) { return lanes - 1 - lane; }),
+                   b_.splat(b_.cast("trunc", count_, Type::kInt32), lanes));
+    backwards = load_masked(b_, lowest, is_wanted, constant(type, lanes, 0));
+  } else {
+    // The tail is loaded into the lowest lanes, and moved to the highest by way of the stack.
+    const Value bytes = bytes_of_tail(size, lanes);
+    const Value tail = load_at(b_.offset(end, b_.binary("sub", int64(0), bytes)), type, lanes);
     b_.store(constant(type, lanes, 0), b_.scratch());
-    b_.store(backwards, b_.offset(b_.scratch(), int64(lanes * size)));
+    b_.store(tail, b_.offset(b_.scratch(), int64(lanes * size)));
     backwards = b_.load(type, lanes, b_.offset(b_.scratch(), bytes));
   }
   return b_.shuffle(backwards, lanes, [&](int lane) { return lanes - 1 - lane; });
@@ -114,9 +129,7 @@ Value BlockMemory::load_at(const Value& from, Type type, int lanes) {
   if (!count_) return b_.load(type, lanes, from);
   const Value bytes = bytes_of_tail(size, lanes);
   const auto masked = [&](const Value& others) {
-    return b_.intrinsic(
-        "masked.load" + suffix_of(others.type, others.lanes) + ".p0", others,
-        {from, int32(1), mask_of(others.lanes, bits_of(others.type) / 8, bytes), others});
+    return load_masked(b_, from, mask_of(others.lanes, bits_of(others.type) / 8, bytes), others);
   };
   if (size >= spec_.kernels->generated.least_masked_size) return masked(constant(type, lanes, 0));
   Value word = int32(0);

@@ -40,11 +40,10 @@ bool has_large_iota(const Program& program, const Loop& loop) {
   });
 }
 
-// Precompiled kernels must first copy such an input to a buffer.
-bool reads_backwards(const Program& program, const Loop& loop) {
-  return std::any_of(program.nodes.begin(), program.nodes.end(), [&](const Node& node) {
-    return node.kind == Node::Kind::kInput &&
-           loop.operands[node.operand].strides[0] == -size_of(node.dtype);
+// Precompiled kernels take a flipped row or image through a buffer, and so are slower than usual.
+bool reads_backwards(const Loop& loop) {
+  return std::any_of(loop.operands, loop.operands + loop.operand_count, [&](const Strided& x) {
+    return x.strides[0] < 0 || (loop.rank > 1 && x.strides[1] < 0 && loop.sizes[0] < kMaxBlock);
   });
 }
 
@@ -66,7 +65,7 @@ bool should_generate(const Program& program, const Loop& loop, const KernelSet& 
   if (current == Mode::kWhenHot) {
     // A single op, quantized or not, has a kernel of its own.
     if (steps - quantization_steps <= 1 && loop.row_rank == 0 && program.summed == 0 &&
-        !reads_backwards(program, loop))
+        !reads_backwards(loop))
       return false;
     std::atomic<uint32_t>& slot = work_done[hash >> 50];
     const int64_t work =

@@ -12,6 +12,11 @@
 namespace elemwise::cpu::jit {
 namespace {
 
+// An address may leave its operand, as that of a prefetch does, or pass 0, as that of an iota does.
+void advance(char*& data, int64_t bytes) {
+  data = reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(data) + bytes);
+}
+
 const Node& output_of(const Sweep& sweep, size_t i) {
   return sweep.spec.program.nodes[sweep.spec.program.outputs[i]];
 }
@@ -54,11 +59,6 @@ class SweepJob::Call {
 
  private:
   const int64_t* strides(int dim) const { return &compiled_.strides[dim * count_]; }
-
-  // An address may leave its operand, as that of a prefetch does.
-  static void advance(char*& data, int64_t bytes) {
-    data = reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(data) + bytes);
-  }
 
   template <class Inner>
   bool walk(int dim, int inner_dim, const Inner& inner) {
@@ -266,7 +266,7 @@ bool SweepJob::run(const Loop& loop, int64_t begin, int64_t end) const {
           ok &= Call(sweep, compiled_[i], origins, memory, index + 1 == along).run(batch);
       }
       for (int i = 0; i < loop.operand_count; ++i)
-        origins[i] += batch.extent * loop.operands[i].strides[batch.dim];
+        advance(origins[i], batch.extent * loop.operands[i].strides[batch.dim]);
     }
   }
   return ok;

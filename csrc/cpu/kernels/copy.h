@@ -38,7 +38,7 @@ ELEMWISE_INLINE void write_rows(Matrix to, int64_t rows, int64_t bytes, Source s
 }
 
 template <class T>
-void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+ELEMWISE_INLINE void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t cols) {
   write_rows<kVectorBytes, T>(
       to, rows, cols * kSize<T>, [&](int64_t row, auto type) ELEMWISE_LAMBDA {
         const char* const at = from.data + row * from.row_stride;
@@ -238,27 +238,54 @@ ELEMWISE_OUTLINE void reverse_rows(Matrix to, Matrix from, int64_t rows, int64_t
 template <class T>
 using Permutable = Vec<T, sizeof(T) * kVectorBytes >= 128 ? kVectorBytes : 16>;
 
-// For short rows without gaps that run backwards or follow each other backwards, as the pixels of a
-// flipped image do. It moves several at a time, and gives how many it has done. The last few are
-// left, since the spare lanes of a vector would there lie outside the matrices.
+// How a vector is made of several short rows without gaps. Its lanes past those rows are spare.
 template <class T>
-ELEMWISE_OUTLINE int64_t permute_rows(char* to, const char* from, int64_t row_step,
-                                      int64_t col_step, int64_t rows, int64_t cols) {
-  using V = Permutable<T>;
-  const int together = kLanes<V> / int(cols);
-  // A vector starts with the first row or, if the others lie before that, ends with it.
-  const int64_t lowest = lesser<int64_t>((cols - 1) * col_step, 0);
-  const int64_t start = row_step > 0 ? lowest : lowest + cols - kLanes<V>;
-  T sources[kLanes<V>] = {};
-  for (int row = 0; row < together; ++row) {
-    for (int col = 0; col < cols; ++col)
-      sources[row * cols + col] = row * row_step + col * col_step - start;
+struct Permutation {
+  static constexpr int kCount = kLanes<Permutable<T>>;
+
+  T sources[kCount] = {};
+  int rows = 0, spanned_rows = 0;  // without the spare lanes, and with them
+  int start = 0;                   // of the vector that is read, from the first row's first element
+
+  constexpr Permutation() = default;
+  constexpr Permutation(int cols, int row_step, int col_step)
+      : rows(kCount / cols), spanned_rows((kCount - 1) / cols + 1) {
+    // It starts with the first row or, if the others lie before that, ends with it.
+    start = (col_step < 0 ? 1 - cols : 0) + (row_step < 0 ? cols - kCount : 0);
+    for (int i = 0; i < rows * cols; ++i)
+      sources[i] = i / cols * row_step + i % cols * col_step - start;
   }
-  const V order = load<V>(sources);
-  const int64_t last = rows - (kLanes<V> - 1) / int(cols) - 1;
+};
+
+// By the number of columns less one, and by whether the rows and the columns run backwards.
+template <class T>
+struct Permutations {
+  Permutation<T> all[Permutation<T>::kCount][2][2];
+
+  constexpr Permutations() {
+    for (int cols = 1; cols <= Permutation<T>::kCount; ++cols) {
+      for (int way = 0; way < 4; ++way)
+        all[cols - 1][way / 2][way % 2] = {cols, way / 2 ? -cols : cols, way % 2 ? -1 : 1};
+    }
+  }
+};
+
+// For short rows without gaps that run backwards or follow each other backwards, as the pixels of a
+// flipped image do. It gives how many it has done. The last few are left, since the spare lanes of
+// a vector would there lie outside the matrices.
+template <class T>
+ELEMWISE_OUTLINE int64_t permute_rows(char* to, const char* from, int64_t row_stride,
+                                      int64_t col_stride, int64_t rows, int64_t cols) {
+  using V = Permutable<T>;
+  static constexpr Permutations<T> kKnown;
+  const Permutation<T>& permutation = kKnown.all[cols - 1][row_stride < 0][col_stride < 0];
+  const V order = load<V>(permutation.sources);
+  const int64_t start = permutation.start * kSize<T>, together = permutation.rows,
+                last = rows - permutation.spanned_rows;
   int64_t row = 0;
   for (; row <= last; row += together) {
-    const char* const at = from + (row * row_step + start) * kSize<T>;
+    const char* const at = from + (row * row_stride + start);
+    prefetch_lines<1>(at, cols * kSize<T> * rows);  // the next line of an image
     store(to + row * cols * kSize<T>, __builtin_shuffle(load<V>(at), order));
   }
   return row;
@@ -277,8 +304,8 @@ void copy_kernel(Matrix to, Matrix from, int64_t rows, int64_t cols) {
     if (cols <= kLanes<Permutable<T>> && rows >= 16 && to.row_stride == bytes &&
         (from.row_stride < 0 || from.col_stride < 0) && __builtin_llabs(from.row_stride) == bytes &&
         __builtin_llabs(from.col_stride) == kSize<T>) {
-      const int64_t done = permute_rows<T>(to.data, from.data, from.row_stride / kSize<T>,
-                                           from.col_stride / kSize<T>, rows, cols);
+      const int64_t done =
+          permute_rows<T>(to.data, from.data, from.row_stride, from.col_stride, rows, cols);
       if ((rows -= done) == 0) return;
       to.data += done * to.row_stride;
       from.data += done * from.row_stride;
