@@ -90,6 +90,26 @@ def test_second_derivatives():
     check(function_of("x.sin()[i].square()"), x, index, order=2)
 
 
+@pytest.mark.parametrize("shape", [(4,), (4, 3)])
+def test_an_uncounted_write_to_a_step_leaves_the_gradient(shape):
+    x, step = torch.ones(shape, requires_grad=True), torch.tensor(1)
+    y = te.fuse(function_of("x[i] * 2"))(x, step)
+    step.data.add_(1)
+    y.sum().backward()
+    assert x.grad.view(4, -1)[:, 0].tolist() == [0, 2, 0, 0]
+
+
+def test_tangents_pass_through_padding():
+    def function(x):
+        return F.embedding(torch.tensor([1, 0]), x, padding_idx=1) * 2
+
+    x = (torch.randn(2, 3),)
+    found = torch.func.jvp(te.fuse(function, fallback=True), x, x)
+    torch.testing.assert_close(found, torch.func.jvp(function, x, x))
+    with pytest.raises(NotImplementedError, match="tangents"):
+        torch.func.jvp(te.fuse(function), x, x)
+
+
 def test_one_element_of_each_row_of_an_input():
     check(function_of("x.gather(1, i)"), torch.randn(3, 300), torch.tensor([[299], [0], [7]]))
 

@@ -15,6 +15,7 @@ from torch_elemwise._ir.layouts import known_same_shape
 from torch_elemwise._ir.nodes import Node, in_order
 from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._runtime.torch_sizes import known_equal
 
 _REAL = (Tensor, torch.nn.Parameter)
 _VIEWS = ("slice", "permute", "reshape", "bitcast", "detach")
@@ -35,15 +36,23 @@ def _read_by(node: Node) -> list[Node]:
     return node.sources if node.op == "product" else node.needed()
 
 
+def _spreads(node: Node, operand: Node) -> bool:
+    """Says whether a node broadcasts an operand. A single index counts, as a step counter is."""
+    is_index = node.op == "gather" and operand is node.operands[1]
+    if is_index and known_equal(operand.count, 1):
+        return True
+    may_spread = is_index or node.is_step or node.op == "expand"
+    return may_spread and not known_same_shape(operand.shape, node.shape)
+
+
 def needing_snapshots(outputs: Sequence[Node], always: Collection[int]) -> list[list[Node]]:
     """Gives such a path for each snapshot. Inputs at `always` need one even if not broadcast."""
     broadcast, found = set[Node](), {}
     for node in reversed(in_order(outputs, _read_by)):
         for operand in _read_by(node):
-            spreads = (node.is_step or node.op == "expand") and not known_same_shape(
-                operand.shape, node.shape
+            is_broadcast = node.op not in REDUCTIONS and (
+                _spreads(node, operand) or node in broadcast
             )
-            is_broadcast = node.op not in REDUCTIONS and (spreads or node in broadcast)
             if is_broadcast:
                 broadcast.add(operand)
             path = None if node.op in _VIEWS else path_from_input(operand)

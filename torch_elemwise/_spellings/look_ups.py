@@ -19,6 +19,7 @@ from torch_elemwise._ir.nodes import Node
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._ir.terms import where
 from torch_elemwise._runtime.torch_sizes import assumed
+from torch_elemwise._runtime.torch_tracing import is_in_forward_mode
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand, dim_of, integer
 from torch_elemwise._spellings.indices import compared_with, picked
@@ -106,6 +107,8 @@ def _embedding(
     if node.may_require_grad and (sparse or scale_grad_by_freq):
         raise NotImplementedError("its gradient is sparse, or scaled by the counts of the indices")
     if node.may_require_grad and not assumed(integer(padding_idx) < 0):
+        if is_in_forward_mode():
+            raise NotImplementedError("its padding stops gradients, but lets tangents pass")
         is_padding = nodes.term(chosen) == nodes.operand_term(padding_idx, chosen.dtype)
         found = nodes.term(node).to(compute_type(node.dtype))
         column = rows.reshaped(is_padding, (*chosen.shape, 1))
