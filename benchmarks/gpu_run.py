@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from benchmarks import cuda_cases, cuda_row_cases, host_cost, process
+from benchmarks import cuda_cases, cuda_move_cases, cuda_row_cases, host_cost, process
 from benchmarks.case import Case
 from benchmarks.host_cost import HostCost
 from benchmarks.measure import Measurement, contenders, measure
@@ -27,7 +27,8 @@ Skipped = dict[str, str]
 
 def cases_of(size: cuda_cases.Size) -> dict[str, Case]:
     """Gives every case by its name."""
-    return {case.name: case for table in (cuda_cases, cuda_row_cases) for case in table.cases(size)}
+    tables = cuda_cases, cuda_move_cases, cuda_row_cases
+    return {case.name: case for table in tables for case in table.cases(size)}
 
 
 @functools.cache

@@ -28,8 +28,10 @@ torch.zeros(1, device="cuda")
 """
 # The row kernels come first, since they have the most barriers and shuffles.
 ROW_TESTS = "tests/fusion/test_cuda_rows.py tests/fusion/test_row_text.py tests/formats"
+MOVE_TESTS = "tests/fusion/test_cuda_scans.py tests/fusion/test_cuda_moves.py"
 SANITIZED = (
-    "test_cuda_rows or test_row_text or formats or any_layout or any_dtypes"
+    "((test_cuda_scans or test_cuda_moves) and not graph and not wait_for)"
+    " or test_cuda_rows or test_row_text or formats or any_layout or any_dtypes"
     " or (fused_programs and not every and not most) or (transposed_operand and 131)"
 )
 
@@ -58,7 +60,7 @@ def stages_for(folder: Path, cores: int) -> dict[str, list[Step]]:
         command = (
             "PYTORCH_NO_CUDA_MEMORY_CACHING=1 ELEMWISE_EXAMPLES=15 "
             f"compute-sanitizer --tool {tool} --kernel-name kns=elemwise --error-exitcode 1 "
-            f"python -m pytest {ROW_TESTS} tests/ops -k '{SANITIZED}'"
+            f"python -m pytest {MOVE_TESTS} {ROW_TESTS} tests/ops -k '{SANITIZED}'"
         )
         return in_shares(command, max(min(cores, 16) // 2, 1), tool)
 
@@ -74,6 +76,11 @@ def stages_for(folder: Path, cores: int) -> dict[str, list[Step]]:
             "tests/fusion/test_conversions.py"
         ),
         "rows": tests(f"{ROW_TESTS} tests/fusion/test_cuda_layouts.py"),
+        "moves": tests(
+            f"{MOVE_TESTS} tests/fusion/test_flips_and_pads.py tests/fusion/test_scans.py "
+            "tests/fusion/test_look_ups.py tests/fusion/test_products.py "
+            "tests/fusion/test_same_bits.py"
+        ),
         "compile": tests(
             "tests/integration/test_compile_on_gpu.py tests/integration/test_autocast_on_gpu.py "
             "tests/export/test_tensorrt_on_gpu.py"

@@ -13,14 +13,18 @@ namespace {
 constexpr size_t kMostCallsOfAThread = 1024;
 
 using Kernels = std::vector<std::shared_ptr<LoadedKernel>>;
+// All that describes a call, beside its program and its loop.
+using Details = std::initializer_list<int64_t>;
 
 // Calls with one key differ only in their constants and their addresses, which are aligned alike.
 void write_key(std::string& key, const Program& program, const Loop& loop, const Context& context,
-               int device, bool is_guarded) {
+               int device, Details details) {
   key.clear();
   append_steps(key, program);
   SmallVector<int64_t, 256> words;
-  words = {device, is_guarded, context.assumed_elements, program.summed, loop.rank, loop.row_rank};
+  words = {device,        context.assumed_elements, program.summed,         loop.rank,
+           loop.row_rank, loop.operand_count,       int64_t(details.size())};
+  for (int64_t detail : details) words.push_back(detail);
   for (const Node& node : program.nodes) {
     if (node.is_iota) words.push_back(reinterpret_cast<intptr_t>(loop.operands[node.operand].data));
   }
@@ -37,15 +41,14 @@ void write_key(std::string& key, const Program& program, const Loop& loop, const
 class Call {
  public:
   // Loads all kernels before any is launched, so that a failure leaves the operands as they were.
-  Call(const Program& program, const Loop& loop, bool is_guarded, const Context& context,
-       const Stream& stream, Kernels& kernels) {
+  template <class Lower>
+  Call(const Program& program, Lower lower, const Context& context, const Stream& stream,
+       Kernels& kernels) {
     const Program prepared = prepare_for_cuda(program);
     steps_ = code_of(prepared);
     note_constants(program);
-    Task task(prepared, loop);
-    if (is_guarded) task.guard = task.program.nodes[task.program.outputs[0]].args[0];
     Lowering lowering({stream.multiprocessors(), context.assumed_elements});
-    lowering.lower(std::move(task));
+    lower(lowering, prepared);
     scratch_bytes_ = lowering.scratch_bytes;
     kernels.clear();
     for (const Stage& stage : lowering.stages) {
@@ -132,22 +135,51 @@ struct CallCache {
   std::string key;  // it keeps its memory from call to call
 };
 
-}  // namespace
+thread_local CallCache cache;
 
-void run(const Program& program, const Loop& loop, const Context& context, bool is_guarded) {
-  static thread_local CallCache cache;
+// If the call is new, `lower(lowering, prepared)` must append its stages.
+template <class Lower>
+void run_cached(const Program& program, const Loop& loop, Details details, const Context& context,
+                Lower lower) {
   auto& [calls, key] = cache;
   const Stream stream(context.stream);
-  write_key(key, program, loop, context, stream.device(), is_guarded);
+  write_key(key, program, loop, context, stream.device(), details);
   Kernels kernels;
   auto found = calls.find(key);
   if (found == calls.end() || context.plan || !found->second.take_constants(program) ||
       !found->second.hold_kernels(kernels)) {
-    Call call(program, loop, is_guarded, context, stream, kernels);
+    Call call(program, lower, context, stream, kernels);
     if (calls.size() == kMostCallsOfAThread) calls.clear();
     found = calls.insert_or_assign(key, std::move(call)).first;
   }
   found->second.launch(loop, context, stream, kernels);
+}
+
+template <class Work>
+void run_without_program(const Work& work, Details details, const Context& context) {
+  run_cached(Program(), work.loop, details, context,
+             [&](Lowering& lowering, const Program&) { lowering.lower(work); });
+}
+
+}  // namespace
+
+void run(const Program& program, const Loop& loop, const Context& context, bool is_guarded) {
+  run_cached(program, loop, {is_guarded}, context,
+             [&](Lowering& lowering, const Program& prepared) {
+               Task task(prepared, loop);
+               if (is_guarded) task.guard = task.program.nodes[task.program.outputs[0]].args[0];
+               lowering.lower(std::move(task));
+             });
+}
+
+void run(const Scan& scan, const Context& context) {
+  run_without_program(scan, {int(scan.op), int(scan.result), int(scan.terms), int(scan.factors)},
+                      context);
+}
+
+void run(const LookUp& x, const Context& context) {
+  run_without_program(x, {int(x.op), int(x.table), int(x.terms), int(x.indices), x.count, x.stride},
+                      context);
 }
 
 }  // namespace elemwise::cuda

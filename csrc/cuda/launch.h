@@ -1,10 +1,12 @@
-// Runs programs and triangles on the current device.
+// Runs programs, triangles, scans and look-ups on the current device.
 #pragma once
 
 #include <functional>
 #include <iosfwd>
 
+#include "ir/look_up.h"
 #include "ir/program.h"
+#include "ir/scan.h"
 #include "ir/triangle.h"
 
 namespace elemwise::cuda {
@@ -21,5 +23,8 @@ struct Context {
 // it.
 void run(const Program& program, const Loop& loop, const Context& context, bool is_guarded = false);
 void run(const Triangle& triangle, const Context& context);
+void run(const Scan& scan, const Context& context);
+// A scatter-add takes its terms in no fixed order.
+void run(const LookUp& look_up, const Context& context);
 
 }  // namespace elemwise::cuda

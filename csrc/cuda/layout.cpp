@@ -27,14 +27,20 @@ void order_for_reuse(Task& task) {
 }
 
 bool needs_wide_indices(const Task& task, const Device& device) {
-  bool does = device.is_huge(task);
+  bool does = device.is_huge(task) || task.choices > INT32_MAX;
   for (const Operand* operand : task.operands()) {
-    int64_t reach = operand->is_iota() ? operand->address.offset : 0;
+    int64_t reach = operand->is_iota() ? std::abs(operand->address.offset) : 0;
     for (int dim = 0; dim < task.rank(); ++dim)
-      reach += (task.sizes[dim] - 1) * operand->strides[dim];
-    does |= reach > INT32_MAX;
+      reach += (task.sizes[dim] - 1) * operand->spacing(dim);
+    does |= reach + task.choices * std::abs(operand->strides.back()) > INT32_MAX;
   }
   return does;
+}
+
+Layout layout_of_algorithm(Task& task, const Device& device) {
+  if (task.algorithm.kind == Algorithm::Kind::kScan) return scan_layout(task, device);
+  if (task.algorithm.kind != Algorithm::Kind::kProgram) return look_up_layout(task, device);
+  return task.reduces_rows() ? row_layout(task, device).value() : map_layout(task, device);
 }
 
 }  // namespace
@@ -67,7 +73,7 @@ Layout choose_layout(Task& task, const Device& device) {
     order_for_reuse(reordered);
     if (row_layout(reordered, device)) task = std::move(reordered);
   }
-  Layout layout = task.reduces_rows() ? row_layout(task, device).value() : map_layout(task, device);
+  Layout layout = layout_of_algorithm(task, device);
   Tiling& tiling = layout.tiling;
   for (Operand& input : task.inputs) {
     if (tiling.order == Rows::kAdjacent && tiling.rows > 1 &&

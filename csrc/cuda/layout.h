@@ -28,7 +28,9 @@ struct Layout {
   int64_t parts = 1;         // of a row
   int64_t warps = 1;         // that share a part
   int64_t filled_slots = 1;  // the stretches of a part, each of which one warp holds at a time
-  // With Rows::kLooped, the first dimension past the row is cut into `slices` of `depth` rows.
+  // With Rows::kLooped, the first dimension past the row is cut into `slices` of `depth` rows. The
+  // rows of a scan are cut into `slices`, of which a block takes one. It prefetches the part that
+  // lies `depth` parts further on, unless that is 0.
   int64_t slices = 1, depth = 0;
   bool is_general = false;  // the kernel takes any strides
 
@@ -50,7 +52,11 @@ std::optional<Layout> row_layout(const Task& task, const Device& device);
 // Whether a task with summed outputs has rows whose elements lie apart, which one launch would read
 // slowly.
 bool sums_rows_side_by_side(const Task& task);
-// For a task that reduces no whole rows.
+// For a program that reduces no whole rows.
 Layout map_layout(Task& task, const Device& device);
+Layout look_up_layout(const Task& task, const Device& device);
+Layout scan_layout(Task& task, const Device& device);
+// Gives the 64-bit words through which the parts of a scan's rows pass their totals on.
+int64_t words_between_parts(const Task& task, const Layout& layout);
 
 }  // namespace elemwise::cuda

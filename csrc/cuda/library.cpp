@@ -1,4 +1,5 @@
 // The CUDA library's one symbol, which the main library looks up.
+#include <ATen/Context.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -6,6 +7,7 @@
 
 #include "cuda/compiler.h"
 #include "cuda/launch.h"
+#include "cuda/ordered_scatter.h"
 #include "ir/runner.h"
 
 namespace elemwise::cuda {
@@ -34,6 +36,17 @@ class CudaRunner final : public Runner {
   }
 
   void run(const Triangle& triangle, std::ostream* plan) const override { run_now(plan, triangle); }
+
+  void run(const Scan& scan, std::ostream* plan) const override { run_now(plan, scan); }
+
+  bool run(const LookUp& look_up, std::ostream* plan) const override {
+    if (look_up.op == LookUp::Op::kScatterAdd && at::globalContext().deterministicAlgorithms()) {
+      scatter_add_in_order(look_up);
+    } else {
+      run_now(plan, look_up);
+    }
+    return true;
+  }
 };
 
 }  // namespace

@@ -10,6 +10,8 @@ namespace {
 constexpr int64_t kScratchAlignment = 256;
 // A task with fewer elements is quicker in one launch, however it reads them.
 constexpr int64_t kFewElements = 1 << 17;
+// A task with so many elements, in rows of this length, hardly notices a further launch.
+constexpr int64_t kManyElements = 1 << 24, kLongRow = 256;
 
 // A thread that took a row of 2 or 4 would load too little at a time. As spans, many fit in a run.
 void turn_rows_into_spans(Task& task) {
@@ -26,14 +28,14 @@ bool is_full(const Task& task, const Operand& operand) {
 }
 
 bool is_transposed(const Task& task, const Operand& operand) {
-  return is_full(task, operand) && operand.strides[0] > 1 &&
-         std::count(operand.strides.begin(), operand.strides.end(), 1) != 0;
+  return is_full(task, operand) && operand.spacing(0) > 1 &&
+         operand.contiguous_dim() != task.rank();
 }
 
 bool has_two_layouts(const Task& task) {
   bool has_dense = false, has_transposed = false;
   for (const Operand* operand : task.operands()) {
-    has_dense |= is_full(task, *operand) && operand->strides[0] == 1;
+    has_dense |= is_full(task, *operand) && operand->spacing(0) == 1;
     has_transposed |= is_transposed(task, *operand);
   }
   return has_dense && has_transposed;
@@ -46,6 +48,23 @@ Task copying(const Dims& sizes, const Operand& from, const Operand& to) {
   task.add_output(task.program.step(Op::cast, compute_type(to.dtype), to.dtype, {value}), to);
   task.order_by_memory();
   return task;
+}
+
+// Gives the positions at the start of each row past which all outputs are aligned, or 0 if there
+// are none.
+int positions_before_alignment(const Task& task) {
+  for (int count = 0; count < kPacketBytes; ++count) {
+    const auto is_aligned = [&](const Operand& x) {
+      const int size = size_of(x.dtype);
+      const auto keeps_alignment = [&](int64_t stride) {
+        return stride * size % kPacketBytes == 0;
+      };
+      return x.strides[0] == 1 && x.address.alignment(count * size) == kPacketBytes &&
+             std::all_of(x.strides.begin() + 1, x.strides.end(), keeps_alignment);
+    };
+    if (std::all_of(task.outputs.begin(), task.outputs.end(), is_aligned)) return count;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -63,7 +82,53 @@ void Lowering::lower(Task task) {
     return lower_in_one_layout(std::move(task));
   if (task.reduces_rows() ? needs_rounds(task) : task.row_rank != 0)
     return lower_by_rounds(std::move(task));
-  task.has_sums() ? sum_down_columns(std::move(task)) : emit(std::move(task));
+  if (task.has_sums()) return sum_down_columns(std::move(task));
+  if (task.row_rank == 0) write_start_of_rows(task);
+  emit(std::move(task));
+}
+
+// Misaligned outputs, as those of a roll or a pad are, would be stored an element at a time. So in
+// a large task the start of each row takes a launch of its own.
+void Lowering::write_start_of_rows(Task& task) {
+  if (device_.elements_of(task) < kManyElements || task.sizes[0] < kLongRow) return;
+  const int count = positions_before_alignment(task);
+  if (count == 0) return;
+  Task start = task;
+  start.narrow(0, count);
+  emit(std::move(start));
+  task.narrow(count, task.sizes[0]);
+}
+
+// Where rows are cut, a first launch clears the memory through which their parts pass totals on.
+void Lowering::lower(const Scan& scan) {
+  Task task({Algorithm::Kind::kScan, scan.op}, scan.loop, {scan.result, scan.terms, scan.factors});
+  const Layout layout = choose_layout(task, device_);
+  if (layout.parts > 1) {
+    constexpr DType kInt64 = DType::kInt64;
+    Task clear;
+    clear.sizes = {words_between_parts(task, layout)};
+    Operand totals = scratch(kInt64, clear.sizes);
+    const NodeId zero = clear.program.constant(Number(int64_t{0}), kInt64);
+    clear.add_output(clear.program.step(Op::cast, kInt64, kInt64, {zero}), totals);
+    emit(std::move(clear));
+    totals.strides = Dims(task.rank());
+    task.inputs.push_back(totals);
+  }
+  stages.push_back({std::move(task), layout});
+}
+
+void Lowering::lower(const LookUp& look_up) {
+  const bool gathers = look_up.op == LookUp::Op::kGather;
+  const DType table = gathers ? raw_bits(look_up.table) : look_up.table;
+  Task task({gathers ? Algorithm::Kind::kGather : Algorithm::Kind::kScatterAdd}, look_up.loop,
+            {table, gathers ? table : look_up.terms, look_up.indices});
+  task.row_rank = task.rank();
+  std::vector<int> dims(task.rank() + 1);
+  std::iota(dims.begin(), dims.end(), 0);
+  task.select_dims(dims);
+  task.choices = look_up.count;
+  (gathers ? task.inputs : task.outputs)[0].strides.back() = look_up.stride / size_of(table);
+  emit(std::move(task));
 }
 
 bool Lowering::needs_rounds(const Task& task) const {
@@ -101,7 +166,7 @@ void Lowering::emit(Task task) {
 }
 
 Operand Lowering::scratch(DType dtype, const Dims& sizes, int first) {
-  Operand operand{{Address::kScratch, scratch_bytes, kPacketBytes}, dtype, Dims(first)};
+  Operand operand{{Address::kScratch, scratch_bytes, 0}, dtype, Dims(first)};
   int64_t count = 1;
   for (size_t dim = first; dim < sizes.size(); count *= sizes[dim++])
     operand.strides.push_back(sizes[dim] == 1 ? 0 : count);

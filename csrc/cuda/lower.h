@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/layout.h"
+#include "ir/look_up.h"
 
 namespace elemwise::cuda {
 
@@ -19,10 +20,13 @@ class Lowering {
 
   // Appends the stages of a task.
   void lower(Task task);
+  void lower(const Scan& scan);
+  void lower(const LookUp& look_up);
 
  private:
   bool needs_rounds(const Task& task) const;
   void lower_in_one_layout(Task task);
+  void write_start_of_rows(Task& task);
   void emit(Task task);
   // Gives scratch memory that is dense over the dimensions from `first` on.
   Operand scratch(DType dtype, const Dims& sizes, int first = 0);

@@ -76,9 +76,8 @@ std::vector<bool> written_with_whole_rows(const Task& task) {
 int64_t piece_length(const Task& task) {
   int votes = 0;
   for (const Operand& input : task.inputs) {
-    const auto row_end = input.strides.begin() + task.row_rank;
     if (input.is_iota() || input.strides[0] == 0) continue;
-    votes += input.strides[0] == 1 ? -1 : std::find(input.strides.begin(), row_end, 1) != row_end;
+    votes += input.spacing(0) == 1 ? -1 : input.contiguous_dim() < task.row_rank;
   }
   const int64_t length = std::gcd(task.sizes[0], kLongestPiece);
   return votes > 0 && length >= kShortestPiece && !task.program.has_spans() ? length : 0;
@@ -86,7 +85,7 @@ int64_t piece_length(const Task& task) {
 
 void Lowering::lower_by_rounds(Task task) {
   const bool has_rows_across = std::any_of(task.inputs.begin(), task.inputs.end(),
-                                           [](const Operand& x) { return x.strides[0] > 1; });
+                                           [](const Operand& x) { return x.spacing(0) > 1; });
   while (task.reduces_rows()) {
     if (reduce_first_round(task)) return;
     task.prune();

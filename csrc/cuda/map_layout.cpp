@@ -1,4 +1,4 @@
-// The layouts of tasks that reduce no whole rows.
+// The layouts of programs that reduce no whole rows, and of look-ups.
 #include <numeric>
 
 #include "cuda/forms.h"
@@ -71,7 +71,7 @@ void join_pairs(std::vector<Operand>& operands) {
     };
     const auto second = std::find_if(operands.begin(), operands.end(), follows);
     if (second == operands.end() || first.role != Role::kMemory || size == 8 ||
-        first.address.alignment < 2 * size ||
+        first.address.alignment() < 2 * size ||
         std::any_of(first.strides.begin(), first.strides.end(), [](int64_t x) { return x % 2; }))
       continue;
     for (int64_t& stride : first.strides) stride /= 2;
@@ -87,10 +87,9 @@ void join_pairs(std::vector<Operand>& operands) {
 // Gives the dimension, other than the first, along which some input is contiguous, or else 0.
 int transposed_dim(const Task& task, int& size) {
   for (const Operand& input : task.inputs) {
-    const int dim =
-        std::find(input.strides.begin(), input.strides.end(), 1) - input.strides.begin();
+    const int dim = input.contiguous_dim();
     size = size_of(input.dtype);
-    if (input.role == Role::kMemory && input.strides[0] > 1 && dim != task.rank() &&
+    if (input.role == Role::kMemory && input.spacing(0) > 1 && dim != task.rank() &&
         std::min(task.sizes[0], task.sizes[dim]) >= kShortestSide)
       return dim;
   }
@@ -150,6 +149,8 @@ int runs_of_thread(const Task& task, const Traits& traits, int run) {
   if (traits.weight >= 2 * (traits.input_bytes + traits.widest_output) &&
       run * traits.input_bytes <= 2 * kPacketBytes)
     runs = std::max(runs, run == kPacketBytes ? 2 : 4);
+  // The inputs of a stencil overlap, so they have fewer bytes on their way than it seems.
+  if (run == 1 && traits.widest_input < 8) runs = std::max(runs, 4);
   if (task.guard >= 0) runs = std::max(runs, 2);
   if (has_much_to_share(task, traits)) runs = traits.column_bytes != 0 ? 4 : std::min(64 / run, 16);
   return affordable(runs, run, traits);
@@ -184,6 +185,23 @@ Layout usual_layout(Task& task, const Device& device) {
 }
 
 }  // namespace
+
+// All positions make one row, so the last dimension, which the indices choose on, numbers the rows.
+Layout look_up_layout(const Task& task, const Device& device) {
+  const bool gathers = task.algorithm.kind == Algorithm::Kind::kGather;
+  const Operand &table = gathers ? task.inputs[0] : task.outputs[0], &indices = task.inputs[1];
+  int run = kPacketBytes / size_of(table.dtype);
+  const bool has_whole_runs = indices.strides[0] == 0 && table.spacing(0) == 1;
+  if (has_whole_runs) {
+    while (run > 1 && (task.sizes[0] % run != 0 || !moves_in_packets(task, table, run))) run /= 2;
+  } else {
+    run = gathers ? std::min(run, 4) : 1;
+  }
+  if (gathers) run = run_for_outputs(task, run);
+  Layout layout = cut_rows(task, run, device.is_filled_by(task) ? 4 : 1, kWarp);
+  layout.tiling.threads = 256;
+  return layout;
+}
 
 Layout map_layout(Task& task, const Device& device) {
   if (task.has_sums()) return layout_of_column_sums(task, device);

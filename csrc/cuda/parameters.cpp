@@ -21,7 +21,7 @@ ParameterBlock::ParameterBlock(const Stage& stage) {
     bases_.push_back(operand->address.base);
   }
   for (int64_t count : {task.length(), task.row_count(), layout.part_length(), layout.warps,
-                        layout.filled_slots, layout.depth})
+                        layout.filled_slots, layout.depth, task.choices})
     add(count, index_bytes);
   add_divisor(layout.parts, index_bytes);
   add_divisor(layout.slices, index_bytes);

@@ -5,8 +5,12 @@
 namespace elemwise::cuda {
 
 Recipe::Recipe(const Stage& stage)
-    : program(stage.task.program), tiling(stage.layout.tiling), guard(stage.task.guard) {
+    : algorithm(stage.task.algorithm),
+      program(stage.task.program),
+      tiling(stage.layout.tiling),
+      guard(stage.task.guard) {
   for (const Operand* operand : stage.task.operands()) {
+    dtypes.push_back(operand->dtype);
     Form& form = forms.emplace_back();
     if (!stage.layout.is_general) {
       form = form_of(stage.task, *operand, tiling.run);
@@ -25,9 +29,11 @@ std::string Recipe::key() const {
   std::string key;
   append_steps(key, program);
   for (const Node& node : program.nodes) key += is_fixed(node) ? char(node.element) : 0;
+  append_bytes(key, &algorithm, 1);
   append_bytes(key, &guard, 1);
   append_bytes(key, &tiling, 1);
   append_bytes(key, forms.data(), forms.size());
+  append_bytes(key, dtypes.data(), dtypes.size());
   return key;
 }
 

@@ -9,9 +9,11 @@
 namespace elemwise::cuda {
 
 struct Recipe {
+  Algorithm algorithm;
   const Program& program;  // an input's `operand` is its position among the inputs
   Tiling tiling;
-  std::vector<Form> forms;  // of the outputs, and then of the inputs
+  std::vector<Form> forms;    // of the outputs, and then of the inputs
+  std::vector<DType> dtypes;  // likewise
   NodeId guard;
 
   explicit Recipe(const Stage& stage);

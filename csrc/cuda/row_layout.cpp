@@ -22,11 +22,7 @@ bool has_rows_side_by_side(const Task& task) {
   for (const Operand& input : task.inputs) {
     if (input.is_iota() || !input.varies(0, task.row_rank) || input.strides[task.row_rank] == 0)
       continue;
-    const auto row_end = input.strides.begin() + task.row_rank;
-    int64_t adjacent = 1;
-    for (int dim = task.row_rank; dim < task.rank() && input.strides[dim] == adjacent; ++dim)
-      adjacent *= task.sizes[dim];
-    votes += std::find(input.strides.begin(), row_end, 1) != row_end ? -1 : adjacent >= 8;
+    votes += input.contiguous_dim() < task.row_rank ? -1 : adjacent_rows(task, input) >= 8;
   }
   return votes > 0;
 }

@@ -1,290 +1,82 @@
-// Writes a recipe out as CUDA source. Each run of each value gets a variable of its own, so a value
-// that a thread's runs or rows share is computed once.
+// Writes a recipe out as CUDA source: the kernel's heading, and its loops over rows and rounds.
 #include <optional>
-#include <set>
-#include <sstream>
 
-#include "cuda/parameters.h"
-#include "cuda/recipe.h"
+#include "cuda/value_writer.h"
 #include "ir/failures.h"
 
 namespace elemwise::cuda {
 namespace {
 
-const char* type_name(DType dtype) {
-#define X(name, T, ...) #T,
-  constexpr const char* kNames[] = {ELEMWISE_DTYPES(X)};
-#undef X
-  return kNames[int(dtype)];
-}
+using Kind = Algorithm::Kind;
 
-template <class... Parts>
-std::string joined(const Parts&... parts) {
-  std::ostringstream out;
-  out.imbue(std::locale::classic());  // another might group digits
-  (out << ... << parts);
-  return out.str();
-}
-
-// Gives the format in math/minifloats.h whose codes a step keeps in bytes, or null.
-const char* format_in_bytes(const Program& program, const Node& step) {
-  const bool from_bytes = program.nodes[step.args[0]].dtype == DType::kUInt8,
-             to_bytes = step.dtype == DType::kUInt8;
-  if (to_bytes ? step.op == Op::encode_e4m3 : from_bytes && step.op == Op::decode_e4m3)
-    return "E4M3";
-  if (to_bytes ? step.op == Op::encode_e5m2 : from_bytes && step.op == Op::decode_e5m2)
-    return "E5M2";
-  if (to_bytes ? step.op == Op::encode_e2m1 : from_bytes && step.op == Op::decode_e2m1)
-    return "E2M1";
-  return nullptr;
-}
-
-class Writer {
+class KernelWriter : ValueWriter {
  public:
-  explicit Writer(const Recipe& recipe)
-      : recipe_(recipe),
-        program_(recipe.program),
-        tiling_(recipe.tiling),
-        output_count_(program_.outputs.size()) {
-    for (const Node& node : program_.nodes) {
-      facts_.push_back(facts_of(node));
-      words_ += words_of(node);
-      rounds_ = std::max(rounds_, facts_.back().round);
-    }
-  }
+  explicit KernelWriter(const Recipe& recipe) : ValueWriter(recipe) {}
 
   std::string write() {
-    write_head();
-    if (tiling_.uses_table) write_table();
-    tiling_.order == Rows::kLooped ? write_loop_over_rows() : write_rows();
+    write_includes();
+    write_heading();
+    recipe_.algorithm.kind == Kind::kProgram ? write_program() : write_call();
     line("}");
     return std::move(text_);
   }
 
  private:
-  struct Facts {
-    bool along = false;  // it changes along a row
-    bool down = false;   // it changes from row to row
-    int elements = 1;    // in a run
-    int round = 0;       // see passes/rounds.h
-    int word = 0;        // of a constant
-  };
-
-  // Run `k` of the thread's row `r`.
-  struct At {
-    int r, k;
-  };
-
-  Facts facts_of(const Node& node) const {
-    Facts facts;
-    facts.word = words_;
-    if (node.kind == Node::Kind::kInput) {
-      const Form& form = form_of(node);
-      return {varies(form, 0, tiling_.row_rank), varies(form, tiling_.row_rank, tiling_.rank),
-              tiling_.run / form.unit};
-    }
-    for (int i = 0; i < node.arity(); ++i) {
-      const Facts& of = facts_[node.args[i]];
-      facts = {facts.along || of.along, facts.down || of.down,
-               std::max(facts.elements, of.elements), std::max(facts.round, of.round)};
-    }
-    if (reduces_row(node)) return {false, true, 1, facts.round + 1};
-    if (node.span != 0) return {true, true, std::max(tiling_.run / node.span, 1), facts.round};
-    return facts;
-  }
-
-  static bool varies(const Form& form, int begin, int end) {
-    return (~form.zero & ((uint64_t{1} << end) - (uint64_t{1} << begin))) != 0;
-  }
-
-  int operand_of(const Node& input) const { return output_count_ + input.operand; }
-  const Form& form_of(const Node& input) const { return recipe_.forms[operand_of(input)]; }
-  NodeId node_count() const { return program_.nodes.size(); }
-
-  template <class... Parts>
-  void line(const Parts&... parts) {
-    (text_ += joined(parts...)) += '\n';
-  }
-
-  At own(NodeId id, At at) const {
-    return {facts_[id].down ? at.r : 0, facts_[id].along ? at.k : 0};
-  }
-
-  std::string name(NodeId id, At at) const {
-    return joined('v', id, '_', own(id, at).r, '_', own(id, at).k);
-  }
-
-  static std::string site(At at) { return joined("t.site(", at.r, ", ", at.k, ")"); }
-
-  std::string site_of(NodeId id, At at) const {
-    return facts_[id].along ? site(own(id, at)) : joined("t.start(", own(id, at).r, ")");
-  }
-
-  bool is_defined(NodeId id, At at) const { return defined_.count(key(id, at)) != 0; }
-
-  std::tuple<NodeId, int, int> key(NodeId id, At at) const {
-    return {id, own(id, at).r, own(id, at).k};
-  }
-
-  void define(NodeId id, At at, const std::string& expression) {
-    line("const auto ", name(id, at), " = ", expression, ";");
-    defined_.insert(key(id, at));
-  }
-
-  // What `body` defines is unknown after it.
-  template <class Body>
-  void block(const std::string& heading, Body body) {
-    const auto outer = defined_;
-    line(heading, " {");
-    body();
-    line("}");
-    defined_ = outer;
-  }
-
-  void write_head() {
+  void write_includes() {
+    const auto include = [&](const char* name) { line("#include \"cuda/kernels/", name, ".h\""); };
+    const Kind kind = recipe_.algorithm.kind;
+    if (kind != Kind::kProgram) return include(kind == Kind::kScan ? "scan" : "look_up");
     const auto uses = [&](auto test) {
       return std::any_of(program_.nodes.begin(), program_.nodes.end(),
                          [&](const Node& node) { return node.is_step() && test(node.op); });
     };
-    line("#include \"cuda/kernels/memory.h\"\n#include \"cuda/kernels/steps.h\"");
-    if (uses(codes)) line("#include \"cuda/kernels/codes.h\"");
+    include("memory");
+    include("steps");
+    if (uses(codes)) include("codes");
     if (uses([](Op op) { return op == Op::quantize_by || op == Op::dequantize; }))
-      line("#include \"cuda/kernels/quantization.h\"");
-    if (uses(reduces) || tiling_.order == Rows::kLooped) line("#include \"cuda/kernels/reduce.h\"");
+      include("quantization");
+    if (uses(reduces) || tiling_.order == Rows::kLooped) include("reduce");
+  }
+
+  void write_heading() {
     const Tiling& x = tiling_;
     line("using namespace elemwise::cuda;\nstruct Kernel {\nstatic constexpr Tiling kTiling{",
          x.run, ", ", x.runs, ", ", x.rows, ", ", x.lanes, ", ", x.slots, ", ", x.stack, ", ",
-         x.threads, ", ", x.blocks, ", ", x.rank, ", ", x.row_rank, ", {", x.fixed_sizes[0], ", ",
-         x.fixed_sizes[1], ", ", x.fixed_sizes[2], "}, Rows(", int(x.order), "), ", x.is_wide, ", ",
-         x.is_ragged, ", ", x.has_parts, ", ", x.streams, ", ", x.uses_table, "};");
+         x.threads, ", ", x.blocks, ", ", x.digits, ", ", x.digit_bits, ", ", x.rank, ", ",
+         x.row_rank, ", {", x.fixed_sizes[0], ", ", x.fixed_sizes[1], ", ", x.fixed_sizes[2],
+         "}, Rows(", int(x.order), "), ", x.is_wide, ", ", x.is_ragged, ", ", x.has_parts, ", ",
+         x.streams, ", ", x.uses_table, "};");
     line("static constexpr Form kForms[] = {");
     for (const Form& form : recipe_.forms) {
-      line("{", form.zero, "u, ", form.one, "u, ", form.joined, "u, ", form.unit, ", ", form.packet,
-           ", ", form.partner, ", ", form.is_guarded, ", Role(", int(form.role), ")},");
+      line("{", form.zero, "u, ", form.one, "u, ", form.minus_one, "u, ", form.joined, "u, ",
+           form.unit, ", ", form.packet, ", ", form.partner, ", ", form.is_guarded, ", Role(",
+           int(form.role), ")},");
     }
     line("};\nstatic constexpr int kWords = ", std::max(words_, 1), ";\n};");
     line("extern \"C\" __global__ void __launch_bounds__(", x.threads, ", ", x.blocks,
          ") elemwise_fused(const __grid_constant__ Parameters<Kernel> given) {");
+  }
+
+  // A scan or a look-up is one template, which takes the types of the operands.
+  void write_call() {
+    const auto [kind, op] = recipe_.algorithm;
+    const size_t count = kind == Kind::kScan && op != Scan::Op::kRecurrence ? 2 : 3;
+    std::string types;
+    for (size_t i = 0; i < count; ++i) types += joined(", ", type_name(recipe_.dtypes[i]));
+    if (kind == Kind::kScan) {
+      constexpr const char* kOps[] = {"Sum",     "Product",   "Maximum",
+                                      "Minimum", "LogSumExp", "Recurrence"};
+      return line("scan<Kernel, scans::", kOps[int(op)], types, ">(given);");
+    }
+    line("const bool is_in_range = ", kind == Kind::kGather ? "gather" : "scatter_add", "<Kernel",
+         types, ">(given);");
+    line("assert(is_in_range && \"", failure_of(Op::check_index), "\");");
+  }
+
+  void write_program() {
     line("const Thread<Kernel> first(given), t = first;");
-  }
-
-  std::string load(NodeId id, const std::string& where) const {
-    const Node& input = program_.nodes[id];
-    return joined("load<", operand_of(input), ", ", type_name(input.dtype), ">(t, ", where, ")");
-  }
-
-  std::string step(NodeId id, At at) const {
-    const Node& node = program_.nodes[id];
-    const char *const type = type_name(node.type), *const result = type_name(node.dtype);
-    std::string args;
-    for (int i = 0; i < node.arity(); ++i) args += (i == 0 ? "(" : ", ") + name(node.args[i], at);
-    args += ")";
-    if (node.span != 0) {
-      return joined("reduce_spans<reducer::", info(node.op).name, "_op, ", type, ", ", tiling_.run,
-                    ", ", node.span, ">", args);
-    }
-    if (node.op == Op::quantize_by) {
-      return joined("quantize<", type, ", ", result, ", ", node.range.min, ", ", node.range.max,
-                    ", ", node.range.ties_away, ">", args);
-    }
-    if (node.op == Op::dequantize) return joined("dequantize<", result, ">", args);
-    if (const char* const format = format_in_bytes(program_, node)) {
-      return node.dtype == DType::kUInt8 ? joined("encode<", format, ">", args)
-                                         : joined("decode<", format, ", ", result, ">", args);
-    }
-    if (node.op == Op::cast) return joined("converted_run<", result, ">", args);
-    if (node.op == Op::div && node.type == DType::kFloat32 && facts_[id].elements >= 4 &&
-        facts_[node.args[1]].elements == 1)
-      return joined("divide_run<", result, ">", args);
-    return joined("step<formula::", info(node.op).name, "_op, ", type, ", ", result, ">", args);
-  }
-
-  void write_input(NodeId id, At at) {
-    const Node& node = program_.nodes[id];
-    const Form& form = form_of(node);
-    const char* const type = type_name(node.dtype);
-    if (form.role == Role::kTransposed) {
-      if (at.r == 0)
-        line("const auto columns", id, " = load_columns<", operand_of(node), ", ", type, ">(t);");
-      return define(id, at, joined("row_of(columns", id, ", ", at.r, ")"));
-    }
-    const bool is_second = form.role == Role::kSecondOfPair;
-    if (!is_second && form.role != Role::kFirstOfPair)
-      return define(id, at, load(id, site_of(id, at)));
-    // Inputs come in the order of their nodes, so the earlier of the two loads for both.
-    const int earlier = std::min<int>(node.operand, form.partner);
-    const std::string pairs = joined("pairs", earlier, '_', own(id, at).r, '_', own(id, at).k);
-    if (node.operand == earlier) {
-      line("const auto ", pairs, " = load<", operand_of(node), ", ",
-           type_name(twice_as_wide(node.dtype)), ">(t, ", site_of(id, at), ");");
-    }
-    define(id, at, joined("of_pairs<", type, ", ", is_second, ">(", pairs, ")"));
-  }
-
-  void write_node(NodeId id, At at) {
-    const Node& node = program_.nodes[id];
-    if (recipe_.is_fixed(node))
-      return define(id, at,
-                    joined("Loaded<", type_name(node.dtype), ", 1>{", node.element & 255, "}"));
-    if (node.kind == Node::Kind::kConstant)
-      return define(id, at,
-                    joined("t.constant<", type_name(node.dtype), ">(", facts_[id].word, ")"));
-    if (!node.is_step()) return write_input(id, at);
-    define(id, at, step(id, at));
-    if (checks(node.op)) {
-      line("assert(holds<", tiling_.run, ">(", site_of(id, at), ", ", name(id, at), ") && \"",
-           failure_of(node.op), "\");");
-    }
-  }
-
-  // Defines some values, and all that they need.
-  void compute(const std::vector<NodeId>& wanted, At at) {
-    std::vector<bool> is_needed(node_count());
-    for (NodeId id : wanted) is_needed[id] = true;
-    for (NodeId id = node_count() - 1; id >= 0; --id) {
-      is_needed[id] = is_needed[id] && !is_defined(id, at);
-      const Node& node = program_.nodes[id];
-      for (int i = 0; is_needed[id] && i < node.arity(); ++i) is_needed[node.args[i]] = true;
-    }
-    for (NodeId id = 0; id < node_count(); ++id) {
-      if (is_needed[id]) write_node(id, at);
-    }
-  }
-
-  // Calls visit(id, at) for each run that a thread loads of the inputs that pass the test.
-  template <class Test, class Visit>
-  void for_each_load(Test test, Visit visit) {
-    for (int r = 0; r < tiling_.rows; ++r) {
-      for (int k = 0; k < tiling_.runs; ++k) {
-        for (NodeId id = 0; id < node_count(); ++id) {
-          const Node& node = program_.nodes[id];
-          if (node.kind != Node::Kind::kInput || !test(id)) continue;
-          const Role role = form_of(node).role;
-          const bool is_own = own(id, {r, k}).r == r && own(id, {r, k}).k == k;
-          if (is_own && role != Role::kIota && role != Role::kIotaFromZero &&
-              !is_defined(id, {r, k}))
-            visit(id, At{r, k});
-        }
-      }
-    }
-  }
-
-  // All loads come before their first use, so that they are on their way together. That also puts
-  // them before the stores, which may replace them.
-  template <class Test>
-  void write_loads(Test test) {
-    const auto is_guarded = [&](NodeId id) { return form_of(program_.nodes[id]).is_guarded; };
-    for_each_load([&](NodeId id) { return test(id) && !is_guarded(id); },
-                  [&](NodeId id, At at) { write_node(id, at); });
-    for_each_load(is_guarded, [&](NodeId id, At at) {
-      // A run that several of the thread's runs share may be wanted by any of them.
-      if (!facts_[id].along || (!facts_[id].down && tiling_.rows > 1) ||
-          form_of(program_.nodes[id]).role == Role::kTransposed)
-        return write_node(id, at);
-      compute({recipe_.guard}, at);
-      define(id, at,
-             load(id, joined("only_if_any(", site(at), ", ", name(recipe_.guard, at), ")")));
-    });
+    if (tiling_.uses_table) write_table();
+    tiling_.order == Rows::kLooped ? write_loop_over_rows() : write_rows();
   }
 
   NodeId table_input() const {
@@ -328,7 +120,8 @@ class Writer {
       for (int k = 0; k < tiling_.runs; ++k) body(At{r, k});
       after();
     };
-    const std::vector<bool> is_read = read_by(wanted);
+    const std::vector<bool> is_read =
+        sources_of(wanted, [&](NodeId id) { return reduces_row(program_.nodes[id]); });
     const auto load_what_is_read = [&] { write_loads([&](NodeId id) { return is_read[id]; }); };
     // What is known of the row comes first, while loads are on their way.
     std::vector<NodeId> of_row;
@@ -344,18 +137,6 @@ class Writer {
       load_what_is_read();
       each_run();
     });
-  }
-
-  // Marks what some values are computed from, short of the reductions of whole rows.
-  std::vector<bool> read_by(const std::vector<NodeId>& wanted) const {
-    std::vector<bool> is_read(node_count());
-    for (NodeId id : wanted) is_read[id] = true;
-    for (NodeId id = node_count() - 1; id >= 0; --id) {
-      const Node& node = program_.nodes[id];
-      for (int i = 0; is_read[id] && !reduces_row(node) && i < node.arity(); ++i)
-        is_read[node.args[i]] = true;
-    }
-    return is_read;
   }
 
   // Finds, for a step that picks one position of a row, the iota and the value that it compares.
@@ -520,19 +301,10 @@ class Writer {
       line("store<", i, ">(t, ", site({0, k}), ", ", sums, ");");
     });
   }
-
-  const Recipe& recipe_;
-  const Program& program_;
-  const Tiling& tiling_;
-  const int output_count_;
-  std::vector<Facts> facts_;
-  int words_ = 0, rounds_ = 0;
-  std::set<std::tuple<NodeId, int, int>> defined_;
-  std::string text_;
 };
 
 }  // namespace
 
-std::string generate_source(const Recipe& recipe) { return Writer(recipe).write(); }
+std::string generate_source(const Recipe& recipe) { return KernelWriter(recipe).write(); }
 
 }  // namespace elemwise::cuda

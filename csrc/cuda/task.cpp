@@ -51,15 +51,15 @@ void keep_codes_in_bytes(Program& program) {
   }
 }
 
-Operand operand_of(const Loop& loop, int position, const Node& node) {
+Operand operand_of(const Loop& loop, int position, DType dtype, bool is_iota = false) {
   const Strided& given = loop.operands[position];
-  const int64_t start = reinterpret_cast<intptr_t>(given.data), size = size_of(node.dtype);
-  Operand operand{{position, 0, int(std::gcd<int64_t>(start, 16))}, node.dtype, {}};
+  const int64_t start = reinterpret_cast<intptr_t>(given.data), size = size_of(dtype);
+  Operand operand{{position, 0, int(start % kPacketBytes)}, dtype, {}};
   for (int dim = 0; dim < loop.rank; ++dim) operand.strides.push_back(given.strides[dim] / size);
   if (const int before = operand_before(loop, position); before >= 0)
-    operand.address = {before, given.strides[0] / 2, operand.address.alignment};
-  if (node.is_iota) {
-    operand.address = {Address::kNowhere, (start - kIotaOrigin) / size, 16};
+    operand.address = {before, given.strides[0] / 2, operand.address.residue};
+  if (is_iota) {
+    operand.address = {Address::kNowhere, (start - kIotaOrigin) / size, 0};
     operand.role = start == kIotaOrigin ? Role::kIotaFromZero : Role::kIota;
   }
   return operand;
@@ -80,6 +80,11 @@ int operand_before(const Loop& loop, int operand) {
   return -1;
 }
 
+int Operand::contiguous_dim() const {
+  const auto is_unit = [](int64_t stride) { return std::abs(stride) == 1; };
+  return std::find_if(strides.begin(), strides.end(), is_unit) - strides.begin();
+}
+
 bool Operand::varies(int begin, int end) const {
   return std::any_of(&strides[0] + begin, &strides[0] + end, [](int64_t x) { return x != 0; });
 }
@@ -89,17 +94,23 @@ Program prepare_for_cuda(const Program& program) { return prepare(program, CudaT
 Task::Task(const Program& prepared, const Loop& loop)
     : program(prepared), sizes(loop.sizes, loop.sizes + loop.rank), row_rank(loop.row_rank) {
   for (size_t i = 0; i < program.outputs.size(); ++i) {
-    outputs.push_back(operand_of(loop, i, program.nodes[program.outputs[i]]));
+    outputs.push_back(operand_of(loop, i, program.nodes[program.outputs[i]].dtype));
     outputs.back().is_summed = prepared.summed >> i & 1;
   }
   for (Node& node : program.nodes) {
     if (node.kind == Node::Kind::kConstant) node.operand = &node - program.nodes.begin();
     if (node.kind != Node::Kind::kInput) continue;
-    inputs.push_back(operand_of(loop, node.operand, node));
+    inputs.push_back(operand_of(loop, node.operand, node.dtype, node.is_iota));
     node.operand = inputs.size() - 1;
   }
   keep_codes_in_bytes(program);
   prune();
+}
+
+Task::Task(Algorithm algorithm, const Loop& loop, const std::array<DType, 3>& dtypes)
+    : algorithm(algorithm), sizes(loop.sizes, loop.sizes + loop.rank), row_rank(loop.row_rank) {
+  for (int i = 0; i < loop.operand_count; ++i)
+    (i == 0 ? outputs : inputs).push_back(operand_of(loop, i, dtypes[i]));
 }
 
 int64_t Task::count(int begin, int end) const {
@@ -176,6 +187,20 @@ void Task::select_dims(const std::vector<int>& dims) {
   for (Operand& input : inputs) select(input.strides, 0);
 }
 
+void Task::narrow(int64_t begin, int64_t end) {
+  sizes[0] = end - begin;
+  for (std::vector<Operand>* group : {&outputs, &inputs}) {
+    for (Operand& operand : *group) {
+      Address& address = operand.address;
+      const int64_t distance =
+          begin * operand.strides[0] * (operand.is_iota() ? 1 : size_of(operand.dtype));
+      address.offset += distance;
+      address.residue = (address.residue + distance) & (kPacketBytes - 1);
+      if (operand.is_iota() && distance != 0) operand.role = Role::kIota;
+    }
+  }
+}
+
 void Task::swap_dims(int a, int b) {
   std::swap(sizes[a], sizes[b]);
   for (Operand& output : outputs) std::swap(output.strides[a], output.strides[b]);
@@ -185,12 +210,12 @@ void Task::swap_dims(int a, int b) {
 void Task::order_by_memory() {
   simplify();
   for (const Operand* operand : operands()) {
-    const Dims strides = operand->strides;
+    const Dims& strides = operand->strides;
     if (std::count(strides.begin(), strides.end(), 0) != 0 || operand->is_iota()) continue;
     std::vector<int> dims(rank());
     std::iota(dims.begin(), dims.end(), 0);
     std::stable_sort(dims.begin() + row_rank, dims.end(),
-                     [&](int a, int b) { return strides[a] < strides[b]; });
+                     [&](int a, int b) { return operand->spacing(a) < operand->spacing(b); });
     select_dims(dims);
     return simplify();
   }

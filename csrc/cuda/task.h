@@ -1,11 +1,15 @@
 // A program with its loop, in a form that can be rewritten and that holds no address.
 #pragma once
 
+#include <array>
+#include <cstdlib>
+#include <numeric>
 #include <vector>
 
 #include "cuda/kernels/tiling.h"
 #include "ir/loop.h"
 #include "ir/program.h"
+#include "ir/scan.h"
 
 namespace elemwise::cuda {
 
@@ -17,18 +21,25 @@ struct Address {
 
   int base;        // an operand of the caller's loop, or one of the two above
   int64_t offset;  // in bytes; of an iota, its first value
-  int alignment;   // in bytes, and at most 16
+  int residue;     // of the whole address, modulo 16
+
+  // Gives the alignment, in bytes and at most 16, of what lies so many bytes further on.
+  int alignment(int distance = 0) const { return std::gcd(residue + distance, kPacketBytes); }
 };
 
 struct Operand {
   Address address;
   DType dtype;
-  Dims strides;  // in elements
+  Dims strides;  // in elements, of either sign
   Role role = Role::kMemory;
   int partner = 0;         // see Form
   bool is_summed = false;  // see Program::summed
 
   bool is_iota() const { return role == Role::kIota || role == Role::kIotaFromZero; }
+  // Gives the distance between neighbours along a dimension, whichever way it runs.
+  int64_t spacing(int dim) const { return std::abs(strides[dim]); }
+  // Gives the first dimension along which it is contiguous, either way, or else its rank.
+  int contiguous_dim() const;
   // Whether it changes along any of the dimensions from `begin` to `end`.
   bool varies(int begin, int end) const;
 };
@@ -36,7 +47,16 @@ struct Operand {
 // Rewrites a program into the steps that kernels have.
 Program prepare_for_cuda(const Program& program);
 
+// What a task's kernel does. Only the first kind has a program.
+struct Algorithm {
+  enum class Kind : uint8_t { kProgram, kScan, kGather, kScatterAdd };
+
+  Kind kind = Kind::kProgram;
+  Scan::Op scan{};
+};
+
 struct Task {
+  Algorithm algorithm;
   // An input's `operand` is its position in `inputs`, and a constant's is its position in the
   // program that the task began with.
   Program program;
@@ -45,9 +65,13 @@ struct Task {
   std::vector<Operand> outputs, inputs;
   // If this is a step, the first input is loaded only in the runs where that is true somewhere.
   NodeId guard = -1;
+  // A look-up's last dimension has a size of 1, and its indices choose among so many places on it.
+  int64_t choices = 0;
 
   Task() = default;
   Task(const Program& prepared, const Loop& loop);
+  // The loop has one output, and the dtypes are those of all its operands.
+  Task(Algorithm algorithm, const Loop& loop, const std::array<DType, 3>& dtypes);
 
   int rank() const { return sizes.size(); }
   int64_t count(int begin, int end) const;
@@ -74,6 +98,8 @@ struct Task {
 
   // Keeps the given dimensions, in that order.
   void select_dims(const std::vector<int>& dims);
+  // Keeps the positions from `begin` to `end` of the first dimension.
+  void narrow(int64_t begin, int64_t end);
   void swap_dims(int a, int b);
   // Drops dimensions of size 1, and joins those that all operands walk as one. A row keeps at least
   // one dimension, and so do the others together.
@@ -86,6 +112,9 @@ struct Task {
 inline DType twice_as_wide(DType dtype) {
   return size_of(dtype) == 1 ? DType::kInt16 : size_of(dtype) == 2 ? DType::kInt32 : DType::kInt64;
 }
+
+// Gives the one integer type in which all dtypes of a size are moved.
+inline DType raw_bits(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : raw_type(dtype); }
 
 // Gives the operand of a loop that starts half a step before this one, or else -1. The elements of
 // the two may then alternate.

@@ -1,5 +1,6 @@
 // Runs trilu as a program that compares each element's column with its row.
 #include "cuda/launch.h"
+#include "cuda/task.h"
 #include "ir/iota.h"
 
 namespace elemwise::cuda {
@@ -35,7 +36,7 @@ void run(const Triangle& triangle, const Context& context) {
   triangle.as_loop(loop);
   if (triangle.diagonal) --loop.operand_count;
   const DType index = triangle.rows + triangle.cols < INT32_MAX ? DType::kInt32 : DType::kInt64;
-  const DType raw = size_of(triangle.dtype) == 1 ? DType::kUInt8 : raw_type(triangle.dtype);
+  const DType raw = raw_bits(triangle.dtype);
   Program program;
   const NodeId x = program.input(Triangle::kIn, raw), column = add_iota(program, loop, 0, index),
                row = add_iota(program, loop, 1, index),
@@ -44,7 +45,7 @@ void run(const Triangle& triangle, const Context& context) {
                is_kept = program.step(triangle.upper ? Op::ge : Op::le, index, DType::kBool,
                                       {column, cut}),
                fill = program.constant(Number::load(&triangle.fill, raw), raw);
-  program.outputs = {program.step(Op::where, raw, raw, {is_kept, x, fill})};
+  program.outputs.push_back(program.step(Op::where, raw, raw, {is_kept, x, fill}));
   loop.simplify();
   run(program, loop, context, /*is_guarded=*/true);
 }

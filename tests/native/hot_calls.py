@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import torch_elemwise as te
@@ -62,6 +63,10 @@ def logits(rows):
     return [halves(rows // 8, CLASSES), torch.randint(CLASSES, (rows // 8,))]
 
 
+def tokens_and_table(rows):
+    return [torch.randperm(rows), halves(rows, WIDTH)]
+
+
 def fused(function, make):
     return Call(te.fuse(function), make)
 
@@ -102,6 +107,11 @@ CALLS = {
     "cross entropy": fused(cross_entropy, logits),
     "sum": fused(lambda x: x.sum(), matrices(1)),
     "sum of columns": fused(lambda x: x.sum(0), matrices(1)),
+    "flip": fused(lambda x: x.flip(1) * 2, matrices(1)),
+    "cumsum": fused(lambda x: x.cumsum(1), matrices(1)),
+    "cumsum down columns": fused(lambda x: x.cumsum(0), matrices(1)),
+    "cumsum of one row": fused(lambda x: x.flatten().cumsum(0), matrices(1)),
+    "embedding": fused(F.embedding, tokens_and_table),
     "to fp8 per token": to_format("fp8_e4m3", -1),
     "to fp8 per tensor": to_format("fp8_e4m3", (-1, -1)),
     "to MXFP8": to_format("mxfp8"),
@@ -111,5 +121,13 @@ CALLS = {
 }
 CALLS |= {
     f"{name} backward": CALLS[name]._replace(is_backward=True)
-    for name in ("RMSNorm", "RMSNorm of heads", "add and RMSNorm", "LayerNorm", "cross entropy")
+    for name in (
+        "RMSNorm",
+        "RMSNorm of heads",
+        "add and RMSNorm",
+        "LayerNorm",
+        "cross entropy",
+        "cumsum",
+        "embedding",
+    )
 }

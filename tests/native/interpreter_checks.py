@@ -62,7 +62,7 @@ PLANTED = {
         "*own.address(i));",
         "out of bounds",
     ),
-    "alignment": (dense, "(own.address(0), run)", "(own.address(1), run)", "misaligned"),
+    "alignment": (dense, "kCount - 1 : 0), run)", "kCount - 1 : 1), run)", "misaligned"),
     "missed-store": (
         dense,
         "if (own.is_whole()) return",
@@ -103,6 +103,8 @@ CHECKED = {
     ),
     "mean": (lambda x, t: F.binary_cross_entropy(x, t - 1), lambda s: torch.rand(s) + 1, -1),
     "index": (lambda x, i: x.gather(1, i - 1), lambda s: torch.ones(s[0], 1).long(), 0),
+    "row": (lambda x, i: F.embedding(i, x.t()), lambda s: torch.randint(s[1], s[:1]), 2**32),
+    "element": (lambda x, i: x.gather(0, i), lambda s: torch.randint(s[0], s), -1),
     "class": (lambda x, i: F.cross_entropy(x, i - 1), lambda s: torch.ones(s[0]).long(), 2**32 + 1),
 }
 

@@ -31,6 +31,7 @@ OTHERS = [
 ]
 # Between them, these reach every part of the headers that depends on the architecture.
 PORTABLE = ["SwiGLU", "qadd", "table", "softmax", "RMSNorm backward", "to MXFP8", "from MXFP8"]
+PORTABLE += ["cumsum of one row", "embedding backward"]
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +86,8 @@ def usual_width(operation, ptx):
     """Gives the most bytes such that accesses of that width or more move 4/5 of a kernel's data."""
     found = re.findall(rf"\b{operation}\.global(?:\.nc)?(?:\.v(\d))?\.[usbf](\d+)", ptx)
     widths = [int(count or 1) * int(bits) // 8 for count, bits in found]
-    return max(w for w in widths if 5 * sum(x for x in widths if x >= w) >= 4 * sum(widths))
+    usual = (w for w in widths if 5 * sum(x for x in widths if x >= w) >= 4 * sum(widths))
+    return max(usual, default=0)
 
 
 # The bytes of a load and of a store, where they are not 16.
@@ -95,6 +97,8 @@ NARROW = {
     "sum": (16, 2),
     # Each lane takes a column.
     "sum of columns": (2, 2),
+    # An index is loaded beside each packet of the table.
+    "embedding": (8, 16),
     # A thread's run is sized for the wider side.
     "from MXFP8": (8, 16),
     "to NVFP4": (16, 8),

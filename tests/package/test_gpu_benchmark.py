@@ -89,7 +89,7 @@ def test_the_benchmark_writes_each_result_and_outlasts_a_failure(tmp_path, monke
 
 
 def test_no_two_cases_share_a_name():
-    tables = (gpu_run.cuda_cases, gpu_run.cuda_row_cases)
+    tables = (gpu_run.cuda_cases, gpu_run.cuda_move_cases, gpu_run.cuda_row_cases)
     assert sum(len(list(table.cases(cuda_cases.Size(256)))) for table in tables) == len(CASES)
 
 

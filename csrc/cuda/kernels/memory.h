@@ -51,6 +51,7 @@ struct Elements {
   using Index = typename Thread::Index;
   static constexpr Form kForm = Thread::template kForm<kOperand>;
   static constexpr int kUnit = kForm.unit, kPacket = kForm.packet, kCount = Thread::kRun / kUnit;
+  static constexpr bool kIsReversed = kForm.is_reversed();
 
   const Thread& thread;
   typename Thread::Site site;
@@ -62,7 +63,7 @@ struct Elements {
     if constexpr (kForm.role == Role::kColumnSums) {
       return thread.band * thread.given.length + site.position + i;
     } else if constexpr (kPacket != 0) {
-      return thread.template offset<kOperand>(site.row, site.position) + i;
+      return thread.template offset<kOperand>(site.row, site.position) + (kIsReversed ? -i : i);
     } else {
       return thread.template offset<kOperand>(site.row, site.position + i * kUnit);
     }
@@ -70,6 +71,17 @@ struct Elements {
 
   ELEMWISE_INLINE Raw<T>* address(int i) const {
     return reinterpret_cast<Raw<T>*>(thread.given.data[kOperand]) + offset(i);
+  }
+
+  // These two move a whole run in packets.
+  ELEMWISE_INLINE Packed<T, kCount> read() const {
+    Packed<T, kCount> run;
+    read_packets<kPacket>(address(kIsReversed ? kCount - 1 : 0), run);
+    return kIsReversed ? reversed(run) : run;
+  }
+  ELEMWISE_INLINE void write(const Packed<T, kCount>& run) const {
+    write_packets<kPacket>(address(kIsReversed ? kCount - 1 : 0),
+                           kIsReversed ? reversed(run) : run);
   }
 };
 
@@ -89,7 +101,7 @@ ELEMWISE_INLINE auto load(const Thread& thread, typename Thread::Site site) {
   } else if constexpr (Own::kPacket > 1) {
     Packed<T, kCount> run{};
     if (own.is_whole()) {
-      read_packets<Own::kPacket>(own.address(0), run);
+      run = own.read();
     } else if constexpr (Thread::kTiling.is_ragged) {
       ELEMWISE_UNROLLED
       for (int i = 0; i < kCount - 1; ++i) run.set(i, own.has(i) ? *own.address(i) : 0);
@@ -109,11 +121,14 @@ ELEMWISE_INLINE auto load(const Thread& thread, typename Thread::Site site) {
   }
 }
 
+template <class T, int kRows>
+inline constexpr int kPacketOfColumn =
+    kRows * sizeof(T) < kPacketBytes ? kRows : kPacketBytes / sizeof(T);
+
 // Loads a transposed operand's elements in all of a thread's rows, a column at a time.
 template <int kOperand, class T, class Thread>
 ELEMWISE_INLINE auto load_columns(const Thread& thread) {
-  constexpr int kRows = Thread::kTiling.rows,
-                kPacket = kRows * sizeof(T) < kPacketBytes ? kRows : kPacketBytes / sizeof(T);
+  constexpr int kRows = Thread::kTiling.rows, kPacket = kPacketOfColumn<T, kRows>;
   const Elements<kOperand, T, Thread> own{thread, thread.site(0, 0)};
   Values<Packed<T, kRows>, Thread::kRun> columns{};
   ELEMWISE_UNROLLED
@@ -121,6 +136,21 @@ ELEMWISE_INLINE auto load_columns(const Thread& thread) {
     if (own.has(i)) read_packets<kPacket>(own.address(i), columns.at[i]);
   }
   return columns;
+}
+
+// Stores a run of each of a thread's rows in a transposed operand of type `T`.
+template <int kOperand, class T, class Thread, class Run, int kRows>
+ELEMWISE_INLINE void store_columns(const Thread& thread, const Run (&rows)[kRows]) {
+  const Elements<kOperand, T, Thread> own{thread, thread.site(0, 0)};
+  ELEMWISE_UNROLLED
+  for (int i = 0; i < Thread::kRun; ++i) {
+    Values<typename Run::Element, kRows> column;
+    ELEMWISE_UNROLLED
+    for (int r = 0; r < kRows; ++r) column.at[r] = rows[r][i];
+    if (own.has(i))
+      write_packets<kPacketOfColumn<T, kRows>>(own.address(i),
+                                               packed<T, kRows>(converted_run<T>(column)));
+  }
 }
 
 template <class T, int kRows, int kCount>
@@ -173,7 +203,7 @@ ELEMWISE_INLINE void store(const Thread& thread, typename Thread::Site site, con
     if (!thread.template is_first_at<kOperand>(site.position)) return;
   }
   if constexpr (Own::kPacket > 1) {
-    if (own.is_whole()) return write_packets<Own::kPacket>(own.address(0), packed<T, kCount>(run));
+    if (own.is_whole()) return own.write(packed<T, kCount>(run));
     if constexpr (!Thread::kTiling.is_ragged) return;
   }
   ELEMWISE_UNROLLED

@@ -5,6 +5,7 @@
 #include "math/conversion.h"
 
 #define ELEMWISE_UNROLLED _Pragma("unroll")
+#define ELEMWISE_ROLLED _Pragma("unroll 1")
 
 namespace elemwise::cuda {
 
@@ -97,6 +98,20 @@ ELEMWISE_INLINE Packed<T, kCount> packed(const Run& run) {
     for (int i = 0; i < kCount; ++i) result.set(i, bit_cast<Raw<T>>(element<kCount>(run, i)));
     return result;
   }
+}
+
+template <class T, int kCount>
+ELEMWISE_INLINE Packed<T, kCount> reversed(const Packed<T, kCount>& run) {
+  constexpr int kWords = Packed<T, kCount>::kWords;
+  // These choose the bytes of a word, of which two bytes fill only half.
+  constexpr uint32_t kBytes = sizeof(T) == 2 ? 0x1032 : kCount == 2 ? 0x4401 : 0x0123;
+  Packed<T, kCount> result;
+  ELEMWISE_UNROLLED
+  for (int i = 0; i < kWords; ++i) {
+    const uint32_t word = run.words[(kWords - 1 - i) ^ (sizeof(T) == 8)];
+    result.words[i] = sizeof(T) < 4 ? __byte_perm(word, 0, kBytes) : word;
+  }
+  return result;
 }
 
 // Gives a value in the type that formulas take it in.

@@ -29,7 +29,7 @@ struct Parameters {
                        kOperands = sizeof(Kernel::kForms) / sizeof(Form);
 
   char* data[kOperands];  // of an iota, its first value
-  Index length, row_count, part_length, warps, filled_slots, depth;
+  Index length, row_count, part_length, warps, filled_slots, depth, choices;
   Divisor<Index> parts, slices, sizes[kRank];
   Index strides[kOperands][kRank];  // in elements
   uint32_t constants[Kernel::kWords];
@@ -62,8 +62,7 @@ class Thread {
 
   ELEMWISE_INLINE explicit Thread(const Parameters<Kernel>& given)
       : given(given), lane(threadIdx.x % kLanes), neighbour(threadIdx.x % kWarp / kLanes) {
-    using Number = Unsigned<Index>;
-    constexpr Number kStack = kTiling.stack, kRows = kTiling.rows;
+    constexpr Number kStack = kTiling.stack;
     Number group = Number{blockIdx.x} * (kTiling.threads / kLanes) + threadIdx.x / kLanes;
     if constexpr (kTiling.slots > 1) {
       group = Number{blockIdx.x} * (kWarp / kLanes) + neighbour;
@@ -78,16 +77,13 @@ class Thread {
       part = group / kStack - outer * given.parts.value;
       band = outer * kStack + group % kStack;
     }
-    end_row_ = given.row_count;
-    if constexpr (kTiling.order == Rows::kLooped) {
-      const Index outer = given.slices.divide(band), height = given.sizes[kRowRank].value;
-      first_row_ = outer * height + (band - outer * given.slices.value) * given.depth;
-      end_row_ = lesser(lesser(first_row_ + given.depth, (outer + 1) * height), end_row_);
-    } else if constexpr (kTiling.order == Rows::kAdjacent) {
-      first_row_ = band * kRows;
-    } else {
-      first_row_ = Number(band) / kWarp * (kWarp * kRows) + Number(band) % kWarp;
-    }
+    find_rows();
+  }
+
+  // This is for a kernel that divides the loop among its threads itself.
+  ELEMWISE_INLINE Thread(const Parameters<Kernel>& given, Index band, Index part, int lane)
+      : given(given), lane(lane), neighbour(0), part(part), band(band) {
+    find_rows();
   }
 
   // These give the thread as it is in a later turn of a loop.
@@ -145,6 +141,22 @@ class Thread {
   }
 
  private:
+  using Number = Unsigned<Index>;
+
+  ELEMWISE_INLINE void find_rows() {
+    constexpr Number kRows = kTiling.rows;
+    end_row_ = given.row_count;
+    if constexpr (kTiling.order == Rows::kLooped) {
+      const Index outer = given.slices.divide(band), height = given.sizes[kRowRank].value;
+      first_row_ = outer * height + (band - outer * given.slices.value) * given.depth;
+      end_row_ = lesser(lesser(first_row_ + given.depth, (outer + 1) * height), end_row_);
+    } else if constexpr (kTiling.order == Rows::kAdjacent) {
+      first_row_ = band * kRows;
+    } else {
+      first_row_ = Number(band) / kWarp * (kWarp * kRows) + Number(band) % kWarp;
+    }
+  }
+
   ELEMWISE_INLINE Site site_at(int r, Index position) const {
     const Index row = first_row_ + r * (kTiling.order == Rows::kSpread ? kWarp : 1);
     const bool exists = (kRank == kRowRank || row < end_row_) && position < given.length;
@@ -173,9 +185,10 @@ class Thread {
     Unsigned<Index> total = 0, extent = 0;
     ELEMWISE_UNROLLED
     for (int dim = kBegin; dim < kEnd; ++dim) {
-      const Unsigned<Index> stride = kOwn.zero >> dim & 1  ? 0
-                                     : kOwn.one >> dim & 1 ? 1
-                                                           : given.strides[kOperand][dim];
+      const Unsigned<Index> stride = kOwn.zero >> dim & 1        ? 0
+                                     : kOwn.one >> dim & 1       ? 1
+                                     : kOwn.minus_one >> dim & 1 ? -1
+                                                                 : given.strides[kOperand][dim];
       if (!(kOwn.joined >> dim & 1)) total += index * (stride - extent);
       extent = stride * size(dim);
       index = divide(index, dim);

@@ -34,7 +34,7 @@ enum class Rows : uint8_t {
 struct Tiling {
   // A thread holds `runs` runs of `run` positions, in each of `rows` rows.
   int16_t run = 1, runs = 1, rows = 1;
-  // The threads of a group that lie in one warp.
+  // The threads of a group that lie in one warp. In a scan, all threads of a group.
   int16_t lanes = kWarp;
   // A power of two that bounds the partial results of a row which meet in shared memory. If it is
   // more than 1, all warps of a block share their rows.
@@ -43,12 +43,14 @@ struct Tiling {
   int16_t stack = 1;
   // The launch bounds: the most threads in a block, and the blocks that a multiprocessor must hold.
   int16_t threads = 128, blocks = 1;
+  // Of a scan whose rows have parts: see LookBack in scan.h.
+  int16_t digits = 0, digit_bits = 0;
   int16_t rank = 0, row_rank = 0;
   int16_t fixed_sizes[kFixedDims] = {};  // 0 for a size that is a parameter
   Rows order = Rows::kSpread;
   bool is_wide = false;     // indices have 64 bits
   bool is_ragged = false;   // a row's last run is short
-  bool has_parts = false;   // several groups share a row, and do not meet
+  bool has_parts = false;   // several groups share a row
   bool streams = false;     // a row does not fit in registers, so each round reads it again
   bool uses_table = false;  // a block first works out the results for all 256 bytes
 };
@@ -57,7 +59,7 @@ enum class Role : uint8_t {
   kMemory,
   kIota,
   kIotaFromZero,
-  kTransposed,  // an input whose elements in a thread's rows are contiguous
+  kTransposed,  // an operand whose elements in a thread's rows are contiguous
   // Two inputs, or two outputs, whose elements alternate. Both have the form of their pairs.
   kFirstOfPair,
   kSecondOfPair,
@@ -67,8 +69,9 @@ enum class Role : uint8_t {
 
 // How an operand lies in the loop.
 struct Form {
-  // These have a bit for each dimension: its stride is 0; it is 1; it continues the one before.
-  uint64_t zero = 0, one = 0, joined = 0;
+  // These have a bit for each dimension: its stride is 0; it is 1; it is -1; it continues the one
+  // before.
+  uint64_t zero = 0, one = 0, minus_one = 0, joined = 0;
   // The positions of a run that share an element.
   int16_t unit = 1;
   // The elements that one aligned access moves, or 0 if those of a run are not contiguous.
@@ -76,6 +79,9 @@ struct Form {
   int16_t partner = 0;      // of one of a pair: the other's position among the inputs or outputs
   bool is_guarded = false;  // an input that is loaded only where a step says that it is used
   Role role = Role::kMemory;
+
+  // Whether the first stride that is not 0 is -1.
+  constexpr bool is_reversed() const { return (minus_one & (zero + 1)) != 0; }
 };
 
 }  // namespace elemwise::cuda

@@ -53,18 +53,29 @@ using Operands = std::vector<int>;
 using Compute = std::function<void(Register*, const int* operands, Mask)>;
 
 struct Instruction {
-  enum Kind { kCompute, kLoad, kStore, kBranch, kExit, kAssert, kBarrier, kWarpBarrier, kShuffle };
+  enum Kind {
+    kCompute,
+    kLoad,
+    kStore,
+    kAdd,
+    kBranch,
+    kExit,
+    kAssert,
+    kBarrier,
+    kWarpBarrier,
+    kShuffle
+  };
 
   Kind kind = kCompute;
   std::string text;
   int guard = -1;  // the predicate that it runs under
   bool is_guard_negated = false;
-  Operands operands;  // the results first. Of a load or store, the values
+  Operands operands;  // the results first. Of an access to memory, the values
   const Compute* compute = nullptr;
   size_t target = 0;  // of a branch
   Shuffle shuffle{};
 
-  // Of a load or store, which reaches `base` + `offset` in `space`.
+  // Of a load, a store or an atomic addition, which reaches `base` + `offset` in `space`.
   Space space{};
   int base = 0, element_bytes = 0;
   uint64_t offset = 0;

@@ -55,6 +55,15 @@ class Sectors {
   int count_ = 0;
 };
 
+template <class T>
+void add_to(char* at, uint64_t bits) {
+  T sum, term;
+  std::memcpy(&sum, at, sizeof sum);
+  std::memcpy(&term, &bits, sizeof term);
+  sum += term;
+  std::memcpy(at, &sum, sizeof sum);
+}
+
 class Grid {
  public:
   Grid(const Launch& launch, GlobalMemory& global)
@@ -157,6 +166,7 @@ class Grid {
           load(warp, instruction, lanes);
           continue;
         case Instruction::kStore:
+        case Instruction::kAdd:
           store(warp, instruction, lanes);
           continue;
         case Instruction::kBranch:
@@ -263,9 +273,16 @@ class Grid {
     for_lanes(lanes, [&](int lane) {
       const auto [region, offset] = reach(warp, instruction, lane, sectors);
       if (region == &parameters_ || region == &constants_) throw Fault("write to read-only memory");
+      const bool adds = instruction.kind == Instruction::kAdd;
+      if (adds) region->read(offset, bytes_of(instruction));
       char* at = region->write(offset, bytes_of(instruction));
       for (int operand : instruction.operands) {
-        std::memcpy(at, &warp.registers[operand][lane], instruction.element_bytes);
+        const uint64_t& value = warp.registers[operand][lane];
+        if (adds) {
+          instruction.element_bytes == 4 ? add_to<float>(at, value) : add_to<double>(at, value);
+        } else {
+          std::memcpy(at, &value, instruction.element_bytes);
+        }
         at += instruction.element_bytes;
       }
       if (region == &shared_) races_.note(thread_, offset, bytes_of(instruction), true);

@@ -166,7 +166,8 @@ class Reader {
   }
 
   void read_statement(Tokens& tokens, Scope& scope) {
-    if (tokens.accept(".pragma")) return tokens.skip_past(";");
+    if (tokens.accept(".pragma") || tokens.accept("prefetch.global.L2"))
+      return tokens.skip_past(";");
     if (tokens.accept(".reg")) {
       read_registers(tokens, scope);
     } else if (tokens.accept(".shared")) {
@@ -258,7 +259,8 @@ class Reader {
       result.operands.push_back(tokens.accept("|") ? operand(tokens, scope)
                                                    : kernel_.register_count++);
       for (int i = 0; i < 4; ++i) tokens.expect(","), append_operands(tokens, scope, result);
-    } else if (opcode.rfind("ld.", 0) == 0 || opcode.rfind("st.", 0) == 0) {
+    } else if (opcode.rfind("ld.", 0) == 0 || opcode.rfind("st.", 0) == 0 ||
+               is_atomic_sum(opcode)) {
       read_access(opcode, tokens, scope, result);
     } else {
       do {
@@ -271,6 +273,11 @@ class Reader {
       if (result.compute == nullptr) throw Fault("no such opcode, with these operands");
     }
     return result;
+  }
+
+  static bool is_atomic_sum(const std::string& opcode) {
+    return opcode == "red.global.add.f32" || opcode == "red.global.add.v4.f32" ||
+           opcode == "red.global.add.f64";
   }
 
   static std::optional<Shuffle> shuffle_of(const std::string& opcode) {
@@ -287,7 +294,9 @@ class Reader {
                                                   {"local", Space::kLocal},
                                                   {"param", Space::kParam},
                                                   {"const", Space::kConst}};
-    result.kind = opcode[0] == 'l' ? Instruction::kLoad : Instruction::kStore;
+    result.kind = opcode[0] == 'l'   ? Instruction::kLoad
+                  : opcode[0] == 's' ? Instruction::kStore
+                                     : Instruction::kAdd;
     result.space = Space::kGeneric;
     for (size_t dot; (dot = opcode.find('.')) != Text::npos;) {
       opcode.remove_prefix(dot + 1);
@@ -297,7 +306,8 @@ class Reader {
       } else if (bytes_of(part) != 0) {
         result.element_bytes = bytes_of(part);
         result.is_signed = part[0] == 's';
-      } else if (part != "v2" && part != "v4" && part != "nc") {
+      } else if (part != "v2" && part != "v4" && part != "nc" && part != "volatile" &&
+                 part != "add") {
         throw Fault("no such modifier");
       }
     }
@@ -310,7 +320,7 @@ class Reader {
     result.base = operand(tokens, scope);
     if (tokens.accept("+")) result.offset = tokens.number();
     tokens.expect("]");
-    if (result.kind == Instruction::kStore)
+    if (result.kind != Instruction::kLoad)
       tokens.expect(","), append_operands(tokens, scope, result);
   }
 
