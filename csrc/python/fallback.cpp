@@ -1,15 +1,15 @@
 // Decides, for each op of a function with `fallback=True`, whether it is recorded or left to
 // PyTorch; see _fusion/fallback.py. In Python the decision would cost more than a small op.
+#include <ATen/Parallel.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ThreadLocalState.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
+#include <c10/util/llvmMathExtras.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
-
-#include <bit>
 
 #include "python/plain_calls.h"
 #include "python/plans.h"
@@ -39,8 +39,6 @@ constexpr int kWeightShift = 10;
 // on, we see the ops that compiled code calls past the mode.
 constexpr c10::DispatchKey kHiddenOps = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
-// A launch on a GPU takes as long as this many bytes do on the CPU, whatever its size.
-constexpr int64_t kBytesOfALaunch = 1 << 17;
 constexpr Py_ssize_t kLongestSegment = 8192;
 
 // How the recorded ops use the memory of some real tensors.
@@ -79,9 +77,13 @@ const c10::StorageImpl* memory_of(const at::Tensor& tensor) {
   return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
+// Gives the bytes that one CPU thread moves in the time that its device takes for a tensor.
 int64_t bytes_of(const at::Tensor& tensor) {
+  constexpr int kMostThreads = 8, kThreadsOfAGpu = 64;  // more would wait for memory
+  constexpr int64_t kShareOfALaunch = 1 << 16;
   const int64_t bytes = tensor.numel() * tensor.element_size();
-  return tensor.is_cpu() ? bytes : std::max(bytes, kBytesOfALaunch);
+  if (tensor.is_cpu()) return bytes / std::min(at::get_num_threads(), kMostThreads);
+  return std::max(bytes / kThreadsOfAGpu, kShareOfALaunch);
 }
 
 // Turns the key for hidden ops on or off until the end of a scope.
@@ -157,23 +159,28 @@ PyObject* keyword(PyObject* kwargs, const char* name) {
 
 using Objects = c10::SmallVector<PyObject*, 8>;
 
-void find_tensors(PyObject* value, Objects& tensors, int depth = 0) {
-  constexpr int kDeepest = 16;  // a list may hold itself
-  if (PyFloat_CheckExact(value) || PyLong_CheckExact(value) || depth > kDeepest) return;
+// Looks into at most `width` items of each container. It gives up on one that holds itself.
+bool find_tensors(PyObject* value, Objects& tensors, Py_ssize_t width = PY_SSIZE_T_MAX,
+                  int depth = 0) {
+  constexpr int kDeepest = 64;
+  if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) return true;
+  bool goes_on = depth < kDeepest;
+  const auto visit = [&](PyObject* item) {
+    goes_on = goes_on && find_tensors(item, tensors, width, depth + 1);
+  };
   if (PyTuple_Check(value) || PyList_Check(value)) {
-    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i)
-      find_tensors(PySequence_Fast_GET_ITEM(value, i), tensors, depth + 1);
+    for (Py_ssize_t i = 0; i < std::min(PySequence_Fast_GET_SIZE(value), width); ++i)
+      visit(PySequence_Fast_GET_ITEM(value, i));
   } else if (PyDict_Check(value)) {
     PyObject* item;
-    for (Py_ssize_t at = 0; PyDict_Next(value, &at, nullptr, &item);)
-      find_tensors(item, tensors, depth + 1);
+    for (Py_ssize_t at = 0; at < width && PyDict_Next(value, &at, nullptr, &item);) visit(item);
   } else if (PySlice_Check(value)) {
     const auto* const slice = reinterpret_cast<PySliceObject*>(value);
-    for (PyObject* bound : {slice->start, slice->stop, slice->step})
-      find_tensors(bound, tensors, depth + 1);
+    for (PyObject* bound : {slice->start, slice->stop, slice->step}) visit(bound);
   } else if (PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
     tensors.push_back(value);
   }
+  return goes_on;
 }
 
 // One call that has reached the mode.
@@ -247,8 +254,9 @@ class Call {
   }
 
   bool depends_on_segment() const {
-    return (traits_ & kIsOpaque) ||
-           any([&](PyObject* x) { return has_own_behavior(x) || is_written(x); }) ||
+    return (traits_ & kIsOpaque) || any([&](PyObject* x) {
+             return has_own_behavior(x) || is_written(x) || is_foreign(x);
+           }) ||
            std::any_of(targets_.begin(), targets_.end(), [&](PyObject* x) { return use_of(x); });
   }
 
@@ -365,14 +373,16 @@ class Call {
       if (is_stand_in(x)) continue;
       const auto [found, is_new] = segment.uses.emplace(memory_of(unpack(x)), Use{x});
       Use& use = found->second;
-      use.has_others |= use.first != x;
+      const bool is_other = use.first != x;
+      use.has_others |= is_other;
       const bool is_first_write = x == target && !std::exchange(use.is_written, true);
-      segment.saved_bytes -= (is_new + is_first_write) * bytes_of(unpack(x));
+      segment.saved_bytes -= ((is_new || is_other) + is_first_write) * bytes_of(unpack(x));
     }
   }
 
   // The walk has made the stand-ins from `first` on for this call.
   void note_results(const Walk& walk, Py_ssize_t first, const std::optional<at::DimVector>& shape) {
+    if (targets_.empty() && first == PyList_GET_SIZE(walk.stand_ins)) return;  // it was idle
     int64_t bytes = targets_.empty() ? 0 : bytes_of(unpack(targets_[0]));
     for (Py_ssize_t i = first; i < PyList_GET_SIZE(walk.stand_ins); ++i) {
       const at::Tensor& result = unpack(PyList_GET_ITEM(walk.stand_ins, i));
@@ -382,7 +392,6 @@ class Call {
         impl->set_autograd_meta(std::make_unique<PendingHistory>(impl));
       bytes += bytes_of(result);
     }
-    if (bytes == 0) return;  // the call has given back its operand
     for (PyObject* x : tensors_) bytes += bytes_of(unpack(x));
     mode_.segment->saved_bytes += bytes * (traits_ >> kWeightShift);
   }
@@ -405,7 +414,8 @@ PyObject* take_call(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 3 || count == 4, "expected a function, types, args and kwargs");
   const auto unseen = seeing_hidden_ops(false);
-  ++mode_of(self).call_count;
+  // A function that PyTorch has written in Python takes twice as long to get here.
+  mode_of(self).call_count += PyFunction_Check(args[0]) ? 2 : 1;
   Call call(mode_of(self), args[0], args[2], count == 4 ? args[3] : Py_None);
   // An interrupt inside PyTorch's own bookkeeping can leave a mode behind.
   return (current == &mode_of(self) ? call.take() : call.in_pytorch()).release().ptr();
@@ -451,14 +461,15 @@ PyObject* scale_of(PyObject*, PyObject* values) {
   HANDLE_TH_ERRORS
   if (!is_usual_state(Mode{})) return PyLong_FromLong(-1);
   Objects tensors;
-  find_tensors(values, tensors);
+  constexpr Py_ssize_t kSampledItems = 16;
+  find_tensors(values, tensors, kSampledItems);
   uint64_t count = 0;
   for (PyObject* x : tensors) {
     const at::Tensor& tensor = THPVariable_Unpack(x);
     if (tensor_code(tensor) != 0 && !tensor.unsafeGetTensorImpl()->is_python_dispatch())
       count += tensor.numel();
   }
-  return PyLong_FromLong(std::bit_width(count));
+  return PyLong_FromLong(c10::llvm::Log2_64_Ceil(count + 1));
   END_HANDLE_TH_ERRORS
 }
 

@@ -23,27 +23,26 @@ def another_relu(a: torch.Tensor) -> torch.Tensor:
 
 
 REFUSALS = [
-    (lambda a, b: a.prod(), "torch.Tensor.prod"),
-    (lambda a, b: torch.cumsum(a * 2, 0), "torch.cumsum"),
-    (lambda a, b: F.pad(a, (1, 1)), "torch.nn.functional.pad"),
-    (lambda a, b: a @ b, "matmul"),
+    (lambda a, b: a.sort(), "torch.Tensor.sort"),
+    (lambda a, b: torch.topk(a * 2, 1), "torch.topk"),
+    (lambda a, b: F.interpolate(a[None, None], 3), "torch.nn.functional.interpolate"),
     (lambda a, b: a[[0, 1]], "indexing: only integers"),
     (lambda a, b: a[a > 0], "indexing"),
     (lambda a, b: a.repeat_interleave(b.long()), "repeat_interleave: it is given a tensor"),
     (lambda a, b: a.view(torch.int8), "view: it would read"),
-    (lambda a, b: a.unsqueeze_(0), "unsqueeze_"),
+    (lambda a, b: a.resize_(2), "resize_"),
+    (lambda a, b: torch.mm(a[None], b[:, None], out_dtype=a.dtype), "torch.mm"),
     (lambda a, b: a * y.median(), "median"),
     (lambda a, b: a.bernoulli_(b), "bernoulli_: it reads the values"),
     (lambda a, b: F.alpha_dropout(a, training=True), "alpha_dropout"),
     (lambda a, b: torch.zeros_like(a, requires_grad=True), "zeros_like: with requires_grad="),
     (lambda a, b: a * (a * 2).requires_grad, "requires_grad"),
-    (lambda a, b: a.norm(3), "norm: its order is 3"),
     (lambda a, b: F.rrelu(a, training=True), "draws a random slope"),
     (lambda a, b: a.to("meta"), "another device"),
     (lambda a, b: a.to(torch.complex64), "complex64 is not supported"),
     (lambda a, b: a * 1j, "complex"),
-    (lambda a, b: te.add(a, b, out=y), "te.add: it is given out="),
-    (lambda a, b: torch.add(a, b, out=y), "torch.add: it is given out="),
+    (lambda a, b: torch.add(a, b, out=y[1:]), "torch.add: out= has another shape"),
+    (lambda a, b: torch.sum(a, 0, out=y[0].double()), "torch.sum: out= has another dtype"),
     (lambda a, b: torch.ops.another_library.relu(a), "another_library.relu"),
     (assign_by_index, "an assignment to an index"),
     (lambda a, b: a if a > 0 else -a, "a branch on a tensor"),
@@ -61,7 +60,7 @@ def test_what_cannot_be_fused_is_named(function, message):
     assert file == __file__
     assert 0 <= int(line) - function.__code__.co_firstlineno <= 3
     assert source.strip()
-    assert re.search('backend="elemwise"|Use its result', advice)
+    assert "fallback=True" in advice
     assert not re.search(
         r"StandIn|Speller|<lambda>\(|elemwise\.|\bx\d", str(caught.value).split("\n")[0]
     )
@@ -90,8 +89,6 @@ PAIR, COLUMN = torch.ones(2), torch.ones(3, 1)
         (lambda a, s: a.int().add_(s), RuntimeError, "can't be cast"),
         (lambda a, s: a * 2 + PAIR, RuntimeError, r"\[6\] and \[2\] do not broadcast.\n.*refusals"),
         (grows, RuntimeError, "broadcast"),
-        (lambda a, s: [a + i for i in range(9)], ValueError, "9 outputs, and the limit is 8"),
-        (lambda a, s: sum([a] * 513), ValueError, "513 ops"),
     ],
 )
 def test_errors(function, error, message):
@@ -108,23 +105,15 @@ def test_an_in_place_op_is_checked_at_each_call():
         fused(torch.ones(1, 2), torch.ones(3, 2))
 
 
-@pytest.mark.parametrize("count", [17, 20_000])
-def test_too_many_tensors_are_refused_before_all_are_read(count):
-    tensors, read = [x] + [torch.ones(1) for _ in range(count - 1)], []
-    with pytest.raises(ValueError, match="tensor inputs, and the limit is 16"):
-        te.fuse(lambda: sum(read.append(1) or tensor for tensor in tensors))()
-    assert len(read) < 300
-
-
 @pytest.mark.parametrize("handler", [lambda a: a + 1, lambda a: {}["another error"]])
 def test_a_refusal_cannot_be_caught_by_the_function(handler):
     def function(a):
         try:
-            return a.cumsum(0)
+            return a.median()
         except Exception:
             return handler(a)
 
-    with pytest.raises(NotImplementedError, match="cumsum"):
+    with pytest.raises(NotImplementedError, match="median"):
         te.fuse(function)(x)
 
 

@@ -7,12 +7,14 @@ import os
 import random
 import re
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from torch.overrides import BaseTorchFunctionMode
 
 import torch_elemwise as te
+from tests.support.fallbacks import fusing_at_any_cost, in_segments
 from tests.support.generated_flows import arguments, function_of, source
 from tests.support.graphs import Of
 from tests.support.routes import fused, fused_and_compiled, through_the_backend
@@ -31,6 +33,7 @@ def observe(function, seed, wants, overlap):
     # As leaves, those that need a gradient could not be written to.
     given = [x * 1 if w and not overlap else x for x, w in zip(leaves, [*wants, 0], strict=True)]
     before = [x.detach().clone() for x in given[:3]]
+    torch.manual_seed(seed)
     try:
         results = function(*given)
     except Exception as error:
@@ -62,7 +65,7 @@ def observe(function, seed, wants, overlap):
     return seen, gradients
 
 
-def compare(ours, plain, seed, call, of_results):
+def compare(ours, plain, seed, call, of_results, may_refuse=True):
     rng = random.Random(seed * 3 + call)
     overlap = call == 2 and rng.random() < 0.5
     wants = tuple(call == 1 and rng.random() < 0.7 for _ in range(3))
@@ -73,10 +76,10 @@ def compare(ours, plain, seed, call, of_results):
     try:
         found, our_gradients = observe(ours, seed, wants, overlap)
     except RuntimeError as error:
-        if error.wrote or not re.search(ALLOWED, str(error)):
+        if error.wrote or not may_refuse or not re.search(ALLOWED, str(error)):
             raise
         return "refused"
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     try:
         expected = gradients(of_results)
     except RuntimeError:  # PyTorch has saved a tensor that was then written to
@@ -139,4 +142,22 @@ def test_generated_flows(way, count):
             except Exception as error:
                 raise AssertionError(f"seed {seed}, call {call}:\n{text}") from error
     print(way.__name__, dict(outcomes))
+    assert outcomes["agrees"] >= 0.7 * outcomes.total()
+
+
+@pytest.mark.parametrize(
+    ("way", "count"), [(in_segments, 300), (partial(te.fuse, fallback=True), 100)]
+)
+def test_generated_flows_with_other_ops(way, count):
+    outcomes = Counter()
+    for seed in range(count * SCALE):
+        text = source(seed, has_writes=seed % 3 != 0, has_others=seed % 5 != 0)
+        plain = function_of(text)
+        ours = way(plain)
+        for call in (0, 1, 2):
+            try:
+                with fusing_at_any_cost():
+                    outcomes[compare(ours, plain, seed, call, True, may_refuse=False)] += 1
+            except Exception as error:
+                raise AssertionError(f"seed {seed}, call {call}:\n{text}") from error
     assert outcomes["agrees"] >= 0.7 * outcomes.total()

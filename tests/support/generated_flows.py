@@ -9,6 +9,8 @@ import random
 
 import torch
 
+from tests.support.custom_gradients import Reversed, Rounded
+
 SHAPES = [(4, 6), (2, 3, 4), (12,), (2, 1, 6), (2, 4, 2, 2), (6, 4), (1, 4)]
 OPS = ["{a} + {b}", "{a} - {b}", "({a} * {b}).clamp(-9, 9)", "-{a}", "{a} * 2", "{a}.abs() - s"]
 OPS += ["torch.where({a}.gt(0), {a}, {b})", "{a}.relu()", "{a}.clone()", "{a}.double()"]
@@ -16,6 +18,22 @@ OPS += ["{a}.contiguous()", "{a}.detach()", "{a}.float()", "torch.zeros_like({a}
 WRITES = ["{a} += {b}", "{a}.mul_(-1)", "{a}.copy_({b})", "{a}.clamp_(-2, s)", "{a}.zero_()"]
 WRITES += ["{a}[{i}] = {b}", "{a}[{i}] = 3", "{a}[{i}] -= 1", "{a}[{a} > 1] = -1", "{a}.fill_(s)"]
 WRITES += ["{a}[{i}] = {b}[{i}] * 2", "{a}.lerp_({b}, 1.0)"]
+# Only `fallback=True` takes these.
+OTHER_OPS = ["{a}.sort(stable=True).values", "{a} - {b}.median()", "{a} + {b}.sum().item()"]
+OTHER_OPS += ["{a} if {b}.sum() > 0 else -{a}", "{a}[{a} > 0]", "{a}[[0, -1]]", "{a}.diagonal()"]
+OTHER_OPS += ["Rounded.apply({a})", "Reversed.apply({a})", "{a} + torch.randint_like({b}, 3)"]
+OTHER_OPS += ["{a}.unfold(0, 1, 2)", "{a}.to(torch.complex64).real + 0", "hooked({a} * 1)"]
+OTHER_WRITES = ["{a}[[0]] = 2", "{a}.index_fill_(0, torch.tensor([0]), s)", "{a}.random_(3)"]
+OTHER_WRITES += ["{a}.detach().numpy()[...] += 1", "{a}.unsqueeze_(0).squeeze_(0)"]
+
+
+def hooked(x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient if gradient is None else gradient * 2)
+    return x
+
+
+NAMES = {"torch": torch, "Rounded": Rounded, "Reversed": Reversed, "hooked": hooked}
 
 
 def _index(rng, shape):
@@ -95,9 +113,9 @@ def arguments(seed, wants=(False, False, False), overlap=False):
     return *tensors, number
 
 
-def source(seed, has_writes):
+def source(seed, has_writes, has_others=False):
     rng = random.Random(seed)
-    scope = dict(zip("xyzs", arguments(seed), strict=True)) | {"torch": torch}
+    scope = dict(zip("xyzs", arguments(seed), strict=True)) | NAMES
     names, lines, wanted = ["x", "y", "z"], [], rng.randint(2, 10)
     while len(lines) < wanted:
         a, b = rng.choice([*names, *names[-2:] * 3]), rng.choice([*names, *names[-2:]])
@@ -106,6 +124,8 @@ def source(seed, has_writes):
         form = (
             view_of(rng, shape) if kind == "view" else rng.choice(OPS if kind == "op" else WRITES)
         )
+        if has_others and rng.random() < 0.25:
+            form = rng.choice(OTHER_WRITES if kind == "write" else OTHER_OPS)
         line = form.format(a=a, b=b, i=_index(rng, shape))
         line = line if kind == "write" else f"{name} = {line}"
         try:
@@ -121,6 +141,6 @@ def source(seed, has_writes):
 
 
 def function_of(text):
-    scope = {"torch": torch, "__name__": __name__}
+    scope = NAMES | {"__name__": __name__}
     exec(text, scope)
     return scope["function"]

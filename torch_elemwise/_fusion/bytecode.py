@@ -27,6 +27,7 @@ from torch_elemwise._fusion.abstract_values import (
 )
 
 _MOST_STEPS = 20_000
+_MOST_TURNS = 128  # a loop over more items is followed once, for any data
 _IS_SUPPORTED = sys.version_info < (3, 15)  # instructions keep their names as their meanings change
 _IDLE = "RESUME NOP COPY_FREE_VARS NOT_TAKEN EXTENDED_ARG PRECALL"
 _JUMPS = "JUMP_FORWARD JUMP_ABSOLUTE JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT"
@@ -298,7 +299,10 @@ class Interpreter(abc.ABC):
             case "IMPORT_NAME", [Constant(value=0), Constant(value=None)] if "." not in argument:
                 return self.module(frame.function, argument)
             case "GET_ITER", [value]:
-                return Iteration(self.items(value))
+                if (items := self.items(value)) and len(items) > _MOST_TURNS:
+                    self.data(items)
+                    items = None
+                return Iteration(items)
             case "BUILD_TUPLE", _:
                 return tuple(operands)
             case "BUILD_LIST", _:

@@ -200,4 +200,4 @@ def checked(tape: Sequence[Entry], entry: Entry, numbers: Sequence[Any]) -> Entr
     call, slots, positions = entry.alone()
     operands = tuple([tape[slot].as_operand() for slot in slots])
     found = _checked_alone(call, operands, _typed(numbers, positions), _C.ambient())
-    return Entry(*entry[:3], *found[3:-1], entry.place)
+    return found._replace(args=entry.args, kwargs=entry.kwargs, place=entry.place)

@@ -27,7 +27,6 @@ from torch_elemwise._fusion.tape import Entry, slots_in
 from torch_elemwise._ir.table import DTYPES
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, call_fused
 from torch_elemwise._runtime import torch_private, torch_tracing
-from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.pointwise import is_widened_by_autocast
 
 # Raising makes Dynamo give the call up. It then runs uncompiled, which says what was wrong.

@@ -1,10 +1,11 @@
 """Gives values to the stand-ins that outlive their tape, as in `self.last = x * 2`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from torch_elemwise._fusion.links import Links
 from torch_elemwise._fusion.refusals import refusal
 from torch_elemwise._fusion.stand_ins import StandIn, make_real
 from torch_elemwise._fusion.tape import Entry, may_share_memory, memories_of, origins_of
@@ -22,61 +23,73 @@ def _check_view(entry: Entry, is_written_later: bool) -> None:
 class Escapes:
     """Says which slots of a tape to compute, and makes the others of those, as PyTorch's views.
 
-    An escaped view so stays one, for later writes.
+    An escaped view so stays one, for later writes. Tensors go by the slots that made them.
     """
 
     def __init__(
-        self, tape: Sequence[Entry], outputs: Sequence[int], escaped: Sequence[int]
+        self, tape: Sequence[Entry], outputs: Sequence[int], escaped: Sequence[int], has_links: bool
     ) -> None:
-        memories, origins = memories_of(tape), origins_of(tape)
-        # The last slot that stands for each tensor, and the last write to each memory.
-        latest = {origin: slot for slot, origin in enumerate(origins)}
+        self._tape, self._outputs, self._escaped = list(tape), outputs, escaped
+        self._memories, self._origins = memories, origins = memories_of(tape), origins_of(tape)
         written = {memories[i]: i for i, entry in enumerate(tape) if entry.returns == "written"}
-        kept = {memories[slot] for slot in escaped if tape[memories[slot]].name}
-        views: dict[int, Entry] = {}
-        owners: dict[int, None] = {}
-        for slot in (*escaped, *[x for x in outputs if memories[x] in kept]):
-            slot = origins[slot]
+        kept = dict.fromkeys(memories[slot] for slot in escaped if tape[memories[slot]].name)
+        wanted = [origins[x] for x in (*escaped, *[x for x in outputs if memories[x] in kept])]
+        views = set[int]()
+        for slot in wanted:
             while may_share_memory(entry := tape[slot]) and slot not in views:
                 _check_view(entry, written.get(memories[slot], -1) > slot)
-                views[slot], slot = entry, origins[entry.operands()[0]]
-            if memories[slot] in kept:
-                owners[memories[slot]] = None
-        self._tape, self._outputs = list(tape), [origins[x] for x in outputs]
-        self._escaped = [origins[slot] for slot in escaped]
-        self._views = dict.fromkeys(sorted(views), ())
-        self._sources = {slot: origins[slot] for x in views.values() for slot in x.operands()}
-        others = [x for x in outputs if origins[x] not in views and origins[x] not in owners]
-        self.computed = (*others, *[latest[x] for x in owners])
-        self._owners = owners
-        self._origins = [origins[slot] for slot in self.computed]
+                views.add(slot)
+                slot = origins[entry.operands()[0]]
+        self._views: dict[int, dict[int, Sequence[int]]] = {}  # the calls, by their memory
+        for slot in sorted(views):
+            self._views.setdefault(memories[slot], {})[slot] = ()
+        self._rebased = {x for x in views if written.get(memories[x], -1) > x}
+        latest = {origin: slot for slot, origin in enumerate(origins)}
+        others = [x for x in outputs if origins[x] not in views and origins[x] not in kept]
+        self._computed = (*others, *[latest[x] for x in kept])
+        links = Links(tape, self._computed, views.intersection(wanted)) if has_links else None
+        self._links = links if links and links.fed else None
 
-    def finish(
+    def run(
         self,
-        computed: Sequence[Tensor],
+        compute: Callable[[tuple[int, ...]], Sequence[Tensor]],
         stand_ins: Sequence[StandIn],
         inputs: Mapping[int, Tensor],
         numbers: Sequence[Any],
     ) -> list[Tensor]:
-        """Takes the tensors of `self.computed`, makes the stand-ins real, and gives the outputs."""
-        escaped = dict(zip(self._escaped, stand_ins, strict=True))
-        values = dict(zip(self._origins, computed, strict=True))
-        for slot in self._owners:
-            if slot in escaped:
-                make_real(escaped[slot], values[slot])
-                values[slot] = escaped[slot]
-        if self._views:
-            values = _ByOrigin(self._sources, {**inputs, **values})
-            make_calls(self._tape, self._views, values, numbers, escaped)
+        """Has some slots computed, makes the stand-ins real, and gives the outputs."""
+        origins, links = self._origins, self._links
+        if links:
+            links.check_count(inputs.values())
+        old_values = links.old_values(inputs) if links else {}
+        escaped = {origins[slot]: x for slot, x in zip(self._escaped, stand_ins, strict=True)}
+        values = _ByOrigin(inputs)
+        values.origins = origins
+        for slot, tensor in zip(self._computed, compute(self._computed), strict=True):
+            if (stand_in := escaped.get(origins[slot])) is not None:
+                make_real(stand_in, tensor)
+            values[origins[slot]] = tensor if stand_in is None else stand_in
+        unmade = dict(self._views)
+
+        def view_at(slot: int) -> Tensor:
+            calls = unmade.pop(self._memories[slot], {})
+            make_calls(self._tape, calls, values, numbers, escaped, self._rebased)
+            return values[slot]
+
+        if links:
+            linked = links.add(
+                [values[x] for x in self._computed], inputs, old_values, numbers, view_at
+            )
+            values.update(zip(map(origins.__getitem__, self._computed), linked, strict=True))
+        for memory in list(unmade):
+            view_at(memory)
         return [values[slot] for slot in self._outputs]
 
 
 class _ByOrigin(dict[int, Tensor]):
-    """Holds tensors by the slots that made them, and finds them by later slots too."""
+    """Holds tensors by the slots that made them, and finds them by their later slots too."""
 
-    def __init__(self, origins: Mapping[int, int], values: Mapping[int, Tensor]) -> None:
-        super().__init__(values)
-        self._origins = origins
+    origins: Sequence[int]
 
     def __missing__(self, slot: int) -> Tensor:
-        return self[self._origins[slot]]
+        return super().get(self.origins[slot])  # type: ignore[return-value]

@@ -32,16 +32,18 @@ class Costs:
 
     least_elements = 8192  # on the CPU, of an op that starts a segment
     least_bytes = 1.0  # that a segment must save to be fused
-    bytes_per_microsecond = 60_000
-    call = 0.9  # any op that reaches the mode
-    python_call = 12.0  # one that is no known step
-    refusal = 60.0
-    segment = 15.0
-    unfused_op = 8.0
+    bytes_per_microsecond = 35_000  # on one thread; the extension scales bytes to that
+    call = 4.0  # any op that reaches the mode
+    python_call = 45.0  # one that is no known step
+    rewrite = 10.0
+    refusal = 80.0
+    segment = 90.0  # with the caches as a large op leaves them
+    backward = 1.5  # what the backward pass saves, as a multiple of what the forward pass does
+    unfused_op = 12.0
 
 
 _UNUSUAL = {
-    "state": "it runs in an autograd.Function, or under a mode, a transform or hooks for saved tensors",
+    "state": "it runs in an autograd.Function, or under a mode, a transform or a checkpoint",
     "operand": "an operand is a subclass, is not dense, shares memory with NumPy, lies on another "
     "device or has a dtype that is not supported",
 }
@@ -154,9 +156,9 @@ class Fallback(_C.FallbackMode, Recorder):
     def rewrite(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Makes the calls that this one comes down to, or gives NotImplemented."""
         name = tape.cached_name_of(func)
+        self._gain -= Costs.rewrite
         try:
             if kwargs.get("out") is not None:
-                self._gain -= Costs.python_call
                 return with_out(self, func, args, kwargs, tape.is_elementwise(name))
             if _can_be_rewritten(name, args):
                 return REWRITES[name](self, func, *args, **kwargs)
@@ -175,7 +177,8 @@ class Fallback(_C.FallbackMode, Recorder):
             return
         self._gain -= Costs.segment
         if saved_bytes >= Costs.least_bytes and self._runs_fused(trace, escaped, records):
-            self._gain += saved_bytes / Costs.bytes_per_microsecond
+            passes = 1 + Costs.backward if records else 1
+            self._gain += passes * saved_bytes / Costs.bytes_per_microsecond
         else:
             self._gain -= Costs.unfused_op * len(trace.tape)
             run_in_pytorch(trace, (), escaped)

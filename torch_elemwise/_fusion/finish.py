@@ -12,7 +12,7 @@ from torch_elemwise._fusion.buffers import buffers_among
 from torch_elemwise._fusion.escapes import Escapes
 from torch_elemwise._fusion.executable import Executable, make_executable
 from torch_elemwise._fusion.follower import planned, with_shape_checks
-from torch_elemwise._fusion.links import Links, TooManyLinks, with_links
+from torch_elemwise._fusion.links import TooManyLinks, with_links
 from torch_elemwise._fusion.number_checks import check_numbers, with_number_checks
 from torch_elemwise._fusion.refusals import refusal
 from torch_elemwise._fusion.repeats import computed_among, with_repeats
@@ -147,22 +147,11 @@ def run_fused(
         return _run(trace, outputs) if outputs or trace.needs_shapes else ()
     if torch_tracing.is_under_fx():
         raise refusal("this function", "torch.fx cannot follow a tensor that it keeps")
-    slots, inputs = tuple([trace.slots[id(x)] for x in escaped]), trace.inputs
-
-    def work_out() -> tuple[Escapes, Links | None]:
-        links = Links(trace.tape, [*outputs, *slots]) if trace.ambient & _C.gradients_bit else None
-        return Escapes(trace.tape, outputs, slots), links if links and links.fed else None
-
-    escapes, links = trace.cache.remembered(trace.node, ("escapes", outputs, slots), work_out)
-    links = links if trace.has_writes else None
-    if links:
-        links.check_count(inputs.values())
-    old_values = links.old_values(inputs) if links else {}
-    computed = _run(trace, escapes.computed, links=False)
-    results = escapes.finish(computed, escaped, inputs, trace.numbers)
-    if links:
-        links.add([*results, *escaped], inputs, old_values, trace.numbers)
-    return results
+    slots = tuple([trace.slots[id(x)] for x in escaped])
+    has_links = trace.has_writes and bool(trace.ambient & _C.gradients_bit)
+    work_out = partial(Escapes, trace.tape, outputs, slots, has_links)
+    escapes = trace.cache.remembered(trace.node, ("escapes", outputs, slots, has_links), work_out)
+    return escapes.run(partial(_run, trace, links=False), escaped, trace.inputs, trace.numbers)
 
 
 def abandon(trace: Trace) -> None:

@@ -12,9 +12,15 @@ from torch import Tensor
 
 from torch_elemwise._fusion.refusals import refusal
 from torch_elemwise._fusion.tape import Entry, memory_of
+from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
 
 _ADVICE = "Copy the array, or change it outside the function."
+
+
+def _have_same_bits(tensor: Tensor, copy: Tensor) -> bool:
+    with torch_private.unobserved():
+        return _C.have_same_bits(tensor, copy)
 
 
 class ForeignInputs:
@@ -24,11 +30,12 @@ class ForeignInputs:
         self.replaced: dict[int, Tensor] = {}  # the copies of those that have changed
 
     def add(self, slot: int, tensor: Tensor) -> None:
-        self._watched[slot] = tensor, _C.snapshot(tensor)
+        with torch_private.unobserved():  # under export the copy would be fake
+            self._watched[slot] = tensor, _C.snapshot(tensor)
 
     def is_current(self, slot: int) -> bool:
         """Says whether an input still holds what it held when it was first read."""
-        if slot in self._watched and not _C.have_same_bits(*self._watched[slot]):
+        if slot in self._watched and not _have_same_bits(*self._watched[slot]):
             writes = (i for i, entry in enumerate(self._tape) if entry.returns == "written")
             if any(memory_of(self._tape, i) == slot for i in writes):
                 cause = "it writes to one tensor both through PyTorch and through NumPy"

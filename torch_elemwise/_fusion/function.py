@@ -2,8 +2,8 @@
 
 A function that is proved pure is traced once, and later calls replay that trace. Any other runs its
 Python at each call, and the program is looked up by what it recorded. Under torch.compile, Dynamo
-runs the Python and makes the guards. With `fallback`, the second way is that of fallback.py, or else
-the plain function.
+runs the Python and makes the guards. With `fallback`, the second way is that of fallback.py, or
+else the plain function.
 """
 
 import functools

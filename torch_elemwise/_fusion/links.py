@@ -8,7 +8,7 @@ sends PyTorch's gradients along those edges.
 """
 
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -93,7 +93,10 @@ def _stop_gradient_at(tensor: Tensor) -> Any:
 class Links:
     """The links among some results of one tape. The inputs that it writes to count as results."""
 
-    def __init__(self, tape: Sequence[Entry], slots: Sequence[int]) -> None:
+    def __init__(
+        self, tape: Sequence[Entry], slots: Sequence[int], views: Collection[int] = ()
+    ) -> None:
+        """PyTorch makes `views` of results that have their links, so those only feed others."""
         self._tape, self._slots = list(tape), slots
         self.inputs = [slot for slot, entry in enumerate(tape) if not entry.name]
         # A memory is named by the slot that made it.
@@ -104,13 +107,15 @@ class Links:
         results = {x for x in slots if tape[x].name} | {*self.written}
         self.fed: list[_Fed] = []
         self.are_too_many = False
-        if len(results) > 1:
-            order = sorted(results, key=lambda slot: (last_write[memories[slot]], slot))
-            self._find_fed(order, memories)
+        if len(results) + len(views) > 1:
+            order = sorted({*results, *views}, key=lambda slot: (last_write[memories[slot]], slot))
+            self._find_fed(order, memories, results)
         sources = {x: _source_among(tape, x, results, last_write[memories[x]]) for x in results}
         self._sources = sorted((x, source) for x, source in sources.items() if source is not None)
 
-    def _find_fed(self, order: Sequence[int], memories: Sequence[int]) -> None:
+    def _find_fed(
+        self, order: Sequence[int], memories: Sequence[int], results: Container[int]
+    ) -> None:
         named = dict.fromkeys([*self.inputs, *[memories[x] for x in order]])
         bits = {memory: 1 << i for i, memory in enumerate(named)}
         behind, inputs = (
@@ -123,7 +128,8 @@ class Links:
             own, reached = bits[memories[slot]], behind[memories[slot]]
             # A view passes its gradient to the other views of its memory by itself.
             others = seen & reached & ~(0 if self._may_copy(slot) else own)
-            if feeding := [x for bit in _bits_in(others) for x in earlier[bit]]:
+            if slot in results and others:
+                feeding = [x for bit in _bits_in(others) for x in earlier[bit]]
                 read = [inputs[bit] for bit in _bits_in(reached) if bit in inputs]
                 self.fed.append(_Fed(slot, feeding, read))
                 if (count := count + len(feeding)) > _MOST_LINKS:
@@ -155,6 +161,7 @@ class Links:
         inputs: Mapping[int, Tensor],
         old_values: Mapping[int, Tensor],
         numbers: Sequence[Any],
+        view_at: Callable[[int], Tensor] | None = None,
     ) -> Sequence[Tensor]:
         """Changes the history of each result that another one feeds, and gives the results."""
         if torch_private.hides_derivatives() or torch.compiler.is_compiling():
@@ -172,6 +179,8 @@ class Links:
                 if _sharing(result, inputs.values()):
                     continue  # it is linked already, to what it is a view of
                 target = base if torch_private.why_not_writable(result, True) else result
+            if view_at:
+                tensors.update({x: view_at(x) for x in feeding if x not in tensors})
             feeding = [x for x in feeding if tensors[x].requires_grad]
             if aliases:
                 feeding = [x for x in feeding if not _sharing(result, [tensors[x]])]

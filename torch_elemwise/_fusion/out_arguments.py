@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_elemwise._fusion.checks import by_pytorch, sample

@@ -40,6 +40,7 @@ from torch_elemwise._fusion.watches import ALIKE, SAME, Watches, is_tensor
 from torch_elemwise._fusion.watches import Watch as Watch
 from torch_elemwise._ops import FUNCTIONS
 from torch_elemwise._ops.dispatch import SYMBOLIC_NUMBERS, is_number
+from torch_elemwise._runtime import torch_tracing
 
 _DEEPEST_CALL = 24
 _CONSTANTS = (str, type(None), torch.dtype, torch.device, torch.memory_format, type(...))
@@ -59,6 +60,7 @@ _PURE = (
 _PURE_IDS = frozenset(map(id, _PURE))
 # Those of torch.finfo and torch.iinfo, and of what `max` gives along a dimension.
 _FIELDS = ("eps", "min", "max", "tiny", "smallest_normal", "bits", "values", "indices")
+_READ_LISTS = (enumerate, list, reversed, zip)
 _LIST_METHODS = ("append", "extend", "insert", "pop", "reverse")
 _MODULE_CALL = nn.Module.__call__
 
@@ -304,7 +306,16 @@ class _Proof(Interpreter):
             return self._is_instance(*args)
         if any(function is x for x in _ERRORS) and Unknown.TEXT in args:
             return self.show([*args, *kwargs.values()])
+        if name_of(function) or any(function is x for x in _READ_LISTS):
+            return self._call_on_lists(function, [*args, *kwargs.values()])
         return self.data(*args, *kwargs.values())
+
+    def _call_on_lists(self, function: Any, arguments: Sequence[Value]) -> Value:
+        """Calls a function that may read watched lists, since it neither changes nor keeps one."""
+        lists = [x for x in arguments if self._kind(x) is list]
+        self.data(*[self.items(x) or () if x in lists else x for x in arguments])
+        # An in-place `_foreach` op gives its list back, which must not become data.
+        return lists[0] if lists and getattr(function, "__name__", "").endswith("_") else DATA
 
     def _is_instance(self, value: Value, classes: Value) -> Value:
         """Decides `isinstance` for a watched object, and classes that do not customize it."""
@@ -336,6 +347,8 @@ class _Proof(Interpreter):
     def _enter(self, function: int, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
         """Binds the arguments as Python does, and follows the function's code."""
         code = self.watches.expect(self.watches.read(function, "__code__"), SAME)
+        if code is torch_tracing.DECORATED_CODE:
+            return self.call(self._under_no_grad(function), args, kwargs)
         count, names = code.co_argcount, iter(code.co_varnames)
         parameters = [next(names) for _ in range(count + code.co_kwonlyargcount)]
         variables, rest = dict(zip(parameters[:count], args, strict=False)), dict(kwargs)
@@ -355,6 +368,17 @@ class _Proof(Interpreter):
         result = self.run(function, code, variables)
         self._depth -= 1
         return result
+
+    def _under_no_grad(self, function: int) -> Value:
+        """Gives what `torch.no_grad()` has decorated. The trace sees the change of mode itself."""
+        maker = self.variable(function, "ctx_factory", True)
+        if not isinstance(maker, Reference) or torch_tracing.is_in_forward_mode():
+            raise Unproved
+        if type(self.watches.expect(maker.position, SAME).__self__) is not torch.no_grad:
+            raise Unproved
+        # The trace refuses it in forward mode, since tangents pass through no_grad.
+        self.watches.expect_true("no tangents", lambda: not torch_tracing.is_in_forward_mode())
+        return self.variable(function, "func", True)
 
     def _default(self, function: int, key: int | str) -> Value:
         """Reads a default, by its keyword or its index from the end."""

@@ -252,7 +252,7 @@ def needs_shapes(tape: Sequence[Entry], entry: Entry) -> bool:
 def is_pytorchs(function: Any) -> bool:
     """Another library's op may have the name of one of PyTorch's, and another meaning."""
     if isinstance(function, types.FunctionType):
-        return function.__globals__["__name__"] in _PYTORCHS_MODULES
+        return function.__globals__.get("__name__") in _PYTORCHS_MODULES
     if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
         return issubclass(Tensor, function.__objclass__)
     if not isinstance(function, types.BuiltinFunctionType):

@@ -186,6 +186,8 @@ class Trace(_C.Walk, Recorder):
         self.reads_shapes |= name in SPLITS or name == "squeeze"
         ambient, answer = _ambient(), functools.partial(shapes.forms_of, entry)
         forms, _ = self._ask((call, ambient), entry.sizes(), answer)
+        if name == "flatten" and args and forms[0][1] == self.tape[call[1][0]].rank:
+            return args[0]  # as PyTorch does
         results, place = [], None
         for output, form in enumerate(forms):
             key = (output, form) if output else (*call, ambient, form)
@@ -403,7 +405,7 @@ class Trace(_C.Walk, Recorder):
             raise refusal(func, "it is not among the ops that can be fused")
         return (
             by_pytorch(func, args, kwargs)
-            if func is torch.promote_types
+            if func is torch.promote_types or func is torch_tracing.set_grad_enabled
             else self.make(func, *args, **kwargs)
         )
 

@@ -1,6 +1,7 @@
-"""Says what csrc/python/fallback.cpp must know of a function to record it or to let PyTorch run it."""
+"""Says what csrc/python/fallback.cpp must know of a function, to record it or to run it."""
 
 import functools
+import re
 import types
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch_elemwise._fusion import tape
 from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._ir.table import OPS
 from torch_elemwise._runtime import torch_private
-from torch_elemwise._spellings import products
+from torch_elemwise._spellings import blocks, losses, norms, products
 from torch_elemwise._spellings.calls import ALIASING, SHAPED
-from torch_elemwise._spellings.pointwise import look_up
+from torch_elemwise._spellings.pointwise import compares, look_up
 
 FUSES = 1 << 0  # some form of it can be recorded
 STARTS_SEGMENT = 1 << 1  # that is worth doing even if no operand is a stand-in
@@ -25,12 +26,16 @@ IS_STORED = 1 << 9  # a stand-in has this metadata itself
 # The higher bits say how many times PyTorch walks over the op's operands and results, in effect.
 _WEIGHT = 1 << 10
 
+_IN_SEVERAL_PASSES = blocks.SPELLINGS | losses.SPELLINGS | norms.SPELLINGS
+_GAMMAS = ("lgamma", "digamma")  # PyTorch has no vector kernels for these
 _STORED = tape.KEYED_METADATA | tape.SHAPE_METADATA | {"requires_grad"}
 # PyTorch is as fast at these on real tensors, and fusing them pays only after other ops.
 _FOLLOWERS = ("broadcast_tensors", "tensor", "as_tensor", "dropout", "new_", "rand", "empty_like")
-# PyTorch's functions that write though their names do not say so, run other code, or hand out memory.
-_HIDDEN_EFFECTS = """backward batch_norm instance_norm embedding rrelu moving_avg update_stats numpy
-array dlpack data_ptr storage reduce_ex deepcopy setstate __set__ __delete__ record_stream""".split()  # noqa: SIM905
+# Parts of the names of functions that write unannounced, run other code, or hand out memory.
+_HIDDEN_EFFECTS = re.compile(
+    "backward|batch_norm|instance_norm|embedding|rrelu|moving_avg|update_stats|numpy|array|dlpack"
+    "|data_ptr|storage|reduce_ex|deepcopy|setstate|record_stream"
+)
 _HARMLESS = ("_is_all_true", "_is_any_true", "_foreach_", "_standard_gamma", "_sample_dirichlet")
 
 
@@ -50,7 +55,7 @@ def _is_opaque(function: Any) -> bool:
         return True
     name = function.__name__
     is_private = name.startswith("_") and not name.startswith(("__", *_HARMLESS))
-    return is_private or any(part in name for part in _HIDDEN_EFFECTS)
+    return is_private or bool(_HIDDEN_EFFECTS.search(name))
 
 
 def _traits_of_fusible(name: str) -> int:
@@ -61,12 +66,14 @@ def _traits_of_fusible(name: str) -> int:
     follows |= name.startswith(_FOLLOWERS)
     traits = (0 if follows else STARTS_SEGMENT) | (IS_REWRITTEN if name in REWRITES else 0)
     if name in SHAPED:
-        return traits | (1 if name in products.SPELLINGS else 2) * _WEIGHT
+        return traits | (2 if name in _IN_SEVERAL_PASSES else 1) * _WEIGHT
     ours = OPS.get(name.removeprefix(tape.OURS))
     has_axis = name.startswith(tape.OURS) and (ours is None or ours.is_quantized)
     if name in ("to", "type_as", "tensor", "as_tensor"):
         traits |= KEEPS_SHAPE
-    return traits | (0 if has_axis else BROADCASTS) | _WEIGHT
+    is_slow = compares(name) or (ours is not None and not ours.is_cheap)
+    weight = 16 if name in _GAMMAS else 2 if is_slow else 1
+    return traits | (0 if has_axis else BROADCASTS) | weight * _WEIGHT
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,12 +1,13 @@
 """Makes the calls of a tape in PyTorch, one by one."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from torch_elemwise._fusion.stand_ins import StandIn, make_real
 from torch_elemwise._fusion.tape import Entry, origins_of
+from torch_elemwise._runtime.torch_private import base_of
 
 
 def make_calls(
@@ -15,10 +16,12 @@ def make_calls(
     values: dict[int, Tensor],
     numbers: Sequence[Any],
     stand_ins: Mapping[int, StandIn],
+    rebased: Container[int] = (),
 ) -> None:
     """Adds the tensor of each slot of `calls` to `values`, and then drops those that it lists.
 
-    One of `stand_ins` becomes that tensor at once, so that later calls make views of it.
+    One of `stand_ins` becomes that tensor at once, so that later calls make views of it. The views
+    at `rebased` pass their gradients straight to their base, as those do that a write has followed.
     """
     start = -1
     results: Sequence[Tensor] = ()
@@ -27,6 +30,8 @@ def make_calls(
         if slot - entry.output != start:  # the entries of one call follow each other
             start, results = slot - entry.output, entry.called(values.__getitem__, numbers)
         tensor = results[entry.output]
+        if slot in rebased and tensor.requires_grad and (base := base_of(tensor)) is not None:
+            tensor = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         if slot in stand_ins:
             is_operand = any(tensor is values[x] for x in entry.operands())
             make_real(stand_ins[slot], tensor.view_as(tensor) if is_operand else tensor)

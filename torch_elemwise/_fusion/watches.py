@@ -11,13 +11,14 @@ from torch import nn
 
 from torch_elemwise._fusion.abstract_values import Unproved
 from torch_elemwise._fusion.modules import has_stock_getattr
+from torch_elemwise._fusion.refusals import MOST_TENSORS
 from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
 
 # (the position of an earlier value, what to read of it, the test, what the test expects)
 Watch = tuple[int, Any, int, Any]
 _ANYTHING, SAME, ALIKE, _EMPTY, _ABSENT, _HOLDS, _CONSTANT = range(7)
-_MOST_WATCHES = 512
+_MOST_WATCHES = 2 * MOST_TENSORS
 _PLAIN_LOOK_UPS = (object, type, types.ModuleType, types.SimpleNamespace, tuple)
 _PLAIN_DESCRIPTORS = (types.FunctionType, staticmethod, types.MemberDescriptorType)
 _MISSING = object()

@@ -27,6 +27,9 @@ function_mode_is_on = torch._C._is_torch_function_mode_enabled
 push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 count_function_modes = torch._C._len_torch_function_stack
+set_grad_enabled = torch._C._set_grad_enabled
+# The code of each function that a context manager of PyTorch's has decorated.
+DECORATED_CODE = torch.no_grad()(lambda: None).__code__
 
 
 def remove_function_mode(mode: Any) -> None:
