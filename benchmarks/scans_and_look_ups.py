@@ -46,7 +46,7 @@ def near_one(shape: Shape, dtype: torch.dtype) -> list[Tensor]:
 
 def scan(name: str, dim: int) -> Function:
     if name == "cummax":
-        return lambda x: torch.cummax(x, dim)[0]
+        return lambda x: torch.cummax(x, dim).values
     op = getattr(torch, name)
     return lambda x: op(x, dim)
 
@@ -132,18 +132,20 @@ def backward(function: Function, inputs: Sequence[Tensor]) -> Callable[[], objec
     leaf = inputs[0].detach().requires_grad_()
     result = function(leaf, *inputs[1:])
     torch.manual_seed(1)
-    return partial(torch.autograd.grad, result, leaf, torch.rand_like(result), retain_graph=True)
+    seed = torch.empty_like(result).copy_(torch.rand(result.shape))
+    return partial(torch.autograd.grad, result, leaf, seed, retain_graph=True)
 
 
 def speedup(case: Timed, inputs: Sequence[Tensor], is_backward: bool) -> float:
-    """Checks the case against eager, and prints both times."""
+    """Checks the case against eager in float64, and prints both times."""
     way = backward if is_backward else forward
     runners = {"eager": way(case.function, inputs), "fused": way(te.fuse(case.function), inputs)}
-    (theirs,), (ours,) = (as_tensors(run()) for run in runners.values())
-    # Eager rounds a running product of halves at each step.
-    distance = 0.2 if theirs.dtype == torch.bfloat16 else 1e-3
-    if not agree(ours, theirs, 0, distance if theirs.is_floating_point() else None):
-        raise SystemExit(f"{case.family}, {case.variant}: {difference(ours, theirs)}")
+    # In halves, eager rounds a running product at each step.
+    exact = way(case.function, [inputs[0].double(), *inputs[1:]])
+    (expected,), (ours,) = as_tensors(exact()), as_tensors(runners["fused"]())
+    distance = {torch.float32: 1e-4, torch.bfloat16: 1e-2}.get(ours.dtype)
+    if not agree(ours, expected := expected.to(ours.dtype), 0, distance):
+        raise SystemExit(f"{case.family}, {case.variant}: {difference(ours, expected)}")
     times, _ = interleave(runners, ROUNDS)
     eager, fused = (statistics.median(x) * 1e6 for x in times.values())
     ratio = statistics.median(a / b for a, b in zip(*times.values(), strict=True))

@@ -34,7 +34,8 @@ bool only_copies(const Program& program, const Loop& loop) {
   for (int i = 0; i < outputs; ++i) {
     const Node &step = program.nodes[program.outputs[i]], &source = source_of(program, i);
     if (step.op != Op::cast || source.is_step() || source.is_iota || source.dtype != step.dtype ||
-        step.dtype == DType::kBool)
+        step.dtype == DType::kBool ||
+        (step.type != step.dtype && step.type != compute_type(step.dtype)))
       return false;
     for (int input = outputs; input < loop.operand_count; ++input) {
       if (loop.operands[input].data == loop.operands[i].data) return false;

@@ -193,16 +193,16 @@ bool run_scatter_add(const LookUp& look_up, const KernelSet& kernels, const Pool
           << kernels.name << "\n";
   }
   const int threads = threads_for(loop, pool);
-  const Planes planes(loop, loop.varying_dims(0), threads);
+  // Every row of a table of halves is written, so each thread had better take one range of them.
+  const Planes planes(loop, loop.varying_dims(0) & ~uint64_t{is_half(look_up.table)}, threads);
   const int64_t parts = planes.task_count();
   const int64_t ranges = has_rows(loop) && loop.sizes[0] >= kShortestSharedRow
                              ? std::max<int64_t>(threads / parts, 1)
                              : 1;
-  const auto kernel = kernels.scatter_add;
   return run_each(pool, parts * ranges, [&](int64_t task) {
     const int64_t width = ceil_div(look_up.count, ranges), begin = task / parts * width;
     return planes.walk(task % parts, [&](const Plane& plane) {
-      return kernel(look_up, plane, {begin, std::min(begin + width, look_up.count)});
+      return kernels.scatter_add(look_up, plane, {begin, std::min(begin + width, look_up.count)});
     });
   });
 }

@@ -38,10 +38,10 @@ void run(const Scan& scan, const KernelSet& kernels, const Pool& pool, std::ostr
   const int64_t grain = scan.op == Scan::Op::kLogSumExp ? kCostlyGrain : kGrain;
   const Planes planes(loop, loop.all_dims() & ~uint64_t{1}, busy_threads(loop, pool, grain));
   if (plan != nullptr) *plan << "scan for " << kernels.name << ", across " << loop.sizes[1] << "\n";
-  const auto kernel = kernels.scan;
   run_each(pool, planes.task_count(), [&](int64_t task) {
     char* const memory = Scratch::of_this_thread().tiles;
-    return planes.walk(task, [&](const Plane& plane) { return kernel(scan, plane, memory), true; });
+    return planes.walk(task,
+                       [&](const Plane& plane) { return kernels.scan(scan, plane, memory), true; });
   });
 }
 

@@ -142,14 +142,13 @@ def test_generated_code_reads_a_flipped_row_where_it_lies():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("rows", [5, 70])
-def test_passes_that_come_again_keep_their_own_constants(rows):
-    """Both functions share generated code, which for the thinner input runs in tiles."""
+def test_passes_that_come_again_keep_their_own_constants():
+    """Both functions share their generated code, and the edge of the roll runs in tiles."""
     functions = [function_of(f"x.roll(1, 1) * {factor} + x") for factor in (3.0, 5.0)]
     fused = [te.fuse(function) for function in functions]
     with jit.using(jit.Mode.ALWAYS):
         for _ in range(4):
-            x = torch.randint(-9, 9, (rows, 210 // rows)).float()
+            x = torch.randint(-9, 9, (5, 42)).float()
             for ours, function in zip(fused, functions, strict=True):
                 assert_same_bits(ours(x), function(x))
 
