@@ -16,7 +16,7 @@ TABLE = torch.linspace(-1, 1, 64).view(8, 8)
 
 def stencil(x, index):
     padded = F.pad(x.tanh(), (1, 2, 1, 0), value=0.5)
-    return padded.roll(1, 0) - padded.roll(-3, 1) + F.pad(padded[:, 1:-1], (1, 1), "replicate")
+    return padded.roll(4, 0) - padded.roll(-3, 1) + F.pad(padded[:, 1:-1], (1, 1), "replicate")
 
 
 def mirrored(x, index):

@@ -102,6 +102,7 @@ def test_the_value_of_a_pad_is_converted_as_pytorch_does(dtype, value):
 
 def test_a_value_that_does_not_fit_raises():
     assert not check(lambda x: F.pad(x, (1, 1), value=300), torch.ones(3, dtype=torch.int8))
+    assert not check(lambda x: F.pad(x, (1, 1), value=1e5), torch.ones(3, dtype=torch.float16))
 
 
 def test_autocast_widens_what_it_does_in_pytorch():

@@ -72,6 +72,17 @@ def test_a_shared_tensor_promotes_as_in_pytorch(name):
     torch.testing.assert_close(te.fuse(function, fallback=True)(*given), function(*given))
 
 
+@pytest.mark.parametrize("name", ["add_", "sub_", "mul_", "pow_"])
+def test_a_shared_tensor_that_is_in_the_list(name):
+    def function(a, b):
+        return getattr(torch, f"_foreach_{name}")([a, b], a)
+
+    found, expected = (
+        run(torch.tensor(2.0), torch.full((2,), 3.0)) for run in (te.fuse(function), function)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_float_factor_of_integers_is_truncated():
     def function(a, b):
         return torch._foreach_addcmul_([a], [b], [b], 2.5)

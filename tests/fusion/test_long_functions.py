@@ -8,14 +8,10 @@ from torch.autograd import forward_ad
 
 import torch_elemwise as te
 from tests.support.checks import runs_python
-from tests.support.fallbacks import assert_like_eager
+from tests.support.fallbacks import assert_like_eager, impure
 from tests.support.graphs import Of
 from torch_elemwise._fusion import function as function_module
 from torch_elemwise._fusion import tape_cache, trace
-
-
-def impure(function):
-    return lambda *args: [function(*args) for _ in "x"][0]  # noqa: RUF015
 
 
 def values(*shape):
@@ -199,3 +195,19 @@ def test_a_loop_under_no_grad_is_replayed():
     assert torch.is_grad_enabled()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="tangents"):
         fused(forward_ad.make_dual(inputs[0], inputs[1]), *inputs[1:])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: torch.zeros(3),
+        lambda a: (torch.ones(2, 0), torch.ones(()), a.new_ones(size=(1, 2), dtype=torch.int8)),
+        lambda a: (a + torch.full((2,), 2), torch.full(a.shape, True), a.new_full((2, 1), 0.1)),
+        lambda a: torch.zeros(*a.shape, device="cpu").add_(a.detach()),
+    ],
+)
+def test_a_replay_makes_filled_tensors(function):
+    fused = te.fuse(function)
+    for rows in (3, 4):
+        assert_like_eager(fused, function, values(rows, 2).requires_grad_())
+    assert not runs_python(function, lambda: fused(values(5, 2)))

@@ -99,6 +99,14 @@ def test_an_uncounted_write_to_a_step_leaves_the_gradient(shape):
     assert x.grad.view(4, -1)[:, 0].tolist() == [0, 2, 0, 0]
 
 
+def test_an_uncounted_write_to_a_small_table_leaves_the_gradient():
+    x, codes = torch.zeros(9, 2, requires_grad=True), torch.ones(3, 2)
+    y = te.fuse(lambda x, i, codes: (x - codes[i]).square())(x, torch.randint(3, (9,)), codes)
+    codes.data.zero_()
+    y.sum().backward()
+    assert x.grad.eq(-2).all()
+
+
 def test_tangents_pass_through_padding():
     def function(x):
         return F.embedding(torch.tensor([1, 0]), x, padding_idx=1) * 2
@@ -182,12 +190,13 @@ def test_a_table_is_read_before_it_is_written():
     assert torch.equal(te.fuse(function)(x.clone(), index), x[index])
 
 
-def test_one_plan_serves_other_sizes():
+def test_two_plans_serve_all_sizes():
     function = function_of("F.embedding(i, x).tanh()")
     fused = te.fuse(function)
-    for count, width, tokens in (9, 7, 5), (20, 4, 11), (6, 30, 3):
+    for count, width, tokens in (9, 7, 5), (20, 4, 11), (6, 30, 2), (40, 3, 9):
         check(function, torch.randn(count, width), torch.randint(count, (2, tokens)), fused=fused)
-    assert str(fused).count("pass 1 of") == 1
+    # Only a table that is smaller than its result is copied for the backward pass.
+    assert str(fused).count("pass 1 of") == 2
 
 
 @on_every_route

@@ -78,6 +78,14 @@ def test_special_values(name, device):
     )
 
 
+@pytest.mark.parametrize("text", ["x.cumprod(0)", "x.prod()"])
+@pytest.mark.parametrize("factors", [[0.5] * 100 + [2] * 200, [0, 0] + [2] * 1100])
+def test_gradients_where_the_later_factors_overflow(text, factors):
+    x = torch.tensor(factors, dtype=torch.float32, requires_grad=True)
+    exact = torch.autograd.grad(function_of(text)(x).sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(te.fuse(function_of(text))(x).sum(), x), exact)
+
+
 def test_the_second_derivative_of_logcumsumexp_at_large_values():
     x = torch.tensor([1000.0, 1001, 999, 1000], dtype=torch.float64)
     check(function_of("x.logcumsumexp(0)"), x, order=2)
@@ -86,6 +94,10 @@ def test_the_second_derivative_of_logcumsumexp_at_large_values():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int8])
 def test_in_place(dtype):
     check(function_of("(x + 1).cumsum_(0).cumprod_(dim=1)"), torch.randint(3, (3, 4)).to(dtype))
+
+
+def test_the_norm_of_one_large_element():
+    check(function_of("torch.linalg.vector_norm(x, dim=1)"), torch.tensor([[-1e30]]), order=0)
 
 
 def test_results_have_pytorchs_names():

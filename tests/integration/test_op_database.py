@@ -5,6 +5,7 @@ ELEMWISE_MODELS multiplies the number of samples of each op, and from 2 on adds 
 
 import os
 import random
+import re
 import warnings
 
 import pytest
@@ -97,24 +98,24 @@ def observe(function, given):
 
 
 def compare(function, given):
-    """Says whether eager has given a result."""
     fused = in_segments(function)
     try:
         expected, gradients = observe(function, given)
     except Exception as error:
         with pytest.raises(type(error)):
             observe(fused, given)
-        return False
+        return
     found, our_gradients = observe(fused, given)
+    if is_dense(given[0]) and given[0].dtype == torch.float64:
+        assert re.search("version|the ops up to", repr(fused)), "nothing was recorded"
     is_single = any(is_dense(x) and x.dtype == torch.float32 for x in expected["values"])
     close = {"equal_nan": True} | ({"rtol": 1e-4, "atol": 1e-4} if is_single else {})
     torch.testing.assert_close(found, expected, **close)
     try:
         expected = gradients()
     except RuntimeError:  # PyTorch has no gradient here
-        return True
+        return
     torch.testing.assert_close(our_gradients(), expected, **close)
-    return True
 
 
 def calls_of(op, dtype):

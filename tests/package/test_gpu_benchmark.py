@@ -167,7 +167,7 @@ def test_the_last_table_is_short_and_marks_each_miss(capsys):
     results.add(host_cost.NAME, host_cost.HostCost(costs))
     benchmark.summarize(results, "cuda")
     text = capsys.readouterr().out
-    assert len(text + report.describe_failures(dict.fromkeys(CASES, ""))) < 9000
+    assert len(text + report.describe_failures(dict.fromkeys(CASES, ""))) < 80 * len(CASES)
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert "sum 1234.5 80%* ~12.00 0.90*" in lines
     assert "geometric mean 80% 12.00 0.90" in lines

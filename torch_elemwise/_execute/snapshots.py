@@ -15,7 +15,7 @@ from torch_elemwise._ir.layouts import known_same_shape
 from torch_elemwise._ir.nodes import Node, in_order
 from torch_elemwise._ir.table import REDUCTIONS
 from torch_elemwise._runtime.extension import _C
-from torch_elemwise._runtime.torch_sizes import known_equal
+from torch_elemwise._runtime.torch_sizes import is_known
 
 _REAL = (Tensor, torch.nn.Parameter)
 _VIEWS = ("slice", "permute", "reshape", "bitcast", "detach")
@@ -37,11 +37,15 @@ def _read_by(node: Node) -> list[Node]:
 
 
 def _spreads(node: Node, operand: Node) -> bool:
-    """Says whether a node broadcasts an operand. A single index counts, as a step counter is."""
-    is_index = node.op == "gather" and operand is node.operands[1]
-    if is_index and known_equal(operand.count, 1):
+    """Says whether a node broadcasts an operand, or looks it up more often than it has entries.
+
+    A single index counts too, since it may be a step counter.
+    """
+    if node.op == "gather" and operand is node.operands[0]:
+        return is_known(operand.shape[node.detail] < node.shape[node.detail])
+    if node.op == "gather" and is_known(operand.count == 1):
         return True
-    may_spread = is_index or node.is_step or node.op == "expand"
+    may_spread = node.is_step or node.op in ("expand", "gather")
     return may_spread and not known_same_shape(operand.shape, node.shape)
 
 

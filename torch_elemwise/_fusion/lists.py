@@ -56,18 +56,18 @@ _SPECIAL: dict[str, _Single] = {
 
 def _for_each(name: str, single: _Single) -> Callable[..., Any]:
     is_in_place = name.endswith("_")
-    # The others read a shared tensor as a Python number, which changes their dtypes or gradients.
-    may_share_a_tensor = name in (
-        "add_",
-        "sub_",
-        "pow_",
-        "mul",
-        "mul_",
-        "div",
-        "div_",
-        "lerp",
-        "lerp_",
-    )
+
+    def shared(trace: Any, func: Any, x: Tensor, options: Any) -> Tensor:
+        """Takes an operand that serves all the tensors."""
+        if name.removesuffix("_") in ("mul", "div") or (name[:3] == "add" and "alpha" in options):
+            found = x
+        elif name in ("add_", "sub_", "pow_", "lerp", "lerp_"):  # PyTorch reads it first
+            found = trace.apply(Tensor.clone, x)
+        else:  # as a Python number, it would give other dtypes or gradients
+            trace.refuse(func, "it reads the values of a tensor")
+        if trace.example(x, "dim").dim():
+            raise RuntimeError(f"te.fuse: _foreach_{name} takes lists, or a 0-dim tensor")
+        return found
 
     def rewrite(trace: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         operands = [*args, *[kwargs[key] for key in _OPERANDS if key in kwargs]]
@@ -77,11 +77,9 @@ def _for_each(name: str, single: _Single) -> Callable[..., Any]:
             trace.refuse(func, "it is given out=")
         if not min(counts) or min(counts) != max(counts):
             raise RuntimeError(f"te.fuse: _foreach_{name} got lists of {counts} items")
-        for shared in [x for x in operands if isinstance(x, Tensor)]:
-            if not (may_share_a_tensor or (name == "add" and "alpha" in options)):
-                trace.refuse(func, "it reads the values of a tensor")
-            if trace.example(shared, "dim").dim():
-                raise RuntimeError(f"te.fuse: _foreach_{name} takes lists, or a 0-dim tensor")
+        operands = [
+            shared(trace, func, x, options) if isinstance(x, Tensor) else x for x in operands
+        ]
         results = []
         for i in range(counts[0]):
             own = [x[i] if isinstance(x, (list, tuple)) else x for x in operands]

@@ -90,6 +90,10 @@ class Node:
         return self.op in ("number", "size")
 
     @property
+    def is_cast_of_a_tensor(self) -> bool:
+        return self.op == "cast" and bool(self.sources) and not self.sources[0].is_number
+
+    @property
     def count(self) -> int:
         return math.prod(self.shape)
 

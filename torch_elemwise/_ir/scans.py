@@ -50,7 +50,7 @@ def keeps_only_the_last(node: Node) -> bool:
     return not known_same_shape(node.shape, node.operands[0].shape)
 
 
-def is_record(x: Term, extremes: Term) -> Term:
+def is_new_extreme(x: Term, extremes: Term) -> Term:
     """Says which elements a cummax or a cummin takes over. Of equal ones it takes the latest."""
     return (x == extremes) | x.isnan()
 
@@ -68,6 +68,11 @@ def shares(node: Node, seed: Node) -> Iterator[tuple[Node, Node]]:
     op, dim, is_reversed = node.detail
     first = node.operands[0]
     g, x, y = map(nodes.term, (seed, first, node))
+    if keeps_only_the_last(node):
+        others = nodes.zeros(resized(first.shape, dim, first.shape[dim] - 1), g.dtype, node.device)
+        g, y = nodes.term(nodes.cat([others, seed], dim)), scanned(op, dim, x)
+    if op is Scan.cumprod:  # the later factors alone may overflow, where the whole product does not
+        g, x = g.to(torch.float64), x.to(torch.float64)
 
     def later(values: Term, last: float = 0.0) -> Term:
         return _earlier(values, last, dim, not is_reversed)
@@ -75,15 +80,11 @@ def shares(node: Node, seed: Node) -> Iterator[tuple[Node, Node]]:
     def carried_back(factors: Term) -> Term:
         return scanned(Scan.recurrence, dim, g, factors, is_reversed=not is_reversed)
 
-    if keeps_only_the_last(node):
-        before, after = (
-            _earlier(scanned(op, dim, x, is_reversed=way), 1.0, dim, way) for way in (False, True)
-        )
-        share = g * (before * after)
-    elif op is Scan.cumsum:
+    if op is Scan.cumsum:
         share = scanned(op, dim, g, is_reversed=not is_reversed)
     elif op is Scan.cumprod:
-        share = carried_back(later(x)) * _earlier(y, 1.0, dim, is_reversed)
+        before, after = _earlier(y, 1.0, dim, is_reversed).to(x.dtype), carried_back(later(x))
+        share = where((before == 0) & after.isinf(), 0, before * after)
     elif op is Scan.logcumsumexp:
         share = carried_back((y - later(y, math.inf)).exp()) * (x - y).exp()
     elif op is Scan.recurrence:
@@ -91,9 +92,9 @@ def shares(node: Node, seed: Node) -> Iterator[tuple[Node, Node]]:
         share = carried_back(later(nodes.term(factors)))
         yield factors, (share * _earlier(y, 0.0, dim, is_reversed)).value
     else:
-        is_taken = is_record(x, y)
+        is_taken = is_new_extreme(x, y)
         share = where(is_taken, carried_back(later((~is_taken).to(x.dtype))), 0)
-    yield first, share.value
+    yield first, share.to(first.dtype).value
 
 
 def _recurrence(terms: Tensor, factors: Tensor, dim: int) -> Tensor:

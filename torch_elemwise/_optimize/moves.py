@@ -28,9 +28,9 @@ REDUCING = frozenset(losses.SPELLINGS | norms.SPELLINGS | reductions.SPELLINGS)
 # Their results are computed, and not only moved.
 COMPUTING = REDUCING | frozenset(scans.SPELLINGS)
 # A look-up or a product takes a pass of its own either way. PyTorch's nll_loss reads one element of
-# a row, where ours reads them all.
+# a row, where ours reads them all, and its prod is as fast as ours.
 _LEFT = {*indices.SPELLINGS, *look_ups.SPELLINGS, *products.SPELLINGS, *triangles.SPELLINGS}
-_IN_GRAPHS = {"detach", "one_hot"} | (SHAPED.keys() - {*_LEFT, "nll_loss_nd"})
+_IN_GRAPHS = {"detach", "one_hot"} | (SHAPED.keys() - {*_LEFT, "nll_loss_nd", "prod"})
 
 
 def spelling_name(node: Any) -> str:

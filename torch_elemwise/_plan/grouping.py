@@ -18,7 +18,7 @@ _MOST_LOOPS = 256
 _Loops = dict[tuple[Axes, torch.device], dict[Axes, Loop]]  # by their axes, and then by their rows
 
 
-class IsLong(Exception):
+class TooLong(Exception):
     """The function is too long to compute its values again in each loop that needs them."""
 
 
@@ -26,7 +26,7 @@ class Grouping:
     """Makes the loops of one function."""
 
     def __init__(self, accesses: Mapping[Node, Access], most_visits: float) -> None:
-        """`accesses` has the nodes in memory. Past `most_visits` of nodes, it raises IsLong."""
+        """`accesses` has the nodes in memory. Past `most_visits` of nodes, it raises TooLong."""
         self._accesses, self.visits_left = accesses, most_visits
 
     def loops_for(
@@ -58,7 +58,7 @@ class Grouping:
 
     def _name_in(self, loop: Loop, node: Node, place: Place) -> str:
         if self.visits_left < 0:
-            raise IsLong
+            raise TooLong
         self.visits_left += loop.visits
         try:
             return loop.name_of(node, place)

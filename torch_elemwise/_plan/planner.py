@@ -19,7 +19,7 @@ import torch
 from torch_elemwise._ir.layouts import CPU, Shape, dense_strides, expanded_strides, reshaped_strides
 from torch_elemwise._ir.nodes import MOVES, STANDALONE, Node, in_order, zeros_like
 from torch_elemwise._ir.table import HALVES, REDUCTIONS
-from torch_elemwise._plan.grouping import Grouping, IsLong
+from torch_elemwise._plan.grouping import Grouping, TooLong
 from torch_elemwise._plan.limits import passes_of
 from torch_elemwise._plan.loops import Loop
 from torch_elemwise._plan.passes import Access, Buffer, Pass, Source, may_write_at_once
@@ -119,7 +119,7 @@ class _Planner:
         accesses = {x: self._room_for(x) for x in nodes}
         self._depth += 1
         if self._depth > _MOST_REPEATS and not self._is_long:
-            raise IsLong
+            raise TooLong
         self.compute(list(accesses.items()))
         self._depth -= 1
         self._accesses.update(accesses)
@@ -289,7 +289,7 @@ class _Planner:
         computed = [x for x in set[Node]().union(*map(Loop.computed, loops)) if not _is_by_value(x)]
         self._repeats.update(computed)
         if not self._is_long and any(self._repeats[x] > _MOST_REPEATS for x in computed):
-            raise IsLong
+            raise TooLong
         for loop in loops:
             self._save_reductions_of(loop)
             self._pass_by_value(loop)
@@ -349,7 +349,7 @@ def plan_passes(
                 planner.store(node)
             planner.compute(new)
             planner.compute(written)
-        except IsLong:
+        except TooLong:
             return planned(is_at_once, is_long=True)
         return planner
 

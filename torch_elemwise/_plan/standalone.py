@@ -12,8 +12,7 @@ from torch_elemwise._plan.products import plan_product
 
 
 def _is_cast(node: Node, source: tuple[torch.dtype, ...], result: tuple[torch.dtype, ...]) -> bool:
-    is_of_a_tensor = node.op == "cast" and bool(node.sources) and not node.sources[0].is_number
-    return is_of_a_tensor and node.sources[0].dtype in source and node.dtype in result
+    return node.is_cast_of_a_tensor and node.sources[0].dtype in source and node.dtype in result
 
 
 def _may_round(node: Node) -> bool:
@@ -83,26 +82,42 @@ def _plan_scan(node: Node, target: Access, storage: Storage) -> None:
     )
 
 
-def _plan_look_up(node: Node, target: Access, storage: Storage) -> None:
-    (first, indices), dim, adds = node.operands, node.detail, node.op == "scatter_add"
-    shape, count = (first.shape, node.shape[dim]) if adds else (node.shape, first.shape[dim])
-    if adds and target.dtype == node.dtype:
-        storage.compute([(nodes.zeros_like(node, node.dtype), target)])
-    if 0 in shape:
-        return
-    source, chosen = storage.in_memory(_before_widening(first) if adds else first, indices)
-    chosen = chosen._replace(strides=expanded_strides(indices.shape, chosen.strides, shape))
-    table = target if adds else source
-    work = Standalone(
-        Kernel.SCATTER_ADD if adds else Kernel.GATHER, (count, table.strides[dim]), node.op
-    )
+def _look_up_pass(
+    node: Node, kernel: Kernel, table: Access, elements: Access, storage: Storage
+) -> Pass:
+    """Makes the pass that moves elements out of a table or, for a sum, into it."""
+    (source, indices), dim, is_sum = node.operands, node.detail, kernel is Kernel.SCATTER_ADD
+    axes, table_shape = (source.shape, node.shape) if is_sum else (node.shape, source.shape)
+    (chosen,) = storage.in_memory(indices)
+    chosen = chosen._replace(strides=expanded_strides(indices.shape, chosen.strides, axes))
+    work = Standalone(kernel, (table_shape[dim], table.strides[dim]), node.op)
     table = table._replace(strides=resized(table.strides, dim, 0))
-    output, read = (table, source) if adds else (target, table)
-    storage.passes.append(Pass(work, shape, [output], [read, chosen], 0, node.device))
+    output, read = (table, elements) if is_sum else (elements, table)
+    return Pass(work, axes, [output], [read, chosen], 0, node.device)
+
+
+def _plan_gather(node: Node, target: Access, storage: Storage) -> None:
+    (table,) = storage.in_memory(node.operands[0])
+    storage.passes.append(_look_up_pass(node, Kernel.GATHER, table, target, storage))
+
+
+def _plan_scatter_add(node: Node, target: Access, storage: Storage) -> None:
+    if target.dtype == node.dtype:  # or else the kernel sets every half itself
+        storage.compute([(nodes.zeros_like(node, node.dtype), target)])
+    if 0 not in node.operands[0].shape:
+        (terms,) = storage.in_memory(_before_widening(node.operands[0]))
+        storage.passes.append(_look_up_pass(node, Kernel.SCATTER_ADD, target, terms, storage))
+
+
+_PLANNERS = {
+    "scan": _plan_scan,
+    "gather": _plan_gather,
+    "scatter_add": _plan_scatter_add,
+    "product": plan_product,
+}
 
 
 def plan_standalone(node: Node, target: Access, storage: Storage) -> None:
     """Adds the passes that write a standalone node to a new buffer."""
     if 0 not in node.shape:
-        plan = {"scan": _plan_scan, "product": plan_product}.get(node.op, _plan_look_up)
-        plan(node, target, storage)
+        _PLANNERS[node.op](node, target, storage)

@@ -16,8 +16,7 @@ _READABLE = (*_FLOATS, *_BYTES, torch.float8_e8m0fnu, torch.int32)
 
 
 def _is_cast_to_float(node: Node) -> bool:
-    is_of_tensor = node.op == "cast" and bool(node.sources) and not node.sources[0].is_number
-    return is_of_tensor and node.dtype in _FLOATS
+    return node.is_cast_of_a_tensor and node.dtype in _FLOATS
 
 
 def _behind_casts(node: Node) -> tuple[Node, list[torch.dtype], bool]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_elemwise._ir.terms import Term, where
+from torch_elemwise._runtime.torch_sizes import is_known
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand, integer, sizes_of
 from torch_elemwise._spellings.rows import RowView
@@ -134,6 +135,8 @@ def _power(x: Term, exponent: float) -> Term:
 
 
 def _norm_of_rows(x: Term, order: float) -> Term:
+    if order != 0 and is_known(x.value.shape[-1] == 1):  # whose power might overflow
+        return x.abs()
     if order == 2:
         return rows.root((x * x).sum())
     if math.isinf(order):

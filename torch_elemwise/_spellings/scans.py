@@ -6,7 +6,7 @@ import torch
 
 from torch_elemwise._ir import nodes
 from torch_elemwise._ir.layouts import resized
-from torch_elemwise._ir.scans import Scan, is_record, row_product, scanned
+from torch_elemwise._ir.scans import Scan, is_new_extreme, row_product, scanned
 from torch_elemwise._ir.terms import Term, where
 from torch_elemwise._runtime.torch_sizes import assumed
 from torch_elemwise._spellings import rows
@@ -47,7 +47,7 @@ def _running_extreme(op: Scan) -> Spelling:
         if input.rank:
             positions = nodes.term(nodes.iota(input.shape[dim], torch.int64, device))
             positions = rows.reshaped(positions, resized((1,) * input.rank, dim, input.shape[dim]))
-            indices = scanned(Scan.cummax, dim, where(is_record(x, extremes), positions, 0))
+            indices = scanned(Scan.cummax, dim, where(is_new_extreme(x, extremes), positions, 0))
         return [rows.result(extremes, input.dtype), rows.result(indices, torch.int64)]
 
     return spelling

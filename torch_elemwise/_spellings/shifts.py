@@ -10,7 +10,7 @@ from torch_elemwise._ir import nodes
 from torch_elemwise._ir.layouts import CPU, Shape, dense_layout, dense_strides, resized
 from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._runtime import torch_private
-from torch_elemwise._runtime.torch_sizes import assumed
+from torch_elemwise._runtime.torch_sizes import assumed, is_known
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand, dim_of, sizes_of
 from torch_elemwise._spellings.copies import cat
@@ -55,11 +55,11 @@ def _roll(input: Value, shifts: Any, dims: Any = (), *, grad_enabled: bool) -> V
             return _copy_of(input.read(grad_enabled), input)
         dim, size = along(input, given)
         # A shift within the size needs no division, which keeps the formulas short.
-        if assumed(shift > 0) and assumed(shift <= size):
+        if is_known(shift > 0) and is_known(shift <= size):
             start = size - shift
         else:
-            start = -shift if assumed(shift <= 0) and assumed(-shift < size) else -shift % size
-        parts = [narrow(input, dim, start, size - start), narrow(input, dim, 0, start)]
+            start = -shift if is_known(shift <= 0) and is_known(-shift < size) else -shift % size
+        parts = [input.sliced(dim, start, size - start), input.sliced(dim, 0, start)]
         input = cat(parts, dim, grad_enabled=grad_enabled)
     return input if input.view.device == CPU else Value.of(input.read(), None, input.dtype)
 
@@ -105,9 +105,9 @@ def _constant_pad(input: Value, pad: Any, value: Any = 0, *, grad_enabled: bool)
         return _copy_of(input.read(grad_enabled), input)
     if isinstance(value, Value):
         raise NotImplementedError("its value is a tensor")
-    with torch_private.unobserved():  # PyTorch rounds the value, or refuses it
+    with torch_private.unobserved():  # PyTorch rounds the value, and checks it for several elements
         number = value if isinstance(value, (bool, int, float)) else float(value)
-        fill = torch.empty((), dtype=input.dtype, device=CPU).fill_(number).item()
+        fill = torch.empty(2, dtype=input.dtype, device=CPU).fill_(number)[0].item()
 
     def border(x: Node, dim: int, count: Any, _: bool) -> Node:
         return nodes.filled(resized(x.shape, dim, count), fill, x)
