@@ -179,22 +179,24 @@ def test_a_deterministic_gradient_takes_no_atomics():
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
-def test_a_graph_replays_a_look_up_and_its_gradient(is_deterministic):
-    if is_deterministic and IS_INTERPRETED:
-        pytest.skip("a graph of the simulated GPU cannot hold PyTorch's ops")
-    table = integers(20, 16).cuda().requires_grad_()
-    indices, seed = torch.zeros(30, dtype=torch.int64).cuda(), integers(30, 16).cuda()
+@pytest.mark.parametrize("name", ["elements", "whole rows"])
+def test_a_graph_replays_a_look_up_and_its_gradient(name, is_deterministic):
+    if IS_INTERPRETED and (is_deterministic or name == "whole rows"):
+        pytest.skip("it needs PyTorch's ops, which a graph of the simulated GPU cannot hold")
+    function, shape, chosen, _ = LOOK_UPS[name]
+    table, indices = integers(*shape), torch.randint(50, chosen)
+    seed = integers(*function(table, indices).shape)
 
-    def step(embedding, indices, table, seed):
-        result = embedding(indices, table)
+    def step(run, table, indices, seed):
+        result = run(table.requires_grad_(), indices)
         return result.detach(), *torch.autograd.grad(result, table, seed)
 
-    fused, graph = te.fuse(F.embedding), torch.cuda.CUDAGraph()
+    fused, graph = te.fuse(function), torch.cuda.CUDAGraph()
+    given = table.cuda(), torch.zeros_like(indices).cuda(), seed.cuda()
     with deterministic(is_deterministic):
-        step(fused, indices, table, seed)
+        step(fused, *given)
         with torch.cuda.graph(graph):
-            results = step(fused, indices, table, seed)
-    indices.copy_(torch.randint(20, (30,)))
+            results = step(fused, *given)
+    given[1].copy_(indices)
     graph.replay()
-    expected = step(F.embedding, indices.cpu(), table.detach().cpu().requires_grad_(), seed.cpu())
-    torch.testing.assert_close(results, expected, check_device=False)
+    torch.testing.assert_close(results, step(function, table, indices, seed), check_device=False)
