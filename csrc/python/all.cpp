@@ -2,6 +2,7 @@
 // themselves.
 #include "python/backward.cpp"
 #include "python/fallback.cpp"
+#include "python/fallback_call.cpp"
 #include "python/module.cpp"
 #include "python/plans.cpp"
 #include "python/recorder.cpp"

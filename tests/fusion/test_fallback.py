@@ -84,7 +84,8 @@ return torch.rand_like(a * 2) + F.dropout(a * b) * torch.randn(6), (b * 2).norma
 return F.alpha_dropout(a * 2, training=True) + torch.bernoulli(b.detach().sigmoid())
 h = (a * 2).detach(); g = h + 1; halve_(h); return g * h
 return SCRIPTED(a * 2, b + 1) * 2
-h = b.detach().sort().values; g = h * 2; s = SCRIPTED_WRITE(h); h.mul_(3); return g, SCRIPTED_WRITE(h)
+h = b.sort().values; g = h * 2; s = SCRIPTED_WRITE(h); h.mul_(3); return g, s, SCRIPTED_WRITE(h)
+i = b.sort(0).indices[0]; h = (a * 2)[i]; v = (a * 3)[i[0]]; h.sort(); return h, v, (a * 2).view_as(b)
 h = (a * 2).detach(); n = h.numpy(); g = h * 3; n += 1; k = h * 3; h.mul_(2); return g, k, n.sum()
 h = a.sort().values.clone(); g = h.sigmoid(); h += g; return h
 h = a @ b.T; g = h.exp() * 2; g.sort(); h.mul_(2); return g + h
@@ -102,6 +103,8 @@ return te.silu(a * 2).sort().values + te.add(a, b), te.add(a.detach(), 1, out=b.
 h = a * 2; h.t_().unsqueeze_(0); return h.shape[1], h.sort().values + 1, h
 h = a.detach() * 2; torch.add(h, 1, out=h); torch.sort(h + 1, out=(h, h.long())); return h * 2
 h = a * 2; return h.stride(), h.t().is_contiguous(), h.storage_offset(), h.numel(), h.data_ptr() > 0
+h = a * 2; h.unsqueeze_(0); h.detach_(); return h + 1
+h = b * 2; torch.no_grad()(b.module_load)(a); return h, a * 2
 h = a * 2; r = weakref.ref(h); h.sort(); return r() + 1
 return torch.where(b > 0, a * 2, 0.0), torch.pow(a * 2, 2), a.add(b, alpha=b.detach().sum())
 return a[: (b.detach().abs().sum() * 0).long() + 2] * 2, a.view_as(b * 2), a.type_as(b.float() * 2)
@@ -124,7 +127,8 @@ def test_a_function_does_what_it_does_in_eager(any_size, body, needs_gradients):
     a = X.clone().requires_grad_(needs_gradients)
     assert_like_eager(fused := in_segments(function), function, a, Y)
     # A segment that keeps a reshape and writes to it is refused when it is planned.
-    assert ("the ops up to" if "reshape" in body else "version") in str(fused)
+    assert ("the ops up to" in str(fused)) == ("reshape" in body)
+    assert "reshape" in body or "version" in str(fused)
     assert_like_eager(te.fuse(function, fallback=True), function, a, Y)
 
 
@@ -198,6 +202,8 @@ def test_the_choice_follows_the_size():
         "b.mul_(2); return (a * 2).half().masked_fill(b > 0, -1e9)",
         "b.mul_(2); torch._foreach_add_([b, b.long()], 0.5)",
         "b.mul_(2); a.requires_grad_().mul_(2)",
+        "b.mul_(2); (a.requires_grad_() * 2).chunk(2)[0].mul_(2)",
+        "(a * 2)[:1].expand(4, 6).add_(1); b.mul_(2)",
         "b.mul_(2); raise KeyError",
     ],
 )
@@ -374,6 +380,20 @@ def test_an_array_that_shares_an_arguments_memory(any_size):
         return first + a.mul_(2), array.sum()
 
     assert [x.tolist() for x in in_segments(function)(torch.from_numpy(array))] == [[6] * 4, 16]
+
+
+def test_a_table_from_numpy_does_not_split_a_segment():
+    table = torch.from_numpy(np.arange(3.0))
+    fused = in_segments(lambda a: (a * 2 + 1).sin() * table[2])
+    torch.testing.assert_close(fused(LARGE), (LARGE * 2 + 1).sin() * 2)
+    assert fused_calls(lambda: fused(LARGE)) == 1
+
+
+def test_an_alias_through_dlpack(any_size):
+    a = X.clone()
+    alias = torch.from_dlpack(torch.utils.dlpack.to_dlpack(a))
+    total = in_segments(lambda a: (a.mul_(2), alias.sum().item())[1])(a)
+    assert total == pytest.approx(2 * X.sum().item())
 
 
 @pytest.mark.parametrize("call", [lambda: te.fuse(abs, fallback=1), lambda: te.fuse(None)])

@@ -16,16 +16,18 @@ def fusing_at_any_cost():
     """Without this, small tensors would be left to PyTorch."""
     with (
         mock.patch.multiple(Costs, least_elements=0, least_bytes=-math.inf),
-        mock.patch.object(Fallback, "has_paid", lambda self: True),
+        mock.patch.object(Fallback, "has_paid", return_value=True),
     ):
         yield
 
 
+def impure(function):
+    """Gives a function that cannot be proved pure, so that its Python runs at each call."""
+    return lambda *args: str(0) and function(*args)
+
+
 def in_segments(function):
-    """Fuses a function so that it is never replayed, and its Python runs at each call."""
-    return te.fuse(
-        lambda *args, **kwargs: [function(*args, **kwargs) for _ in "x"][0], fallback=True
-    )
+    return te.fuse(impure(function), fallback=True)
 
 
 def fused_calls(run):
@@ -42,7 +44,7 @@ def copy_of(value):
 
 
 def observe(function, *args):
-    """Gives a call's results, its arguments afterwards, their gradients and the next random number."""
+    """Gives a call's results, its arguments afterwards, the gradients and a random number."""
     args = tree_map(copy_of, args)
     torch.manual_seed(7)
     result = function(*args)

@@ -1,6 +1,6 @@
 """Gives values to the stand-ins that outlive their tape, as in `self.last = x * 2`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +13,10 @@ from torch_elemwise._fusion.unfused import make_calls
 from torch_elemwise._spellings.views import RESHAPES
 
 
-def _check_view(entry: Entry, is_written_later: bool) -> None:
+def _check_view(entry: Entry, is_written_later: bool, steady: Container[int]) -> None:
+    """Raises unless PyTorch can make the view at the end, from the inputs at `steady` too."""
     may_copy = entry.name in (*RESHAPES, "contiguous", "to")
-    if (may_copy and is_written_later) or len(entry.operands()) > 1:
+    if (may_copy and is_written_later) or any(x not in steady for x in entry.operands()[1:]):
         cause = "the function keeps its result, which may or may not be a view"
         raise refusal(entry.function, cause, place=entry.place)
 
@@ -34,10 +35,11 @@ class Escapes:
         written = {memories[i]: i for i, entry in enumerate(tape) if entry.returns == "written"}
         kept = dict.fromkeys(memories[slot] for slot in escaped if tape[memories[slot]].name)
         wanted = [origins[x] for x in (*escaped, *[x for x in outputs if memories[x] in kept])]
+        steady = {i for i, entry in enumerate(tape) if not entry.name and i not in written}
         views = set[int]()
         for slot in wanted:
             while may_share_memory(entry := tape[slot]) and slot not in views:
-                _check_view(entry, written.get(memories[slot], -1) > slot)
+                _check_view(entry, written.get(memories[slot], -1) > slot, steady)
                 views.add(slot)
                 slot = origins[entry.operands()[0]]
         self._views: dict[int, dict[int, Sequence[int]]] = {}  # the calls, by their memory

@@ -1,8 +1,8 @@
 """Runs a function whose ops may be left to PyTorch, and fuses the *segments* between those.
 
 A segment is a trace like any other. When an op needs the values of a stand-in, the segment runs and
-its stand-ins become real, and the op then runs on real tensors. csrc/python/fallback.cpp decides
-that for each op, and calls the methods here for whatever is not a known step.
+its stand-ins become real, and the op then runs on real tensors. csrc/python/fallback_call.cpp
+decides that for each op, and calls the methods here for whatever is not a known step.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from torch_elemwise._fusion.tape_cache import TapeCache
 from torch_elemwise._fusion.trace import Trace
 from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
+from torch_elemwise._spellings.views import SPLITS
 
 
 class Costs:
@@ -47,6 +48,7 @@ _UNUSUAL = {
     "operand": "an operand is a subclass, is not dense, shares memory with NumPy, lies on another "
     "device or has a dtype that is not supported",
 }
+_EXPANSIONS = ("expand", "expand_as", "broadcast_to", "broadcast_tensors")
 _MOST_NOTES, _MOST_TRAITS = 256, 4096
 
 
@@ -96,6 +98,18 @@ def _can_be_rewritten(name: str, args: Sequence[Any]) -> bool:
         return not (isinstance(first, (list, tuple)) and first and not first[0].is_cpu)
 
 
+def _may_refuse_writes(trace: Trace, tensor: Any) -> bool:
+    """Says whether a stand-in is a view of a kind to which PyTorch does not always write."""
+    slot = trace.slots.get(id(tensor))
+    while slot is not None and tape.may_share_memory(entry := trace.tape[slot]):
+        if entry.returns == "written":
+            break  # that write has been judged
+        if entry.name in _EXPANSIONS or (entry.name in SPLITS and torch.is_grad_enabled()):
+            return True
+        slot = entry.operands()[0]
+    return False
+
+
 class Fallback(_C.FallbackMode, Recorder):
     """One call of a function."""
 
@@ -139,6 +153,9 @@ class Fallback(_C.FallbackMode, Recorder):
     def record(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Records a call that is no known step, or gives NotImplemented."""
         trace, found = self._trace, traits.traits_of(func)
+        writes = found & traits.WRITES or kwargs.get("inplace")
+        if writes and args and _may_refuse_writes(trace, args[0]):
+            return NotImplemented
         try:
             result = trace.call(func, args, kwargs)
         except Exception as error:  # if the call is wrong, PyTorch is about to say so

@@ -26,7 +26,7 @@ from torch_elemwise._fusion.modules import with_fused_forward
 from torch_elemwise._fusion.purity import prove
 from torch_elemwise._fusion.refusals import MOST_TENSORS, TooLong, check_limit
 from torch_elemwise._fusion.replay import Replay
-from torch_elemwise._fusion.symbols import NotRepeatable, Values
+from torch_elemwise._fusion.symbols import NotRepeatable, Numbers, Values
 from torch_elemwise._fusion.tape_cache import TapeCache
 from torch_elemwise._fusion.trace import Trace
 from torch_elemwise._ops.dispatch import recording
@@ -192,10 +192,9 @@ class FusedFunction:
             return None
         numbers = [i for i, x in enumerate(given) if type(x) in (int, float)]
         count = len(given) - 1 - len(keywords)
-        # PyTorch does not take a symbol for every number. Then the numbers choose the replay.
-        for is_symbolic in (True, False):
+        for kind in Numbers:
             trace, arguments = Trace(self._cache), list(given[:-1])
-            trace.make_trial(values := Values(found, is_symbolic))
+            trace.make_trial(values := Values(found, kind))
             for i in numbers:
                 arguments[i] = values.argument(i)
             try:

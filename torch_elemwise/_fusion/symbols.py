@@ -5,6 +5,7 @@ Arithmetic on sizes and integers stays a formula, which the extension evaluates.
 anything else before each call.
 """
 
+import enum
 import math
 import operator
 import sys
@@ -27,6 +28,15 @@ class NotRepeatable(Exception):
     """A trace cannot serve later calls."""
 
 
+class Numbers(enum.Enum):
+    """What a trial gets for numbers and sizes. PyTorch does not take a symbol for every number."""
+
+    SYMBOLS = enum.auto()
+    # Symbols whose sizes pass only as integers, as the first of `torch.zeros(rows, columns)` must.
+    INDICES = enum.auto()
+    PLAIN = enum.auto()  # they then choose the replay
+
+
 class Derived(NamedTuple):
     """A value that Python computes from earlier ones before each call."""
 
@@ -39,9 +49,8 @@ class Derived(NamedTuple):
 class Values:
     """The arguments, then the watched values, and then constants and what is derived from those."""
 
-    def __init__(self, given: Sequence[Any], is_symbolic: bool) -> None:
-        """Unless `is_symbolic`, the function gets plain numbers, which the replay then needs."""
-        self.symbols, self.is_symbolic = Symbols(), is_symbolic
+    def __init__(self, given: Sequence[Any], kind: Numbers) -> None:
+        self.symbols, self.kind, self.is_symbolic = Symbols(), kind, kind is not Numbers.PLAIN
         self.sizes: dict[int, Size] = {}  # the formulas of the values at some positions
         self._by_size: dict[int, Symbol] = {}
         # The values that C code has read as integers, each after the frame and the instruction.
@@ -132,6 +141,15 @@ class Values:
         return value
 
 
+class _PastTheParser:
+    """A `__torch_function__`, which gets a symbol through PyTorch's parser to the trace's mode."""
+
+    def __get__(self, symbol: "Symbol | None", kind: type) -> Any:
+        if symbol is not None and symbol.values.kind is Numbers.INDICES and symbol.size is not None:
+            raise AttributeError("__torch_function__")
+        return types.MethodType(lambda *_, **__: NotImplemented, kind)
+
+
 class Symbol:
     """An int or a float. It is no subclass, or C code could read it without our knowing."""
 
@@ -148,10 +166,7 @@ class Symbol:
     def __class__(self) -> type:
         return type(self.value)
 
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-        # Having this gets a symbol through PyTorch's argument parser, to the trace's mode.
-        return NotImplemented
+    __torch_function__ = _PastTheParser()
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         if not all(isinstance(x, (int, float)) for x in operands):

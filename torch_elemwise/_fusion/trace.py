@@ -182,6 +182,8 @@ class Trace(_C.Walk, Recorder):
         args, named = pinned((args, [*kwargs.items()]), keeps_sizes=True)
         call = (func, *self._references(func, args, dict(named)))
         entry = Entry(name, *call[1:], function=func, returns="shared")
+        if name == "__getitem__" and any(self.tape[x].rank for x in entry.operands()[1:]):
+            entry = entry._replace(returns="new")  # it is a look-up, and no view
         # The tape then holds for other shapes only if they give as many results, of these ranks.
         self.reads_shapes |= name in SPLITS or name == "squeeze"
         ambient, answer = _ambient(), functools.partial(shapes.forms_of, entry)

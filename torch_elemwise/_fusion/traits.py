@@ -1,4 +1,4 @@
-"""Says what csrc/python/fallback.cpp must know of a function, to record it or to run it."""
+"""Says what csrc/python/fallback_call.cpp must know of a function to record it or run it."""
 
 import functools
 import re
@@ -34,7 +34,7 @@ _FOLLOWERS = ("broadcast_tensors", "tensor", "as_tensor", "dropout", "new_", "ra
 # Parts of the names of functions that write unannounced, run other code, or hand out memory.
 _HIDDEN_EFFECTS = re.compile(
     "backward|batch_norm|instance_norm|embedding|rrelu|moving_avg|update_stats|numpy|array|dlpack"
-    "|data_ptr|storage|reduce_ex|deepcopy|setstate|record_stream"
+    "|data_ptr|storage|reduce_ex|deepcopy|setstate|record_stream|module_load"
 )
 _HARMLESS = ("_is_all_true", "_is_any_true", "_foreach_", "_standard_gamma", "_sample_dirichlet")
 
@@ -59,7 +59,7 @@ def _is_opaque(function: Any) -> bool:
 
 
 def _traits_of_fusible(name: str) -> int:
-    if name in ALIASING or name in tape.IN_PLACE_VIEWS or name in ("detach", "contiguous"):
+    if name in ALIASING or name in ("detach", "contiguous"):
         return ALIASES | (IS_REWRITTEN if name in REWRITES else 0)
     is_draw = name in REWRITES and _writes(name) and not name.startswith("_")
     follows = is_draw or name in products.SPELLINGS or name == "__setitem__"
@@ -85,4 +85,6 @@ def traits_of(function: Any) -> int:
     traits = (WRITES if _writes(own_name) else 0) | (IS_OPAQUE if _is_opaque(function) else 0)
     if function is tape.write_out:
         return FUSES | WRITES | BROADCASTS
-    return traits | FUSES | _traits_of_fusible(name) if name else traits
+    # After a recorded in-place view, a stand-in would become a view where eager's is none.
+    fuses = name and name not in tape.IN_PLACE_VIEWS
+    return traits | FUSES | _traits_of_fusible(name) if fuses else traits
