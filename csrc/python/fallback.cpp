@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/SavedTensorHooks.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 #include <c10/util/llvmMathExtras.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -31,9 +32,16 @@ auto seeing_hidden_ops(bool is_on) {
 
 void run_hidden_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto unseen = seeing_hidden_ops(false);
-  if (current != nullptr && current->segment != nullptr) {
+  const bool writes = op.schema().is_mutable();
+  if (current != nullptr && (current->segment != nullptr || writes)) {
     const py::gil_scoped_acquire locked;
     run_segment(*current);
+    const size_t count =
+        writes && PyDict_GET_SIZE(current->saved) ? op.schema().arguments().size() : 0;
+    for (const c10::IValue& argument : torch::jit::last(*stack, count)) {
+      if (argument.isTensor() && argument.toTensor().defined())
+        attribute(*current, "protect")(argument.toTensor());
+    }
   }
   op.callBoxed(stack);
 }
@@ -100,21 +108,36 @@ PyObject* watch(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// Gives the number of bits in the count of the elements of some tensors. It gives -1 where no op
-// could be recorded.
-PyObject* scale_of(PyObject*, PyObject* values) {
+// kind_of_call(args, kwargs) gives a hash of all that decides whether fusing is likely to pay: the
+// thread's state, the arguments' types and flags, and the scale of the tensors. It gives None where
+// no op could be recorded.
+PyObject* kind_of_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  if (!is_usual_state(Mode{})) return PyLong_FromLong(-1);
-  Objects tensors;
+  TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(args[0]) && PyDict_Check(args[1]),
+                   "expected args and kwargs");
+  if (!is_usual_state(Mode{})) Py_RETURN_NONE;
   constexpr Py_ssize_t kSampledItems = 16;
-  find_tensors(values, tensors, kSampledItems);
-  uint64_t count = 0;
-  for (PyObject* x : tensors) {
-    const at::Tensor& tensor = THPVariable_Unpack(x);
-    if (tensor_code(tensor) != 0 && !tensor.unsafeGetTensorImpl()->is_python_dispatch())
-      count += tensor.numel();
-  }
-  return PyLong_FromLong(c10::llvm::Log2_64_Ceil(count + 1));
+  size_t hash = ambient_state();
+  uint64_t elements = 0;
+  const auto add = [&](PyObject* value) {
+    const size_t own = PyUnicode_CheckExact(value) || PyBool_Check(value)
+                           ? PyObject_Hash(value)
+                           : reinterpret_cast<size_t>(Py_TYPE(value));
+    hash = c10::hash_combine(hash, own);
+    Objects tensors;
+    find_tensors(value, tensors, kSampledItems);
+    for (PyObject* x : tensors) {
+      const at::Tensor& tensor = THPVariable_Unpack(x);
+      if (tensor.unsafeGetTensorImpl()->is_python_dispatch()) continue;
+      const int64_t code = tensor_code(tensor);
+      hash = c10::hash_combine(hash, code);
+      if (code != 0) elements += tensor.numel();
+    }
+  };
+  for (PyObject* value : items_of(args[0])) add(value);
+  PyObject* value;
+  for (Py_ssize_t at = 0; PyDict_Next(args[1], &at, nullptr, &value);) add(value);
+  return PyLong_FromSize_t(c10::hash_combine(hash, c10::llvm::Log2_64_Ceil(elements + 1)));
   END_HANDLE_TH_ERRORS
 }
 
@@ -153,7 +176,7 @@ void bind_mode(py::module_& module) {
   static PyType_Spec spec{"torch_elemwise._C.FallbackMode", sizeof(Mode), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
   module.attr("FallbackMode") = steal(PyType_FromSpec(&spec));
-  bind<scale_of>(module, "scale_of", METH_O);
+  bind<kind_of_call>(module, "kind_of_call", METH_FASTCALL);
   module.def("memory_of",
              [](const at::Tensor& x) { return reinterpret_cast<intptr_t>(memory_of(x)); });
 }
@@ -178,7 +201,14 @@ void run_segment(Mode& mode) {
   };
   use(segment->default_dtype);
   const auto restore = c10::make_scope_exit([&] { use(default_dtype); });
-  const py::list escaped = escaped_stand_ins(walk_of(segment->trace.ptr()));
+  const Walk& walk = walk_of(segment->trace.ptr());
+  PyObject* input;
+  for (Py_ssize_t at = 0; PyDict_Next(walk.inputs, &at, nullptr, &input);) {
+    const at::Tensor& x = THPVariable_Unpack(input);
+    TORCH_CHECK(x.numel() == 0 || x.storage().nbytes() != 0,
+                "te.fuse: the function has freed the storage of a tensor before an op on it ran");
+  }
+  const py::list escaped = escaped_stand_ins(walk);
   for (const py::handle x : escaped) segment->saved_bytes -= bytes_of(THPVariable_Unpack(x.ptr()));
   attribute(mode, "run")(segment->trace, escaped, segment->saved_bytes, segment->needs_gradients);
 }

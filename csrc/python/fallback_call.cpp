@@ -26,7 +26,20 @@ enum Trait {
 };
 constexpr int kWeightShift = 10;
 
-constexpr Py_ssize_t kLongestSegment = 8192;
+// Whether a segment is long, or keeps too much memory alive that eager would have freed.
+bool is_full(Segment& segment) {
+  constexpr Py_ssize_t kMostEntries = 8192;
+  const Walk& walk = walk_of(segment.trace.ptr());
+  if (PyList_GET_SIZE(walk.tape) > kMostEntries) return true;
+  const size_t allowed = std::max<size_t>(2 * segment.largest_input, 8 << 20);
+  if (segment.new_inputs <= allowed) return false;
+  segment.new_inputs = 0;
+  size_t held = 0;
+  PyObject* input;
+  for (Py_ssize_t at = 0; PyDict_Next(walk.inputs, &at, nullptr, &input);)
+    held += Py_REFCNT(input) == 1 ? THPVariable_Unpack(input).nbytes() : 0;
+  return held > allowed;
+}
 
 bool is_supported(c10::ScalarType dtype) {
   for (int i = 0; i < kAllDTypeCount; ++i) {
@@ -219,11 +232,16 @@ class Call {
       };
       if (any(is_alias)) return {};
     }
-    if (mode_.segment && (meets_alias(target) || tape_length() > kLongestSegment)) {
+    if (mode_.segment && (meets_alias(target) || is_full(*mode_.segment))) {
       run_segment(mode_);
       return take();
     }
     if (target != nullptr) protect_saved(targets_);
+    for (PyObject* x : tensors_) {
+      // An op renews the history of a view whose base was written, and a hook relies on that.
+      if (c10::GradMode::is_enabled() && !is_stand_in(x) && unpack(x).is_view())
+        unpack(x).grad_fn();
+    }
     if (!mode_.segment) mode_.segment = new Segment(attribute(mode_, "new_trace")());
     Walk& walk = walk_of(mode_.segment->trace.ptr());
     const Py_ssize_t earlier = PyList_GET_SIZE(walk.stand_ins);
@@ -235,10 +253,6 @@ class Call {
     return result;
   }
 
-  Py_ssize_t tape_length() const {
-    return PyList_GET_SIZE(walk_of(mode_.segment->trace.ptr()).tape);
-  }
-
   void note_inputs(PyObject* target) {
     Segment& segment = *mode_.segment;
     segment.needs_gradients = needs_gradients();
@@ -248,6 +262,8 @@ class Call {
       Use& use = found->second;
       const bool is_other = use.first != x;
       use.has_others |= is_other;
+      segment.largest_input = std::max(segment.largest_input, unpack(x).nbytes());
+      segment.new_inputs += (is_new || is_other) * unpack(x).nbytes();
       const bool is_first_write = x == target && !std::exchange(use.is_written, true);
       segment.saved_bytes -= ((is_new || is_other) + is_first_write) * bytes_of(unpack(x));
     }

@@ -26,6 +26,8 @@ struct Segment {
   const caffe2::TypeMeta default_dtype = c10::get_default_dtype();
   ska::flat_hash_map<const c10::StorageImpl*, Use> uses;
   bool needs_gradients = false;
+  // The bytes of the largest input, and of those that are new since the last look at them all.
+  size_t largest_input = 0, new_inputs = 0;
   int64_t saved_bytes = 0;  // what PyTorch would read and write, less what we will
 };
 

@@ -85,7 +85,7 @@ return F.alpha_dropout(a * 2, training=True) + torch.bernoulli(b.detach().sigmoi
 h = (a * 2).detach(); g = h + 1; halve_(h); return g * h
 return SCRIPTED(a * 2, b + 1) * 2
 h = b.sort().values; g = h * 2; s = SCRIPTED_WRITE(h); h.mul_(3); return g, s, SCRIPTED_WRITE(h)
-i = b.sort(0).indices[0]; h = (a * 2)[i]; v = (a * 3)[i[0]]; h.sort(); return h, v, (a * 2).view_as(b)
+i = b.argsort(0)[0]; h = (a * 2)[i]; v = (a * 3)[i[0]]; h.sort(); return h, v, (a * 2).view_as(b)
 h = (a * 2).detach(); n = h.numpy(); g = h * 3; n += 1; k = h * 3; h.mul_(2); return g, k, n.sum()
 h = a.sort().values.clone(); g = h.sigmoid(); h += g; return h
 h = a @ b.T; g = h.exp() * 2; g.sort(); h.mul_(2); return g + h
@@ -105,6 +105,8 @@ h = a.detach() * 2; torch.add(h, 1, out=h); torch.sort(h + 1, out=(h, h.long()))
 h = a * 2; return h.stride(), h.t().is_contiguous(), h.storage_offset(), h.numel(), h.data_ptr() > 0
 h = a * 2; h.unsqueeze_(0); h.detach_(); return h + 1
 h = b * 2; torch.no_grad()(b.module_load)(a); return h, a * 2
+h = a @ b.T; v = h[1:]; h.mul_(2); g = v * 3; v.register_hook(lambda g: g * 3); return g
+h = a @ b.T; g = (h + 1).tanh() * 2; SCRIPTED_WRITE(h); return g
 h = a * 2; r = weakref.ref(h); h.sort(); return r() + 1
 return torch.where(b > 0, a * 2, 0.0), torch.pow(a * 2, 2), a.add(b, alpha=b.detach().sum())
 return a[: (b.detach().abs().sum() * 0).long() + 2] * 2, a.view_as(b * 2), a.type_as(b.float() * 2)
@@ -387,6 +389,27 @@ def test_a_table_from_numpy_does_not_split_a_segment():
     fused = in_segments(lambda a: (a * 2 + 1).sin() * table[2])
     torch.testing.assert_close(fused(LARGE), (LARGE * 2 + 1).sin() * 2)
     assert fused_calls(lambda: fused(LARGE)) == 1
+
+
+def test_a_loop_does_not_keep_the_tensors_that_it_has_read():
+    references = []
+
+    def sample(a):
+        for _ in range(60):
+            references.append(weakref.ref(noise := torch.ones(1 << 18)))
+            a = a * 0.5 + noise
+        return a, sum(x() is not None for x in references)
+
+    result, alive = in_segments(sample)(torch.zeros(1 << 18))
+    assert result.eq(2).all()
+    assert alive <= 20
+
+
+def test_a_storage_that_is_freed_too_early(any_size):
+    a = X.clone()
+    storage = a.untyped_storage()
+    with pytest.raises(RuntimeError, match="freed the storage"):
+        in_segments(lambda a: (a * 2, storage.resize_(0)))(a)
 
 
 def test_an_alias_through_dlpack(any_size):

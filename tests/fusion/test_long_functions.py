@@ -211,3 +211,10 @@ def test_a_replay_makes_filled_tensors(function):
     for rows in (3, 4):
         assert_like_eager(fused, function, values(rows, 2).requires_grad_())
     assert not runs_python(function, lambda: fused(values(5, 2)))
+
+
+def test_a_filled_tensor_follows_the_default_device():
+    fused = te.fuse(lambda a: (a * 2, torch.ones(3)))
+    assert fused(a := values(2))[1].is_cpu
+    with torch.device("meta"):
+        assert fused(a)[1].is_meta

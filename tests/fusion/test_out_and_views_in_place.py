@@ -93,6 +93,7 @@ VIEWS_IN_PLACE = [
     [
         *VIEWS_IN_PLACE,
         "b.unsqueeze_(1); return a * b",
+        "h = a * 2; v = h.contiguous(); h.t_(); return v + 1, h.contiguous().unsqueeze_(0)",
         "h = a + b; b.t_(); return h.t() + b, b, b.shape[0]",
         "b.mul_(2); b.swapdims_(0, 1)[0].add_(1); b.unsqueeze_(0); return b + a.t()",
     ],

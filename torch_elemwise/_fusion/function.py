@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
-from torch_elemwise._fusion import tape
+from torch_elemwise._fusion import tape, traits
 from torch_elemwise._fusion.compiled import call_under_dynamo
 from torch_elemwise._fusion.fallback import Fallback, Knowledge
 from torch_elemwise._fusion.finish import abandon, executable_for, finish
@@ -42,7 +42,7 @@ _CALLS_BETWEEN_PROOFS = 64
 _LONGEST_PAUSE = 4096
 _OPS_FOR_A_VIEW = 4
 _OMITTED: Any = object()
-_key_of, _read_watched, _scale_of = _C.key_of, _C.read_watched, _C.scale_of
+_key_of, _read_watched, _kind_of_call = _C.key_of, _C.read_watched, _C.kind_of_call
 _is_under_fx = torch_tracing.is_under_fx
 _FIRST = operator.itemgetter(0)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -92,6 +92,7 @@ class FusedFunction:
     """A function that runs as one pass over its tensors."""
 
     __wrapped__: Callable[..., Any]
+    _has_limits = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -192,7 +193,10 @@ class FusedFunction:
             return None
         numbers = [i for i, x in enumerate(given) if type(x) in (int, float)]
         count = len(given) - 1 - len(keywords)
+        was_parsed = False
         for kind in Numbers:
+            if kind is Numbers.INDICES and was_parsed:
+                continue
             trace, arguments = Trace(self._cache), list(given[:-1])
             trace.make_trial(values := Values(found, kind))
             for i in numbers:
@@ -207,10 +211,11 @@ class FusedFunction:
             except NotRepeatable:
                 return None
             except TooLong:
-                if isinstance(self, FunctionWithFallback):
-                    return None
-                raise
-            except Exception:
+                if self._has_limits:
+                    raise
+                return None
+            except Exception as error:
+                was_parsed = not isinstance(error, TypeError)
                 if not (numbers or trace.reads_shapes):
                     break
         return None
@@ -247,19 +252,25 @@ class _Pause:
 class FunctionWithFallback(FusedFunction):
     """A function in which PyTorch runs whatever cannot be fused, or would not gain by it."""
 
+    _has_limits = False
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self._knowledge: Any = None if is_dynamo_compiling() else Knowledge()
-        # By the key of a call and the scale of its tensors, those of proving and of fusing.
-        self._pauses: dict[Any, tuple[_Pause, _Pause]] = {}
+        # By the kind of a call, those of proving and of fusing.
+        self._pauses: dict[int, tuple[_Pause, _Pause]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__
-        if is_dynamo_compiling() or recording.trace is not None:
+        if is_dynamo_compiling() or (kind := _kind_of_call(args, kwargs)) is None:
             return function(*args, **kwargs)
+        proving, fusing = self._pauses.get(kind) or self._new_pauses(kind)
+        if fusing.remaining > 0:
+            fusing.remaining -= 1
+            return function(*args, **kwargs)
+        if recording.trace is not None:
+            return function(*args, **kwargs)  # it joins the caller's program
         given = (*args, *kwargs.values(), function)
-        if (scale := _scale_of(given)) < 0:
-            return function(*args, **kwargs)
         key = (_key_of(given), *kwargs) if kwargs else _key_of(given)
         if calls := self._calls.get(key):
             for replay in calls.replays:
@@ -269,10 +280,6 @@ class FunctionWithFallback(FusedFunction):
                     except Exception:  # nothing was written, and the function may yet work
                         calls.replays = ()
                         break
-        proving, fusing = self._pauses.get((key, scale)) or self._new_pauses(key, scale)
-        if fusing.remaining > 0:
-            fusing.remaining -= 1
-            return function(*args, **kwargs)
         if _is_under_fx():
             return function(*args, **kwargs)
         if proving.remaining > 0:
@@ -302,20 +309,24 @@ class FunctionWithFallback(FusedFunction):
     def _maker(self) -> Callable[..., Any]:
         return _WITH_FALLBACK
 
-    def _new_pauses(self, *key: Any) -> tuple[_Pause, _Pause]:
+    def _new_pauses(self, kind: int) -> tuple[_Pause, _Pause]:
         if len(self._pauses) >= MAX_KEYS:
             self._pauses = {}
         self._knowledge = self._knowledge or Knowledge()
-        pauses = self._pauses[key] = _Pause(), _Pause()
+        pauses = self._pauses[kind] = _Pause(), _Pause()
         return pauses
 
     def _is_worth_replaying(self, trace: Trace, outputs: Sequence[int]) -> bool:
-        """A returned view is made in Python, and a write that autograd records costs two copies."""
+        """Says whether a replay would be as fast as the plain function."""
         memories = tape.memories_of(trace.tape)
-        written = {memories[i] for i, x in enumerate(trace.tape) if x.returns == "written"}
-        if trace.ambient & _C.gradients_bit and not written.isdisjoint(trace.inputs):
-            return not any(x.requires_grad for x in trace.inputs.values())
-        views = sum(not trace.tape[memories[slot]].name for slot in outputs)
+        if trace.ambient & _C.gradients_bit and any(x.requires_grad for x in trace.inputs.values()):
+            # A write that autograd records costs two copies, and our node more than one of its own.
+            written = {memories[i] for i, x in enumerate(trace.tape) if x.returns == "written"}
+            ops = list(filter(tape.computes, trace.tape))
+            is_lone = len(ops) == 1 and not traits.is_slow_in_pytorch(ops[0].function)
+            if is_lone or not written.isdisjoint(trace.inputs):
+                return False
+        views = sum(not trace.tape[memories[slot]].name for slot in outputs)  # Python makes those
         return trace.node.op_count > _OPS_FOR_A_VIEW * views
 
 

@@ -298,6 +298,8 @@ class _Proof(Interpreter):
     def _call_known(
         self, function: Any, args: Sequence[Value], kwargs: Mapping[str, Value]
     ) -> Value:
+        if any(function is x for x in FILLS):  # a mode may give it a device
+            self.watches.expect_true("no mode", lambda: not torch_tracing.count_function_modes())
         if function is len and len(args) == 1 and not kwargs:
             return DATA if (length := self._length(args[0])) is None else literal(length)
         if function is tuple and len(args) == 1 and not kwargs:

@@ -65,8 +65,8 @@ def shown(place: Place | None) -> str:
 def written_as(function: Any) -> str:
     if isinstance(function, str):
         return function
-    if getattr(torch, getattr(function, "__name__", ""), None) is function:
-        return f"torch.{function.__name__}"  # PyTorch might give an alias, such as spmm for mm
+    if getattr(torch, own := getattr(function, "__name__", ""), False) is function:
+        return f"torch.{own}"  # PyTorch might give an alias, such as spmm for mm
     name = torch.overrides.resolve_name(function) or getattr(function, "__name__", "this op")
     if name.startswith("elemwise."):
         return f"te.{name.split('.')[1]}"

@@ -64,6 +64,7 @@ class Trace(_C.Walk, Recorder):
     has_writes = True
     is_plain = True  # no input is a subclass, a proxy or a symbolic number
     reshaped_inputs: Sequence[Tensor] = ()  # as by `unsqueeze_`
+    _may_have_twins = False  # two of its tensors may be one object in eager
     values: Values | None = None  # of a trial: a run that is to be replayed, and has no effect
     _follower: Follower | None = None  # of a trial
     _answers: shapes.Answers | None = None  # of any other run
@@ -168,7 +169,12 @@ class Trace(_C.Walk, Recorder):
     def _step(self, name: str, func: Any, args: Any, kwargs: Any, output: int) -> Any:
         key = (func, *self._references(func, args, kwargs), output, _ambient())
         first = next((x for x in (*args, *kwargs.values()) if id(x) in self.slots), None)
-        return self._take(self.node.next.get(key) or self._new_step(key, name), first)
+        node = self.node.next.get(key) or self._new_step(key, name)
+        if node.entry.returns == "shared" and (
+            name == "to" or (self.values and name == "contiguous")
+        ):
+            self._may_have_twins = True
+        return self._take(node, first)
 
     def _take(self, node: Prefix, first: Any) -> Any:
         if node.hides_gradients:
@@ -208,6 +214,8 @@ class Trace(_C.Walk, Recorder):
 
     def _view_in_place(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         """Makes the tensor stand for a view of what it stood for. A real one changes at once."""
+        if self._may_have_twins:
+            raise refusal(func, "an earlier change of layout may have given the same tensor")
         x, slot = args[0], self.slots.get(id(args[0]))
         if slot is not None or type(x) is StandIn:
             view = self._call(getattr(Tensor, name.removesuffix("_")), args, kwargs)

@@ -9,7 +9,7 @@ from torch_elemwise._fusion import tape
 from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._ir.table import OPS
 from torch_elemwise._runtime import torch_private
-from torch_elemwise._spellings import blocks, losses, norms, products
+from torch_elemwise._spellings import blocks, losses, norms, products, scans
 from torch_elemwise._spellings.calls import ALIASING, SHAPED
 from torch_elemwise._spellings.pointwise import compares, look_up
 
@@ -26,7 +26,7 @@ IS_STORED = 1 << 9  # a stand-in has this metadata itself
 # The higher bits say how many times PyTorch walks over the op's operands and results, in effect.
 _WEIGHT = 1 << 10
 
-_IN_SEVERAL_PASSES = blocks.SPELLINGS | losses.SPELLINGS | norms.SPELLINGS
+_IN_SEVERAL_PASSES = blocks.SPELLINGS | losses.SPELLINGS | norms.SPELLINGS | scans.SPELLINGS
 _GAMMAS = ("lgamma", "digamma")  # PyTorch has no vector kernels for these
 _STORED = tape.KEYED_METADATA | tape.SHAPE_METADATA | {"requires_grad"}
 # PyTorch is as fast at these on real tensors, and fusing them pays only after other ops.
@@ -88,3 +88,8 @@ def traits_of(function: Any) -> int:
     # After a recorded in-place view, a stand-in would become a view where eager's is none.
     fuses = name and name not in tape.IN_PLACE_VIEWS
     return traits | FUSES | _traits_of_fusible(name) if fuses else traits
+
+
+def is_slow_in_pytorch(function: Any) -> bool:
+    """Says whether an op may gain by our kernel even where it stands alone."""
+    return traits_of(function) >= 2 * _WEIGHT
