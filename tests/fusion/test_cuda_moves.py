@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import torch_elemwise as te
-from tests.fusion.test_cuda_layouts import (
+from tests.support.checks import IS_INTERPRETED, NO_GPU, short_name
+from tests.support.gpu_layouts import (
     BF16,
     F32,
     F64,
@@ -19,7 +20,6 @@ from tests.fusion.test_cuda_layouts import (
     laid_out,
     on_gpu,
 )
-from tests.support.checks import IS_INTERPRETED, NO_GPU, short_name
 from tests.support.on_device import HUGE, LARGE, generated_sources
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import torch_elemwise as te
-from tests.fusion.test_cuda_layouts import (
+from tests.support.checks import INF, IS_INTERPRETED, NAN, NO_GPU, assert_same_bits
+from tests.support.gpu_layouts import (
     BF16,
     F16,
     F32,
@@ -18,7 +19,6 @@ from tests.fusion.test_cuda_layouts import (
     laid_out,
     on_gpu,
 )
-from tests.support.checks import INF, IS_INTERPRETED, NAN, NO_GPU, assert_same_bits
 from tests.support.on_device import HUGE, LARGE
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]

@@ -24,7 +24,7 @@ PICKLE = ROOT / "tests/saved/pickle_eeaf7ec.pt"
 
 
 def described(line):
-    """Without the keywords that have been added since, which no older call passes."""
+    """Without the keywords and defaults that have been added since, which no older call uses."""
     path = re.match(r"[\w.]+", line)[0]
     value = te
     for name in path.split(".")[1:]:
@@ -38,6 +38,7 @@ def described(line):
         for x, may_go in zip(parameters, is_optional, strict=True)
         if not may_go or f" {x.name}=" in line
     ]
+    parameters = [x if f"{x.name}=" in line else x.replace(default=x.empty) for x in parameters]
     return path + str(inspect.Signature([x.replace(annotation=x.empty) for x in parameters]))
 
 
