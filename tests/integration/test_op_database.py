@@ -106,7 +106,8 @@ def compare(function, given):
             observe(fused, given)
         return
     found, our_gradients = observe(fused, given)
-    if is_dense(given[0]) and given[0].dtype == torch.float64:
+    has_elements = all(x.numel() for x in tree_leaves(given) if is_dense(x))
+    if is_dense(given[0]) and given[0].dtype == torch.float64 and has_elements:
         assert re.search("version|the ops up to", repr(fused)), "nothing was recorded"
     is_single = any(is_dense(x) and x.dtype == torch.float32 for x in expected["values"])
     close = {"equal_nan": True} | ({"rtol": 1e-4, "atol": 1e-4} if is_single else {})
