@@ -177,6 +177,8 @@ void bind_mode(py::module_& module) {
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
   module.attr("FallbackMode") = steal(PyType_FromSpec(&spec));
   bind<kind_of_call>(module, "kind_of_call", METH_FASTCALL);
+  module.def("stop_seeing_hidden_ops",
+             [] { c10::impl::tls_set_dispatch_key_included(kHiddenOps, false); });
   module.def("memory_of",
              [](const at::Tensor& x) { return reinterpret_cast<intptr_t>(memory_of(x)); });
 }

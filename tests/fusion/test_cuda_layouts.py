@@ -31,7 +31,7 @@ from tests.support.gpu_layouts import (
     laid_out,
     on_gpu,
 )
-from tests.support.on_device import HUGE, LARGE, Mirror, as_if_of
+from tests.support.on_device import HUGE, LARGE, Mirror
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]
 

@@ -7,6 +7,9 @@ decides that for each op, and calls the methods here for whatever is not a known
 
 import contextlib
 import functools
+import inspect
+import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +26,7 @@ from torch_elemwise._fusion.rewrites import REWRITES
 from torch_elemwise._fusion.stand_ins import StandIn
 from torch_elemwise._fusion.tape_cache import TapeCache
 from torch_elemwise._fusion.trace import Trace
+from torch_elemwise._ops.dispatch import recording
 from torch_elemwise._runtime import torch_tracing
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._spellings.views import SPLITS
@@ -52,10 +56,16 @@ _EXPANSIONS = ("expand", "expand_as", "broadcast_to", "broadcast_tensors")
 _MOST_NOTES, _MOST_TRAITS = 256, 4096
 
 
+# The code of the functions that call compiled ones. Each try would cost their callees a compile.
+_callers_of_dynamo = weakref.WeakSet[types.CodeType]()
+
+
 class Knowledge:
     """What the calls of one function have found out."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._code = getattr(inspect.unwrap(function), "__code__", None)
+        self._calls_dynamo = False
         self.cache = TapeCache()
         self.traits: dict[Any, int] = {}  # of the functions that it has called
         self._left: dict[Any, tuple[str, Place | None]] = {}
@@ -64,6 +74,16 @@ class Knowledge:
         """Notes why an op, or some ops that were recorded, were left to PyTorch."""
         if function not in self._left and len(self._left) < _MOST_NOTES:
             self._left[function] = cause, place_in_users_code()
+
+    @property
+    def calls_dynamo(self) -> bool:
+        return self._calls_dynamo or self._code in _callers_of_dynamo
+
+    def note_dynamo(self) -> None:
+        self._calls_dynamo = True
+        if isinstance(self._code, types.CodeType):
+            _callers_of_dynamo.add(self._code)
+        self.note("the whole function", "it calls a function that torch.compile compiles")
 
     def left_to_pytorch(self) -> list[str]:
         return [
@@ -122,11 +142,20 @@ class Fallback(_C.FallbackMode, Recorder):
         self._gain = 0.0
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        watch_dynamo()
         try:
             return self.observe(function, args, kwargs)
         finally:  # after an error too, since eager would have made the writes
             self._has_ended = True
             self.run_recorded()
+
+    def make_way_for_dynamo(self) -> None:
+        """Leaves the rest of the call to PyTorch, since Dynamo cannot trace this mode."""
+        self._knowledge.note_dynamo()
+        self.run_recorded()
+        torch_tracing.remove_function_mode(self)
+        _C.stop_seeing_hidden_ops()
+        recording.trace = None
 
     def has_paid(self) -> bool:
         """Says whether the call has saved more time than it has cost."""
@@ -247,6 +276,16 @@ class Fallback(_C.FallbackMode, Recorder):
 
     def known_step(self, *call: Any) -> None:
         """Makes our own ops take the way through the mode."""
+
+
+def _before_dynamo(_: Any) -> None:
+    if isinstance(call := recording.trace, Fallback) and call in torch_tracing.function_modes():
+        call.make_way_for_dynamo()
+
+
+def watch_dynamo() -> None:
+    """Makes a call under way end its fusing when Dynamo starts to compile a callee."""
+    torch_tracing.call_before_dynamo_compiles(_before_dynamo)
 
 
 for _method in (Fallback.record, Fallback.rewrite, Fallback.run, Fallback.traits_of):

@@ -256,7 +256,7 @@ class FunctionWithFallback(FusedFunction):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._knowledge: Any = None if is_dynamo_compiling() else Knowledge()
+        self._knowledge: Any = None if is_dynamo_compiling() else Knowledge(function)
         # By the kind of a call, those of proving and of fusing.
         self._pauses: dict[int, tuple[_Pause, _Pause]] = {}
 
@@ -280,7 +280,7 @@ class FunctionWithFallback(FusedFunction):
                     except Exception:  # nothing was written, and the function may yet work
                         calls.replays = ()
                         break
-        if _is_under_fx():
+        if _is_under_fx() or self._knowledge.calls_dynamo:
             return function(*args, **kwargs)
         if proving.remaining > 0:
             proving.remaining -= 1
@@ -297,7 +297,7 @@ class FunctionWithFallback(FusedFunction):
         return result
 
     def __repr__(self) -> str:
-        knowledge = self._knowledge or Knowledge()
+        knowledge = self._knowledge or Knowledge(self.__wrapped__)
         texts = [*(self._cache.texts() if self._cache else ()), *knowledge.cache.texts()]
         if left := knowledge.left_to_pytorch():
             texts.append("\n  ".join(["left to PyTorch:", *left]))
@@ -312,7 +312,7 @@ class FunctionWithFallback(FusedFunction):
     def _new_pauses(self, kind: int) -> tuple[_Pause, _Pause]:
         if len(self._pauses) >= MAX_KEYS:
             self._pauses = {}
-        self._knowledge = self._knowledge or Knowledge()
+        self._knowledge = self._knowledge or Knowledge(self.__wrapped__)
         pauses = self._pauses[kind] = _Pause(), _Pause()
         return pauses
 

@@ -7,6 +7,7 @@ import torch
 from torch_elemwise._execute import block_ops
 from torch_elemwise._execute.autograd import record, recording_plans
 from torch_elemwise._execute.programs import run_with_moves
+from torch_elemwise._fusion.fallback import watch_dynamo
 from torch_elemwise._integration import inductor
 from torch_elemwise._integration.after_import import after_import
 from torch_elemwise._integration.vmap import batched_call, unfused_call
@@ -37,5 +38,6 @@ def register() -> None:
             _library.impl(name, partial(block_ops.kernel, name), key)
         torch_private.route_packet(name, block_ops.FUNCTIONS[name])
     _C.set_callbacks(record, recording_plans, run_with_moves)
+    after_import("torch._dynamo.callback", watch_dynamo)
     after_import("torch._inductor.compile_fx", inductor.register)
     after_import("torch.distributed.tensor", _register_sharding)

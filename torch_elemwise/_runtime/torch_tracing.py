@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable
@@ -39,6 +40,13 @@ def remove_function_mode(mode: Any) -> None:
         if top is not mode:
             remove_function_mode(mode)
             push_function_mode(top)
+
+
+def call_before_dynamo_compiles(callback: Callable[[Any], None]) -> None:
+    """Registers a callback if Dynamo has been imported. `torch.compiler.reset` forgets it."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if handler and callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
 
 
 def finish_interrupted_mode_switches(interrupt: BaseException) -> None:
