@@ -59,8 +59,10 @@ def _gather(
         count = chosen.shape[other]
         demand(count <= table.shape[other], "the indices are too many in dimension {}", other)
         table = table.sliced(other, 0, count)
-    # The pass that computes a row, as that of a log-softmax does, can pick its element too.
-    if assumed(chosen.shape[dim] == 1) and input.memory.node.op != "input":
+    # The pass that computes a row, as that of a log-softmax does, can pick its element too. In
+    # that form an exported function also stays one op.
+    may_pick = input.memory.node.op != "input" or torch.compiler.is_exporting()
+    if may_pick and assumed(chosen.shape[dim] == 1):
         x = RowView(table, dim, input.dtype, grad_enabled)
         one = rows.reshaped(nodes.term(indices).to(torch.int64), (*x.shape[:-1], 1))
         node = x.collapsed(picked(x.terms, *compared_with(one, x.terms)), True, input.dtype).read()
