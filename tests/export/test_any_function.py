@@ -84,6 +84,18 @@ def test_to_onnx(function, tmp_path):
     torch.testing.assert_close(run(tmp_path / "model.onnx", inputs), [function(*inputs)])
 
 
+def test_each_kind_of_product_to_onnx(tmp_path):
+    def layers(x, w, b):
+        hidden = F.gelu(F.linear(x, w, b))
+        scale = (hidden @ hidden.mT).sum() * (x @ w[0])[0, 0]
+        return torch.addmm(b[:4], hidden[0], w, alpha=0.5) + scale
+
+    inputs = torch.randn(2, 3, 4), torch.randn(6, 4), torch.randn(6)
+    te.onnx.export(Of(te.fuse(layers)).eval(), inputs, tmp_path / "model.onnx", verbose=False)
+    (found,) = run(tmp_path / "model.onnx", inputs)
+    torch.testing.assert_close(found, layers(*inputs), rtol=1e-4, atol=1e-4)
+
+
 @needs_rtx
 @each_function
 def test_tensorrt_builds_an_engine(function, tmp_path):

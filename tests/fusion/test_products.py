@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_elemwise as te
-import torch_elemwise.onnx
-from tests.support import against_eager, onnx_runtime
+from tests.support import against_eager
 from tests.support.against_eager import in_some_layout, strides_of
 from tests.support.checks import INF, NAN, allocated_by, assert_same_bits
 from tests.support.format_oracle import FORMATS
@@ -462,10 +461,3 @@ def test_export_keeps_linear_and_the_weights_op_whole(strict):
     assert linear.args[1].target is torch.ops.elemwise.dequantize_blocks.default
     longer = torch.randn(2, 40, 32), *inputs[1:]
     torch.testing.assert_close(program.module()(*longer), function(*longer))
-
-
-def test_to_onnx(tmp_path):
-    inputs = torch.randn(2, 3, 4), torch.randn(6, 4), torch.randn(6)
-    te.onnx.export(Of(te.fuse(layers)).eval(), inputs, tmp_path / "model.onnx", verbose=False)
-    (found,) = onnx_runtime.run(tmp_path / "model.onnx", inputs)
-    torch.testing.assert_close(found, layers(*inputs), rtol=1e-4, atol=1e-4)
