@@ -71,6 +71,11 @@ def pytest_collection_modifyitems(config, items):
     items[:] = items[part::parts]
 
 
+def pytest_collection_finish():
+    is_ours = hypothesis.settings.default is hypothesis.settings.get_profile("seeded")
+    assert is_ours, "an import has changed how many examples the property tests take"
+
+
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     if "kernels" in marks and "cpu_only" not in marks:

@@ -330,7 +330,7 @@ def test_compilers_and_transforms_get_the_plain_function(any_size):
         torch.compile(lambda a: fused(a), backend="aot_eager", fullgraph=True),
         torch.compile(fused, backend="elemwise"),
         torch.export.export(Of(fused), (X,)).module(),
-        torch.export.export(Of(fused), (X,), strict=True).module(),
+        torch.export.export(Of(lambda x: fused(x)), (X,), strict=True).module(),
         torch.vmap(fused),
         lambda a: checkpoint(fused, a, use_reentrant=False),
     ]

@@ -454,8 +454,9 @@ def test_export_keeps_linear_and_the_weights_op_whole(strict):
     function = function_of("F.linear(x * 2, te.dequantize_blocks(w, b, 'int4', 16)).relu()")
     inputs = torch.randn(2, 3, 32), *te.quantize_blocks(torch.randn(6, 32), "int4", 16)
     shapes = (({1: torch.export.Dim("length")}, None, None),)
+    fused = te.fuse(function)
     program = torch.export.export(
-        Of(te.fuse(function)), inputs, dynamic_shapes=shapes, strict=strict
+        Of(lambda *x: fused(*x)), inputs, dynamic_shapes=shapes, strict=strict
     )
     (linear,) = [x for x in program.graph.nodes if x.target is torch.ops.aten.linear.default]
     assert linear.args[1].target is torch.ops.elemwise.dequantize_blocks.default

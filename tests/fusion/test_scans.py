@@ -1,6 +1,7 @@
 """Scans, `prod`, `aminmax` and vector norms in fused functions."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ def test_each_gives_pytorchs_result_or_its_error():
         shape = rng.choice(SHAPES)
         text = scan_of(rng, len(shape))
         dtype = rng.choice([torch.float64] * 4 + [torch.int8, torch.bool])
-        if 0 not in shape or "norm" not in text:
+        # Of an empty tensor, some releases of PyTorch take any dimension here.
+        if 0 not in shape or not ("norm" in text or re.search(r"cumm..\((-3|2)", text)):
             ran += check(function_of(text), in_some_layout(rng, shape, dtype), label=text)
     assert 150 < ran < 350
 

@@ -8,6 +8,7 @@ import random
 import re
 import warnings
 
+import hypothesis
 import pytest
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ with (
     warnings.simplefilter("ignore")
     # The import would forbid every later test to set the backends' flags.
     from torch.testing._internal.common_methods_invocations import op_db
+
+hypothesis.settings.load_profile("seeded")  # that import has loaded one with far fewer examples
 
 SCALE = int(os.environ.get("ELEMWISE_MODELS", "1"))
 DTYPES = [torch.float64, torch.int64, torch.float32, torch.bool][: 1 if SCALE == 1 else None]
