@@ -16,6 +16,8 @@ SavedTensors = dict[int, list["weakref.ref[Saved]"]]
 
 
 class Saved:
+    """Holds a tensor for the backward pass, or a copy of it once it is about to be written."""
+
     def __init__(self, known: SavedTensors, tensor: Tensor) -> None:
         # Autograd links it to its history again, and a result would keep its own node alive.
         self._tensor, self._version = tensor.detach(), torch_private.version_of(tensor)

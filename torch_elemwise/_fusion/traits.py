@@ -30,7 +30,7 @@ _IN_SEVERAL_PASSES = blocks.SPELLINGS | losses.SPELLINGS | norms.SPELLINGS | sca
 _GAMMAS = ("lgamma", "digamma")  # PyTorch has no vector kernels for these
 _STORED = tape.KEYED_METADATA | tape.SHAPE_METADATA | {"requires_grad"}
 # PyTorch is as fast at these on real tensors, and fusing them pays only after other ops.
-_FOLLOWERS = ("broadcast_tensors", "tensor", "as_tensor", "dropout", "new_", "rand", "empty_like")
+_NEVER_FIRST = ("broadcast_tensors", "tensor", "as_tensor", "dropout", "new_", "rand", "empty_like")
 # Parts of the names of functions that write unannounced, run other code, or hand out memory.
 _HIDDEN_EFFECTS = re.compile(
     "backward|batch_norm|instance_norm|embedding|rrelu|moving_avg|update_stats|numpy|array|dlpack"
@@ -63,7 +63,7 @@ def _traits_of_fusible(name: str) -> int:
         return ALIASES | (IS_REWRITTEN if name in REWRITES else 0)
     is_draw = name in REWRITES and _writes(name) and not name.startswith("_")
     follows = is_draw or name in products.SPELLINGS or name == "__setitem__"
-    follows |= name.startswith(_FOLLOWERS)
+    follows |= name.startswith(_NEVER_FIRST)
     traits = (0 if follows else STARTS_SEGMENT) | (IS_REWRITTEN if name in REWRITES else 0)
     if name in SHAPED:
         return traits | (2 if name in _IN_SEVERAL_PASSES else 1) * _WEIGHT

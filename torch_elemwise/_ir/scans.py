@@ -47,6 +47,7 @@ def row_product(x: Term) -> Term:
 
 
 def keeps_only_the_last(node: Node) -> bool:
+    """Says whether a scan gives only the last value of each row, as that of `prod` does."""
     return not known_same_shape(node.shape, node.operands[0].shape)
 
 

@@ -22,7 +22,7 @@ def _narrowed(node: Node, dim: int, start: Any, count: Any) -> Node:
 
 
 def _parts_of(node: Node, dim: int, start: Any, end: Any) -> list[Node]:
-    """Gives a slice as parts of a cat. Those of a cat are taken apart, so writes do not nest."""
+    """Gives a slice as parts of a cat. A cat is taken apart, so a write adds no level to it."""
     found, first = [], 0
     for part in node.operands if node.op == "cat" and node.detail == dim else [node]:
         length = part.shape[dim]

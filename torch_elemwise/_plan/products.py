@@ -132,8 +132,6 @@ def _reads_its_output(made: Pass) -> bool:
 def plan_product(node: Node, target: Access, storage: Storage) -> None:
     """Writes a product to its target, which may be a half where the node is float32."""
     product = Product.of(node)
-    if 0 in node.shape:
-        return
     if product.left.shape[-1] == 0:
         rest = nodes.zeros_like(node, node.dtype)
         if product.bias and product.beta != 0:

@@ -9,12 +9,17 @@ import torch
 
 from torch_elemwise._ir import nodes
 from torch_elemwise._ir.layouts import Shape, dense_layout, dense_strides, resized, same_shape
-from torch_elemwise._ir.nodes import Move
+from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._ir.table import compute_type
 from torch_elemwise._runtime.torch_sizes import assumed
 from torch_elemwise._spellings.arguments import demand, integer, sizes_of
 from torch_elemwise._spellings.tensors import Value
 from torch_elemwise._spellings.views import Spelling, along, flatten, select, slice_of, unsqueeze
+
+
+def copy_like(node: Node, model: Value) -> Value:
+    """Makes a new tensor of a node, with the dtype and strides that a clone of `model` has."""
+    return Value.of(node, dense_layout(model.view, model.dtype).strides, model.dtype)
 
 
 def _repeated(input: Value, counts: Shape, are_inner: bool, grad_enabled: bool) -> Value:
@@ -80,9 +85,7 @@ def _scatter(view: Callable[..., Value]) -> Callable[..., Value]:
     """Spells ATen's op that gives a copy of its input with `src` in place of that view."""
 
     def scatter(input: Value, src: Value, *args: Any, grad_enabled: bool, **kwargs: Any) -> Value:
-        copy = Value.of(
-            input.read(grad_enabled), dense_layout(input.view, input.dtype).strides, input.dtype
-        )
+        copy = copy_like(input.read(grad_enabled), input)
         part = view(copy, *args, **kwargs)
         demand(same_shape(part.shape, src.shape), "src has the shape {}", src.shape)
         part.write(src.read(grad_enabled), grad_enabled=True)

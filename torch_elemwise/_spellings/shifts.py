@@ -7,22 +7,18 @@ from typing import Any
 import torch
 
 from torch_elemwise._ir import nodes
-from torch_elemwise._ir.layouts import CPU, Shape, dense_layout, dense_strides, resized
+from torch_elemwise._ir.layouts import CPU, Shape, dense_strides, resized
 from torch_elemwise._ir.nodes import Move, Node
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.torch_sizes import assumed, is_known
 from torch_elemwise._spellings import rows
 from torch_elemwise._spellings.arguments import demand, dim_of, sizes_of
-from torch_elemwise._spellings.copies import cat
+from torch_elemwise._spellings.copies import cat, copy_like
 from torch_elemwise._spellings.tensors import Value
 from torch_elemwise._spellings.views import Spelling, along, flatten, narrow
 
 # Gives the elements that come before a node, or else after it, along a dimension.
 _Border = Callable[[Node, int, Any, bool], Node]
-
-
-def _copy_of(node: Node, model: Value) -> Value:
-    return Value.of(node, dense_layout(model.view, model.dtype).strides, model.dtype)
 
 
 def _flip(input: Value, *given: Any, dims: Any = None, grad_enabled: bool) -> Value:
@@ -31,7 +27,7 @@ def _flip(input: Value, *given: Any, dims: Any = None, grad_enabled: bool) -> Va
     node = input.read(grad_enabled)
     for dim in (x for x in chosen if input.rank and not assumed(input.shape[x] <= 1)):
         node = nodes.flipped(node, dim)
-    return _copy_of(node, input)
+    return copy_like(node, input)
 
 
 def _flip_along(dim: int) -> Spelling:
@@ -52,7 +48,7 @@ def _roll(input: Value, shifts: Any, dims: Any = (), *, grad_enabled: bool) -> V
         return Value.of(nodes.reshaped(flat.read(), input.shape), None, input.dtype)
     for shift, given in zip(shifts, dims, strict=True):
         if assumed(math.prod(input.shape) == 0):
-            return _copy_of(input.read(grad_enabled), input)
+            return copy_like(input.read(grad_enabled), input)
         dim, size = along(input, given)
         # A shift within the size needs no division, which keeps the formulas short.
         if is_known(shift > 0) and is_known(shift <= size):
@@ -102,7 +98,7 @@ def _constant_pad(input: Value, pad: Any, value: Any = 0, *, grad_enabled: bool)
         for dim, before, after in pairs:
             demand(input.shape[dim] + before + after >= 0, "dimension {} is too short", dim)
             input = narrow(input, dim, -before, input.shape[dim] + before + after)
-        return _copy_of(input.read(grad_enabled), input)
+        return copy_like(input.read(grad_enabled), input)
     if isinstance(value, Value):
         raise NotImplementedError("its value is a tensor")
     with torch_private.unobserved():  # PyTorch rounds the value, and checks it for several elements
