@@ -114,6 +114,11 @@ class FusedFunction:
         label = self._label or self._prepare()
         return _call_by_replay(self, label, self._calls, function, args, kwargs)
 
+    def call_each(self, rows: Sequence[_Given]) -> None:
+        """Calls a function that only writes to its arguments, with each of these tuples in turn."""
+        for row in rows:
+            self(*row)
+
     def _under_hooks(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Takes a call under hooks for saved tensors, which may be those of a checkpoint."""
         function = self.__wrapped__
