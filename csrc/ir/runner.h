@@ -2,6 +2,7 @@
 // printed to `plan`, unless that is null.
 #pragma once
 
+#include <algorithm>
 #include <iosfwd>
 #include <memory>
 #include <string>
@@ -14,10 +15,22 @@
 
 namespace elemwise {
 
+// A program with the loop that it runs over. Both belong to the caller.
+struct Job {
+  const Program* program;
+  const Loop* loop;
+};
+
 class Runner {
  public:
   // False if a step failed and the device can tell; see may_fail.
   virtual bool run(const Program& program, const Loop& loop, std::ostream* plan) const = 0;
+  // Runs jobs in any order, or at once, so none may write what another reads or writes. False if a
+  // step failed in one of them. Others may then have run or not.
+  virtual bool run(const Job* jobs, int64_t count, std::ostream* plan) const {
+    return std::all_of(jobs, jobs + count,
+                       [&](const Job& job) { return run(*job.program, *job.loop, plan); });
+  }
   virtual void run(const Triangle& triangle, std::ostream* plan) const = 0;
   virtual void run(const Scan& scan, std::ostream* plan) const = 0;
   // False if an index was out of range and the device can tell.
