@@ -189,7 +189,7 @@ void Lowering::select(NodeId id, Instruction& call) {
     }
   } else if (node.op == Op::dequantize) {
     call.use("dequantize", kernels_.dequantize);
-  } else if (node.op == Op::cast && from == node.dtype) {
+  } else if (node.op == Op::bitcast || (node.op == Op::cast && from == node.dtype)) {
     map("copy", Op::cast, raw_type(from));
   } else if (node.op == Op::cast && (node.type != DType::kFloat32 || !loads_as_float32(from))) {
     call.use("convert", kernels_.convert[int(from)][int(node.dtype)]);

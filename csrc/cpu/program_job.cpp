@@ -49,7 +49,7 @@ Lowered lower_or_tabulate(const Program& program, const Loop& loop, const Engine
   std::optional<Lowered> lookup = tabulate(program, loop, kernels, table);
   // The choice of a quantized kernel depends on the zero points.
   const auto is_quantized = [](const Node& node) {
-    return node.is_step() && !has_formula(node.op);
+    return node.is_step() && !has_formula(node.op) && node.op != Op::bitcast;
   };
   depends_on_values =
       lookup || std::any_of(program.nodes.begin(), program.nodes.end(), is_quantized);

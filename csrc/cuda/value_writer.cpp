@@ -82,6 +82,8 @@ std::string ValueWriter::step(NodeId id, At at) const {
     return node.dtype == DType::kUInt8 ? joined("encode<", format, ">", args)
                                        : joined("decode<", format, ", ", result, ">", args);
   }
+  if (node.op == Op::bitcast)
+    return joined("step<BitsAs<", result, ">, ", type, ", ", result, ">", args);
   if (node.op == Op::cast) return joined("converted_run<", result, ">", args);
   if (node.op == Op::div && node.type == DType::kFloat32 && facts_[id].elements >= 4 &&
       facts_[node.args[1]].elements == 1)

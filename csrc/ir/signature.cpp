@@ -142,7 +142,7 @@ const std::vector<Signature>& move_signatures() {
       {"permute", "move", Op::cast, {x}, Kind::kPermute},
       {"reshape", "move", Op::cast, {x}, Kind::kReshape},
       {"expand", "move", Op::cast, {x}, Kind::kExpand},
-      {"bitcast", "move", Op::cast, {x, dtype}, Kind::kBitcast},
+      {"bitcast", "move", Op::bitcast, {x, dtype}, Kind::kBitcast},
       {"cat", "move", Op::cast, {x}, Kind::kCat},
       {"iota", "move", Op::cast, {dtype}, Kind::kIota},
       {"sum_to", "move", Op::cast, {x}, Kind::kSumTo},

@@ -122,6 +122,10 @@
   X(quantize,            3, Internal,      Float,    Refused, Cheap)    \
   X(quantize_by,         3, Internal,      Float,    Refused, Cheap)
 
+// Gives the bits of a float32 or a float64 as an integer of that size, or the reverse.
+#define ELEMWISE_BITCAST_OP(X)                                          \
+  X(bitcast,             1, Internal,      Numeric,  Refused, Cheap)
+
 // Public ops that are a few steps of the others, and so have no formula and no kernels.
 #define ELEMWISE_COMPOSITE_OPS(X)                                       \
   X(asinh,               1, Function,      Float,    Refused, Costly)   \
@@ -148,6 +152,7 @@
 
 #define ELEMWISE_FORMULA_OPS(X) \
   ELEMWISE_PUBLIC_OPS(X) ELEMWISE_INTERNAL_OPS(X) ELEMWISE_CODING_OPS(X) ELEMWISE_CHECK_OPS(X)
-#define ELEMWISE_OPS(X)   \
-  ELEMWISE_FORMULA_OPS(X) \
-  ELEMWISE_QUANTIZATION_OPS(X) ELEMWISE_COMPOSITE_OPS(X) ELEMWISE_REDUCTION_OPS(X)
+#define ELEMWISE_OPS(X)        \
+  ELEMWISE_FORMULA_OPS(X)      \
+  ELEMWISE_QUANTIZATION_OPS(X) \
+  ELEMWISE_BITCAST_OP(X) ELEMWISE_COMPOSITE_OPS(X) ELEMWISE_REDUCTION_OPS(X)

@@ -13,8 +13,8 @@ Program extract(const Program& whole, const SmallVector<NodeId>& outputs) {
   const auto only_rounds = [&](const Node& node) {
     if (!node.is_step() || node.op != Op::cast || !is_half(node.dtype)) return false;
     const Node& source = whole.nodes[node.args[0]];
-    return source.is_step() && !source.is_reduction() && source.dtype == DType::kFloat32 &&
-           uses[node.args[0]] == 1;
+    return source.is_step() && !source.is_reduction() && source.op != Op::bitcast &&
+           source.dtype == DType::kFloat32 && uses[node.args[0]] == 1;
   };
 
   Program part;

@@ -78,7 +78,8 @@ Script::Argument argument_of(const Script& script, py::handle atom) {
 }
 
 const Signature& signature_named(std::string_view name) {
-  for (const std::vector<Signature>* table : {&signatures(), &statement_signatures()}) {
+  for (const std::vector<Signature>* table :
+       {&signatures(), &statement_signatures(), &move_signatures()}) {
     for (const Signature& signature : *table) {
       if (signature.name == name) return signature;
     }
@@ -86,7 +87,7 @@ const Signature& signature_named(std::string_view name) {
   TORCH_CHECK_VALUE(false, "elemwise.fused: ", name, " is no op that can be fused");
 }
 
-// Takes what `parse` gives for a program without moves.
+// Takes what `parse` gives for a program with no other move than a bitcast.
 Script script_of(int input_count, const py::sequence& statements, const py::sequence& outputs) {
   Script script;
   script.version = Script::kLatestVersion;

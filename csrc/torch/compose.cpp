@@ -13,7 +13,7 @@ const Operand* reduce_to_public_op(Call& call) {
   using Kind = Signature::Kind;
   const Kind kind = call.signature.kind;
   Operand* const operands = call.operands;
-  if (kind < Kind::kAddMul) return nullptr;
+  if (kind < Kind::kAddMul || kind == Kind::kBitcast) return nullptr;
   if (kind == Kind::kAddMul) {
     std::rotate(operands, operands + 1, operands + 3);
     return nullptr;

@@ -127,6 +127,8 @@ bool counts_as_scalar_operand(const Call& call, const Operand& operand) {
 }  // namespace
 
 NodeId build_elementwise(const Call& call, Builder& builder) {
+  if (const Operand& x = call.operands[0]; call.signature.op == Op::bitcast)
+    return builder.program.step(Op::bitcast, x.dtype, *call.dtype, {builder.node(x, x.dtype)});
   Step step{call.signature.op, {call.begin(), call.end()}};
   if (step.op == Op::clamp) drop_absent_bounds(call, step);
   choose_types(call, step);

@@ -74,8 +74,8 @@ class Program:
 
     @property
     def may_fail(self) -> bool:
-        """Says whether some values of its inputs make it raise. It must have no moves."""
-        return any(STEPS[step.op].may_fail for step in self.steps.values())
+        """Says whether some values of its inputs make it raise."""
+        return any(STEPS[x.op].may_fail for x in self.steps.values() if x.op in STEPS)
 
     @functools.cached_property
     def has_moves(self) -> bool:
@@ -98,7 +98,7 @@ class Program:
 
     @functools.cached_property
     def script(self) -> Any:
-        """Gives the same statements in the extension's form. They must have no moves."""
+        """Gives the same statements in the extension's form. No move but `bitcast` is allowed."""
         return _C.script_of(len(self.inputs), list(self.steps.values()), self.outputs)
 
 
@@ -242,7 +242,7 @@ class Graph:
         is_plain &= not any(self.steps[x].options.get("dtype") in CODED_DTYPES for x in steps)
         # The versions give the same strides where there is only one step or one input.
         is_plain &= not (self.follows_strides and min(len(steps), len(inputs)) > 1)
-        version = max([1 if is_plain else 2, *[STEPS[op].version for op in ops]])
+        version = max([1 if is_plain else 2, *[STEPS[x].version if x in STEPS else 3 for x in ops]])
         own_inputs, own_steps = tuple(names.values()), {}
         for i, name in enumerate(steps):
             op, operands, options = self.steps[name]

@@ -159,6 +159,8 @@ class Loop:
     def _step(self, node: Node, names: list[str]) -> str:
         if node.op == "zeros":
             self._zeros.add(name := self.graph.add("cast", [0], {"dtype": node.dtype}))
+        elif node.op == "bitcast":
+            name = self.graph.add("bitcast", names, {"dtype": node.dtype})
         elif not node.is_step or node.op == "detach" or len(names) < len(node.sources):
             return names[0]
         elif node.op == "add" and len(names) == 2 and not self._zeros.isdisjoint(names):

@@ -177,7 +177,8 @@ def operands_at(node: Node, place: Place, axes: Axes) -> list[tuple[Node, Place]
     """Lists what a node reads to give its elements at a place."""
     if node.op == "cat":
         return [_in_a_part(node, place, axes)]
-    if node.op == "bitcast":
+    # Kernels hold a narrower value widened, or in a code, and so not with its own bits.
+    if node.op == "bitcast" and node.dtype.itemsize < 4:
         raise Store(node.operands[0])
     if node.op in STANDALONE:
         raise Store(node)

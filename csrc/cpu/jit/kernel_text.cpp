@@ -191,6 +191,8 @@ class KernelWriter {
       known.exact = joined;
     } else if (node.op == Op::cast) {
       known.exact = arg(0, dtype);
+    } else if (node.op == Op::bitcast) {
+      known.exact = b_.bitcast(arg(0, type), stored_type(dtype));
     } else if (divides_by_inverse(id)) {
       known.exact =
           divide_by_inverse(b_, arg(0, type), arg(1, type),

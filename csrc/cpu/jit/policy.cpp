@@ -36,7 +36,7 @@ bool has_large_iota(const Program& program, const Loop& loop) {
     int64_t last = reinterpret_cast<intptr_t>(iota.data);
     for (int dim = 0; dim < loop.rank; ++dim)
       last += (loop.sizes[dim] - 1) * std::max<int64_t>(iota.strides[dim], 0);
-    return last > INT32_MAX;
+    return last / size_of(node.dtype) > INT32_MAX;
   });
 }
 

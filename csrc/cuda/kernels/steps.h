@@ -27,6 +27,15 @@ ELEMWISE_INLINE auto step(const Runs&... runs) {
   return converted_run<Result>(result);
 }
 
+// The formula of a bitcast.
+template <class To>
+struct BitsAs {
+  template <class From>
+  static ELEMWISE_INLINE To apply(From x) {
+    return bit_cast<To>(x);
+  }
+};
+
 ELEMWISE_OUTLINE float rare_quotient(float x, float y) { return x / y; }
 
 // Divides a run by one float32, with the bits of a division for each element.
