@@ -54,7 +54,9 @@ def _apply(node: Node, operands: Sequence[Tensor]) -> Any:
     if node.op == "size":
         return node.detail
     if node.op == "iota":
-        return torch.arange(node.shape[0], dtype=node.dtype, device=node.device)
+        return torch.arange(
+            node.detail, node.detail + node.shape[0], dtype=node.dtype, device=node.device
+        )
     if node.op == "cat":
         return torch.cat(list(operands), node.detail)
     if node.op == "call":

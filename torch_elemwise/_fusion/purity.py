@@ -33,7 +33,7 @@ from torch_elemwise._fusion.abstract_values import (
     literal,
 )
 from torch_elemwise._fusion.bytecode import MOST_STEPS, Interpreter
-from torch_elemwise._fusion.fills import FILLS
+from torch_elemwise._fusion.factories import FACTORIES
 from torch_elemwise._fusion.modules import has_stock_getattr
 from torch_elemwise._fusion.quantized_weights import WEIGHT_METADATA, linear_for
 from torch_elemwise._fusion.tape import is_known, name_of
@@ -54,7 +54,7 @@ _PURE = (
     *(abs, bool, float, int, isinstance, len, list, max, min, pow, range, round, tuple, *_ERRORS),
     *(all, any, enumerate, reversed, slice, sum, zip, torch_tracing.assert_true),
     *(Tensor, torch.finfo, torch.iinfo, torch.is_tensor, torch.promote_types),
-    *FILLS,
+    *FACTORIES,
     *FUNCTIONS.values(),
     *block_ops.FUNCTIONS.values(),
     *[value for name, value in vars(math).items() if callable(value) and name[0] != "_"],
@@ -318,7 +318,7 @@ class _Prover(Interpreter):
             weight = args[1] if args[1:] else kwargs.get("weight", DATA)
             if (kind := self._kind(weight)) and (linear := linear_for(kind)):
                 return self.call(Reference(self.watches.constant(linear)), args, kwargs)
-        if any(function is x for x in FILLS):  # a mode may give it a device
+        if any(function is x for x in FACTORIES):  # a mode may give it a device
             self.watches.expect_true("no mode", lambda: not torch_tracing.count_function_modes())
         if function is len and len(args) == 1 and not kwargs:
             return DATA if (length := self._length(args[0])) is None else literal(length)

@@ -75,6 +75,11 @@ def write_out(out: Tensor, result: Tensor) -> Tensor:
     return out.copy_(result)
 
 
+def arange_beside(model: Tensor, start: int, end: int, step: int) -> Tensor:
+    """Gives `torch.arange` on the device of a tensor, since each op of a tape has an operand."""
+    return torch.arange(start, end, step, device=model.device)
+
+
 def _renumbered(reference: Any, slots: dict[int, int], positions: list[int]) -> Any:
     if isinstance(reference, int):
         return slots.setdefault(reference, len(slots))
@@ -285,7 +290,7 @@ def name_of(function: Any) -> str:
         return name if name in METADATA or name in SHAPED else ""
     if function is write_out:
         return "copy_"
-    if function is dequantize_tiles:
+    if function is dequantize_tiles or function is arange_beside:
         return function.__name__
     if isinstance(function, types.FunctionType) and function in FUNCTIONALS:
         return FUNCTIONALS[function]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_elemwise._fusion import shapes, tape
 from torch_elemwise._fusion.autocasts import current_autocast
 from torch_elemwise._fusion.checks import Rejected, by_pytorch, check_input, checked
-from torch_elemwise._fusion.fills import FILLS, record_fill
+from torch_elemwise._fusion.factories import FACTORIES
 from torch_elemwise._fusion.follower import Follower
 from torch_elemwise._fusion.foreign import ForeignInputs
 from torch_elemwise._fusion.metadata import read_metadata
@@ -137,8 +137,8 @@ class Trace(_C.Walk, Recorder):
         name = cached_name_of(func)
         if name in tape.METADATA:
             return read_metadata(self, name, func, args, kwargs)
-        if self.values and func in FILLS:
-            return record_fill(self, func, args, kwargs)
+        if self.values and func in FACTORIES:
+            return FACTORIES[func](self, func, args, kwargs)
         if not name or tape.is_made_by_pytorch(name, args, kwargs):
             return self._leave_to_pytorch(func, args, kwargs)
         if kwargs.get("out") is not None:

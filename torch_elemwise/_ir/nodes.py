@@ -204,9 +204,9 @@ def zeros_like(node: Node, dtype: torch.dtype) -> Node:
     return zeros(node.shape, dtype, node.device)
 
 
-def iota(count: Any, dtype: torch.dtype, device: torch.device) -> Node:
-    """Makes the positions from 0 to `count`, in float32, float64 or int64."""
-    return Node("iota", [], None, (count,), dtype, device)
+def iota(count: Any, dtype: torch.dtype, device: torch.device, start: Any = 0) -> Node:
+    """Makes `count` positions from `start` on, in float32, float64 or int64."""
+    return Node("iota", [], start, (count,), dtype, device)
 
 
 def size(value: Any) -> Node:

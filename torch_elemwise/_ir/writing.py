@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_elemwise._ir import nodes
 from torch_elemwise._ir.layouts import CPU, Layout
 from torch_elemwise._ir.nodes import STANDALONE, Node, in_order
 from torch_elemwise._ir.program import Atom, Program, Step
@@ -109,8 +110,13 @@ class _Writer:
         if op == "zeros":
             zero = self.add("cast", [0], dtype=node.dtype)
             return self.add("expand", [zero], node.shape) if node.device == self._device else zero
-        if op in ("iota", "bitcast"):
-            return self.add(op, operands, () if operands else node.shape, dtype=node.dtype)
+        if op == "bitcast":
+            return self.add(op, operands, dtype=node.dtype)
+        if op == "iota":
+            from_zero = self.add(op, [], node.shape, dtype=node.dtype)
+            if torch_sizes.known_equal(node.detail, 0):
+                return from_zero
+            return self.add("add", [from_zero, self._atom(nodes.size(node.detail))])
         if op in ("cat", "permute"):
             return self.add(op, operands, [node.detail] if op == "cat" else node.detail)
         if op == "slice":

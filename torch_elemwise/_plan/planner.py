@@ -50,6 +50,31 @@ def _behind_bitcast(target: _Target) -> _Target:
     return node.operands[0], access._replace(dtype=node.operands[0].dtype)
 
 
+def _parts_of(target: _Target) -> list[_Target]:
+    """Gives the operands of a cat or a reshape with their places, if strides can say those."""
+    node, access = target
+    if node.op == "cat":
+        stride, starts = access.strides[node.detail], node.starts()
+        offsets = (access.offset + start * stride for start in starts)
+        return [
+            (x, access._replace(offset=y)) for x, y in zip(node.operands, offsets, strict=False)
+        ]
+    if node.op != "reshape":
+        return []
+    strides = reshaped_strides(node.shape, access.strides, node.operands[0].shape)
+    return [] if strides is None else [(node.operands[0], access._replace(strides=strides))]
+
+
+def _in_parts(targets: Sequence[_Target]) -> list[_Target]:
+    """Gives what was written through views, each part in the shape that it was computed in."""
+    found, pending = [], list(targets)[::-1]
+    while pending:
+        parts = _parts_of(target := pending.pop())
+        pending += parts[::-1]
+        found += [] if parts else [target]
+    return found
+
+
 def _is_by_value(node: Node) -> bool:
     return not node.shape and node.device == CPU
 
@@ -90,19 +115,8 @@ class _Planner:
         pending = [(result, access)]
         while pending:
             node, home = pending.pop()
-            if self._homes.setdefault(node, home) is not home:
-                continue
-            if node.op == "reshape":
-                if (
-                    strides := reshaped_strides(node.shape, home.strides, node.operands[0].shape)
-                ) is not None:
-                    pending.append((node.operands[0], home._replace(strides=strides)))
-            elif node.op == "cat":
-                for part in node.operands:
-                    pending.append((part, home))
-                    home = home._replace(
-                        offset=home.offset + part.shape[node.detail] * home.strides[node.detail]
-                    )
+            if self._homes.setdefault(node, home) is home:
+                pending += _parts_of((node, home))
 
     def _room_for(self, node: Node) -> Access:
         """Gives the memory to store a node in. If it is stored again, that is contiguous."""
@@ -192,7 +206,7 @@ class _Planner:
             elif node.op == "size":
                 known[node] = Access(Source.SIZE, 0, node.dtype, node.detail, ())
             elif node.op == "iota":
-                known[node] = Access(Source.IOTA, 0, node.dtype, 0, (1,))
+                known[node] = Access(Source.IOTA, 0, node.dtype, node.detail, (1,))
             elif node.op in (*MOVES, "detach") and (source := known.get(node.operands[0])):
                 found = source.moved(node)
                 if found:
@@ -329,10 +343,12 @@ def plan_passes(
     """
     count = len(inputs)
     buffers = [*inputs, *[Buffer(x.shape, tuple(y), x.dtype, x.device) for x, y in results]]
-    node_count = len(in_order([*[node for node, _ in results], *writes.values()]))
+    found = in_order([*[node for node, _ in results], *writes.values()])
+    # Rows within a view, as blocks of a flattened matrix are, may fit no loop over the input's shape.
+    updates_rows = not results and any(x.op in REDUCTIONS for x in found)
 
     def planned(is_at_once: bool, is_long: bool = False) -> _Planner:
-        planner = _Planner(buffers, count, node_count, to_save)
+        planner = _Planner(buffers, count, len(found), to_save)
         new = [(x, planner.whole(i, x.dtype)) for i, (x, _) in enumerate(results, count)]
         written = [(x, planner.whole(i, x.dtype)) for i, x in writes.items()]
         for target in new:
@@ -341,7 +357,7 @@ def plan_passes(
             if is_long:
                 planner.store_shared_values([node for node, _ in (*new, *written)])
             if is_at_once:
-                planner.compute([*new, *written])
+                planner.compute(_in_parts(written) if updates_rows else [*new, *written])
                 return planner
             # Each gets a node of its own, since its value may be a part of an input.
             written = [(Node("detach", [x], {}, x.shape, x.dtype, x.device), y) for x, y in written]
