@@ -46,5 +46,10 @@ def draw(measurements: Sequence[Measurement], subtitle: str, path: Path) -> None
     axes.set_title(subtitle, fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper right", frameon=False)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Writes a figure so that equal ones give equal files."""
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "elemwise"}):
         figure.savefig(path, metadata={"Date": None})

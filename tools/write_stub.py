@@ -14,6 +14,7 @@ _HEADER = f'''"""{torch_elemwise.__doc__}"""
 import torch
 from torch import Tensor
 
+from torch_elemwise import optim as optim
 from torch_elemwise._ops.elementwise import Operand
 from torch_elemwise._ops.quantized import Rounding
 

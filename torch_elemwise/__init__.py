@@ -1,6 +1,7 @@
 """Fast, exact elementwise, triangle and quantized ops, also registered as torch.ops.elemwise."""
 
 # Editors and type checkers read __init__.pyi, which the build writes from these names.
+from torch_elemwise import optim as optim
 from torch_elemwise._accelerate import entry as _entry
 from torch_elemwise._accelerate.entry import accelerate
 from torch_elemwise._execute.block_ops import (

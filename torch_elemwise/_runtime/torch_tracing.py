@@ -34,6 +34,8 @@ pop_function_mode = torch._C._pop_torch_function_stack
 count_function_modes = torch._C._len_torch_function_stack
 set_grad_enabled = torch._C._set_grad_enabled
 assert_true = torch._assert
+# This is `torch.compiler.disable`, but it imports Dynamo only when the function is called.
+never_compile: Any = torch._disable_dynamo
 # The code of each function that a context manager of PyTorch's has decorated.
 DECORATED_CODE = torch.no_grad()(lambda: None).__code__
 

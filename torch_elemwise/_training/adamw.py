@@ -1,0 +1,194 @@
+"""What te.optim.AdamW does with its groups: it checks them, steps them, and loads them."""
+
+import math
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor, nn
+
+from torch_elemwise._training.adamw_steps import adamw_step, adamw_step_in_blocks, coefficients
+from torch_elemwise._training.codes import BLOCK
+from torch_elemwise._training.moments import (
+    CODED_NAMES,
+    FLOAT_NAMES,
+    State,
+    bits_of,
+    converted,
+    is_dtensor,
+    new_state,
+    own_elements,
+)
+from torch_elemwise._training.rounding import START_LIMIT, key_of
+
+# A group keeps the seed of its next step's random bits under this name. It is None until needed.
+SEED = "rounding_seed"
+
+_HALVES = (torch.bfloat16, torch.float16)
+_REAL_DTYPES = frozenset((*_HALVES, torch.float32, torch.float64))
+_DTYPES = _REAL_DTYPES | {torch.complex64, torch.complex128}
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+# These options of PyTorch's say how it runs a step, or cannot differ from what ours does.
+_NOT_LOADED = "amsgrad capturable decoupled_weight_decay differentiable foreach fused".split()  # noqa: SIM905
+# An 8-bit step copies a parameter that is not contiguous in so many slabs, unless those are small.
+_SLABS, _LEAST_SLAB = 16, 2**17
+
+_Group = MutableMapping[str, Any]
+_Row = tuple[Any, ...]
+
+
+def _check_width(bits: Any) -> None:
+    if type(bits) is not int or bits not in (32, 16, 8):
+        raise ValueError(f"te.optim.AdamW: state_bits must be 32, 16 or 8, not {bits!r}")
+
+
+def check_options(group: Mapping[str, Any]) -> None:
+    """Raises unless the options of a group are valid."""
+    _check_width(group["state_bits"])
+    if group.get("amsgrad"):
+        raise ValueError("te.optim.AdamW: amsgrad is not supported")
+    if len(betas := group["betas"]) != 2:
+        raise ValueError(f"te.optim.AdamW: betas must be two numbers, not {betas!r}")
+    numbers = {name: group[name] for name in ("lr", "eps", "weight_decay")}
+    for name, value in (*numbers.items(), ("each of betas", betas[0]), ("each of betas", betas[1])):
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise ValueError(f"te.optim.AdamW: as a tensor, {name} must have one element")
+        if not value >= 0:
+            raise ValueError(f"te.optim.AdamW: {name} must be 0 or more, not {value}")
+        if name not in numbers and value >= 1:
+            raise ValueError(f"te.optim.AdamW: {name} must be less than 1, not {value}")
+
+
+def _check_step(groups: Sequence[_Group]) -> None:
+    """Raises for what would otherwise stop a step halfway."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "te.optim.AdamW: a CUDA graph cannot capture a step, since its replays would all "
+            "repeat one count of steps and one set of random bits"
+        )
+    for group in groups:
+        _check_width(group["state_bits"])
+        for p in group["params"]:
+            if (grad := p.grad) is None:
+                continue
+            if grad.layout is not torch.strided:
+                raise RuntimeError(
+                    "te.optim.AdamW does not support sparse gradients; torch.optim.SparseAdam does"
+                )
+            if p.dtype not in _DTYPES:
+                raise TypeError(f"te.optim.AdamW does not support parameters of {p.dtype}")
+
+
+def _first_seed(position: int) -> int:
+    """Gives the seed with which the group at some position begins."""
+    distributed = torch.distributed
+    # Replicas must round alike or drift apart, and their own generators often differ by design.
+    if (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    ):
+        return position << 40
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _seed_groups(groups: Sequence[_Group]) -> None:
+    """Seeds those that round. Any other leaves PyTorch's generator alone."""
+    for position, group in enumerate(groups):
+        if group.get(SEED) is None and (
+            group["state_bits"] != 32 or any(p.dtype in _HALVES for p in group["params"])
+        ):
+            group[SEED] = _first_seed(position)
+
+
+def _local(p: Any, tensors: Sequence[Any]) -> list[Tensor]:
+    """Gives the real numbers in this process of a parameter, its gradient and its moments."""
+    _, grad, *moments = tensors
+    if is_dtensor(p):
+        grad = grad.redistribute(placements=p.placements)
+        torch.autograd.graph.increment_version(p)
+    return [own_elements(x) for x in (p, grad, *moments)]
+
+
+def _step_in_slabs(row: _Row) -> None:
+    """Makes an 8-bit step on contiguous copies of a few rows at a time, which hold whole blocks."""
+    p, grad, mean_codes, mean_bases, square_codes, square_bases, start, *numbers = row
+    width = p.numel() // len(p)
+    fewest = BLOCK // math.gcd(BLOCK, width)
+    count = max(max(p.numel() // _SLABS, _LEAST_SLAB) // (fewest * width), 1) * fewest
+    for first in range(0, len(p), count):
+        rows = slice(first, first + count)
+        blocks = slice(rows.start * width // BLOCK, rows.stop * width // BLOCK)
+        mean = mean_codes[rows], mean_bases.view(-1)[blocks]
+        square = square_codes[rows], square_bases.view(-1)[blocks]
+        dense = p[rows].contiguous(), grad[rows].contiguous()
+        adamw_step_in_blocks(*dense, *mean, *square, start + first * width, *numbers)
+        p[rows] = dense[0]
+
+
+def _rows_of(group: _Group, states: MutableMapping[Tensor, Any]) -> list[_Row]:
+    """Counts a step of a group, and lists the arguments of the call for each parameter."""
+    bits, key, end = group["state_bits"], 0, 0
+    if (seed := group.get(SEED)) is not None:
+        key, group[SEED] = key_of(seed), seed + 1
+    names = CODED_NAMES if bits == 8 else FLOAT_NAMES
+    stepped, counts = [], []
+    for p in group["params"]:
+        start, end = end % START_LIMIT, end + p.numel()
+        if (grad := p.grad) is None:
+            continue
+        state = states[p]
+        if bits_of(state) != bits:
+            state = states[p] = converted(p, state, bits) if state else new_state(p, bits)
+        tensors = [p, grad, *map(state.__getitem__, names)]
+        if type(p) not in _PLAIN_TYPES or p.dtype not in _REAL_DTYPES:
+            tensors = _local(p, tensors)
+        stepped.append((*tensors, start, key))
+        counts.append(state["step"])
+    if not counts:
+        return []
+    torch._foreach_add_(counts, 1)
+    steps = [x.item() for x in counts]
+    numbers = {step: coefficients(group, step) for step in set(steps)}
+    return [row + numbers[step] for row, step in zip(stepped, steps, strict=True)]
+
+
+def step(groups: Sequence[_Group], states: MutableMapping[Tensor, Any]) -> None:
+    """Updates each parameter that has a gradient. Gradients must be disabled."""
+    _check_step(groups)
+    _seed_groups(groups)
+    with_floats: list[_Row] = []
+    with_codes: list[_Row] = []
+    for group in groups:
+        rows = _rows_of(group, states)
+        if group["state_bits"] != 8:
+            with_floats += rows
+            continue
+        for row in rows:
+            if row[0].is_contiguous() and row[1].is_contiguous():
+                with_codes.append(row)
+            else:
+                _step_in_slabs(row)
+    adamw_step.call_each(with_floats)
+    adamw_step_in_blocks.call_each(with_codes)
+
+
+def loaded(
+    groups: Sequence[_Group], saved: Mapping[str, Any]
+) -> tuple[list[_Group], dict[Tensor, State]]:
+    """Gives the groups and the states that a `state_dict` stands for, at the widths of `groups`."""
+    ours, theirs = ([len(x["params"]) for x in y] for y in (groups, saved["param_groups"]))
+    if ours != theirs:
+        raise ValueError(
+            f"te.optim.AdamW: the saved groups have {theirs} parameters, but ours have {ours}"
+        )
+    new_groups, states = list[_Group](), {}
+    for group, given in zip(groups, saved["param_groups"], strict=True):
+        options = {**group, SEED: None, **given, "state_bits": group["state_bits"]}
+        check_options(options)
+        new_groups.append({name: x for name, x in options.items() if name not in _NOT_LOADED})
+        for p, name in zip(group["params"], given["params"], strict=True):
+            if state := saved["state"].get(name):
+                states[p] = converted(p, state, group["state_bits"])
+    return new_groups, states

@@ -1,0 +1,86 @@
+"""The step of AdamW for one parameter, as plain formulas that `te.fuse` makes one pass of."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._fusion.function import FusedFunction
+from torch_elemwise._training.codes import BLOCK, bases_in, decoded, elements_in, encode, parts_of
+from torch_elemwise._training.rounding import random_words, store_rounded
+
+
+def coefficients(group: Mapping[str, Any], step: float) -> tuple[float, ...]:
+    """Gives the numbers that `_updated` takes, for a group's parameters at some step."""
+    lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+    return (
+        1 - lr * float(group["weight_decay"]),
+        beta1,
+        beta1 - 1 if group["maximize"] else 1 - beta1,
+        beta2,
+        1 - beta2,
+        1 / math.sqrt(1 - beta2**step),
+        float(group["eps"]),
+        -lr / (1 - beta1**step),
+    )
+
+
+def _updated(
+    p: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    decay: float,
+    beta1: float,
+    gain1: float,
+    beta2: float,
+    gain2: float,
+    correction: float,
+    eps: float,
+    rate: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives the new parameter and moments, in at least float32."""
+    dtype = torch.promote_types(mean.dtype, torch.float32)
+    grad = grad.to(dtype)
+    mean = mean.to(dtype) * beta1 + grad * gain1
+    square = square.to(dtype) * beta2 + grad * gain2 * grad
+    change = mean * rate / (square.sqrt() * correction + eps)
+    return p.to(torch.promote_types(p.dtype, dtype)) * decay + change, mean, square
+
+
+@FusedFunction
+def adamw_step(
+    p: Tensor, grad: Tensor, mean: Tensor, square: Tensor, start: int, key: int, *numbers: float
+) -> None:
+    """Updates a parameter whose moments are floats."""
+    new, words = _updated(p, grad, mean, square, *numbers), random_words(p, start, key)
+    store_rounded(p, new[0], words[0])
+    store_rounded(mean, new[1], words[1])
+    store_rounded(square, new[2], words[2])
+
+
+@FusedFunction
+def adamw_step_in_blocks(
+    p: Tensor,
+    grad: Tensor,
+    mean_codes: Tensor,
+    mean_bases: Tensor,
+    square_codes: Tensor,
+    square_bases: Tensor,
+    start: int,
+    key: int,
+    *numbers: float,
+) -> None:
+    """Updates a parameter whose moments are codes. All the tensors are contiguous."""
+    for part in parts_of(p.numel()):
+        own = elements_in(p, part)
+        words = random_words(own, start + part[0] * BLOCK, key)
+        mean = elements_in(mean_codes, part), bases_in(mean_bases, part)
+        square = elements_in(square_codes, part), bases_in(square_bases, part)
+        old = decoded(*mean, True), decoded(*square, False)
+        new = _updated(own, elements_in(grad, part), *old, *numbers)
+        store_rounded(own, new[0], words[0])
+        encode(*mean, new[1], words[1], True)
+        encode(*square, new[2], words[2], False)

@@ -1,0 +1,116 @@
+"""AdamW's state for one parameter at each width, and the conversions between the widths."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_elemwise._training import codes
+
+FLOAT_NAMES = ("exp_avg", "exp_avg_sq")
+# Under PyTorch's names, its own optimizer would take the codes for values.
+CODED_NAMES = ("exp_avg_codes", "exp_avg_bases", "exp_avg_sq_codes", "exp_avg_sq_bases")
+
+State = dict[str, Tensor]
+
+
+def is_dtensor(x: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # which takes long to import
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def _as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def own_elements(x: Any) -> Tensor:
+    """Gives the real numbers of a tensor that lie in this process."""
+    return _as_real(x.to_local() if is_dtensor(x) else x)
+
+
+def bits_of(state: Mapping[str, Any]) -> int | None:
+    """Gives the width of a state, or None if it has no moments yet."""
+    if (mean := state.get("exp_avg")) is None:
+        return 8 if "exp_avg_codes" in state else None
+    return 16 if mean.dtype == torch.bfloat16 else 32
+
+
+def _new_bases(real: Any) -> Tensor:
+    """Makes the bases for a parameter.
+
+    Each shard of a DTensor has blocks of its own. Its bases are a DTensor too, so that a checkpoint
+    keeps those of every shard, and their shape starts with the count of shards in each dimension.
+    """
+    if not is_dtensor(real):
+        return torch.zeros(codes.block_count(real.numel()), dtype=torch.int32, device=real.device)
+    mesh, shards, largest = real.device_mesh, [1] * real.dim(), list(real.shape)
+    for size, placement in zip(mesh.shape, real.placements, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            shards[dim], largest[dim] = shards[dim] * size, -(-largest[dim] // size)
+    count = codes.block_count(math.prod(largest))
+    local = torch.zeros(*[1] * real.dim(), count, dtype=torch.int32, device=real.device)
+    whole = torch.empty(*shards, count, device="meta")
+    return type(real).from_local(
+        local, mesh, real.placements, shape=whole.shape, stride=whole.stride()
+    )
+
+
+def new_state(p: Tensor, bits: int) -> State:
+    """Makes the state of a parameter that has taken no step."""
+    state, real = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}, _as_real(p.detach())
+    if bits == 32:
+        dtype = torch.promote_types(p.dtype, torch.float32)
+        return state | {name: torch.zeros_like(p, dtype=dtype) for name in FLOAT_NAMES}
+    if bits == 16:
+        return state | {name: torch.zeros_like(real, dtype=torch.bfloat16) for name in FLOAT_NAMES}
+    for name in FLOAT_NAMES:
+        layout = torch.contiguous_format
+        state[f"{name}_codes"] = torch.zeros_like(real, dtype=torch.uint8, memory_format=layout)
+        state[f"{name}_bases"] = _new_bases(real)
+    return state
+
+
+def _copy(state: State, saved: Mapping[str, Any]) -> None:
+    for name, target in state.items():
+        if name not in saved:
+            raise ValueError(f"te.optim.AdamW: the saved state of a parameter has no {name!r}")
+        target, source = _as_real(target), _as_real(torch.as_tensor(saved[name]))
+        if source.shape != target.shape:
+            is_sharded = name.endswith("_bases")
+            raise ValueError(
+                f"te.optim.AdamW: the saved {name!r} has the shape {list(source.shape)}, but the "
+                f"parameter needs {list(target.shape)}"
+                + ("; 8-bit state must be loaded with the sharding that it had" * is_sharded)
+            )
+        target.copy_(source)
+
+
+def _recode(coded: State, floats: State, *, encodes: bool) -> None:
+    """Fills one state of a parameter from the other."""
+    for name, is_signed in zip(FLOAT_NAMES, (True, False), strict=True):
+        stored, bases = (own_elements(coded[f"{name}_{x}"]) for x in ("codes", "bases"))
+        values = own_elements(floats[name])
+        dense = values.float().contiguous()
+        for part in codes.parts_of(dense.numel()):
+            blocks = codes.elements_in(stored, part), codes.bases_in(bases, part)
+            rows = codes.elements_in(dense, part)
+            if encodes:
+                codes.encode(*blocks, rows, torch.tensor(codes.TO_NEAREST).int(), is_signed)
+            else:
+                rows.copy_(codes.decoded(*blocks, is_signed))
+        values.copy_(dense)
+
+
+@torch.no_grad()
+def converted(p: Tensor, saved: Mapping[str, Any], bits: int) -> State:
+    """Gives a copy of a parameter's state with some width. It is rounded to nearest."""
+    state, was_coded = new_state(p, bits), bits_of(saved) == 8
+    if was_coded == (bits == 8):
+        _copy(state, saved)
+        return state
+    other = converted(p, saved, 8 if was_coded else 32)
+    _recode(*((other, state) if was_coded else (state, other)), encodes=not was_coded)
+    return state | {"step": other["step"]}
