@@ -1,37 +1,50 @@
 #include "cuda/launch.h"
 
-#include <ostream>
 #include <unordered_map>
 
-#include "cuda/loader.h"
-#include "cuda/parameters.h"
+#include "cuda/batch.h"
 #include "cuda/recipe.h"
 
 namespace elemwise::cuda {
 namespace {
 
 constexpr size_t kMostCallsOfAThread = 1024;
+// Together the jobs of a batch may fill the GPU, so each gets the layout of a task that does.
+constexpr int64_t kElementsOfBatch = 1 << 21;
 
 using Kernels = std::vector<std::shared_ptr<LoadedKernel>>;
 // All that describes a call, beside its program and its loop.
 using Details = std::initializer_list<int64_t>;
 
-// Calls with one key differ only in their constants and their addresses, which are aligned alike.
-void write_key(std::string& key, const Program& program, const Loop& loop, const Context& context,
+// What decides a call's launches, beside its work.
+struct Setting {
+  int64_t assumed_elements;
+  bool is_batched;
+};
+
+// Calls with one key differ only in their constants, in their addresses, which are aligned alike,
+// and in where their iotas start.
+void write_key(std::string& key, const Program& program, const Loop& loop, Setting setting,
                int device, Details details) {
   key.clear();
   append_steps(key, program);
   SmallVector<int64_t, 256> words;
-  words = {device,        context.assumed_elements, program.summed,         loop.rank,
-           loop.row_rank, loop.operand_count,       int64_t(details.size())};
+  words = {
+      device,        setting.assumed_elements, setting.is_batched,     program.summed, loop.rank,
+      loop.row_rank, loop.operand_count,       int64_t(details.size())};
   for (int64_t detail : details) words.push_back(detail);
+  uint32_t iotas = 0;
   for (const Node& node : program.nodes) {
-    if (node.is_iota) words.push_back(reinterpret_cast<intptr_t>(loop.operands[node.operand].data));
+    if (!node.is_iota) continue;
+    iotas |= 1 << node.operand;
+    words.push_back(iota_start_bound(loop, node.operand, node.dtype));
   }
   for (int dim = 0; dim < loop.rank; ++dim) words.push_back(loop.sizes[dim]);
   for (int i = 0; i < loop.operand_count; ++i) {
-    words.push_back(reinterpret_cast<uintptr_t>(loop.operands[i].data) % kPacketBytes);
-    words.push_back(operand_before(loop, i));
+    if (!(iotas >> i & 1)) {
+      words.push_back(reinterpret_cast<uintptr_t>(loop.operands[i].data) % kPacketBytes);
+      words.push_back(operand_before(loop, i));
+    }
     for (int dim = 0; dim < loop.rank; ++dim) words.push_back(loop.operands[i].strides[dim]);
   }
   append_bytes(key, words.begin(), words.size());
@@ -41,31 +54,31 @@ void write_key(std::string& key, const Program& program, const Loop& loop, const
 class Call {
  public:
   // Loads all kernels before any is launched, so that a failure leaves the operands as they were.
+  // A call that was meant for a batch and does not fit in one has no launches.
   template <class Lower>
-  Call(const Program& program, Lower lower, const Context& context, const Stream& stream,
-       Kernels& kernels) {
+  Call(const Program& program, Lower lower, Setting setting, bool keeps_sources,
+       const Stream& stream, Kernels& kernels) {
     const Program prepared = prepare_for_cuda(program);
     steps_ = code_of(prepared);
     note_constants(program);
-    Lowering lowering({stream.multiprocessors(), context.assumed_elements});
+    Lowering lowering({stream.multiprocessors(), setting.assumed_elements});
     lower(lowering, prepared);
     scratch_bytes_ = lowering.scratch_bytes;
     kernels.clear();
+    if (setting.is_batched && !fits_in_batch(lowering)) return;
     for (const Stage& stage : lowering.stages) {
+      const Recipe recipe(stage, setting.is_batched);
+      const auto source = [&] { return generate_source(recipe); };
       Launch& launch = launches_.emplace_back(Launch{{},
                                                      ParameterBlock(stage),
                                                      uint32_t(stage.layout.blocks(stage.task)),
-                                                     uint32_t(stage.layout.threads())});
-      const Recipe recipe(stage);
-      if (context.plan) {
-        *context.plan << "kernel from NVRTC, in " << launch.blocks << " blocks of "
-                      << launch.threads << " threads\n"
-                      << generate_source(recipe);
-      }
-      launch.kernel =
-          kernels.emplace_back(stream.load(recipe.key(), [&] { return generate_source(recipe); }));
+                                                     uint32_t(stage.layout.threads()),
+                                                     keeps_sources ? source() : ""});
+      launch.kernel = kernels.emplace_back(stream.load(recipe.key(), source));
     }
   }
+
+  const std::vector<Launch>& launches() const { return launches_; }
 
   // False if the program's constants need other code, as an exponent of 2 does.
   bool take_constants(const Program& program) {
@@ -91,29 +104,20 @@ class Call {
   void launch(const Loop& loop, const Context& context, const Stream& stream,
               const Kernels& kernels) const {
     const char* const scratch = scratch_bytes_ != 0 ? context.allocate(scratch_bytes_) : nullptr;
-    ParameterBlock::Words words;
+    SmallVector<uint64_t, 256> words;
     for (size_t i = 0; i < launches_.size(); ++i) {
-      launches_[i].parameters.write(loop, scratch, words);
-      stream.launch(*kernels[i], words.begin(), launches_[i].blocks, launches_[i].threads);
+      const Launch& own = launches_[i];
+      if (context.plan) print_launch(*context.plan, own.source, own.blocks, own.threads);
+      words.resize_uninitialised(own.parameters.word_count());
+      own.parameters.write(loop, scratch, words.begin());
+      stream.launch(*kernels[i], words.begin(), own.blocks, own.threads);
     }
   }
 
  private:
-  struct Launch {
-    // It does not keep the kernel loaded, since unloading one waits for its device.
-    std::weak_ptr<LoadedKernel> kernel;
-    ParameterBlock parameters;
-    uint32_t blocks, threads;
-  };
-
-  // Gives all of a prepared program that may reach a kernel's code.
-  static std::string code_of(const Program& prepared) {
-    std::string code;
-    append_steps(code, prepared);
-    for (const Node& node : prepared.nodes) {
-      if (may_be_fixed(prepared, node)) code += char(node.element);
-    }
-    return code;
+  static bool fits_in_batch(const Lowering& lowering) {
+    return lowering.stages.size() == 1 && lowering.scratch_bytes == 0 &&
+           ParameterBlock(lowering.stages[0]).jobs_in_batch() > 1;
   }
 
   void note_constants(const Program& program) {
@@ -137,22 +141,32 @@ struct CallCache {
 
 thread_local CallCache cache;
 
-// If the call is new, `lower(lowering, prepared)` must append its stages.
+// Gives a call that holds until the next is asked for, and puts its kernels in `kernels`. If the
+// call is new, `lower(lowering, prepared)` must append its stages.
 template <class Lower>
-void run_cached(const Program& program, const Loop& loop, Details details, const Context& context,
-                Lower lower) {
+const Call& cached_call(const Program& program, const Loop& loop, Details details, Setting setting,
+                        bool keeps_sources, const Stream& stream, Kernels& kernels, Lower lower) {
   auto& [calls, key] = cache;
-  const Stream stream(context.stream);
-  write_key(key, program, loop, context, stream.device(), details);
-  Kernels kernels;
+  write_key(key, program, loop, setting, stream.device(), details);
+  kernels.clear();
   auto found = calls.find(key);
-  if (found == calls.end() || context.plan || !found->second.take_constants(program) ||
+  if (found == calls.end() || keeps_sources || !found->second.take_constants(program) ||
       !found->second.hold_kernels(kernels)) {
-    Call call(program, lower, context, stream, kernels);
+    Call call(program, lower, setting, keeps_sources, stream, kernels);
     if (calls.size() == kMostCallsOfAThread) calls.clear();
     found = calls.insert_or_assign(key, std::move(call)).first;
   }
-  found->second.launch(loop, context, stream, kernels);
+  return found->second;
+}
+
+template <class Lower>
+void run_cached(const Program& program, const Loop& loop, Details details, const Context& context,
+                Lower lower) {
+  const Stream stream(context.stream);
+  Kernels kernels;
+  cached_call(program, loop, details, {context.assumed_elements, false}, context.plan != nullptr,
+              stream, kernels, lower)
+      .launch(loop, context, stream, kernels);
 }
 
 template <class Work>
@@ -170,6 +184,27 @@ void run(const Program& program, const Loop& loop, const Context& context, bool 
                if (is_guarded) task.guard = task.program.nodes[task.program.outputs[0]].args[0];
                lowering.lower(std::move(task));
              });
+}
+
+void run(const Job* jobs, int64_t count, const Context& context) {
+  if (count == 1) return run(*jobs->program, *jobs->loop, context);
+  const Stream stream(context.stream);
+  const Setting setting{std::max(context.assumed_elements, kElementsOfBatch), true};
+  Batches batches(stream, context.plan);
+  Kernels kernels;
+  for (const Job* job = jobs; job != jobs + count; ++job) {
+    const Program& program = *job->program;
+    const Loop& loop = *job->loop;
+    const Call& call = cached_call(
+        program, loop, {}, setting, context.plan != nullptr, stream, kernels,
+        [&](Lowering& lowering, const Program& prepared) { lowering.lower(Task(prepared, loop)); });
+    if (call.launches().empty()) {
+      run(program, loop, context);
+    } else {
+      batches.add(kernels[0], call.launches()[0], loop);
+    }
+  }
+  batches.finish();
 }
 
 void run(const Scan& scan, const Context& context) {

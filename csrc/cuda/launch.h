@@ -4,10 +4,7 @@
 #include <functional>
 #include <iosfwd>
 
-#include "ir/look_up.h"
-#include "ir/program.h"
-#include "ir/scan.h"
-#include "ir/triangle.h"
+#include "ir/runner.h"
 
 namespace elemwise::cuda {
 
@@ -22,6 +19,8 @@ struct Context {
 // A program that `is_guarded` ends in a `where`, and needs its first input only where that chooses
 // it.
 void run(const Program& program, const Loop& loop, const Context& context, bool is_guarded = false);
+// Jobs that take one launch each, of the same kernel, share it. The others run alone.
+void run(const Job* jobs, int64_t count, const Context& context);
 void run(const Triangle& triangle, const Context& context);
 void run(const Scan& scan, const Context& context);
 // A scatter-add takes its terms in no fixed order.

@@ -29,7 +29,8 @@ void order_for_reuse(Task& task) {
 bool needs_wide_indices(const Task& task, const Device& device) {
   bool does = device.is_huge(task) || task.choices > INT32_MAX;
   for (const Operand* operand : task.operands()) {
-    int64_t reach = operand->is_iota() ? std::abs(operand->address.offset) : 0;
+    int64_t reach =
+        operand->is_iota() ? operand->start_bound + std::abs(operand->address.offset) : 0;
     for (int dim = 0; dim < task.rank(); ++dim)
       reach += (task.sizes[dim] - 1) * operand->spacing(dim);
     does |= reach + task.choices * std::abs(operand->strides.back()) > INT32_MAX;

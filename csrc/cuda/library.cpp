@@ -36,6 +36,11 @@ class CudaRunner final : public Runner {
     return true;
   }
 
+  bool run(const Job* jobs, int64_t count, std::ostream* plan) const override {
+    run_now(plan, jobs, count);
+    return true;
+  }
+
   void run(const Triangle& triangle, std::ostream* plan) const override { run_now(plan, triangle); }
 
   void run(const Scan& scan, std::ostream* plan) const override { run_now(plan, scan); }

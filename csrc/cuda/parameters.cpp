@@ -5,12 +5,6 @@
 #include "ir/ceil_div.h"
 
 namespace elemwise::cuda {
-namespace {
-
-// The limit since CUDA 12.1.
-constexpr size_t kMaxParameterBytes = 32764;
-
-}  // namespace
 
 ParameterBlock::ParameterBlock(const Stage& stage) {
   const auto& [task, layout] = stage;
@@ -18,7 +12,7 @@ ParameterBlock::ParameterBlock(const Stage& stage) {
   const std::vector<const Operand*> operands = task.operands();
   for (const Operand* operand : operands) {
     add(operand->address.offset, 8);
-    bases_.push_back(operand->address.base);
+    bases_.push_back({operand->address.base, operand->is_iota() ? size_of(operand->dtype) : 0});
   }
   for (int64_t count : {task.length(), task.row_count(), layout.part_length(), layout.warps,
                         layout.filled_slots, layout.depth, task.choices})
@@ -36,11 +30,11 @@ ParameterBlock::ParameterBlock(const Stage& stage) {
   }
   // A kernel with no constants has a word for them all the same.
   bytes_.resize(round_up(bytes_.size() + 4 * constants_.empty(), 8));
-  if (bytes_.size() > kMaxParameterBytes) {
+  if (bytes_.size() > kMostParameterBytes) {
     throw std::length_error("elemwise.fused: the program's constants and operands take " +
                             std::to_string(bytes_.size()) +
                             " bytes, but a CUDA kernel has room for " +
-                            std::to_string(kMaxParameterBytes) + "; split it in two");
+                            std::to_string(kMostParameterBytes) + "; split it in two");
   }
 }
 
@@ -49,14 +43,12 @@ void ParameterBlock::set_constants(const Program& prepared) {
     std::memcpy(&bytes_[offset], &prepared.nodes[origin].element, bytes);
 }
 
-void ParameterBlock::write(const Loop& loop, const char* scratch, Words& words) const {
-  words.resize_uninitialised(bytes_.size() / 8);
-  std::memcpy(words.begin(), bytes_.data(), bytes_.size());
-  for (size_t i = 0; i < bases_.size(); ++i) {
-    const int base = bases_[i];
-    if (base != Address::kNowhere)
-      words[i] += reinterpret_cast<uintptr_t>(base == Address::kScratch ? scratch
-                                                                        : loop.operands[base].data);
+void ParameterBlock::write(const Loop& loop, const char* scratch, uint64_t* words) const {
+  std::memcpy(words, bytes_.data(), bytes_.size());
+  for (const auto& [operand, iota_size] : bases_) {
+    const char* const data = operand == Address::kScratch ? scratch : loop.operands[operand].data;
+    *words++ +=
+        iota_size != 0 ? iota_start(loop, operand, iota_size) : reinterpret_cast<intptr_t>(data);
   }
 }
 

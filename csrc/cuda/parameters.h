@@ -1,6 +1,7 @@
 // The bytes of a kernel's Parameters, which kernels/thread.h declares.
 #pragma once
 
+#include "cuda/kernels/batch.h"
 #include "cuda/lower.h"
 
 namespace elemwise::cuda {
@@ -13,15 +14,21 @@ inline int words_of(const Node& node) {
 // They serve all calls that differ only in their addresses and their constants.
 class ParameterBlock {
  public:
-  using Words = SmallVector<uint64_t, 256>;
-
   explicit ParameterBlock(const Stage& stage);
 
   // Takes new values from a program that has the steps which the stage's task began with.
   void set_constants(const Program& prepared);
-  void write(const Loop& loop, const char* scratch, Words& words) const;
+  // Fills `word_count()` words.
+  void write(const Loop& loop, const char* scratch, uint64_t* words) const;
+
+  int word_count() const { return bytes_.size() / sizeof(uint64_t); }
+  int jobs_in_batch() const { return cuda::jobs_in_batch(bytes_.size()); }
 
  private:
+  struct Base {
+    int operand;    // see Address
+    int iota_size;  // the bytes of an iota's element, or 0
+  };
   struct Constant {
     NodeId origin;
     int offset, bytes;
@@ -31,7 +38,7 @@ class ParameterBlock {
   void add_divisor(uint64_t value, int bytes);
 
   std::string bytes_;  // it starts with each operand's offset from its base
-  std::vector<int> bases_;
+  std::vector<Base> bases_;
   std::vector<Constant> constants_;
 };
 

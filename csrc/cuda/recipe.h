@@ -15,21 +15,18 @@ struct Recipe {
   std::vector<Form> forms;    // of the outputs, and then of the inputs
   std::vector<DType> dtypes;  // likewise
   NodeId guard;
+  bool is_batched;  // the kernel takes the parameters of several jobs; see kernels/batch.h
+  // For each node, whether it is a constant whose value is in the code all the same.
+  std::vector<bool> is_fixed;
 
-  explicit Recipe(const Stage& stage);
-
-  // Whether a constant's value is in the code all the same. That is so for the masks and shifts
-  // with which a kernel takes pairs out of bytes.
-  bool is_fixed(const Node& node) const;
+  Recipe(const Stage& stage, bool is_batched);
 
   // Recipes with equal keys have the same source.
   std::string key() const;
 };
 
-// Whether some recipe might have a node's value in its code.
-inline bool may_be_fixed(const Program& program, const Node& node) {
-  return node.kind == Node::Kind::kConstant && size_of(node.dtype) == 1 && program.has_iota();
-}
+// Gives all of a prepared program that may reach a kernel's code.
+std::string code_of(const Program& prepared);
 
 // Appends all of a program to a key, but for the values of its constants.
 void append_steps(std::string& key, const Program& program);

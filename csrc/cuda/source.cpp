@@ -30,6 +30,7 @@ class KernelWriter : ValueWriter {
       return std::any_of(program_.nodes.begin(), program_.nodes.end(),
                          [&](const Node& node) { return node.is_step() && test(node.op); });
     };
+    if (recipe_.is_batched) include("batch");
     include("memory");
     include("steps");
     if (uses(codes)) include("codes");
@@ -54,7 +55,9 @@ class KernelWriter : ValueWriter {
     }
     line("};\nstatic constexpr int kWords = ", std::max(words_, 1), ";\n};");
     line("extern \"C\" __global__ void __launch_bounds__(", x.threads, ", ", x.blocks,
-         ") elemwise_fused(const __grid_constant__ Parameters<Kernel> given) {");
+         ") elemwise_fused(const __grid_constant__ ",
+         recipe_.is_batched ? "Batch<Parameters<Kernel>> batch" : "Parameters<Kernel> given",
+         ") {");
   }
 
   // A scan or a look-up is one template, which takes the types of the operands.
@@ -74,7 +77,12 @@ class KernelWriter : ValueWriter {
   }
 
   void write_program() {
-    line("const Thread<Kernel> first(given), t = first;");
+    if (recipe_.is_batched) {
+      line("const uint32_t job = batch.job_of(blockIdx.x);");
+      line("const Parameters<Kernel>& given = batch.jobs[job];");
+    }
+    line("const Thread<Kernel> first(given, blockIdx.x",
+         recipe_.is_batched ? " - batch.first_blocks[job]" : "", "), t = first;");
     if (tiling_.uses_table) write_table();
     tiling_.order == Rows::kLooped ? write_loop_over_rows() : write_rows();
   }

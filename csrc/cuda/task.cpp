@@ -3,12 +3,14 @@
 #include <cmath>
 #include <numeric>
 
-#include "ir/iota.h"
 #include "passes/extract.h"
 #include "passes/prepare.h"
 
 namespace elemwise::cuda {
 namespace {
+
+// The steps from which a program may be bound by its arithmetic.
+constexpr int kLongProgram = 24;
 
 // Kernels convert as they load, and take the steps of quantization whole.
 class CudaTarget final : public Target {
@@ -59,11 +61,15 @@ Operand operand_of(const Loop& loop, int position, DType dtype, bool is_iota = f
   if (const int before = operand_before(loop, position); before >= 0)
     operand.address = {before, given.strides[0] / 2, operand.address.residue};
   if (is_iota) {
-    operand.address = {Address::kNowhere, (start - kIotaOrigin) / size, 0};
-    operand.role = start == kIotaOrigin ? Role::kIotaFromZero : Role::kIota;
+    operand.address = {position, 0, 0};
+    operand.start_bound = iota_start_bound(loop, position, dtype);
+    operand.role = operand.start_bound == 0 ? Role::kIotaFromZero : Role::kIota;
   }
   return operand;
 }
+
+// Whether the bits that are set lie side by side.
+bool is_mask(uint64_t bits) { return bits != 0 && ((bits + (bits & -bits)) & bits) == 0; }
 
 template <class Test>
 bool any_of(const Program& program, Test test) {
@@ -91,8 +97,27 @@ bool Operand::varies(int begin, int end) const {
 
 Program prepare_for_cuda(const Program& program) { return prepare(program, CudaTarget()); }
 
+std::vector<bool> shifts_and_masks_of(const Program& prepared) {
+  std::vector<bool> marks;
+  if (prepared.step_count() < kLongProgram) return marks;
+  marks.resize(prepared.nodes.size());
+  for (const Node& step : prepared.nodes) {
+    const bool shifts = step.op == Op::bitwise_left_shift || step.op == Op::bitwise_right_shift;
+    for (int i = 0; i < step.arity(); ++i) {
+      const Node& arg = prepared.nodes[step.args[i]];
+      if (arg.kind != Node::Kind::kConstant) continue;
+      if (shifts ? i == 1 && arg.element < 64 : step.op == Op::bitwise_and && is_mask(arg.element))
+        marks[step.args[i]] = true;
+    }
+  }
+  return marks;
+}
+
 Task::Task(const Program& prepared, const Loop& loop)
-    : program(prepared), sizes(loop.sizes, loop.sizes + loop.rank), row_rank(loop.row_rank) {
+    : program(prepared),
+      shifts_and_masks(shifts_and_masks_of(prepared)),
+      sizes(loop.sizes, loop.sizes + loop.rank),
+      row_rank(loop.row_rank) {
   for (size_t i = 0; i < program.outputs.size(); ++i) {
     outputs.push_back(operand_of(loop, i, program.nodes[program.outputs[i]].dtype));
     outputs.back().is_summed = prepared.summed >> i & 1;

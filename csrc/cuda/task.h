@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cuda/kernels/tiling.h"
+#include "ir/iota.h"
 #include "ir/loop.h"
 #include "ir/program.h"
 #include "ir/scan.h"
@@ -17,10 +18,10 @@ using Dims = std::vector<int64_t>;
 
 // Where an operand starts.
 struct Address {
-  static constexpr int kScratch = -1, kNowhere = -2;
+  static constexpr int kScratch = -1;
 
-  int base;        // an operand of the caller's loop, or one of the two above
-  int64_t offset;  // in bytes; of an iota, its first value
+  int base;        // an operand of the caller's loop, or kScratch
+  int64_t offset;  // in bytes; of an iota, in its values
   int residue;     // of the whole address, modulo 16
 
   // Gives the alignment, in bytes and at most 16, of what lies so many bytes further on.
@@ -32,8 +33,9 @@ struct Operand {
   DType dtype;
   Dims strides;  // in elements, of either sign
   Role role = Role::kMemory;
-  int partner = 0;         // see Form
-  bool is_summed = false;  // see Program::summed
+  int partner = 0;          // see Form
+  bool is_summed = false;   // see Program::summed
+  int64_t start_bound = 0;  // of an iota; see iota_start_bound
 
   bool is_iota() const { return role == Role::kIota || role == Role::kIotaFromZero; }
   // Gives the distance between neighbours along a dimension, whichever way it runs.
@@ -46,6 +48,11 @@ struct Operand {
 
 // Rewrites a program into the steps that kernels have.
 Program prepare_for_cuda(const Program& program);
+
+// Marks the shift counts and bit masks of a long program, whose values are written into its kernel.
+// The compiler then joins their steps. A short program is bound by memory even without that, and
+// keeps one kernel for all values.
+std::vector<bool> shifts_and_masks_of(const Program& prepared);
 
 // What a task's kernel does. Only the first kind has a program.
 struct Algorithm {
@@ -60,6 +67,7 @@ struct Task {
   // An input's `operand` is its position in `inputs`, and a constant's is its position in the
   // program that the task began with.
   Program program;
+  std::vector<bool> shifts_and_masks;  // of the program that the task began with
   Dims sizes;
   int row_rank = 0;
   std::vector<Operand> outputs, inputs;
@@ -119,6 +127,18 @@ inline DType raw_bits(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 
 // Gives the operand of a loop that starts half a step before this one, or else -1. The elements of
 // the two may then alternate.
 int operand_before(const Loop& loop, int operand);
+
+// Gives the first value of a loop's iota, whose elements have so many bytes.
+inline int64_t iota_start(const Loop& loop, int operand, int size) {
+  return (reinterpret_cast<intptr_t>(loop.operands[operand].data) - kIotaOrigin) / size;
+}
+
+// Gives one of three bounds on the magnitude of that value. A task knows no more of it, so calls
+// whose iotas start elsewhere can share their launches.
+inline int64_t iota_start_bound(const Loop& loop, int operand, DType dtype) {
+  const int64_t magnitude = std::abs(iota_start(loop, operand, size_of(dtype)));
+  return magnitude == 0 ? 0 : magnitude <= 1 << 30 ? 1 << 30 : INT64_MAX / 2;
+}
 
 inline bool reduces_row(const Node& node) { return node.is_reduction() && node.span == 0; }
 

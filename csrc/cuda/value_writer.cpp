@@ -115,9 +115,8 @@ void ValueWriter::write_input(NodeId id, At at) {
 
 void ValueWriter::write_node(NodeId id, At at) {
   const Node& node = program_.nodes[id];
-  if (recipe_.is_fixed(node))
-    return define(id, at,
-                  joined("Loaded<", type_name(node.dtype), ", 1>{", node.element & 255, "}"));
+  if (recipe_.is_fixed[id])
+    return define(id, at, joined("Loaded<", type_name(node.dtype), ", 1>{", node.element, "u}"));
   if (node.kind == Node::Kind::kConstant)
     return define(id, at, joined("t.constant<", type_name(node.dtype), ">(", facts_[id].word, ")"));
   if (!node.is_step()) return write_input(id, at);

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from typing import NamedTuple
 
 import torch
 
@@ -50,16 +51,31 @@ def as_if_of(elements):
         _C.assume_cuda_elements(0)
 
 
+class Launch(NamedTuple):
+    source: str
+    jobs: int
+
+
+@contextlib.contextmanager
+def planned_launches():
+    """Gives a list, which gets each launch of an NVRTC kernel that is made meanwhile."""
+    launches = []
+    _C.keep_plans(True)
+    try:
+        yield launches
+    finally:
+        for plan in _C.keep_plans(False):
+            _, *parts = re.split(r"kernel from NVRTC.* threads(?:, for (\d+) jobs)?\n", plan)
+            launches += map(Launch, parts[1::2], [int(jobs or 1) for jobs in parts[::2]])
+
+
 @contextlib.contextmanager
 def generated_sources():
     """Gives a set, which gets the source of each NVRTC kernel that is launched meanwhile."""
     sources = set()
-    _C.keep_plans(True)
-    try:
+    with planned_launches() as launches:
         yield sources
-    finally:
-        for plan in _C.keep_plans(False):
-            sources.update(re.split(r"kernel from NVRTC.*\n", plan)[1:])
+    sources.update(launch.source for launch in launches)
 
 
 def mirrored(call, device):

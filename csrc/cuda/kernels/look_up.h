@@ -59,7 +59,7 @@ template <class Kernel, class T, class, class Integer>
 ELEMWISE_INLINE bool gather(const Parameters<Kernel>& given) {
   using Given = Indices<Kernel, Integer>;
   constexpr int kRun = Given::kRun, kRuns = Given::kRuns;
-  const Thread<Kernel> t(given);
+  const Thread<Kernel> t(given, blockIdx.x);
   const Given indices(t);
   if (!indices.are_in_range()) return false;
   const auto look_up = [&](int k) {
@@ -96,7 +96,7 @@ ELEMWISE_INLINE bool scatter_add(const Parameters<Kernel>& given) {
   constexpr Form kTable = Kernel::kForms[0];
   constexpr bool kAddsPackets = __CUDA_ARCH__ >= 900 && Given::kIsShared && kRun == 4 &&
                                 kTable.packet == 4 && !kTable.is_reversed();
-  const Thread<Kernel> t(given);
+  const Thread<Kernel> t(given, blockIdx.x);
   const Given indices(t);
   decltype(load<1, Term>(t, t.site(0, 0))) terms[kRuns];
   ELEMWISE_UNROLLED

@@ -60,12 +60,13 @@ class Thread {
   Index part = 0;  // of the row
   Index band = 0;  // the number of its set of rows
 
-  ELEMWISE_INLINE explicit Thread(const Parameters<Kernel>& given)
+  // `block` is the number of the thread's block among those of its job.
+  ELEMWISE_INLINE Thread(const Parameters<Kernel>& given, uint32_t block)
       : given(given), lane(threadIdx.x % kLanes), neighbour(threadIdx.x % kWarp / kLanes) {
     constexpr Number kStack = kTiling.stack;
-    Number group = Number{blockIdx.x} * (kTiling.threads / kLanes) + threadIdx.x / kLanes;
+    Number group = Number{block} * (kTiling.threads / kLanes) + threadIdx.x / kLanes;
     if constexpr (kTiling.slots > 1) {
-      group = Number{blockIdx.x} * (kWarp / kLanes) + neighbour;
+      group = Number{block} * (kWarp / kLanes) + neighbour;
       slot = threadIdx.x / kWarp;
     }
     band = group;
