@@ -12,12 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from benchmarks import cuda_cases, cuda_move_cases, cuda_row_cases, host_cost, process
+from benchmarks import (
+    cuda_cases,
+    cuda_move_cases,
+    cuda_row_cases,
+    cuda_training_cases,
+    host_cost,
+    process,
+)
 from benchmarks.case import Case
 from benchmarks.host_cost import HostCost
 from benchmarks.measure import Measurement, contenders, measure
 from benchmarks.worker import Failure, Worker
 
+TABLES = cuda_cases, cuda_move_cases, cuda_row_cases, cuda_training_cases
 MOST_WORKERS = 12
 BYTES_PER_WORKER = 6 * 2**30  # the largest case takes twice as much, but most take half
 
@@ -27,8 +35,7 @@ Skipped = dict[str, str]
 
 def cases_of(size: cuda_cases.Size) -> dict[str, Case]:
     """Gives every case by its name."""
-    tables = cuda_cases, cuda_move_cases, cuda_row_cases
-    return {case.name: case for table in tables for case in table.cases(size)}
+    return {case.name: case for table in TABLES for case in table.cases(size)}
 
 
 @functools.cache

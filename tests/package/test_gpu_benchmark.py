@@ -45,6 +45,7 @@ def test_every_cuda_case_agrees_with_an_eager_that_inverts_numbers():
     ("name", "bytes_per_element"),
     [
         ("views AdamW step", 28),
+        ("training AdamW 8 bits, weights/bfloat16", 10.125),
         ("tril/float32", 6),
         ("add dense/float32", 12),
         ("rows RMSNorm of heads 128", 4),
@@ -89,8 +90,8 @@ def test_the_benchmark_writes_each_result_and_outlasts_a_failure(tmp_path, monke
 
 
 def test_no_two_cases_share_a_name():
-    tables = (gpu_run.cuda_cases, gpu_run.cuda_move_cases, gpu_run.cuda_row_cases)
-    assert sum(len(list(table.cases(cuda_cases.Size(256)))) for table in tables) == len(CASES)
+    counts = [len(list(table.cases(cuda_cases.Size(256)))) for table in gpu_run.TABLES]
+    assert sum(counts) == len(CASES)
 
 
 def test_a_backward_case_runs_its_forward_pass_once():
