@@ -54,8 +54,13 @@ def softmax_backward(gradient, y, dim, dtype):
     return torch._softmax_backward_data(gradient, y, dim, y.dtype).to(dtype)
 
 
-# PyTorch's CPU kernels lack the softmax from float16 to float32, which autocast uses.
+def addmm_widened(total, left, right, out_dtype, *, out, **factors):
+    return torch.addmm(*(x.to(out_dtype) for x in (total, left, right)), out=out, **factors)
+
+
+# PyTorch's CPU kernels lack these ops from halves to float32, which autocast and the loss use.
 ON_HOST = {
+    torch.ops.aten.addmm.dtype_out: addmm_widened,
     torch.ops.aten._softmax.default: softmax,
     torch.ops.aten._softmax_backward_data.default: softmax_backward,
 }
