@@ -77,8 +77,10 @@ def hides_derivatives() -> bool:
     return forward_ad._current_level >= 0 or transforms_are_active()
 
 
-def first_partial(result: Any) -> float:
+def first_partial(result: Any, operand: torch.Tensor) -> float:
     """The derivative of an op on one element by the operand that needs one, without the engine."""
+    if torch._C._current_graph_task_id() != -1:  # a node then computes only what that task needs
+        return torch.autograd.grad(result, operand)[0].item()
     with torch.no_grad():
         found = result.grad_fn(torch.ones_like(result))
     return next(x for x in (found if isinstance(found, tuple) else [found]) if x is not None).item()
@@ -303,3 +305,14 @@ def computing_examples(mode: Any) -> Iterator[None]:
 
 # As a decorator it also covers each step of a generator, as torch.no_grad does.
 DecoratorContextManager = torch.utils._contextlib._DecoratorContextManager
+
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+no_autocast = torch._C._DisableAutocast
+# Whether the running backward pass leaves its graph for another.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def dispatches_in_python(tensor: torch.Tensor) -> bool:
+    """Says whether a tensor is of a subclass that computes its own ops, as DTensor does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

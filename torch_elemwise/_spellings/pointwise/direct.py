@@ -113,7 +113,7 @@ def _share_at_a_tie(function: Callable[..., Any], has_tensor_bounds: bool, *boun
     with torch_private.unobserved(), torch.enable_grad():
         x = torch.zeros(1, requires_grad=True)
         others = [torch.full_like(x, y) if has_tensor_bounds else y for y in bounds]
-        return torch_private.first_partial(function(x, *others))
+        return torch_private.first_partial(function(x, *others), x)
 
 
 def _clamp_below(min: torch.Tensor, input: torch.Tensor, max: torch.Tensor) -> torch.Tensor:
