@@ -30,6 +30,7 @@ from torch_elemwise._optimize.report import Report as _Report
 from torch_elemwise._profile.entry import profile
 from torch_elemwise._runtime import jit as _jit
 from torch_elemwise._runtime.extension import library_path
+from torch_elemwise._training.cross_entropy import linear_cross_entropy
 
 __version__ = "0.2.0"
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "floordiv",
     "fuse",
     "library_path",
+    "linear_cross_entropy",
     "op_and",
     "op_or",
     "op_xor",

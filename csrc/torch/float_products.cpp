@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
+#include <torch/library.h>
 
 #include <array>
 #include <mutex>
@@ -123,6 +124,17 @@ class WideTile {
   at::Tensor memory_, held_;
 };
 
+// The plans' route for oneDNN, for Python that has to add a product to a sum in place.
+void multiply_by_onednn(at::Tensor& out, const at::Tensor& left, const at::Tensor& right,
+                        const std::optional<at::Tensor>& bias) {
+  for (const at::Tensor& x : {out, left, right})
+    TORCH_CHECK(x.dim() == 2 && x.scalar_type() == at::kFloat, "it takes matrices of float32");
+  TORCH_CHECK(
+      out.size(0) == left.size(0) && left.size(1) == right.size(0) && right.size(1) == out.size(1),
+      "the shapes do not fit");
+  multiply_floats(out, left, right, bias.value_or(at::Tensor()), true);
+}
+
 }  // namespace
 
 void multiply_floats(at::Tensor& out, const at::Tensor& left, const at::Tensor& right,
@@ -149,6 +161,11 @@ void multiply_widened(at::Tensor& out, const at::Tensor& left, const at::Tensor&
       sums.part_of(out, row, col).copy_(own);
     }
   }
+}
+
+TORCH_LIBRARY_FRAGMENT(_elemwise, library) {
+  library.def("multiply_by_onednn(Tensor(a!) out, Tensor left, Tensor right, Tensor? bias) -> ()");
+  library.impl("multiply_by_onednn", c10::DispatchKey::CPU, TORCH_FN(multiply_by_onednn));
 }
 
 }  // namespace elemwise

@@ -174,6 +174,11 @@ class Product(NamedTuple):
         return Node("product", operands, detail, self.shape, self.left.dtype, self.left.device)
 
 
+def route_of(left: Tensor, right: Tensor) -> Route:
+    """Gives the route that a plan would take for the product of two matrices."""
+    return Product(nodes.input_node(0, left), nodes.input_node(1, right)).route
+
+
 def transposed(node: Node) -> Node:
     rank = len(node.shape)
     return nodes.permuted(node, (*range(rank - 2), rank - 1, rank - 2))
