@@ -7,6 +7,7 @@
 
 #include "python/plain_calls.h"
 #include "python/profile.h"
+#include "python/replays.h"
 #include "python/walk.h"
 
 namespace elemwise::accelerate {
@@ -14,7 +15,7 @@ namespace {
 
 // The fields of a Case and of a Route.
 enum CaseField { kWatches, kRoutes };
-enum RouteField { kInputs, kLabel, kReason, kCode, kRun, kText, kPack };
+enum RouteField { kInputs, kLabel, kReason, kCode, kReplay };
 
 // What a call of a module consists of in PyTorch. Never released.
 struct Modules {
@@ -36,17 +37,6 @@ thread_local PyObject* current_router = nullptr;
 // The calls of a twin take room on the C stack, where those between Python functions take none.
 constexpr int kDeepestTwin = 200;
 thread_local int depth = 0;
-
-// The arguments of a call, as the vectorcall protocol has them.
-struct Arguments {
-  PyObject* const* values;
-  Py_ssize_t positional;
-  PyObject* keywords;  // or null
-
-  c10::ArrayRef<PyObject*> all() const {
-    return {values, size_t(positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0))};
-  }
-};
 
 py::object call_as_it_is(py::handle callee, const Arguments& arguments) {
   return steal(PyObject_Vectorcall(callee.ptr(), arguments.values, arguments.positional,
@@ -82,9 +72,7 @@ py::object with_code(PyObject* function, PyObject* code) {
 // meet. Nothing has been written then. Others, as of a checkpoint's hook, are meant for the caller.
 py::object replay(PyObject* const* route, py::handle inputs) {
   const CallScope scope(route[kLabel]);
-  PyObject* const arguments[] = {inputs.ptr(), route[kText]};
-  if (PyObject* const results = PyObject_Vectorcall(route[kRun], arguments, 2, nullptr))
-    return steal(PyObject_CallOneArg(route[kPack], steal(results).ptr()));
+  if (py::object result = Replay(route[kReplay]).run_on(inputs)) return result;
   for (PyObject* kind : {PyExc_RuntimeError, PyExc_IndexError, PyExc_TypeError, PyExc_ValueError}) {
     if (PyErr_ExceptionMatches(kind)) return PyErr_Clear(), py::object();
   }
@@ -132,11 +120,7 @@ Found under_hooks(py::handle router, py::handle key, py::handle given, const Fou
 // `instance` goes before the arguments, unless it is null.
 py::object call_function(PyObject* function, PyObject* instance, const Arguments& arguments) {
   const py::handle router = current_router;
-  const py::tuple given(arguments.all().size() + (instance ? 2 : 1));
-  Py_ssize_t next = 0;
-  if (instance) PyTuple_SET_ITEM(given.ptr(), next++, Py_NewRef(instance));
-  for (PyObject* value : arguments.all()) PyTuple_SET_ITEM(given.ptr(), next++, Py_NewRef(value));
-  PyTuple_SET_ITEM(given.ptr(), next, Py_NewRef(function));
+  const py::tuple given = tuple_of(all_given(instance, arguments.all(), function));
   const Arguments all{PySequence_Fast_ITEMS(given.ptr()), arguments.positional + (instance ? 1 : 0),
                       arguments.keywords};
 
@@ -153,7 +137,7 @@ py::object call_function(PyObject* function, PyObject* instance, const Arguments
   if (!found.route) return call_as_it_is(function, all);
 
   PyObject* const* const route = PySequence_Fast_ITEMS(found.route.ptr());
-  if (route[kRun] != Py_None) {
+  if (route[kReplay] != Py_None) {
     if (py::object result = replay(route, found.inputs)) return result;
     py::object result = call_as_it_is(function, all);
     router.attr("stop_replaying")(found.of_case, found.route, given);  // the call was not at fault
@@ -265,18 +249,9 @@ PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
   PyObject *const module = given[1], *const args = given[2], *const kwargs = given[3];
   if (!may_fuse() || !has_stock_call(module))
     return PyObject_Call(attribute(module, names.call_impl).ptr(), args, kwargs);
-  c10::SmallVector<PyObject*, 16> values(items_of(args));
-  py::object keywords;
-  if (PyDict_GET_SIZE(kwargs) != 0) {
-    keywords = steal(PySequence_Tuple(kwargs));
-    PyObject* value;
-    for (Py_ssize_t at = 0; PyDict_Next(kwargs, &at, nullptr, &value);) values.push_back(value);
-  }
   PyObject* const outer = std::exchange(current_router, given[0]);
   const auto restore = c10::make_scope_exit([outer] { current_router = outer; });
-  return call_module(module, {values.data(), PyTuple_GET_SIZE(args), keywords.ptr()})
-      .release()
-      .ptr();
+  return call_module(module, UnpackedArguments(args, kwargs)).release().ptr();
   END_HANDLE_TH_ERRORS
 }
 

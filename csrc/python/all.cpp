@@ -2,8 +2,11 @@
 // themselves.
 #include "python/accelerate.cpp"
 #include "python/backward.cpp"
+#include "python/call_each.cpp"
+#include "python/counters.cpp"
 #include "python/fallback.cpp"
 #include "python/fallback_call.cpp"
+#include "python/input_reader.cpp"
 #include "python/module.cpp"
 #include "python/plans.cpp"
 #include "python/profile.cpp"

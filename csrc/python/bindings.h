@@ -12,6 +12,9 @@ namespace elemwise {
 namespace py = pybind11;
 
 void bind_accelerate(py::module_& module);
+void bind_call_each(py::module_& module);
+void bind_counters(py::module_& module);
+void bind_input_reader(py::module_& module);
 void bind_short_cuts(py::module_& module);
 void bind_recorder(py::module_& module);
 void bind_plans(py::module_& module);
@@ -31,12 +34,6 @@ int64_t ambient_state();
 inline constexpr int64_t kContiguousBit = 1;
 int64_t tensor_code(PyObject* object);
 int64_t tensor_code(const at::Tensor& tensor);
-// Takes a tuple of a call's arguments and then its function, and gives what its replays share.
-py::object key_of_arguments(py::handle given);
-// Gives `given` and then each watched value, or null if a test fails. A watch is (the position of
-// an earlier value, what to read of it, a Test, what that expects). kHolds calls that, and
-// kConstant gives it as the value.
-py::object watched_values(PyObject* watches, PyObject* given);
 
 // Reads rows of (the name of an op, a, b).
 std::vector<SizeStep> size_steps_of(py::handle rows);
@@ -48,6 +45,9 @@ void bind(py::module_& module, const char* name, int flags, py::handle self = py
       name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kFunction)), flags, nullptr};
   module.attr(name) = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
 }
+
+// Borrowed references.
+using Objects = c10::SmallVector<PyObject*, 32>;
 
 inline c10::ArrayRef<PyObject*> items_of(PyObject* tuple) {
   return {PySequence_Fast_ITEMS(tuple), size_t(PyTuple_GET_SIZE(tuple))};

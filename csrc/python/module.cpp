@@ -48,6 +48,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("compute_types") = compute_types;
   module.def("keep_plans", keep_plans);
   bind_accelerate(module);
+  bind_call_each(module);
+  bind_counters(module);
+  bind_input_reader(module);
   bind_short_cuts(module);
   bind_recorder(module);
   bind_plans(module);

@@ -139,10 +139,8 @@ PyObject* run_plans(PyObject*, PyObject* const* args, Py_ssize_t count) {
   {
     GivenList inputs;
     Sizes sizes;
-    if (read_plain_inputs(items_of(args[2]), inputs)) {
-      if (const Found found = cache_in(args[0])->find(inputs, sizes))
-        return run_found(found, args[2], inputs, sizes).release().ptr();
-    }
+    if (const Found found = find_plan(args[0], items_of(args[2]), inputs, sizes))
+      return run_found(found, args[2], inputs, sizes).release().ptr();
   }
   return PyObject_CallOneArg(args[1], args[2]);
   END_HANDLE_TH_ERRORS
@@ -206,12 +204,16 @@ void PlanCache::add(Found plan) {
   list_ = std::move(longer);  // `plans` outlives the lock, so nothing is destroyed under it
 }
 
+Found find_plan(py::handle capsule, c10::ArrayRef<PyObject*> objects, GivenList& inputs,
+                Sizes& sizes) {
+  return read_plain_inputs(objects, inputs) ? cache_in(capsule)->find(inputs, sizes) : nullptr;
+}
+
 py::object record_by_plan(py::handle capsule, c10::ArrayRef<PyObject*> objects,
                           c10::ArrayRef<at::Tensor> results) {
   GivenList inputs;
   Sizes sizes;
-  const Found found =
-      read_plain_inputs(objects, inputs) ? cache_in(capsule)->find(inputs, sizes) : nullptr;
+  const Found found = find_plan(capsule, objects, inputs, sizes);
   if (!found) return py::none();
   Plan::Tensors made(results.begin(), results.end());
   return run_found(found, py::none(), inputs, sizes, &made);

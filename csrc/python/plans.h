@@ -68,6 +68,11 @@ class PlanCache {
   std::shared_ptr<const List> list_ = std::make_shared<List>();
 };
 
+// Gives null unless the objects are plain and one of the plans in the capsule fits them. Otherwise
+// it has filled `inputs` and `sizes`.
+Found find_plan(py::handle plans, c10::ArrayRef<PyObject*> objects, GivenList& inputs,
+                Sizes& sizes);
+
 // Whether passes may read a tensor as it lies in memory, with nobody to be told of that.
 bool is_plain_tensor(const at::Tensor& tensor);
 

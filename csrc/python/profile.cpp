@@ -136,7 +136,7 @@ bool fusion_is_disabled() {
   return !covers_call.is_none() && covers_call().ptr() == Py_True;
 }
 
-CallScope::CallScope(PyObject* label) : scope_(&profiling::unpack(label)) {}
+CallScope::CallScope(PyObject* label, int64_t calls) : scope_(&profiling::unpack(label), calls) {}
 
 void note_plain_call(PyObject* label, PyObject* reason) {
   if (is_profiled()) note(profiling::unpack(label), "plain", profiling::text_of(reason));

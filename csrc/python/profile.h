@@ -9,10 +9,11 @@ namespace elemwise {
 // Whether a te.disabled block covers this call. It needs the GIL, and may throw inside a block.
 bool fusion_is_disabled();
 
-// Is held around one call of a fused function. `label` is a Label of _fusion/labels.py.
+// Is held around one call of a fused function, or several that run together. `label` is a Label of
+// _fusion/labels.py.
 class CallScope {
  public:
-  explicit CallScope(PyObject* label);
+  explicit CallScope(PyObject* label, int64_t calls = 1);
 
  private:
   const LabelScope scope_;

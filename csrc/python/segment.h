@@ -60,8 +60,6 @@ void watch_history(const at::Tensor& stand_in);
 // Whether nothing but autograd would see an op, and no autograd.Function has begun its forward.
 bool is_usual_state(const Mode& mode);
 
-using Objects = c10::SmallVector<PyObject*, 8>;
-
 // Looks into at most `width` items of each container. It gives up on one that holds itself.
 bool find_tensors(PyObject* value, Objects& tensors, Py_ssize_t width = PY_SSIZE_T_MAX,
                   int depth = 0);

@@ -1,4 +1,5 @@
-// What te.fuse checks before it reuses a trace. In Python this would cost more than a small call.
+#include "python/watches.h"
+
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/DefaultDtype.h>
@@ -10,7 +11,6 @@
 #include <torch/csrc/Size.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "python/bindings.h"
 #include "python/plain_calls.h"
 #include "python/walk.h"
 
@@ -64,18 +64,17 @@ PyObject* describe_object(PyObject*, PyObject* object) {
   END_HANDLE_TH_ERRORS
 }
 
-// Takes a call's arguments, and then its function. Flags, strings and dtypes count by value.
+// Takes a call's arguments, and then its function.
 PyObject* key_of_call(PyObject*, PyObject* given) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(PyTuple_Check(given) && PyTuple_GET_SIZE(given) > 0, "expected a tuple");
   const Py_ssize_t count = PyTuple_GET_SIZE(given) - 1;
   py::tuple key(count + 1);
   for (Py_ssize_t i = 0; i <= count; ++i) {
-    PyObject* const x = PyTuple_GET_ITEM(given, i);
-    const bool is_own_key = PyBool_Check(x) || PyUnicode_CheckExact(x) || THPDtype_Check(x);
-    PyObject* const part = i == count   ? ambient(nullptr, nullptr)
-                           : is_own_key ? Py_NewRef(x)
-                                        : describe_object(nullptr, x);
+    const int64_t word =
+        i == count ? ambient_state() << 1 | 1 : key_word(PyTuple_GET_ITEM(given, i));
+    PyObject* const part =
+        word & 1 ? PyLong_FromLongLong(word >> 1) : Py_NewRef(reinterpret_cast<PyObject*>(word));
     if (part == nullptr) return nullptr;
     PyTuple_SET_ITEM(key.ptr(), i, part);
   }
@@ -111,19 +110,6 @@ py::object read_part(PyObject* holder, PyObject* key) {
   return py::reinterpret_steal<py::object>(value);
 }
 
-bool is_same(PyObject* value, PyObject* expected) {
-  if (value == expected || Py_TYPE(value) != Py_TYPE(expected)) return value == expected;
-  if (PyLong_CheckExact(value) || PyUnicode_CheckExact(value) || THPDevice_Check(value))
-    return PyObject_RichCompareBool(value, expected, Py_EQ) == 1;
-  if (PyTuple_CheckExact(value) || THPSize_Check(value)) {
-    const auto a = items_of(value), b = items_of(expected);
-    return std::equal(a.begin(), a.end(), b.begin(), b.end(), is_same);
-  }
-  if (!PyFloat_CheckExact(value)) return false;
-  const double a = PyFloat_AS_DOUBLE(value), b = PyFloat_AS_DOUBLE(expected);
-  return a == b && std::signbit(a) == std::signbit(b);
-}
-
 bool passes(PyObject* value, long test, PyObject* expected) {
   if (value == nullptr || test == kAbsent) return value == nullptr && test == kAbsent;
   if (test == kSame) return is_same(value, expected);
@@ -137,71 +123,26 @@ bool passes(PyObject* value, long test, PyObject* expected) {
 
 constexpr const char* kGuardsCapsule = "torch_elemwise guards";
 
-// Guards on the sizes of some values, and the steps whose results are wanted where they hold.
-struct Guards {
-  std::vector<SizeStep> steps;
-  std::vector<int> results;
-};
-
-// Gives null unless the guards hold for the values.
-const Guards* passed_guards(PyObject* capsule, PyObject* values, Sizes& sizes) {
-  TORCH_CHECK_TYPE(PyCapsule_IsValid(capsule, kGuardsCapsule) && PyTuple_Check(values),
-                   "expected guards and values");
-  const auto* const guards = static_cast<Guards*>(PyCapsule_GetPointer(capsule, kGuardsCapsule));
-  bool is_read = true;
-  const auto read = [&](const SizeStep& step) -> int64_t {
-    PyObject* const value =
-        step.a < PyTuple_GET_SIZE(values) ? PyTuple_GET_ITEM(values, step.a) : Py_None;
-    if (step.op == SizeOp::kNumber) {
-      if (PyFloat_CheckExact(value)) return c10::bit_cast<int64_t>(PyFloat_AS_DOUBLE(value));
-      int overflow = !PyLong_CheckExact(value);
-      const int64_t number = overflow ? 0 : PyLong_AsLongLongAndOverflow(value, &overflow);
-      return is_read &= overflow == 0, number;
-    }
-    if (!(is_read &= THPVariable_CheckExact(value))) return 0;
-    const at::Tensor& x = THPVariable_Unpack(value);
-    if (!(is_read &= step.b < x.dim())) return 0;
-    return (step.op == SizeOp::kSize ? x.sizes() : x.strides())[step.b];
-  };
-  return evaluate(guards->steps, read, sizes) && is_read ? guards : nullptr;
-}
-
 // guarded_sizes(guards, values) gives the wanted sizes, or None if a guard fails.
 PyObject* guarded_sizes(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 2, "expected guards and values");
+  TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(args[1]), "expected guards and values");
+  const Guards& guards = guards_in(args[0]);
   Sizes sizes;
-  const Guards* const guards = passed_guards(args[0], args[1], sizes);
-  if (guards == nullptr) Py_RETURN_NONE;
-  py::tuple wanted(guards->results.size());
-  for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = py::int_(sizes[guards->results[i]]);
+  if (!guards.hold_for(items_of(args[1]), sizes)) Py_RETURN_NONE;
+  py::tuple wanted(guards.results.size());
+  for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = py::int_(sizes[guards.results[i]]);
   return wanted.release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
-// read_watched(watches, guards, positions, given) gives None if a test or a guard fails. Otherwise
-// it picks those positions among the values and then the guards' sizes, or gives all the values
-// for None.
+// read_watched(watches, given) gives all the values, or None if a test fails.
 PyObject* read_watched(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 4 && PyTuple_Check(args[0]) && PyTuple_Check(args[3]),
-                   "expected watches, guards, positions and values");
-  py::object values = watched_values(args[0], args[3]);
-  if (!values) Py_RETURN_NONE;
-  if (!PyTuple_Check(args[2])) return values.release().ptr();
-  Sizes sizes;
-  const Guards* guards = nullptr;
-  if (args[1] != Py_None && !(guards = passed_guards(args[1], values.ptr(), sizes))) Py_RETURN_NONE;
-  py::tuple chosen(PyTuple_GET_SIZE(args[2]));
-  Py_ssize_t next = 0;
-  for (PyObject* item : items_of(args[2])) {
-    const Py_ssize_t position = PyLong_AsLong(item),
-                     past = position - PyTuple_GET_SIZE(values.ptr());
-    PyTuple_SET_ITEM(chosen.ptr(), next++,
-                     past < 0 ? Py_NewRef(PyTuple_GET_ITEM(values.ptr(), position))
-                              : py::int_(sizes[guards->results[past]]).release().ptr());
-  }
-  return chosen.release().ptr();
+  TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(args[0]) && PyTuple_Check(args[1]),
+                   "expected watches and values");
+  py::object values = watched_values(args[0], args[1]);
+  return values ? values.release().ptr() : Py_NewRef(Py_None);
   END_HANDLE_TH_ERRORS
 }
 
@@ -228,19 +169,75 @@ PyObject* fingerprint_of(PyObject*, PyObject* tensors) {
 
 }  // namespace
 
+// A code makes an odd word, and an object its address. Flags, strings and dtypes count by value.
+int64_t key_word(PyObject* x) {
+  if (const int64_t code = tensor_code(x)) return code << 1 | 1;
+  const bool is_own_key = PyBool_Check(x) || PyUnicode_CheckExact(x) || THPDtype_Check(x);
+  return is_own_key ? reinterpret_cast<intptr_t>(x) : reinterpret_cast<intptr_t>(Py_TYPE(x));
+}
+
+bool is_same(PyObject* value, PyObject* expected) {
+  if (value == expected || Py_TYPE(value) != Py_TYPE(expected)) return value == expected;
+  if (PyLong_CheckExact(value) || PyUnicode_CheckExact(value) || THPDevice_Check(value))
+    return PyObject_RichCompareBool(value, expected, Py_EQ) == 1;
+  if (PyTuple_CheckExact(value) || THPSize_Check(value)) {
+    const auto a = items_of(value), b = items_of(expected);
+    return std::equal(a.begin(), a.end(), b.begin(), b.end(), is_same);
+  }
+  if (!PyFloat_CheckExact(value)) return false;
+  const double a = PyFloat_AS_DOUBLE(value), b = PyFloat_AS_DOUBLE(expected);
+  return a == b && std::signbit(a) == std::signbit(b);
+}
+
+const Guards& guards_in(PyObject* capsule) {
+  TORCH_CHECK_TYPE(PyCapsule_IsValid(capsule, kGuardsCapsule), "expected guards");
+  return *static_cast<Guards*>(PyCapsule_GetPointer(capsule, kGuardsCapsule));
+}
+
+bool Guards::hold_for(c10::ArrayRef<PyObject*> values, Sizes& sizes) const {
+  bool is_read = true;
+  const auto read = [&](const SizeStep& step) -> int64_t {
+    PyObject* const value = size_t(step.a) < values.size() ? values[step.a] : Py_None;
+    if (step.op == SizeOp::kNumber) {
+      if (PyFloat_CheckExact(value)) return c10::bit_cast<int64_t>(PyFloat_AS_DOUBLE(value));
+      int overflow = !PyLong_CheckExact(value);
+      const int64_t number = overflow ? 0 : PyLong_AsLongLongAndOverflow(value, &overflow);
+      return is_read &= overflow == 0, number;
+    }
+    if (!(is_read &= THPVariable_CheckExact(value))) return 0;
+    const at::Tensor& x = THPVariable_Unpack(value);
+    if (!(is_read &= step.b < x.dim())) return 0;
+    return (step.op == SizeOp::kSize ? x.sizes() : x.strides())[step.b];
+  };
+  return evaluate(steps, read, sizes) && is_read;
+}
+
+Watch::Watch(PyObject* fields)
+    : key_(PyTuple_GET_ITEM(fields, 1)),
+      test_(PyLong_AsLong(PyTuple_GET_ITEM(fields, 2))),
+      expected_(PyTuple_GET_ITEM(fields, 3)) {
+  parent_ = test_ == kHolds || test_ == kConstant ? -1 : PyLong_AsLong(PyTuple_GET_ITEM(fields, 0));
+}
+
+// kHolds calls what it expects, and kConstant gives that as the value.
+py::object Watch::read(PyObject* const* earlier_values) const {
+  PyObject* const holder = parent_ >= 0         ? earlier_values[parent_]
+                           : test_ == kConstant ? expected_
+                                                : Py_None;
+  py::object value = read_part(holder, key_);
+  if (!passes(value.ptr(), test_, expected_)) return {};
+  return value ? std::move(value) : py::none();
+}
+
 py::object watched_values(PyObject* watches, PyObject* given) {
   if (PyTuple_GET_SIZE(watches) == 0) return py::reinterpret_borrow<py::object>(given);
   py::tuple values(PyTuple_GET_SIZE(watches) + PyTuple_GET_SIZE(given));
   Py_ssize_t next = 0;
   for (PyObject* value : items_of(given)) PyTuple_SET_ITEM(values.ptr(), next++, Py_NewRef(value));
   for (PyObject* watch : items_of(watches)) {
-    PyObject* const* parts = PySequence_Fast_ITEMS(watch);
-    const long test = PyLong_AsLong(parts[2]);
-    PyObject* const holder =
-        test == kConstant ? parts[3] : PyTuple_GET_ITEM(values.ptr(), PyLong_AsLong(parts[0]));
-    py::object value = read_part(holder, parts[1]);
-    if (!passes(value.ptr(), test, parts[3])) return {};
-    PyTuple_SET_ITEM(values.ptr(), next++, value ? value.release().ptr() : Py_NewRef(Py_None));
+    py::object value = Watch(watch).read(PySequence_Fast_ITEMS(values.ptr()));
+    if (!value) return {};
+    PyTuple_SET_ITEM(values.ptr(), next++, value.release().ptr());
   }
   return values;
 }

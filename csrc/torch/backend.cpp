@@ -36,14 +36,23 @@ std::mutex plans_lock;
 std::vector<std::string> plans;
 
 // Calls `run` with the stream that the runner prints its part of the plan to, or with null.
+// A job's program may be null.
 template <class Run>
-void with_plan(const Program* program, const Loop& loop, Run run) {
+void with_plan(c10::ArrayRef<Job> jobs, Run run) {
   if (!keeps_plans.load(std::memory_order_relaxed)) return run(nullptr);
   std::ostringstream plan;
-  if (program != nullptr) plan << "program\n" << *program;
-  run(&(plan << "loop\n" << loop));
+  for (const Job& job : jobs) {
+    if (job.program != nullptr) plan << "program\n" << *job.program;
+    plan << "loop\n" << *job.loop;
+  }
+  run(&plan);
   const std::lock_guard locked(plans_lock);
   plans.push_back(plan.str());
+}
+
+template <class Run>
+void with_plan(const Program* program, const Loop& loop, Run run) {
+  with_plan(Job{program, &loop}, run);
 }
 
 template <class... Work>
@@ -96,6 +105,13 @@ at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType 
 void run_checked(const Call& call, c10::Device device, const Program& program, const Loop& loop) {
   with_plan(&program, loop, [&](std::ostream* plan) {
     if (!run_with_guard(device, program, loop, plan)) raise_failure(call, program);
+  });
+}
+
+void run_on(c10::Device device, c10::ArrayRef<Job> jobs) {
+  with_plan(jobs, [&](std::ostream* plan) {
+    const bool has_run = run_with_guard(device, jobs.data(), int64_t(jobs.size()), plan);
+    TORCH_INTERNAL_ASSERT(has_run);
   });
 }
 

@@ -16,6 +16,8 @@ at::TensorBase allocate(c10::IntArrayRef shape, c10::IntArrayRef strides, DType 
 
 // Raises if a step failed and the device can tell.
 void run_checked(const Call& call, c10::Device device, const Program& program, const Loop& loop);
+// There is at least one job. They are independent, and none can fail.
+void run_on(c10::Device device, c10::ArrayRef<Job> jobs);
 void run_on(c10::Device device, const Triangle& triangle);
 void run_on(c10::Device device, const Scan& scan);
 // Raises if an index was out of range and the device can tell.

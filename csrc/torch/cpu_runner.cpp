@@ -1,9 +1,11 @@
 #include "torch/cpu_runner.h"
 
 #include <ATen/Parallel.h>
+#include <c10/util/ArrayRef.h>
 
 #include <atomic>
 #include <cstdlib>
+#include <ostream>
 
 #include "cpu/look_up_job.h"
 #include "cpu/program_job.h"
@@ -45,9 +47,50 @@ cpu::Pool pool_for(const Loop& loop) {
   return {threads, run_tasks<cpu::Pool::Work>};
 }
 
+// Gives the most elements of a job that one thread takes whole. Each thread then has several such
+// jobs, and does not wait long for another's last.
+int64_t largest_whole_job(c10::ArrayRef<Job> jobs, int threads) {
+  constexpr int64_t kJobsForAThread = 8, kLargest = 1 << 18;
+  int64_t total = 0;
+  for (const Job& job : jobs) {
+    if (const int64_t count = job.loop->element_count(); count <= kLargest) total += count;
+  }
+  return std::clamp(total / (threads * kJobsForAThread), cpu::kFewestForAThread, kLargest);
+}
+
+// Each thread takes the next job when it is free, since the programs may differ much in cost.
+bool share_among(int threads, c10::ArrayRef<Job> jobs, std::ostream* plan) {
+  if (plan != nullptr) *plan << jobs.size() << " jobs are shared among " << threads << " threads\n";
+  std::atomic<size_t> taken{0};
+  return run_tasks(threads, 1, [&](int64_t, int64_t) {
+    bool ok = true;
+    for (size_t i; (i = taken.fetch_add(1, std::memory_order_relaxed)) < jobs.size();) {
+      ok &= cpu::run(*jobs[i].program, *jobs[i].loop, cpu_kernels(), cpu::kThisThread,
+                     i == 0 ? plan : nullptr);
+    }
+    return ok;
+  });
+}
+
 class CpuRunner final : public Runner {
   bool run(const Program& program, const Loop& loop, std::ostream* plan) const override {
     return leave_kernels(cpu::run(program, loop, cpu_kernels(), pool_for(loop), plan));
+  }
+
+  bool run(const Job* jobs, int64_t count, std::ostream* plan) const override {
+    const int threads = at::get_num_threads();
+    if (threads == 1) return Runner::run(jobs, count, plan);
+    const int64_t largest = largest_whole_job({jobs, size_t(count)}, threads);
+    std::vector<Job> whole, divided;
+    int64_t elements = 0;
+    for (const Job* job = jobs; job != jobs + count; ++job) {
+      const int64_t own = job->loop->element_count();
+      (own <= largest ? whole : divided).push_back(*job);
+      elements += own <= largest ? own : 0;
+    }
+    const int busy = std::min<int64_t>(threads, ceil_div(elements, 2 * cpu::kFewestForAThread));
+    return Runner::run(divided.data(), divided.size(), plan) &&
+           (whole.empty() || share_among(busy, whole, plan));
   }
 
   void run(const Triangle& triangle, std::ostream* plan) const override {

@@ -103,7 +103,7 @@ void FusedCall::check_updates(const Inputs& tensors) const {
 }
 
 void FusedCall::run() {
-  count_run();
+  count_runs(1);
   Composition values(script(), inputs);
   values.builder.rule = StrideRule::kTensorsOnly;
   for (size_t i = 0; i < destinations.size(); ++i) {

@@ -40,12 +40,80 @@ int64_t span_of(c10::IntArrayRef shape, c10::IntArrayRef strides) {
   return span;
 }
 
-void add_operand(Loop& loop, const Access& access, const void* start, const Sizes& sizes) {
-  Strided& operand = loop.operands[loop.operand_count++];
-  const int64_t size = size_of(access.dtype);
-  operand.data = static_cast<char*>(const_cast<void*>(start)) + sizes[access.offset] * size;
-  std::transform(access.strides.rbegin(), access.strides.rend(), operand.strides,
-                 [&](int slot) { return sizes[slot] * size; });
+at::Tensor allocate(const NewBuffer& buffer, const Sizes& sizes) {
+  return at::Tensor(elemwise::allocate(values_at(buffer.shape, sizes),
+                                       values_at(buffer.strides, sizes), buffer.dtype,
+                                       buffer.device));
+}
+
+// The memory of one call.
+struct Buffers {
+  c10::ArrayRef<Given> inputs;
+  const Plan::Tensors& made;
+  const Sizes& sizes;
+
+  // Gives null for an iota.
+  const at::Tensor* tensor_of(const Access& access) const {
+    const size_t buffer = access.buffer;
+    if (access.kind == Kind::kIota) return nullptr;
+    return buffer < inputs.size() ? inputs[buffer].tensor : &made[buffer - inputs.size()];
+  }
+
+  void add_operand(Loop& loop, const Access& access) const {
+    const at::Tensor* const tensor = tensor_of(access);
+    const void* const start =
+        tensor ? tensor->const_data_ptr() : reinterpret_cast<const void*>(kIotaOrigin);
+    Strided& operand = loop.operands[loop.operand_count++];
+    const int64_t size = size_of(access.dtype);
+    operand.data = static_cast<char*>(const_cast<void*>(start)) + sizes[access.offset] * size;
+    std::transform(access.strides.rbegin(), access.strides.rend(), operand.strides,
+                   [&](int slot) { return sizes[slot] * size; });
+  }
+
+  // Gives an empty loop the shape and the outputs of a pass, and then the inputs at `reads`.
+  void fill(Loop& loop, const Pass& pass, c10::ArrayRef<int> reads) const {
+    for (auto slot = pass.shape.rbegin(); slot != pass.shape.rend(); ++slot)
+      loop.sizes[loop.rank++] = sizes[*slot];
+    loop.row_rank = pass.row_rank;
+    for (const Access& output : pass.outputs) add_operand(loop, output);
+    for (int read : reads) add_operand(loop, pass.inputs[read]);
+  }
+};
+
+void simplify(Loop& loop, const Program& program) {
+  loop.row_rank == 0 ? loop.simplify() : loop.simplify_rows(!program.has_spans());
+}
+
+void run_program(const Pass& pass, const Program& program, c10::ArrayRef<int> reads,
+                 const Buffers& buffers) {
+  const Call call(fused_signature());
+  Loop loop;
+  buffers.fill(loop, pass, reads);
+  const PassScope scope(program, loop);
+  if (program.summed == 0) {
+    simplify(loop, program);
+    return run_checked(call, pass.device, program, loop);
+  }
+  c10::SmallVector<const at::Tensor*, kMaxOperands> targets;
+  for (const Access& output : pass.outputs) targets.push_back(buffers.tensor_of(output));
+  run_summed(call, pass.device, program, loop, targets);
+}
+
+void run_standalone(const Pass& pass, const Buffers& buffers) {
+  Loop loop;
+  buffers.fill(loop, pass, {});
+  for (const Access& input : pass.inputs) buffers.add_operand(loop, input);
+  c10::SmallVector<const at::Tensor*, kMaxOperands> tensors;
+  c10::SmallVector<DType, kMaxOperands> dtypes;
+  for (const auto* accesses : {&pass.outputs, &pass.inputs}) {
+    for (const Access& access : *accesses) {
+      tensors.push_back(buffers.tensor_of(access));
+      dtypes.push_back(access.dtype);
+    }
+  }
+  elemwise::run_standalone(
+      Call(fused_signature()),
+      {pass.op, values_at(pass.integers, buffers.sizes), pass.device, loop, dtypes, tensors});
 }
 
 }  // namespace
@@ -66,6 +134,7 @@ Plan::Plan(int input_count, std::vector<SizeStep> steps, std::vector<NewBuffer> 
       prepared_(passes_.size()) {
   for (const Pass& pass : passes_) TORCH_INTERNAL_ASSERT(pass.shape.size() < kMaxRank - 2);
   find_lifetimes();
+  find_levels();
 }
 
 // No allocation comes after a write to an input, since it might fail.
@@ -97,6 +166,33 @@ void Plan::find_lifetimes() {
   }
 }
 
+// Inputs that are written to share no memory with others, so passes meet only in whole buffers.
+void Plan::find_levels() {
+  // For each buffer, the lowest levels at which a further pass may read it and write it.
+  std::vector<int> to_read(input_count_ + buffers_.size()), to_write(to_read.size());
+  int count = 0;
+  for (size_t i = 0; i < passes_.size(); ++i) {
+    const Pass& pass = passes_[i];
+    if (!pass.script || prepared_[i].reads_new_values) return;
+    int& level = prepared_[i].level;
+    for (const Access& output : pass.outputs) {
+      if (output.kind == Kind::kSums) return;
+      level = std::max(level, to_write[output.buffer]);
+    }
+    for (const Access& input : pass.inputs) {
+      if (input.is_in_memory()) level = std::max(level, to_read[input.buffer]);
+    }
+    for (const Access& input : pass.inputs) {
+      if (input.is_in_memory())
+        to_write[input.buffer] = std::max(to_write[input.buffer], level + 1);
+    }
+    for (const Access& output : pass.outputs)
+      to_read[output.buffer] = to_write[output.buffer] = level + 1;
+    count = std::max(count, level + 1);
+  }
+  level_count_ = count;
+}
+
 bool Plan::bind(c10::ArrayRef<Given> inputs, Sizes& sizes) const {
   const auto read = [&](const SizeStep& step) {
     const Given& given = inputs[step.a];
@@ -117,15 +213,20 @@ bool Plan::takes_longer_than(int64_t elements, const Sizes& sizes) const {
   return false;
 }
 
+Plan::Ranges Plan::check(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
+  const Call call(fused_signature());
+  for (const Given& given : inputs) {
+    if (given.tensor != nullptr) call.check_storage(kName, *given.tensor);
+  }
+  Ranges ranges = check_writes(call, inputs);
+  check_bounds(inputs, sizes);
+  return ranges;
+}
+
 // An optimizer's step has thousands of inputs, so only those that meet in memory are compared.
-void Plan::check_writes(const Call& call, c10::ArrayRef<Given> inputs) const {
-  if (writes_.empty()) return;
-  struct Range {
-    const char *begin, *end;
-    const at::Tensor* tensor;
-    bool is_written;
-  };
-  c10::SmallVector<Range, 16> ranges;
+Plan::Ranges Plan::check_writes(const Call& call, c10::ArrayRef<Given> inputs) const {
+  Ranges ranges;
+  if (writes_.empty()) return ranges;
   for (const Given& given : inputs) {
     const at::Tensor* x = given.tensor;
     const char* begin = x ? static_cast<const char*>(x->const_data_ptr()) : nullptr;
@@ -133,22 +234,24 @@ void Plan::check_writes(const Call& call, c10::ArrayRef<Given> inputs) const {
     ranges.push_back({begin, begin + bytes, x, false});
   }
   for (const Write& write : writes_) {
-    Range& target = ranges[write.input];
+    MemoryRange& target = ranges[write.input];
     target.is_written = true;
     ELEMWISE_CHECK(target.begin == target.end || !overlaps_itself(*target.tensor), call,
                    "more than one element of a tensor that the function writes to refers to a "
                    "single memory location");
   }
+  const auto is_empty = [](const MemoryRange& x) { return x.begin == x.end; };
+  ranges.erase(std::remove_if(ranges.begin(), ranges.end(), is_empty), ranges.end());
   std::sort(ranges.begin(), ranges.end(),
-            [](const Range& a, const Range& b) { return std::less<>()(a.begin, b.begin); });
+            [](const auto& a, const auto& b) { return std::less<>()(a.begin, b.begin); });
   for (auto a = ranges.begin(); a != ranges.end(); ++a) {
     for (auto b = a + 1; b != ranges.end() && std::less<>()(b->begin, a->end); ++b) {
-      if (b->begin == b->end) continue;
       ELEMWISE_CHECK(!(a->is_written && may_overlap(*a->tensor, *b->tensor)) &&
                          !(b->is_written && may_overlap(*b->tensor, *a->tensor)),
                      call, kSharesMemory);
     }
   }
+  return ranges;
 }
 
 // A guard that the planner had missed would otherwise let a pass run outside its tensors.
@@ -195,7 +298,7 @@ std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef
     action();
     prepared.is_busy.clear(std::memory_order_release);
   };
-  c10::SmallVector<uint64_t, 4> values;
+  c10::SmallVector<uint64_t, 16> values;
   for (const Access& access : pass.inputs) {
     if (!access.is_by_value()) continue;
     const Operand operand = value_of(access, inputs, made, sizes);
@@ -224,6 +327,7 @@ std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef
   }
   const auto next = std::make_shared<Composed>(Composed{values, extract(whole, whole.outputs), {}});
   for (Node& node : next->program.nodes) {
+    next->may_fail |= node.is_step() && may_fail(node.op, node.type);
     if (node.kind != Node::Kind::kInput) continue;
     node.is_iota = pass.inputs[node.operand].kind == Kind::kIota;
     next->reads.push_back(std::exchange(node.operand, pass.outputs.size() + next->reads.size()));
@@ -234,75 +338,68 @@ std::shared_ptr<const Plan::Composed> Plan::composed(size_t index, c10::ArrayRef
   return next;
 }
 
-Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
-  const Call call(fused_signature());
-  for (const Given& given : inputs) {
-    if (given.tensor != nullptr) call.check_storage(kName, *given.tensor);
-  }
-  check_writes(call, inputs);
-  check_bounds(inputs, sizes);
-  count_run();
-  c10::SmallVector<std::shared_ptr<const Composed>, 4> programs;
+Plan::Programs Plan::programs_for(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
+  Programs programs;
   for (size_t i = 0; i < passes_.size(); ++i) {
     const bool is_ready = passes_[i].script && !prepared_[i].reads_new_values;
     programs.push_back(is_ready ? composed(i, inputs, {}, sizes) : nullptr);
   }
+  return programs;
+}
 
-  Tensors made(buffers_.size());
-  c10::SmallVector<HugePageRequest, 8> huge_pages;
-  huge_pages.resize(buffers_.size());
-  const auto allocate_all = [&](const std::vector<int>& buffers) {
-    for (int i : buffers) {
-      const NewBuffer& buffer = buffers_[i];
-      made[i] = at::Tensor(allocate(values_at(buffer.shape, sizes),
-                                    values_at(buffer.strides, sizes), buffer.dtype, buffer.device));
-      huge_pages[i] = prepare_pages(made[i]);
-    }
-  };
-  const auto tensor_of = [&](const Access& access) -> const at::Tensor& {
-    return access.buffer < input_count_ ? *inputs[access.buffer].tensor
-                                        : made[access.buffer - input_count_];
-  };
-  allocate_all(unused_);
+// Larger buffers may want huge pages, and larger temporaries should be freed early.
+bool Plan::suits_queue(const Programs& programs, const Sizes& sizes) const {
+  constexpr int64_t kMostBytes = 1 << 20;
+  if (level_count_ == 0) return false;
+  int64_t temporary_bytes = 0;
+  for (const NewBuffer& buffer : buffers_) {
+    int64_t bytes = size_of(buffer.dtype);
+    for (int slot : buffer.shape) bytes *= sizes[slot];
+    if ((buffer.is_temporary ? temporary_bytes += bytes : bytes) > kMostBytes) return false;
+  }
+  return std::none_of(programs.begin(), programs.end(), [](const auto& x) { return x->may_fail; });
+}
+
+Plan::Tensors Plan::allocate_at_once(const Sizes& sizes) const {
+  Tensors made;
+  for (const NewBuffer& buffer : buffers_) made.push_back(allocate(buffer, sizes));
+  return made;
+}
+
+void Plan::begin_writes(c10::ArrayRef<Given> inputs) const {
   for (const Write& write : writes_) {
     const at::Tensor& target = *inputs[write.input].tensor;
     if (write.is_counted) target.unsafeGetTensorImpl()->bump_version();
     target.mutable_data_ptr();  // gives a lazy clone memory of its own
   }
+}
+
+void Plan::add_pass(size_t index, const std::shared_ptr<const Composed>& program,
+                    c10::ArrayRef<Given> inputs, const Tensors& made, const Sizes& sizes,
+                    PassQueue& queue) const {
+  const Pass& pass = passes_[index];
+  Loop& loop = queue.add(prepared_[index].level, pass.device, {program, &program->program});
+  Buffers{inputs, made, sizes}.fill(loop, pass, program->reads);
+  simplify(loop, program->program);
+}
+
+Plan::Tensors Plan::run_in_turn(Programs& programs, c10::ArrayRef<Given> inputs,
+                                const Sizes& sizes) const {
+  Tensors made(buffers_.size());
+  c10::SmallVector<HugePageRequest, 8> huge_pages;
+  huge_pages.resize(buffers_.size());
+  const auto allocate_all = [&](const std::vector<int>& buffers) {
+    for (int i : buffers) huge_pages[i] = prepare_pages(made[i] = allocate(buffers_[i], sizes));
+  };
+  allocate_all(unused_);
+  begin_writes(inputs);
   for (size_t i = 0; i < passes_.size(); ++i) {
-    const Pass& pass = passes_[i];
     allocate_all(prepared_[i].allocated);
-    Loop loop;
-    for (auto slot = pass.shape.rbegin(); slot != pass.shape.rend(); ++slot)
-      loop.sizes[loop.rank++] = sizes[*slot];
-    loop.row_rank = pass.row_rank;
-    c10::SmallVector<const at::Tensor*, kMaxOperands> tensors;
-    c10::SmallVector<DType, kMaxOperands> dtypes;
-    const auto add = [&](const Access& access) {
-      const bool is_iota = access.kind == Kind::kIota;
-      tensors.push_back(is_iota ? nullptr : &tensor_of(access));
-      dtypes.push_back(access.dtype);
-      add_operand(
-          loop, access,
-          is_iota ? reinterpret_cast<const void*>(kIotaOrigin) : tensors.back()->const_data_ptr(),
-          sizes);
-    };
-    for (const Access& output : pass.outputs) add(output);
-    if (pass.script) {
+    if (passes_[i].script) {
       if (!programs[i]) programs[i] = composed(i, inputs, made, sizes);
-      const Program& program = programs[i]->program;
-      for (int read : programs[i]->reads) add(pass.inputs[read]);
-      const PassScope scope(program, loop);
-      if (program.summed != 0) {
-        run_summed(call, pass.device, program, loop, {tensors.data(), pass.outputs.size()});
-      } else {
-        pass.row_rank == 0 ? loop.simplify() : loop.simplify_rows(!program.has_spans());
-        run_checked(call, pass.device, program, loop);
-      }
+      run_program(passes_[i], programs[i]->program, programs[i]->reads, {inputs, made, sizes});
     } else {
-      for (const Access& input : pass.inputs) add(input);
-      run_standalone(
-          call, {pass.op, values_at(pass.integers, sizes), pass.device, loop, dtypes, tensors});
+      run_standalone(passes_[i], {inputs, made, sizes});
     }
     for (int buffer : prepared_[i].freed) {
       huge_pages[buffer].reset();
@@ -310,6 +407,53 @@ Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
     }
   }
   return made;
+}
+
+Plan::Tensors Plan::run_together(const Programs& programs, c10::ArrayRef<Given> inputs,
+                                 const Sizes& sizes) const {
+  Tensors made = allocate_at_once(sizes);
+  begin_writes(inputs);
+  PassQueue queue;
+  for (size_t i = 0; i < passes_.size(); ++i) {
+    if (queue.is_full()) queue.run();
+    add_pass(i, programs[i], inputs, made, sizes, queue);
+  }
+  queue.run();
+  for (size_t i = 0; i < made.size(); ++i) {
+    if (buffers_[i].is_temporary) made[i].reset();
+  }
+  return made;
+}
+
+Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
+  constexpr int kPassesForALevel = 8;
+  check(inputs, sizes);
+  count_runs(1);
+  Programs programs = programs_for(inputs, sizes);
+  const bool is_wide = int(passes_.size()) >= kPassesForALevel * level_count_;
+  return is_wide && suits_queue(programs, sizes) ? run_together(programs, inputs, sizes)
+                                                 : run_in_turn(programs, inputs, sizes);
+}
+
+Plan::Queued Plan::enqueue(c10::ArrayRef<Given> inputs, const Sizes& sizes,
+                           PassQueue& queue) const {
+  constexpr size_t kMostPasses = 32;  // a longer plan fills a queue of its own
+  if (writes_.empty() || passes_.size() > kMostPasses) return Queued::kNever;
+  const Ranges ranges = check(inputs, sizes);
+  // Programs hold the values of 0-dim tensors, so no write to those may be waiting.
+  if (queue.is_full() || !queue.claim(ranges)) return Queued::kNotYet;
+  const Programs programs = programs_for(inputs, sizes);
+  // A lazy clone moves to other memory than has been claimed.
+  const auto moves = [](const MemoryRange& x) {
+    return x.is_written && x.tensor->mutable_data_ptr() != x.begin;
+  };
+  if (!suits_queue(programs, sizes) || std::any_of(ranges.begin(), ranges.end(), moves))
+    return Queued::kNever;
+  Tensors made = allocate_at_once(sizes);
+  begin_writes(inputs);
+  for (size_t i = 0; i < passes_.size(); ++i) add_pass(i, programs[i], inputs, made, sizes, queue);
+  for (at::Tensor& buffer : made) queue.keep(std::move(buffer));
+  return Queued::kYes;
 }
 
 }  // namespace elemwise

@@ -9,6 +9,7 @@
 
 #include "ir/sizes.h"
 #include "torch/fused.h"
+#include "torch/pass_queue.h"
 #include "torch/standalone.h"
 
 namespace elemwise {
@@ -88,32 +89,60 @@ class Plan {
   // Gives the new buffers that are not temporary. It raises only before it writes to an input.
   Tensors run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
 
+  enum class Queued : uint8_t {
+    kYes,
+    kNotYet,  // the queue must run first
+    kNever,   // only `run` can make this call
+  };
+  // Does what `run` does for a plan that has no results, but leaves the passes to a queue. The
+  // inputs must live until that has run. Unless it gives kYes, it has added nothing.
+  Queued enqueue(c10::ArrayRef<Given> inputs, const Sizes& sizes, PassQueue& queue) const;
+
   // Whether the passes may keep the calling thread for longer than `elements` take on the CPU.
   bool takes_longer_than(int64_t elements, const Sizes& sizes) const;
 
  private:
   // The program of a pass, for some values of its inputs that are passed by value.
   struct Composed {
-    c10::SmallVector<uint64_t, 4> values;
+    c10::SmallVector<uint64_t, 16> values;
     Program program;
     c10::SmallVector<int, 16> reads;  // the position among the pass's inputs of each that it loads
+    bool may_fail = false;
   };
+  using Programs = c10::SmallVector<std::shared_ptr<const Composed>, 4>;
+  using Ranges = c10::SmallVector<MemoryRange, 16>;
 
   // What the plan has worked out for a pass.
   struct Prepared {
     std::vector<int> allocated, freed;  // the buffers, before the pass and after it
     bool reads_new_values = false;      // it takes an element by value that an earlier pass stores
+    int level = 0;                      // it is above those of the passes that must run before it
     // The flag guards the pointer. A thread that finds it set composes the program for itself.
     mutable std::atomic_flag is_busy = ATOMIC_FLAG_INIT;
     mutable std::shared_ptr<const Composed> last;
   };
 
   void find_lifetimes();
-  void check_writes(const Call& call, c10::ArrayRef<Given> inputs) const;
+  void find_levels();
+  // Raises for inputs that the passes cannot take. Gives their memory, if any is written to.
+  Ranges check(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
+  Ranges check_writes(const Call& call, c10::ArrayRef<Given> inputs) const;
   void check_bounds(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
   std::shared_ptr<const Composed> composed(size_t pass, c10::ArrayRef<Given> inputs,
                                            c10::ArrayRef<at::Tensor> made,
                                            const Sizes& sizes) const;
+  // Gives null for a pass that has no program, or whose program depends on an earlier pass.
+  Programs programs_for(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
+  // Says whether a queue can take the passes, with all buffers allocated at once.
+  bool suits_queue(const Programs& programs, const Sizes& sizes) const;
+  Tensors allocate_at_once(const Sizes& sizes) const;
+  void begin_writes(c10::ArrayRef<Given> inputs) const;
+  void add_pass(size_t pass, const std::shared_ptr<const Composed>& program,
+                c10::ArrayRef<Given> inputs, const Tensors& made, const Sizes& sizes,
+                PassQueue& queue) const;
+  Tensors run_in_turn(Programs& programs, c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
+  Tensors run_together(const Programs& programs, c10::ArrayRef<Given> inputs,
+                       const Sizes& sizes) const;
 
   const int input_count_;
   const std::vector<SizeStep> steps_;
@@ -122,6 +151,7 @@ class Plan {
   const std::vector<Write> writes_;
   std::vector<Prepared> prepared_;
   std::vector<int> unused_;  // the results that have no elements to write
+  int level_count_ = 0;      // or 0, if some pass is of a kind that no queue takes
 };
 
 }  // namespace elemwise

@@ -232,7 +232,7 @@ bool has_observer() {
 
 const Label* current_label() { return position.label; }
 
-void count_run() { count(position.label, {0, 1}); }
+void count_runs(int64_t runs) { count(position.label, {0, runs}); }
 
 void note(const Label& label, std::string_view topic, std::string_view text) {
   for (const auto& profile : profiles()) profile->note(&label, topic, text);
@@ -242,23 +242,25 @@ PositionScope::PositionScope(const Position& position) : outer_(move_to(position
 
 PositionScope::~PositionScope() { move_to(outer_); }
 
-LabelScope::LabelScope(const Label* label) {
+LabelScope::LabelScope(const Label* label, int64_t calls) {
   if (label == nullptr) return;
   position_.emplace(Position{label});
-  count(label, {1});
+  count(label, {calls});
   if (has_observer()) event_.emplace(at::RecordScope::FUNCTION).before(label->event);
 }
 
-PassScope::PassScope(const Program& program, const Loop& loop) {
+PassScope::PassScope(c10::ArrayRef<Job> jobs) {
   if (!is_profiled()) return;
   int64_t bytes = 0;
-  for (size_t i = 0; i < program.outputs.size(); ++i)
-    bytes += bytes_of(loop, i, program.nodes[program.outputs[i]].dtype);
-  for (const Node& node : program.nodes) {
-    if (node.kind == Node::Kind::kInput && !node.is_iota)
-      bytes += bytes_of(loop, node.operand, node.dtype);
+  for (const auto& [program, loop] : jobs) {
+    for (size_t i = 0; i < program->outputs.size(); ++i)
+      bytes += bytes_of(*loop, i, program->nodes[program->outputs[i]].dtype);
+    for (const Node& node : program->nodes) {
+      if (node.kind == Node::Kind::kInput && !node.is_iota)
+        bytes += bytes_of(*loop, node.operand, node.dtype);
+    }
   }
-  open(Activity::kPass, bytes);
+  open(Activity::kPass, jobs.size(), bytes);
 }
 
 PassScope::PassScope(Activity activity, const Loop& loop, c10::ArrayRef<DType> dtypes, int table) {
@@ -266,11 +268,11 @@ PassScope::PassScope(Activity activity, const Loop& loop, c10::ArrayRef<DType> d
   int64_t bytes = 0;
   for (int i = 0; i < loop.operand_count; ++i)
     bytes += i == table ? loop.element_count() * size_of(dtypes[i]) : bytes_of(loop, i, dtypes[i]);
-  open(activity, bytes);
+  open(activity, 1, bytes);
 }
 
-void PassScope::open(Activity activity, int64_t bytes) {
-  count(position.label, {0, 0, 1, bytes});
+void PassScope::open(Activity activity, int64_t passes, int64_t bytes) {
+  count(position.label, {0, 0, passes, bytes});
   position_.emplace(Position{position.label, activity});
 }
 

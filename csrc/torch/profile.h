@@ -100,7 +100,7 @@ bool has_observer();
 const Label* current_label();
 
 // These add to each profile that follows this thread.
-void count_run();
+void count_runs(int64_t runs);
 void note(const Label& label, std::string_view topic, std::string_view text);
 
 // Puts the thread at a position for as long as it lives.
@@ -114,25 +114,27 @@ class PositionScope {
   const Position outer_;
 };
 
-// Is held around one call. With a null label it does nothing.
+// Is held around one call, or several that run together. With a null label it does nothing.
 class LabelScope {
  public:
-  explicit LabelScope(const Label* label);
+  explicit LabelScope(const Label* label, int64_t calls = 1);
 
  private:
   std::optional<PositionScope> position_;
   std::optional<at::RecordFunction> event_;
 };
 
-// Is held around one pass. It counts each element of each operand once.
+// Is held around one pass, or several that run together. It counts each element of each operand
+// once.
 class PassScope {
  public:
-  PassScope(const Program& program, const Loop& loop);
+  explicit PassScope(c10::ArrayRef<Job> jobs);
+  PassScope(const Program& program, const Loop& loop) : PassScope(Job{&program, &loop}) {}
   // The operand at `table` is read or written at as many places as there are in the loop.
   PassScope(Activity activity, const Loop& loop, c10::ArrayRef<DType> dtypes, int table);
 
  private:
-  void open(Activity activity, int64_t bytes);
+  void open(Activity activity, int64_t passes, int64_t bytes);
 
   std::optional<PositionScope> position_;
 };

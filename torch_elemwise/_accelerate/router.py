@@ -9,7 +9,7 @@ Cases and routes are only ever added at the end, so a call that has been seen ta
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from torch_elemwise._fusion.checkpoints import CANNOT_REPEAT, as_in_first_run, m
 from torch_elemwise._fusion.labels import Label, printable
 from torch_elemwise._fusion.purity import Watch, prove
 from torch_elemwise._fusion.refusals import TooLong
+from torch_elemwise._fusion.replay import InputReader, Replay
 from torch_elemwise._fusion.symbols import Numbers
 from torch_elemwise._fusion.tape import Entry
 from torch_elemwise._fusion.tape_cache import Prefix, TapeCache
@@ -36,20 +37,16 @@ _KEYS_FOR_A_CODE, _CASES_FOR_A_KEY, _ROUTES_FOR_A_CASE, _MOST_ROUTES = 128, 64, 
 
 # The id of a function's code, the key of the arguments, and their keywords.
 Key = tuple[int, tuple[Any, ...], tuple[str, ...] | None]
-# It takes a call's watched values, and gives the inputs of a replay, or None for another call.
-Inputs = Callable[[tuple[Any, ...]], Any]
 
 
 class Route(NamedTuple):
     """How some calls run. The extension reads the fields by position."""
 
-    inputs: Inputs | None  # None takes every call
+    inputs: InputReader | None  # it reads the watched values; None takes every call
     label: Label | None  # None leaves the call out of a profile
     reason: str = ""  # why it is not fused
     code: CodeType | None = None  # to run in the place of the function's own
-    run: Callable[[tuple[Any, ...], str], Any] | None = None
-    text: str = ""
-    pack: Callable[[Any], Any] | None = None
+    replay: Replay | None = None
 
 
 class Case(NamedTuple):
@@ -76,7 +73,7 @@ class _ShortTapes(TapeCache):
 
 
 def _plain(
-    inputs: Inputs | None, reason: str, given: Sequence[Any], has_parts: bool = True
+    inputs: InputReader | None, reason: str, given: Sequence[Any], has_parts: bool = True
 ) -> Route:
     """Makes a route that runs the function's Python, which without `has_parts` is a single op."""
     module, function, code = given[0], given[-1], None
@@ -98,7 +95,7 @@ def _after(trial: Trial, given: Sequence[Any]) -> Route:
     if not gains(trial):
         return _plain(trial.conditions(), "it would not gain at these sizes", given, has_parts)
     replay = trial.replay(())
-    return Route(replay.inputs, Label(given[-1]), "", None, replay.run, replay.text, replay.pack)
+    return Route(replay.inputs, Label(given[-1]), "", None, replay)
 
 
 def _traced(cache: TapeCache, watched: Any, given: Sequence[Any], keywords: Sequence[str]) -> Route:
@@ -142,7 +139,7 @@ class Router:
                 return
             if len(case.routes) >= _ROUTES_FOR_A_CASE:
                 case.routes.append(_plain(None, "its calls are too unlike each other", given))
-            elif (watched := _C.read_watched(case.watches, None, None, given)) is not None:
+            elif (watched := _C.read_watched(case.watches, given)) is not None:
                 cache = self._caches.setdefault(key[0], _ShortTapes())
                 case.routes.append(_traced(cache, watched, given, key[2] or ()))
 
@@ -154,16 +151,16 @@ class Router:
         # A module that is made for one call, as a loss may be, is another object in the second run.
         lasts = isinstance(given[0], nn.Module) and torch_tracing.OWN_CALL in vars(given[0])
         callee = key[0], id(given[0]) if lasts else None
-        saves = own is not None and own[1].run is not None and may_save(own[2])
+        saves = own is not None and own[1].replay is not None and may_save(own[2])
         first = as_in_first_run(callee, given, own and own[:2], saves)
         if first is None:
             return None
         case, route = first
         if own and own[1] is route:
             return own
-        if route.run is None:
+        if route.replay is None:
             return case, route, None
-        watched = _C.read_watched(case.watches, None, None, given)
+        watched = _C.read_watched(case.watches, given)
         if watched is None or (inputs := route.inputs(watched)) is None:
             raise RuntimeError(CANNOT_REPEAT)
         return case, route, inputs
@@ -178,7 +175,7 @@ class Router:
         """Finds or adds the case of a call. One that cannot be fused has its only route."""
 
         def fits(watches: tuple[Watch, ...]) -> bool:
-            return _C.read_watched(watches, None, None, given) is not None
+            return _C.read_watched(watches, given) is not None
 
         cases = self.cases.setdefault(key, [])
         if found := next((x for x in cases if fits(x.watches)), None):

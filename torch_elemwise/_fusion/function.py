@@ -70,7 +70,7 @@ class _Calls:
     """The calls whose arguments have one key: the same dtypes, ranks, devices, flags and types."""
 
     def __init__(self) -> None:
-        self.replays: tuple[tuple[Any, ...], ...] = ()  # as csrc/python/replays.cpp reads them
+        self.replays: tuple[Replay, ...] = ()
         self.reason = _CHANGES  # for which a call has no replay
         self._misses = 1
 
@@ -84,7 +84,7 @@ class FusedFunction:
     """A function that runs as one pass over its tensors."""
 
     __wrapped__: Callable[..., Any]
-    _has_limits = True
+    _has_fallback = False
     _replay_errors: Any = RuntimeError, TooManyLinks  # a replay that raises has written nothing
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -115,9 +115,17 @@ class FusedFunction:
         return _call_by_replay(self, label, self._calls, function, args, kwargs)
 
     def call_each(self, rows: Sequence[_Given]) -> None:
-        """Calls a function that only writes to its arguments, with each of these tuples in turn."""
-        for row in rows:
-            self(*row)
+        """Does what `self(*row)` does for each row in turn, and drops the results.
+
+        Where the function only writes to its arguments, the passes of independent rows run
+        together; see csrc/python/call_each.cpp.
+        """
+        is_traced = is_dynamo_compiling() or recording.trace is not None
+        if is_traced or _fusion.is_disabled or self._has_fallback:
+            for row in rows:
+                self(*row)
+        else:
+            _C.call_each(self, self._label or self._prepare(), self.__wrapped__, tuple(rows))
 
     def _under_hooks(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Takes a call under hooks for saved tensors, which may be those of a checkpoint."""
@@ -191,8 +199,7 @@ class FusedFunction:
         if isinstance(found, str):
             calls.reason = printable(found)
             return False
-        replay = found.inputs, found.run, found.text, found.pack
-        calls.replays, calls.reason = (replay, *calls.replays[: _REPLAYS_FOR_A_KEY - 1]), _CHANGES
+        calls.replays, calls.reason = (found, *calls.replays[: _REPLAYS_FOR_A_KEY - 1]), _CHANGES
         _note(self._label, "traced", "")
         return True
 
@@ -218,7 +225,7 @@ class FusedFunction:
         Tracing a proved function has no effects, so it may run once more, and fail unseen.
         """
         watches, reason = prove(given, keywords)
-        found = None if reason else _C.read_watched(watches, None, None, given)
+        found = None if reason else _C.read_watched(watches, given)
         if found is None:
             return reason or _CHANGES
         has_numbers = any(type(x) in (int, float) for x in given)
@@ -237,7 +244,7 @@ class FusedFunction:
             except NotRepeatable:
                 return _UNREPEATABLE
             except TooLong as error:
-                if self._has_limits:
+                if not self._has_fallback:
                     raise
                 return cause_of(error)
             except Exception as error:
@@ -279,7 +286,7 @@ class _Pause:
 class FunctionWithFallback(FusedFunction):
     """A function in which PyTorch runs whatever cannot be fused, or would not gain by it."""
 
-    _has_limits = False
+    _has_fallback = True
     _replay_errors = Exception
     _knowledge: Any = None
 
@@ -374,6 +381,7 @@ class FunctionWithFallback(FusedFunction):
 
 # After a graph break, Dynamo would go on to compile the pieces of a trace.
 torch_tracing.never_compile_alone(FusedFunction.__call__)
+torch_tracing.never_compile_alone(FusedFunction.call_each)
 torch_tracing.never_compile_alone(FunctionWithFallback.__call__)
 
 

@@ -73,7 +73,9 @@ class _Guard(NamedTuple):
     most: Any
 
 
-class _Guarded:
+class CheckedRun:
+    """The `run` of an executable, which first checks the numbers among its inputs."""
+
     def __init__(
         self,
         executable: Executable,
@@ -81,16 +83,22 @@ class _Guarded:
         indices: Mapping[int, int],
         guards: Mapping[_Guard, Sequence[_Call]],
     ) -> None:
-        self._run, self._numbers, self._indices = executable.run, numbers, indices
+        self.unchecked, self._numbers, self._indices = executable.run, numbers, indices
         self._guards = [(*guard, calls) for guard, calls in guards.items()]
+        read = (at for calls in guards.values() for positions, _ in calls for at in positions)
+        self.checked = tuple({indices[at] for at in read if at in indices})  # among the inputs
 
-    def run(self, inputs: tuple[Any, ...], text: str) -> Sequence[Tensor]:
+    def __call__(self, inputs: tuple[Any, ...], text: str) -> Sequence[Tensor]:
+        self.check(inputs)
+        return self.unchecked(inputs, text)
+
+    def check(self, inputs: tuple[Any, ...]) -> None:
+        """Raises what PyTorch would for these numbers."""
         for index, least, most, calls in self._guards:
             number = inputs[index]
             if type(number) in _LIMITS and not (least <= number <= most and number):
                 for positions, call in calls:
                     _judge(call, {at: self._number_at(at, inputs) for at in positions})
-        return self._run(inputs, text)
 
     def _number_at(self, position: int, inputs: Sequence[Any]) -> Any:
         index = self._indices.get(position)
@@ -114,7 +122,7 @@ def with_number_checks(
                     (positions, call)
                 )
     return (
-        executable._replace(run=_Guarded(executable, examples, indices, guards).run)
+        executable._replace(run=CheckedRun(executable, examples, indices, guards))
         if guards
         else executable
     )

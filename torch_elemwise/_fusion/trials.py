@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_elemwise._fusion.executable import Executable
 from torch_elemwise._fusion.finish import executable_for
 from torch_elemwise._fusion.refusals import MOST_TENSORS, check_limit
-from torch_elemwise._fusion.replay import Replay
+from torch_elemwise._fusion.replay import InputReader, Replay, input_reader, make_replay
 from torch_elemwise._fusion.symbols import Numbers, Values
 from torch_elemwise._fusion.tape_cache import TapeCache
 from torch_elemwise._fusion.trace import Trace
@@ -73,9 +73,10 @@ class Trial:
     def replay(self, watches: tuple[Watch, ...]) -> Replay:
         """Makes the replay. With no watches, it takes a call's watched values."""
         executable = executable_for(self.trace, self.outputs)
-        return Replay(watches, self.values, self.trace, executable, self._pack)
+        inputs = input_reader(watches, self.values, self.trace, executable)
+        return make_replay(inputs, executable, self._pack)
 
-    def conditions(self) -> Callable[[tuple[Any, ...]], Any]:
+    def conditions(self) -> InputReader:
         """Gives a test of watched values, which gives None unless a trial would go as this did."""
         nothing, self.trace.reads_shapes = Executable("", (), True, ()), True
-        return Replay((), self.values, self.trace, nothing, None).inputs
+        return input_reader((), self.values, self.trace, nothing)
