@@ -1,6 +1,4 @@
 // Writes a recipe out as CUDA source: the kernel's heading, and its loops over rows and rounds.
-#include <optional>
-
 #include "cuda/value_writer.h"
 #include "ir/failures.h"
 
@@ -147,20 +145,6 @@ class KernelWriter : ValueWriter {
     });
   }
 
-  // Finds, for a step that picks one position of a row, the iota and the value that it compares.
-  std::optional<std::pair<NodeId, NodeId>> position_picked_by(const Node& node) const {
-    if (!node.is_step() || node.op != Op::where || facts_[node.args[2]].along) return {};
-    const Node& test = program_.nodes[node.args[0]];
-    if (!test.is_step() || test.op != Op::eq || facts_[test.args[1]].along) return {};
-    const Node& iota = program_.nodes[test.args[0]];
-    const bool ascends = iota.is_iota && form_of(iota).packet != 0;
-    const bool has_one_type =
-        iota.dtype == test.type && program_.nodes[test.args[1]].dtype == test.type &&
-        program_.nodes[node.args[2]].dtype == node.dtype && node.type == node.dtype;
-    return ascends && has_one_type ? std::optional(std::pair(test.args[0], test.args[1]))
-                                   : std::nullopt;
-  }
-
   // Where the terms pick one position, as a loss does its class, most runs need not look for it.
   void write_terms(const std::string& total, NodeId terms, At at) {
     const auto take = [&](NodeId id) {
@@ -169,7 +153,9 @@ class KernelWriter : ValueWriter {
     };
     const Node& node = program_.nodes[terms];
     const auto picked = position_picked_by(node);
-    if (!picked) return take(terms);
+    if (!picked || facts_[node.args[2]].along || node.type != node.dtype ||
+        program_.nodes[node.args[2]].dtype != node.dtype)
+      return take(terms);
     compute({picked->first, picked->second, node.args[1], node.args[2]}, at);
     take(node.args[2]);
     const std::string compared = name(picked->first, at) + ", " + name(picked->second, at);

@@ -58,6 +58,24 @@ ValueWriter::Facts ValueWriter::facts_of(const Node& node) const {
   return facts;
 }
 
+// With 32-bit indices every position fits in an int32.
+bool ValueWriter::ascends_in_runs(const Node& node) const {
+  if (!node.is_step()) return node.is_iota && form_of(node).packet != 0;
+  const Node& source = program_.nodes[node.args[0]];
+  return node.op == Op::cast && node.dtype == DType::kInt32 && !tiling_.is_wide &&
+         ascends_in_runs(source);
+}
+
+std::optional<std::pair<NodeId, NodeId>> ValueWriter::position_picked_by(const Node& node) const {
+  if (!node.is_step() || node.op != Op::where) return {};
+  const Node& test = program_.nodes[node.args[0]];
+  if (!test.is_step() || test.op != Op::eq || facts_[test.args[1]].along) return {};
+  const Node &positions = program_.nodes[test.args[0]], &wanted = program_.nodes[test.args[1]];
+  if (!ascends_in_runs(positions) || positions.dtype != test.type || wanted.dtype != test.type)
+    return {};
+  return std::pair(test.args[0], test.args[1]);
+}
+
 std::string ValueWriter::load(NodeId id, const std::string& where) const {
   const Node& input = program_.nodes[id];
   return joined("load<", operand_of(input), ", ", type_name(input.dtype), ">(t, ", where, ")");
@@ -85,6 +103,11 @@ std::string ValueWriter::step(NodeId id, At at) const {
   if (node.op == Op::bitcast)
     return joined("step<BitsAs<", result, ">, ", type, ", ", result, ">", args);
   if (node.op == Op::cast) return joined("converted_run<", result, ">", args);
+  // A kernel that computes its row again in each round is short of time.
+  if (const auto picked = position_picked_by(node); picked && tiling_.streams) {
+    return joined("pick<", type, ", ", result, ">(", name(picked->first, at), ", ",
+                  name(picked->second, at), ", ", args.substr(1));
+  }
   if (node.op == Op::div && node.type == DType::kFloat32 && facts_[id].elements >= 4 &&
       facts_[node.args[1]].elements == 1)
     return joined("divide_run<", result, ">", args);

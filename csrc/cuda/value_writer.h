@@ -2,6 +2,7 @@
 // so a value that a thread's runs or rows share is computed once.
 #pragma once
 
+#include <optional>
 #include <set>
 #include <sstream>
 
@@ -85,6 +86,10 @@ class ValueWriter {
     defined_ = outer;
   }
 
+  // Finds, for a step that picks one position of a row, the positions and the value that it
+  // compares.
+  std::optional<std::pair<NodeId, NodeId>> position_picked_by(const Node& node) const;
+
   std::string load(NodeId id, const std::string& where) const;
   void write_node(NodeId id, At at);
   // Defines some values, and all that they need.
@@ -151,6 +156,7 @@ class ValueWriter {
 
  private:
   Facts facts_of(const Node& node) const;
+  bool ascends_in_runs(const Node& node) const;
   std::string step(NodeId id, At at) const;
   void write_input(NodeId id, At at);
 };

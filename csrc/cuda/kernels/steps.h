@@ -72,6 +72,23 @@ ELEMWISE_INLINE bool may_be_among(const Run& run, const One& one) {
   return run[0] <= one[0] && one[0] <= run[Run::kCount - 1];
 }
 
+// A `where` whose test is that ascending positions equal one value. Few runs hold that position,
+// and the others need neither the test nor what it would choose.
+template <class Type, class Result, class Positions, class One, class Test, class Chosen,
+          class Other>
+ELEMWISE_INLINE auto pick(const Positions& positions, const One& wanted, const Test& test,
+                          const Chosen& chosen, const Other& other) {
+  const auto where = [&](const auto& is_chosen) {
+    return step<formula::where_op, Type, Result>(is_chosen, chosen, other);
+  };
+  auto result = where(Values<bool, Test::kCount>{});
+  if (ELEMWISE_UNLIKELY(may_be_among(positions, wanted))) {
+    keep_branch();
+    result = where(test);
+  }
+  return result;
+}
+
 // Gives, for each byte of a run, the entry of a table.
 template <class T, class Run>
 ELEMWISE_INLINE Values<T, Run::kCount> look_up(const T* table, const Run& run) {
