@@ -344,7 +344,7 @@ def plan_passes(
     count = len(inputs)
     buffers = [*inputs, *[Buffer(x.shape, tuple(y), x.dtype, x.device) for x, y in results]]
     found = in_order([*[node for node, _ in results], *writes.values()])
-    # Rows within a view, as blocks of a flattened matrix are, may fit no loop over the input's shape.
+    # Rows of a view, such as blocks of a flattened matrix, may fit no loop over the input's shape.
     updates_rows = not results and any(x.op in REDUCTIONS for x in found)
 
     def planned(is_at_once: bool, is_long: bool = False) -> _Planner:

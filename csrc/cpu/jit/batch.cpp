@@ -80,7 +80,8 @@ std::optional<Batch> choose_batch(const Program& program, const Loop& loop, int 
     const bool is_shared_evenly = rows % threads == 0 || rows >= kBatchesForAThread * threads;
     if (loop.row_rank != 0 && !is_shared_evenly && cuts_rows(program, loop, threads))
       return std::nullopt;
-    const int64_t share = loop.element_count() / (threads * kBatchesForAThread);
+    int64_t share = loop.element_count() / (threads * kBatchesForAThread);
+    share -= share % (2 * kAlternatingRun);
     int64_t elements =
         threads == 1 ? kLargestBatch : std::clamp(share, kSmallestBatch, kLargestBatch);
     if (loop.row_rank == 0 && has_shared_planes(program, loop))

@@ -206,6 +206,11 @@ Value BlockMemory::read(const Node& input, const Value& row) {
 void BlockMemory::write(const Value& x, DType dtype, const Value& row, bool is_quiet,
                         bool is_rounded) {
   if (size_of(dtype) == 1) return store(order_.to_columns(b_, to_stored(b_, x, dtype)), row);
+  if (dtype == DType::kBFloat16 && is_quiet && is_rounded && !order_.is_interleaved()) {
+    const Value high =
+        b_.binary("lshr", b_.bitcast(x, Type::kInt32), constant(Type::kInt32, x.lanes, 16));
+    return store(b_.cast("trunc", high, Type::kInt16), row);
+  }
   if (dtype != DType::kBFloat16 || !order_.is_interleaved())
     return store(to_stored(b_, order_.to_columns(b_, x), dtype), row);
   const Value quiet =

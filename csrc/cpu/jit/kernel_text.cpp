@@ -119,6 +119,16 @@ class KernelWriter {
     return is_cast ? nodes_[node.args[0]] : node;
   }
 
+  // Says whether a float32 is made of bits whose low half a literal mask has cleared.
+  bool holds_bfloat16(const Node& node) const {
+    if (!node.is_step() || node.op != Op::bitcast || node.dtype != DType::kFloat32) return false;
+    const Node& masked = nodes_[node.args[0]];
+    if (!masked.is_step() || masked.op != Op::bitwise_and) return false;
+    const Node& mask = nodes_[masked.args[1]];
+    return mask.kind == Node::Kind::kConstant && is_literal(spec_.program, masked.args[1]) &&
+           (mask.element & 0xffff) == 0;
+  }
+
   bool is_input_with(Columns columns, NodeId id) const {
     return nodes_[id].kind == Node::Kind::kInput && spec_.columns[nodes_[id].operand] == columns;
   }
@@ -213,7 +223,8 @@ class KernelWriter {
       if (may_fail(node.op, type)) fail_where_zero(args[node.arity() - 1], active);
       known.exact = apply(b_, *spec_.kernels, node.op, type, args, active);
     }
-    const bool is_exact = is_copy(node) || decodes_minifloats(uncast(node).op);
+    const bool is_exact = is_copy(node) || decodes_minifloats(uncast(node).op) ||
+                          (node.dtype == DType::kBFloat16 && holds_bfloat16(uncast(node)));
     known.rounded = is_half(node.dtype) && !is_exact ? Value() : known.exact;
   }
 
@@ -287,8 +298,14 @@ class KernelWriter {
       return block(int64(0), spec_.tail == Tail::kMasked ? cols : Value(), state);
     const Value last = b_.binary("sub", cols, int64(lanes));
     const auto whole_block = [&](const Value& first, const State& before) {
-      if (spec_.tail != Tail::kOverlapped) return block(first, {}, before);
-      return block(b_.select(b_.compare("slt", first, last), first, last), {}, before);
+      Value moved = first;
+      if (spec_.tail == Tail::kOverlapped)
+        moved = b_.select(b_.compare("slt", first, last), first, last);
+      if (!spec_.alternates) return block(moved, {}, before);
+      prefetch(alternating(b_.binary("add", first, int64(kColumnsAhead))));
+      const Value paired = b_.binary("and", cols, int64(-2 * kAlternatingRun));
+      return block(b_.select(b_.compare("slt", first, paired), alternating(first), moved), {},
+                   before);
     };
     if (spec_.tail != Tail::kMasked) return b_.loop(int64(0), cols, lanes, state, whole_block);
     const Value whole = b_.binary("and", cols, int64(-lanes)), rest = b_.binary("sub", cols, whole);
@@ -298,11 +315,25 @@ class KernelWriter {
                    [&] { return block(whole, rest, state); });
   }
 
+  // Gives the block that comes in place of the one at a column; see kAlternatingRun.
+  Value alternating(const Value& first) {
+    const auto bits = [&](int64_t mask) { return b_.binary("and", first, int64(mask)); };
+    const int64_t lanes = spec_.lanes, pair = 2 * kAlternatingRun;
+    const Value run = b_.binary("mul", bits(lanes), int64(kAlternatingRun / lanes));
+    const Value within = b_.binary("lshr", bits(pair - 2 * lanes), int64(1));
+    return b_.binary("or", b_.binary("or", bits(-pair), run), within);
+  }
+
+  void prefetch(const Value& first) {
+    BlockMemory memory(b_, spec_, first);
+    for (size_t i = 0; i < spec_.prefetches.size(); ++i)
+      memory.prefetch(spec_.prefetches[i], rows_[spec_.columns.size() + i]);
+  }
+
   // All loads come before the stores, since an output may replace an input.
   State block(const Value& first, const Value& count, const State& before) {
     BlockMemory memory(b_, spec_, first, count);
-    for (size_t i = 0; i < spec_.prefetches.size(); ++i)
-      memory.prefetch(spec_.prefetches[i], rows_[spec_.columns.size() + i]);
+    if (!spec_.alternates) prefetch(first);
     for (NodeId id = 0; id < this->count(); ++id) {
       const Node& node = nodes_[id];
       Known& known = known_[id];
@@ -346,7 +377,8 @@ class KernelWriter {
     if (!node.is_reduction()) {
       const bool is_rounded = known.level != kBlock || known.rounded;
       const Value x = is_rounded ? value_of(output(i), kBlock) : known.exact;
-      return memory.write(x, node.dtype, rows_[i], gives_quiet_nans(uncast(node)), is_rounded);
+      const bool is_quiet = gives_quiet_nans(uncast(node)) || holds_bfloat16(uncast(node));
+      return memory.write(x, node.dtype, rows_[i], is_quiet, is_rounded);
     }
     const Value terms = value_of(node.args[0], kBlock);
     if (node.op == Op::pack) return memory.pack(terms, rows_[i]);

@@ -59,6 +59,14 @@ int64_t ahead_in(const Sweep& sweep, const Place& place) {
   return step < 0 ? -kAhead : kAhead;
 }
 
+// Says whether a lone sweep may take its columns in any order, and has enough of them.
+bool may_alternate(const Loop& loop, const Sweep& sweep) {
+  const auto is_plain = [](Columns x) { return x == Columns::kDense || x == Columns::kRepeated; };
+  return loop.row_rank == 0 && sweep.spec.program.summed == 0 &&
+         sweep.walk.sizes[0] >= 2 * kAlternatingRun &&
+         std::all_of(sweep.walk.columns.begin(), sweep.walk.columns.end(), is_plain);
+}
+
 }  // namespace
 
 void add_prefetches(const Loop& loop, SweepPlan& plan) {
@@ -92,6 +100,11 @@ void add_prefetches(const Loop& loop, SweepPlan& plan) {
         add(loop, batch, *sweep, stream, rows * stream.place.strides[sweep->walk.dims[1]]);
       }
     }
+    return;
+  }
+  if (whole.size() == 1 && may_alternate(loop, *whole[0])) {
+    whole[0]->spec.alternates = true;
+    for (const Stream& stream : streams) add(loop, batch, *whole[0], stream, 0);
     return;
   }
   for (const Stream& stream : streams) {

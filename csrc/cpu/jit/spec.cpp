@@ -37,10 +37,15 @@ void KernelSpec::fit(int64_t cols, int64_t other_cols, bool may_repeat) {
 bool is_literal(const Program& program, NodeId id) {
   const Node& node = program.nodes[id];
   if (node.element == 0 || size_of(node.dtype) == 1) return true;
-  return is_integer(node.dtype) &&
-         std::any_of(program.nodes.begin(), program.nodes.end(), [&](const Node& user) {
-           return user.is_step() && shifts(user.op) && user.args[1] == id;
-         });
+  if (!is_integer(node.dtype)) return false;
+  // There are few masks of only the lowest or the highest bits, and they join with shifts.
+  const int64_t value = node.number().to_int64();
+  const uint64_t low_bits = value < 0 ? ~value : value;
+  const bool is_mask = (low_bits & (low_bits + 1)) == 0;
+  return std::any_of(program.nodes.begin(), program.nodes.end(), [&](const Node& user) {
+    return user.is_step() && user.args[1] == id &&
+           (shifts(user.op) || (is_mask && user.op == Op::bitwise_and));
+  });
 }
 
 std::vector<uint64_t> KernelSpec::constants() const {
@@ -58,7 +63,7 @@ std::string KernelSpec::key() const {
   const auto add = [&](const auto&... fields) {
     (bytes.append(reinterpret_cast<const char*>(&fields), sizeof fields), ...);
   };
-  add(kernels, lanes, tail, is_one_block, rows_in_fold, program.summed, columns.size(),
+  add(kernels, alternates, lanes, tail, is_one_block, rows_in_fold, program.summed, columns.size(),
       prefetches.size(), program.outputs.size());
   for (Columns next : columns) add(next);
   for (Prefetch next : prefetches) add(next);

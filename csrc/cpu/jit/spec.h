@@ -16,6 +16,11 @@ inline constexpr int kPartials = 32;
 // Along a longer row than this, it hardly matters how slowly its own values are computed.
 inline constexpr int64_t kShortRow = 128;
 
+// The processor follows one stream in each page, so it has more lines on their way if a kernel
+// takes its blocks in turn from two runs of so many columns. Such a kernel fetches ahead in that
+// order.
+inline constexpr int64_t kAlternatingRun = 2048, kColumnsAhead = 512;
+
 // How an operand's elements lie along a row.
 enum class Columns : uint8_t {
   kDense,
@@ -56,6 +61,7 @@ struct KernelSpec {
   Program program;                   // after `prepare` with a GeneratedTarget
   SmallVector<Columns, 32> columns;  // for each of the program's operands
   SmallVector<Prefetch> prefetches;  // further operands, which are only fetched into the cache
+  bool alternates = false;           // between two runs of columns; see kAlternatingRun
   int lanes = 0;                     // the columns in a block
   Tail tail = Tail::kNone;
   bool is_one_block = false;

@@ -280,10 +280,24 @@ class Planner {
                                                walk.sizes[0] * walk.sizes[1] >= kFewestInACall);
   }
 
+  // Says whether some sinks need an input that an earlier sweep has replaced.
+  bool reads_replaced(const Sinks& sinks) const {
+    if (!is_in_place_ || written_ == 0) return false;
+    const Marks is_needed = needed_for(sinks);
+    for (NodeId id = 0; id < count(); ++id) {
+      if (!is_needed[id] || nodes_[id].kind != Node::Kind::kInput) continue;
+      for (int i = 0; i < output_count(); ++i) {
+        if (is_written(i) && loop_.operands[i].data == loop_.operands[nodes_[id].operand].data)
+          return true;
+      }
+    }
+    return false;
+  }
+
   // Rows of kernels are the `reduced` dimensions, if there are any.
   bool try_sweep(const Sinks& sinks, Dims dims, Dims reduced, bool is_by_elements = false) {
     std::optional<Sweep> sweep = draft(sinks, dims);
-    if (!sweep) return false;
+    if (!sweep || reads_replaced(sinks)) return false;
     const bool is_across = reduced != 0 && batch_.across != 0;
     sweep->columns = is_across ? batch_.across & batch_.dims : reduced;
     const std::optional<Walk> walk =
@@ -352,11 +366,11 @@ class Planner {
         const Dims own = dims_of_output(sink.output);
         if (is_written(sink.output)) continue;
         if (own == dims) alike.push_back(sink);
-        if (own == dims || ((own & ~dims) == 0 && !is_hoisted(own, dims, 0) && batch_.across == 0))
+        // An output with fewer dimensions is written repeatedly, and so would be read when new.
+        const bool may_repeat = !is_in_place_ && batch_.across == 0;
+        if (own == dims || (may_repeat && (own & ~dims) == 0 && !is_hoisted(own, dims, 0)))
           all.push_back(sink);
       }
-      // One sweep reads all that it replaces before it writes.
-      if (is_in_place_ && alike.size() != waiting.size()) return false;
       if (alike.size() == 0) continue;
       const bool is_small = dims != batch_.dims;
       if (is_small && batch_.count(dims) < kFewestColumns && try_sweep(alike, dims, 0, true))
