@@ -56,9 +56,9 @@ def adamw_step(
 ) -> None:
     """Updates a parameter whose moments are floats."""
     new, words = _updated(p, grad, mean, square, *numbers), random_words(p, start, key)
-    store_rounded(p, new[0], words[0])
-    store_rounded(mean, new[1], words[1])
-    store_rounded(square, new[2], words[2])
+    store_rounded(p, new[0], words)
+    store_rounded(mean, new[1], words)
+    store_rounded(square, new[2], words)
 
 
 @FusedFunction
@@ -81,6 +81,6 @@ def adamw_step_in_blocks(
         square = elements_in(square_codes, part), bases_in(square_bases, part)
         old = decoded(*mean, True), decoded(*square, False)
         new = _updated(own, elements_in(grad, part), *old, *numbers)
-        store_rounded(own, new[0], words[0])
-        encode(*mean, new[1], words[1], True)
-        encode(*square, new[2], words[2], False)
+        store_rounded(own, new[0], words)
+        encode(*mean, new[1], words, True)
+        encode(*square, new[2], words, False)

@@ -13,14 +13,13 @@ end of its window instead, since Adam divides by it.
 import torch
 from torch import Tensor
 
-from torch_elemwise._training.rounding import high_bits
+from torch_elemwise._training.rounding import QUIET_NAN, high_bits
 
 BLOCK = 128
 # In place of a random word, this rounds to nearest.
 TO_NEAREST = -(2**31)
 
 _DROPPED = 20  # bits of float32's mantissa
-_QUIET_NAN = 0x7FC00000
 
 
 def block_count(count: int) -> int:
@@ -30,32 +29,33 @@ def block_count(count: int) -> int:
 
 def decoded(codes: Tensor, bases: Tensor, is_signed: bool) -> Tensor:
     """Gives the float32 values of some blocks, each of which is a row."""
-    words = codes.int()
     if not is_signed:
-        return ((words + bases) << _DROPPED).view(torch.float32)
-    sizes = words & 127
+        return ((codes.int() + bases) << _DROPPED).view(torch.float32)
+    signed = codes.to(torch.int8).int()
+    sizes = signed & 127
     bits = torch.where(sizes == 0, 0, (sizes + bases) << _DROPPED)
-    return (bits | (words >> 7) << 31).view(torch.float32)
+    return (bits | (signed & -(2**31))).view(torch.float32)
 
 
 def _magnitude_bits(x: Tensor) -> Tensor:
     """Gives the bits without the sign, and for any NaN ones that a carry leaves a NaN."""
-    return (x.view(torch.int32) & 0x7FFFFFFF).clamp(max=_QUIET_NAN)
+    return (x.view(torch.int32) & 0x7FFFFFFF).clamp(max=QUIET_NAN)
 
 
-def encode(codes: Tensor, bases: Tensor, x: Tensor, word: Tensor, is_signed: bool) -> None:
+def encode(codes: Tensor, bases: Tensor, x: Tensor, words: Tensor, is_signed: bool) -> None:
     """Writes float32 values to some blocks, and rounds them by a random word for each."""
     largest = (x.abs() if is_signed else x).amax(-1, keepdim=True)
     top = (_magnitude_bits(largest) >> _DROPPED) + 1  # the largest may be rounded up
     new_bases = (top - (127 if is_signed else 255)).clamp(min=0)
-    levels = (_magnitude_bits(x) + high_bits(word, _DROPPED)) >> _DROPPED
-    words = (levels - new_bases).clamp(min=0)
-    codes.copy_(words | (x.view(torch.int32) >> 24 & 128) if is_signed else words)
+    bits = _magnitude_bits(x) if is_signed else x.view(torch.int32)
+    levels = (bits + high_bits(words, _DROPPED)) >> _DROPPED
+    sizes = (levels - new_bases).clamp(min=0)
+    codes.copy_(sizes | (x.view(torch.int32) >> 24 & 128) if is_signed else sizes)
     bases.copy_(new_bases)
 
 
 def parts_of(count: int) -> list[tuple[int, int, int]]:
-    """Divides elements into whole blocks and a short one. A part is (first block, blocks, length)."""
+    """Divides elements into whole blocks and a short one, each as (first block, count, length)."""
     whole, rest = count // BLOCK, count % BLOCK
     parts = []
     if whole > 0:
