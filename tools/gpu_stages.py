@@ -68,7 +68,7 @@ def stages_for(folder: Path, cores: int) -> dict[str, list[Step]]:
     build = f"env MAX_JOBS={cores} python setup.py egg_info build_ext --inplace"
     return {
         "build": [{"build": build.split()}, {"build": ["python", "-m", "torch_elemwise"]}],
-        "calls": tests("tests/ops/test_cuda.py"),
+        "calls": tests("tests/ops/test_cuda.py tests/fusion/test_cuda_batches.py"),
         "bench": [{"bench": [*benchmark, f"--out={folder}", "--compilers"]}],
         "ops": tests("tests/ops --ignore tests/ops/test_cuda.py"),
         "fused": tests(
@@ -79,8 +79,10 @@ def stages_for(folder: Path, cores: int) -> dict[str, list[Step]]:
         "moves": tests(
             f"{MOVE_TESTS} tests/fusion/test_flips_and_pads.py tests/fusion/test_scans.py "
             "tests/fusion/test_look_ups.py tests/fusion/test_products.py "
-            "tests/fusion/test_same_bits.py"
+            "tests/fusion/test_same_bits.py tests/fusion/test_ranges.py "
+            "tests/fusion/test_bitcasts.py"
         ),
+        "training": tests("tests/training/test_adamw_on_gpu.py"),
         "compile": tests(
             "tests/integration/test_compile_on_gpu.py tests/integration/test_autocast_on_gpu.py "
             "tests/export/test_tensorrt_on_gpu.py tests/profile/test_profile_on_gpu.py "

@@ -226,3 +226,11 @@ def test_a_backward_pass_is_one_sweep_that_adds_to_the_sums():
     assert plan.count("generated for") == 1
     assert plan.count(" summed]") == 2
     assert "buffer" not in plan
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("shape", [(2**19,), (2**19 + 4096 + 37,), (61, 9001)], ids=str)
+def test_a_large_kernel_that_alternates_takes_each_element_once(dtype, shape):
+    x, y = (torch.randn(shape).mul(9).to(dtype) for _ in range(2))
+    assert_same_both_ways(te.fuse(lambda x, y: x * 3 + y), x, y[0])
+    assert_same_both_ways(te.fuse(lambda x, y: x.mul_(3).add_(y)), x, y)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.support.differentiable import smooth_inputs
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh  # isort: skip
 from torch.distributed.fsdp import fully_shard  # isort: skip
 from torch.distributed.tensor.debug import CommDebugMode  # isort: skip
+from tests.integration import distributed_optimizer  # isort: skip
 
 
 def spread(tensor, placement):
@@ -162,6 +164,13 @@ def data_parallel():
     torch.testing.assert_close([p.grad for p in layer.parameters()], expected)
 
 
+def optimizer():
+    distributed_optimizer.replicas_round_alike()
+    distributed_optimizer.sharded_steps(MESH)
+    distributed_optimizer.another_sharding_is_refused(MESH)
+    distributed_optimizer.a_checkpoint_under_fsdp(MESH, Path(sys.argv[3]).parent)
+
+
 def accelerated():
     """DDP and FSDP2, before and after te.accelerate. Each process has half of the batch."""
     stock, batch = live_models.Model(), live_models.tokens_of(200)
@@ -227,6 +236,7 @@ if __name__ == "__main__":
         what_needs_no_communication,
         compiled,
         accelerated,
+        optimizer,
         data_parallel,
     )
     for part in on_a_line if count == 2 else [on_a_square_mesh]:

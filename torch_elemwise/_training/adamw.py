@@ -8,6 +8,7 @@ import torch
 import torch.distributed
 from torch import Tensor, nn
 
+from torch_elemwise._runtime.extension import _C
 from torch_elemwise._training.adamw_steps import adamw_step, adamw_step_in_blocks, coefficients
 from torch_elemwise._training.codes import BLOCK
 from torch_elemwise._training.moments import (
@@ -122,9 +123,9 @@ def _step_in_slabs(row: _Row) -> None:
         blocks = slice(rows.start * width // BLOCK, rows.stop * width // BLOCK)
         mean = mean_codes[rows], mean_bases.view(-1)[blocks]
         square = square_codes[rows], square_bases.view(-1)[blocks]
-        dense = p[rows].contiguous(), grad[rows].contiguous()
-        adamw_step_in_blocks(*dense, *mean, *square, start + first * width, *numbers)
-        p[rows] = dense[0]
+        dense, offset = p[rows].contiguous(), start + first * width
+        adamw_step_in_blocks(dense, grad[rows].contiguous(), *mean, *square, offset, *numbers)
+        p[rows] = dense
 
 
 def _rows_of(group: _Group, states: MutableMapping[Tensor, Any]) -> list[_Row]:
@@ -146,10 +147,7 @@ def _rows_of(group: _Group, states: MutableMapping[Tensor, Any]) -> list[_Row]:
             tensors = _local(p, tensors)
         stepped.append((*tensors, start, key))
         counts.append(state["step"])
-    if not counts:
-        return []
-    torch._foreach_add_(counts, 1)
-    steps = [x.item() for x in counts]
+    steps = _C.increment(counts)
     numbers = {step: coefficients(group, step) for step in set(steps)}
     return [row + numbers[step] for row, step in zip(stepped, steps, strict=True)]
 
