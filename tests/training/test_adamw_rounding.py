@@ -100,7 +100,7 @@ def test_equal_tensors_are_rounded_differently():
     a, b, c = torch.ones(3, 1000, dtype=torch.bfloat16).unbind()
     a.grad = b.grad = c.grad = torch.ones_like(a)
     te.optim.AdamW([{"params": [a, b]}, {"params": [c]}]).step()
-    assert not (a.equal(b) or a.equal(c) or b.equal(c))
+    assert len({tuple(x.tolist()) for x in (a, b, c)}) == 3
 
 
 def test_a_step_that_rounds_nothing_draws_nothing():

@@ -1,6 +1,7 @@
 """What te.optim.AdamW does with its groups: it checks them, steps them, and loads them."""
 
 import math
+import operator
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -103,9 +104,8 @@ def _seed_groups(groups: Sequence[_Group]) -> None:
             group[SEED] = _first_seed(position)
 
 
-def _local(p: Any, tensors: Sequence[Any]) -> list[Tensor]:
+def _local(p: Any, grad: Any, moments: Sequence[Tensor]) -> list[Tensor]:
     """Gives the real numbers in this process of a parameter, its gradient and its moments."""
-    _, grad, *moments = tensors
     if is_dtensor(p):
         grad = grad.redistribute(placements=p.placements)
         torch.autograd.graph.increment_version(p)
@@ -133,7 +133,7 @@ def _rows_of(group: _Group, states: MutableMapping[Tensor, Any]) -> list[_Row]:
     bits, key, end = group["state_bits"], 0, 0
     if (seed := group.get(SEED)) is not None:
         key, group[SEED] = key_of(seed), seed + 1
-    names = CODED_NAMES if bits == 8 else FLOAT_NAMES
+    moments_in = operator.itemgetter(*(CODED_NAMES if bits == 8 else FLOAT_NAMES))
     stepped, counts = [], []
     for p in group["params"]:
         start, end = end % START_LIMIT, end + p.numel()
@@ -142,10 +142,10 @@ def _rows_of(group: _Group, states: MutableMapping[Tensor, Any]) -> list[_Row]:
         state = states[p]
         if bits_of(state) != bits:
             state = states[p] = converted(p, state, bits) if state else new_state(p, bits)
-        tensors = [p, grad, *map(state.__getitem__, names)]
-        if type(p) not in _PLAIN_TYPES or p.dtype not in _REAL_DTYPES:
-            tensors = _local(p, tensors)
-        stepped.append((*tensors, start, key))
+        if type(p) in _PLAIN_TYPES and p.dtype in _REAL_DTYPES:
+            stepped.append((p, grad, *moments_in(state), start, key))
+        else:
+            stepped.append((*_local(p, grad, moments_in(state)), start, key))
         counts.append(state["step"])
     steps = _C.increment(counts)
     numbers = {step: coefficients(group, step) for step in set(steps)}
