@@ -9,29 +9,26 @@ namespace elemwise::cuda {
 namespace {
 
 constexpr size_t kMostCallsOfAThread = 1024;
-// Together the jobs of a batch may fill the GPU, so each gets the layout of a task that does.
-constexpr int64_t kElementsOfBatch = 1 << 21;
 
 using Kernels = std::vector<std::shared_ptr<LoadedKernel>>;
 // All that describes a call, beside its program and its loop.
 using Details = std::initializer_list<int64_t>;
 
-// What decides a call's launches, beside its work.
-struct Setting {
-  int64_t assumed_elements;
-  bool is_batched;
-};
-
 // Calls with one key differ only in their constants, in their addresses, which are aligned alike,
 // and in where their iotas start.
-void write_key(std::string& key, const Program& program, const Loop& loop, Setting setting,
-               int device, Details details) {
+void write_key(std::string& key, const Program& program, const Loop& loop, const Context& context,
+               int device, Details details, bool is_batched) {
   key.clear();
   append_steps(key, program);
   SmallVector<int64_t, 256> words;
-  words = {
-      device,        setting.assumed_elements, setting.is_batched,     program.summed, loop.rank,
-      loop.row_rank, loop.operand_count,       int64_t(details.size())};
+  words = {device,
+           context.assumed_elements,
+           is_batched,
+           program.summed,
+           loop.rank,
+           loop.row_rank,
+           loop.operand_count,
+           int64_t(details.size())};
   for (int64_t detail : details) words.push_back(detail);
   uint32_t iotas = 0;
   for (const Node& node : program.nodes) {
@@ -56,24 +53,24 @@ class Call {
   // Loads all kernels before any is launched, so that a failure leaves the operands as they were.
   // A call that was meant for a batch and does not fit in one has no launches.
   template <class Lower>
-  Call(const Program& program, Lower lower, Setting setting, bool keeps_sources,
+  Call(const Program& program, Lower lower, bool is_batched, const Context& context,
        const Stream& stream, Kernels& kernels) {
     const Program prepared = prepare_for_cuda(program);
     steps_ = code_of(prepared);
     note_constants(program);
-    Lowering lowering({stream.multiprocessors(), setting.assumed_elements});
+    Lowering lowering({stream.multiprocessors(), context.assumed_elements, is_batched});
     lower(lowering, prepared);
     scratch_bytes_ = lowering.scratch_bytes;
     kernels.clear();
-    if (setting.is_batched && !fits_in_batch(lowering)) return;
+    if (is_batched && !fits_in_batch(lowering)) return;
     for (const Stage& stage : lowering.stages) {
-      const Recipe recipe(stage, setting.is_batched);
+      const Recipe recipe(stage, is_batched);
       const auto source = [&] { return generate_source(recipe); };
       Launch& launch = launches_.emplace_back(Launch{{},
                                                      ParameterBlock(stage),
                                                      uint32_t(stage.layout.blocks(stage.task)),
                                                      uint32_t(stage.layout.threads()),
-                                                     keeps_sources ? source() : ""});
+                                                     context.plan ? source() : ""});
       launch.kernel = kernels.emplace_back(stream.load(recipe.key(), source));
     }
   }
@@ -144,15 +141,16 @@ thread_local CallCache cache;
 // Gives a call that holds until the next is asked for, and puts its kernels in `kernels`. If the
 // call is new, `lower(lowering, prepared)` must append its stages.
 template <class Lower>
-const Call& cached_call(const Program& program, const Loop& loop, Details details, Setting setting,
-                        bool keeps_sources, const Stream& stream, Kernels& kernels, Lower lower) {
+const Call& cached_call(const Program& program, const Loop& loop, Details details, bool is_batched,
+                        const Context& context, const Stream& stream, Kernels& kernels,
+                        Lower lower) {
   auto& [calls, key] = cache;
-  write_key(key, program, loop, setting, stream.device(), details);
+  write_key(key, program, loop, context, stream.device(), details, is_batched);
   kernels.clear();
   auto found = calls.find(key);
-  if (found == calls.end() || keeps_sources || !found->second.take_constants(program) ||
+  if (found == calls.end() || context.plan || !found->second.take_constants(program) ||
       !found->second.hold_kernels(kernels)) {
-    Call call(program, lower, setting, keeps_sources, stream, kernels);
+    Call call(program, lower, is_batched, context, stream, kernels);
     if (calls.size() == kMostCallsOfAThread) calls.clear();
     found = calls.insert_or_assign(key, std::move(call)).first;
   }
@@ -164,8 +162,7 @@ void run_cached(const Program& program, const Loop& loop, Details details, const
                 Lower lower) {
   const Stream stream(context.stream);
   Kernels kernels;
-  cached_call(program, loop, details, {context.assumed_elements, false}, context.plan != nullptr,
-              stream, kernels, lower)
+  cached_call(program, loop, details, /*is_batched=*/false, context, stream, kernels, lower)
       .launch(loop, context, stream, kernels);
 }
 
@@ -189,14 +186,13 @@ void run(const Program& program, const Loop& loop, const Context& context, bool 
 void run(const Job* jobs, int64_t count, const Context& context) {
   if (count == 1) return run(*jobs->program, *jobs->loop, context);
   const Stream stream(context.stream);
-  const Setting setting{std::max(context.assumed_elements, kElementsOfBatch), true};
   Batches batches(stream, context.plan);
   Kernels kernels;
   for (const Job* job = jobs; job != jobs + count; ++job) {
     const Program& program = *job->program;
     const Loop& loop = *job->loop;
     const Call& call = cached_call(
-        program, loop, {}, setting, context.plan != nullptr, stream, kernels,
+        program, loop, {}, /*is_batched=*/true, context, stream, kernels,
         [&](Lowering& lowering, const Program& prepared) { lowering.lower(Task(prepared, loop)); });
     if (call.launches().empty()) {
       run(program, loop, context);

@@ -12,6 +12,8 @@ struct Device {
   int multiprocessors;
   // Layouts are chosen as if each task had at least so many elements. Only tests raise it.
   int64_t assumed_elements;
+  // The task shares its launch with others, which together may fill the GPU.
+  bool is_batched;
 
   int64_t elements_of(const Task& task) const {
     return std::max(task.element_count(), assumed_elements);
@@ -20,7 +22,9 @@ struct Device {
   // must leave a divisor's top bit clear. The wider ones take registers.
   bool is_huge(const Task& task) const { return elements_of(task) > 1 << 30; }
   // Whether a task would keep all threads busy even if each took several runs.
-  bool is_filled_by(const Task& task) const { return elements_of(task) >= multiprocessors * 8192; }
+  bool is_filled_by(const Task& task) const {
+    return is_batched || elements_of(task) >= multiprocessors * 8192;
+  }
 };
 
 struct Layout {

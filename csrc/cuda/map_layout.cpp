@@ -41,6 +41,14 @@ Layout general_layout(Task& task) {
   return layout;
 }
 
+// The small tasks of a batch may add up to much. Dense ones have few layouts, and so few kernels.
+bool takes_general_kernel(const Task& task, const Device& device) {
+  const auto is_dense = [](const Operand* x) { return x->strides[0] == 0 || x->strides[0] == 1; };
+  const std::vector<const Operand*> all = task.operands();
+  return device.elements_of(task) <= kFewElements &&
+         !(device.is_batched && task.rank() == 1 && std::all_of(all.begin(), all.end(), is_dense));
+}
+
 // Gives the runs with which a thread loads so many bytes at a time.
 int runs_for(int bytes, int run, const Traits& traits) {
   return bytes / std::max(run * traits.input_bytes, 1);
@@ -206,7 +214,7 @@ Layout look_up_layout(const Task& task, const Device& device) {
 Layout map_layout(Task& task, const Device& device) {
   if (task.has_sums()) return layout_of_column_sums(task, device);
   if (task.program.has_spans()) return usual_layout(task, device);
-  if (device.elements_of(task) <= kFewElements) return general_layout(task);
+  if (takes_general_kernel(task, device)) return general_layout(task);
   join_pairs(task.inputs);
   join_pairs(task.outputs);
   int size;
