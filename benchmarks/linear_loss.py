@@ -60,7 +60,7 @@ def plain(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 def losses(head: Head) -> dict[str, Loss]:
     found: dict[str, Loss] = {"ours": te.linear_cross_entropy, "plain": plain}
     if hasattr(F, "linear_cross_entropy") and not head.is_autocast:  # which its chunks ignore
-        # Its own choice of rows, which is 16 for the first case, is far slower than a third of them.
+        # Its own choice of rows, 16 in the first case, is far slower than a third of them.
         for name, rows in {"torch": None, "torch in thirds": -(-head.tokens // 3)}.items():
             options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
             found[name] = functools.partial(F.linear_cross_entropy, options=options)
@@ -129,10 +129,8 @@ def main() -> None:
     torch.set_num_threads(given.threads)
     for name in given.names or CASES:
         head, device = CASES[name], given.device
-        print(
-            f"{name}: {memory(head, device) if given.memory else times(head, device, given.rounds)}",
-            flush=True,
-        )
+        text = memory(head, device) if given.memory else times(head, device, given.rounds)
+        print(f"{name}: {text}", flush=True)
 
 
 if __name__ == "__main__":

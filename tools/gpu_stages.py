@@ -86,6 +86,7 @@ def stages_for(folder: Path, cores: int) -> dict[str, list[Step]]:
         "compile": tests(
             "tests/integration/test_compile_on_gpu.py tests/integration/test_autocast_on_gpu.py "
             "tests/export/test_tensorrt_on_gpu.py tests/profile/test_profile_on_gpu.py "
+            "tests/training/test_loss_on_gpu.py "
             "tests/accelerate/test_on_gpu.py"
         ),
         "sanitize": [sanitized("memcheck") | sanitized("racecheck")],

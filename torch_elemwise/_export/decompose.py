@@ -2,10 +2,12 @@
 
 from functools import partial
 
+import torch
 from torch.export import ExportedProgram
 
 from torch_elemwise._execute import block_ops
 from torch_elemwise._export.aten import decomposition
+from torch_elemwise._export.losses import linear_cross_entropy
 from torch_elemwise._ops.calls import OVERLOADS
 
 
@@ -21,4 +23,5 @@ def decompose(exported: ExportedProgram) -> ExportedProgram:
         )
     table = {op: partial(decomposition, name) for name, op in OVERLOADS.items()}
     table |= {op: partial(block_ops.kernel, name) for name, op in block_ops.OVERLOADS.items()}
+    table[torch.ops.elemwise.linear_cross_entropy.default] = linear_cross_entropy
     return exported.run_decompositions(table)

@@ -7,7 +7,6 @@ all the work. Otherwise the backward pass computes the logits again, in *blocks*
 finishes each block of the sums in a small buffer.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,10 +15,10 @@ from torch import Tensor
 
 from torch_elemwise._fusion.function import fuse
 from torch_elemwise._ir.table import compute_type
-from torch_elemwise._training.products import multiply, operand_dtype
+from torch_elemwise._training.products import add_product, multiply, operand_dtype
 
-# A chunk has at most 1 KiB for each class and a third of the rows. Each chunk reads all the weights,
-# which it takes about a hundred rows to repay.
+# A chunk has at most 1 KiB for each class, and a third of the rows. But it reads all the weights,
+# which takes about a hundred rows to repay.
 _BYTES_FOR_A_CLASS, _FEWEST_CHUNKS, _FEWEST_ROWS = 1024, 3, 128
 _ROWS_BESIDE_A_BLOCK, _FEWEST_CLASSES = 1024, 512
 _ALIGNMENT = 16  # of the elements at which a part starts
@@ -194,6 +193,7 @@ class _Batch:
         self.call, self.dtype, self.stored = call, call.logit_dtype, call.operand_dtype
         self.limits = _ON_THE_CPU if call.input.is_cpu else _ON_A_GPU
         self.class_count, self.width = call.linear_weight.shape
+        self.all_classes = slice(0, self.class_count)
         self.input = call.input.reshape(call.target.numel(), self.width)
         self.bias = None if call.linear_bias is None else self.operand(call.linear_bias)
         self.classes = torch.arange(self.class_count, dtype=torch.int32, device=self.input.device)
@@ -224,7 +224,7 @@ class _Batch:
             self.mass = self.share + self.spread.sum()
 
     def _rows_to_keep(self, counts: Tensor) -> Tensor | None:
-        """Gives their indices, or None for all. A GPU keeps all, since a count would make it wait."""
+        """Gives their indices, or None for all. On a GPU, counting them would mean a wait."""
         if not counts.is_cpu or counts.all():
             return None
         # An ignored row that is not finite makes the gradients NaN, as it does in PyTorch.
@@ -234,8 +234,8 @@ class _Batch:
         """Gives the targets as int32. On CUDA, one that is out of range fails an assertion."""
         if target.is_cpu and (is_outside := (target < 0) | (target >= self.class_count)).any():
             raise IndexError(
-                f"te.linear_cross_entropy: the target {int(target[is_outside][0])} is out of bounds "
-                f"for {self.class_count} classes"
+                f"te.linear_cross_entropy: the target {int(target[is_outside][0])} is out of "
+                f"bounds for {self.class_count} classes"
             )
         return self.classes.index_select(0, target)
 
@@ -284,17 +284,30 @@ class _Batch:
 
     def weights(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Gives the layer's weight as operands, which are blocks if it has to be converted."""
-        for block in [slice(None)] if self.is_operand(matrix) else self.blocks():
+        for block in [self.all_classes] if self.is_operand(matrix) else self.blocks():
             yield block, self.operand(matrix[block])
 
-    def add_to_layer(
-        self, weight_sums: Tensor | None, bias_sums: Tensor | None, gradient: Tensor, x: Tensor
+    def _targets_in(self, rows: slice, block: slice) -> tuple[Tensor, Tensor]:
+        """Gives the row and the column of each target that lies in a part of the logits."""
+        columns = self.target[rows, 0] - block.start
+        (found,) = ((columns >= 0) & (columns < block.stop - block.start)).nonzero(as_tuple=True)
+        return found, columns[found]
+
+    def add_to_input(
+        self, sums: Tensor, gradient: Tensor, weights: Tensor, rows: slice, block: slice
     ) -> None:
-        """Adds what a gradient of some logits gives to those of the weight and the bias."""
-        if weight_sums is not None:
-            multiply(weight_sums, gradient.t(), x, weight_sums)
-        if bias_sums is not None:
-            bias_sums.add_(gradient.sum(0, dtype=bias_sums.dtype))
+        """Adds what the gradient of a part of the logits gives to the input's."""
+        add_product(sums, gradient, weights, lambda: self._targets_in(rows, block))
+
+    def add_to_layer(
+        self, sums: Sequence[Tensor | None], gradient: Tensor, x: Tensor, rows: slice, block: slice
+    ) -> None:
+        """Adds what the gradient of a part of the logits gives to the weight's and the bias's."""
+        of_weight, of_bias = sums
+        if of_bias is not None:
+            of_bias.add_(gradient.sum(0, dtype=of_bias.dtype))
+        if of_weight is not None:
+            add_product(of_weight, gradient.t(), x, lambda: self._targets_in(rows, block)[::-1])
 
     def reduced(self, losses: Tensor) -> Tensor:
         losses = torch.where(self.counts, losses, 0)
@@ -302,7 +315,6 @@ class _Batch:
             return self.of_all(losses).view(self.call.target.shape).clone()
         return losses.sum() if self.divisor is None else losses.sum() / self.divisor
 
-    @functools.cached_property
     def lift(self) -> Tensor | float:
         """Gives the factor with which a row's gradient keeps the most digits as a half."""
         if self.stored != torch.float16:
@@ -328,22 +340,22 @@ def _layer_sums(call: Call, needs: Sequence[bool]) -> tuple[Tensor | None, Tenso
 def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tensor | None]:
     """Gives the loss, the rows' statistics, and the gradients for an incoming gradient of ones.
 
-    `needs` says whether the input, the weight and the bias need a gradient. The last two get it here
-    only with `sums_layer`. All gradients have the dtype of the loss.
+    `needs` says whether the input, the weight and the bias need a gradient. The last two get it
+    here only with `sums_layer`. All gradients have the dtype of the loss.
     """
     batch, matrix = _Batch(call), call.linear_weight
     input_sums = batch.factor.new_zeros(batch.input.shape) if needs[0] else None
     weight_sums, bias_sums = _layer_sums(call, [x and sums_layer for x in needs[1:]])
     if needs[1] and not sums_layer and batch.stored.itemsize <= matrix.itemsize:
         matrix = batch.operand(matrix)  # its gradient will take more room than this copy
-    is_half = batch.stored != call.loss_dtype
+    lift = batch.lift() if needs[0] and batch.stored != call.loss_dtype else None
     factor = None
-    if any(x is not None for x in (input_sums, weight_sums, bias_sums)):
-        factor = batch.counts.float() * batch.lift if is_half else batch.factor
+    if needs[0] or sums_layer:
+        factor = batch.factor if lift is None else batch.counts.float() * lift
 
     found = [batch.factor.new_empty(0, 4)]
     if chunks := batch.chunks():
-        room = batch.room_for_logits(chunks[0], slice(batch.class_count))
+        room = batch.room_for_logits(chunks[0], batch.all_classes)
     for rows in chunks:
         x = batch.inputs(rows)
         logits = room(len(x), batch.class_count)
@@ -354,17 +366,17 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
             logits, batch.classes, batch.spread, *columns, batch.dtype, call.softcap
         )
         found.append(torch.cat(results, 1))
-        batch.add_to_layer(weight_sums, bias_sums, logits, x)
+        batch.add_to_layer((weight_sums, bias_sums), logits, x, rows, batch.all_classes)
         if input_sums is not None:
             sums = input_sums[rows] if batch.kept is None else input_sums.new_zeros(x.shape)
             for block, weights in batch.weights(matrix):
-                multiply(sums, logits[:, block], weights, sums)
+                batch.add_to_input(sums, logits[:, block], weights, rows, block)
             if batch.kept is not None:
                 input_sums.index_copy_(0, batch.kept[rows], sums)
 
     if input_sums is not None:
-        if is_half:
-            input_sums.mul_(batch.of_all(batch.factor / batch.lift))
+        if lift is not None:
+            input_sums.mul_(batch.of_all(batch.factor / lift))
         input_sums = input_sums.view(call.input.shape)
     table = torch.cat(found)
     statistics = batch.of_all(table[:, 1:]).contiguous()
@@ -374,7 +386,7 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
 def by_blocks(
     call: Call, statistics: Tensor, seed: Tensor, needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Gives the gradients of the weight and the bias that `needs` asks for. `seed` is the loss's."""
+    """Gives the gradients of the weight and the bias, as needed, from `seed`, the loss's own."""
     batch = _Batch(call)
     weight_gradient, bias_sums = _layer_sums(call, needs)
     seeds = batch.of_kept(seed.expand(call.target.shape).reshape(-1, 1))
@@ -402,7 +414,7 @@ def by_blocks(
             logits = room(len(x), len(weights))
             multiply(logits, x, weights.t(), bias)
             _to_gradient_of_block(logits, classes, spread, *own, batch.dtype, call.softcap)
-            batch.add_to_layer(sums, _part_of(bias_sums, block), logits, x)
+            batch.add_to_layer((sums, _part_of(bias_sums, block)), logits, x, rows, block)
         if finished is not None and sums is not finished:
             finished.copy_(sums)
         del weights, sums  # or two blocks would be held at once

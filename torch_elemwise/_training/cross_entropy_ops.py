@@ -183,7 +183,7 @@ class _FirstOrder(torch.autograd.Function):
 
 
 class _Gradients(_FirstOrder):
-    """The backward pass. It takes the call's tensors, so that a derivative by any of them raises."""
+    """The backward pass. It takes all the call's tensors, so that a derivative by any raises."""
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor | None, ...]:
@@ -210,8 +210,7 @@ class _Gradients(_FirstOrder):
 class _Loss(_FirstOrder):
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        call, (needs, sums_layer) = Call(*arguments[:_ARGUMENTS]), arguments[_ARGUMENTS:]
-        hooks = torch_checkpoints.saved_tensor_hooks()
+        call, hooks = arguments[:_ARGUMENTS], torch_checkpoints.saved_tensor_hooks()
         if not (hooks and torch_checkpoints.checkpoint_of(hooks) and _C.are_plain(call[:_TENSORS])):
             return _BY_CHUNKS(*arguments)
         # A checkpoint's first run keeps only the shapes of what is saved.

@@ -251,6 +251,8 @@ class Rules:
 
     def verdict_on_any_gpu(self, node: fx.Node) -> Verdict:
         """Judges a node for a GPU that has every number format."""
+        if name_if_ours(node.target) == "linear_cross_entropy":
+            return Verdict("TensorRT has no layer for this loss; use te.decompose first")
         for source in node.all_input_nodes:
             example = source.meta["val"]
             if example.dim() > MAX_RANK:
