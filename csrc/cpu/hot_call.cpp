@@ -7,25 +7,24 @@
 
 namespace elemwise::cpu {
 
-HotCall* HotCall::find(const Program& program, const Loop& loop, const KernelSet& kernels,
-                       int threads) {
+std::shared_ptr<HotCall> HotCall::find(const Program& program, const Loop& loop,
+                                       const KernelSet& kernels, int threads) {
   constexpr int kSlotBits = 10;
   struct Slot {
     uint64_t last_hash = 0;
     std::vector<int64_t> key;
-    std::unique_ptr<HotCall> call;
+    std::shared_ptr<HotCall> call;
   };
   static thread_local std::vector<Slot> slots(1 << kSlotBits);
   const JobKey key(program, loop, {kernels, true}, threads);
   const uint64_t hash = key.hash();
   Slot& slot = slots[hash >> (64 - kSlotBits)];
   const bool has_come_again = std::exchange(slot.last_hash, hash) == hash;
-  if (key.equals(slot.key)) return slot.call.get();
-  if (!has_come_again) return nullptr;
-  auto call = std::make_unique<HotCall>(program, loop, kernels, threads);
-  if (!jit::can_compile()) return nullptr;
-  slot = {hash, {key.words.begin(), key.words.end()}, std::move(call)};
-  return slot.call.get();
+  if (key.equals(slot.key)) return slot.call;
+  const auto call = std::make_shared<HotCall>(program, loop, kernels, threads);
+  if (has_come_again && jit::can_compile())
+    slot = {hash, {key.words.begin(), key.words.end()}, call};
+  return call;
 }
 
 HotCall::HotCall(const Program& program, const Loop& loop, const KernelSet& kernels, int threads)

@@ -10,10 +10,10 @@ namespace elemwise::cpu {
 // It stands for one program, with the values of its constants, and for one geometry.
 class HotCall {
  public:
-  // Gives this thread's, or null for a call that has not yet come again. One whose constants or
-  // sizes always change thus displaces no other. It lasts until the thread asks again.
-  static HotCall* find(const Program& program, const Loop& loop, const KernelSet& kernels,
-                       int threads);
+  // Gives one for this thread. It is kept only once its call has come again, so a call whose
+  // constants or sizes always change displaces no other.
+  static std::shared_ptr<HotCall> find(const Program& program, const Loop& loop,
+                                       const KernelSet& kernels, int threads);
 
   HotCall(const Program& program, const Loop& loop, const KernelSet& kernels, int threads);
 

@@ -48,13 +48,8 @@ struct JobKey {
     row_words = next - words.begin();
     add(threads, loop.rank);
     add_dimensions(loop.row_rank, loop.rank);
-    // Of the addresses, a job depends only on which outputs start at another operand or next to
-    // one.
     for (size_t i = 0; i < program.outputs.size(); ++i) {
-      for (int other = 0; other < loop.operand_count; ++other) {
-        const auto gap = intptr_t(loop.operands[other].data) - intptr_t(loop.operands[i].data);
-        add(std::abs(gap) <= kWidest ? gap : -1 - kWidest);
-      }
+      for (int other = 0; other < loop.operand_count; ++other) add(gap_of(loop, i, other));
     }
     words.resize_uninitialised(next - words.begin());
   }
@@ -70,8 +65,37 @@ struct JobKey {
     return std::equal(words.begin(), words.end(), other.begin(), other.end());
   }
 
+  // Says whether two loops of one program have the same key, in less time than making one takes.
+  static bool is_same_for(const Program& program, const Loop& a, const Loop& b) {
+    const auto are_equal = [&](const int64_t* first, const int64_t* second) {
+      int64_t differences = 0;
+      for (int dim = 0; dim < a.rank; ++dim) differences |= first[dim] ^ second[dim];
+      return differences == 0;
+    };
+    if (a.rank != b.rank || a.row_rank != b.row_rank || !are_equal(a.sizes, b.sizes)) return false;
+    bool is_same = true;
+    for (int other = 0; other < a.operand_count; ++other) {
+      is_same &= are_equal(a.operands[other].strides, b.operands[other].strides) &&
+                 is_at_origin(a, other) == is_at_origin(b, other);
+      for (size_t i = 0; i < program.outputs.size(); ++i)
+        is_same &= gap_of(a, i, other) == gap_of(b, i, other);
+    }
+    return is_same;
+  }
+
   static bool starts_at_zero(const Node& node, const Loop& loop) {
-    return node.is_iota && intptr_t(loop.operands[node.operand].data) == kIotaOrigin;
+    return node.is_iota && is_at_origin(loop, node.operand);
+  }
+
+ private:
+  static bool is_at_origin(const Loop& loop, int operand) {
+    return intptr_t(loop.operands[operand].data) == kIotaOrigin;
+  }
+
+  // Of the addresses, a job depends only on which outputs start at another operand or next to one.
+  static int64_t gap_of(const Loop& loop, int output, int other) {
+    const auto gap = intptr_t(loop.operands[other].data) - intptr_t(loop.operands[output].data);
+    return std::abs(gap) <= kWidest ? gap : -1 - kWidest;
   }
 };
 

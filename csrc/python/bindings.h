@@ -69,8 +69,14 @@ py::object record_by_known_plan(const std::string& identity, py::handle name, py
 // Copies an input that may change unnoticed before the backward pass; see _execute/snapshots.py.
 at::Tensor snapshot(const at::Tensor& tensor);
 
-// Nothing for an object that is not exactly a bool, a float or an int that int64 holds.
-std::optional<Operand> number_operand(const char* name, PyObject* object);
+// False for an object that is not exactly a bool, a float or an int that int64 holds.
+bool read_number(const char* name, PyObject* object, Operand& operand);
+
+inline std::optional<Operand> number_operand(const char* name, PyObject* object) {
+  std::optional<Operand> operand(std::in_place);
+  if (!read_number(name, object, *operand)) operand.reset();
+  return operand;
+}
 
 py::handle to_python(c10::ScalarType dtype);
 py::object wrap(at::TensorBase&& tensor);

@@ -57,7 +57,7 @@ InputReader::Values::~Values() {
 
 void InputReader::Values::set(size_t position, py::object value) {
   PyObject* const old = std::exchange(objects_[position], value.release().ptr());
-  is_new_[position] |= old == nullptr || !is_same(objects_[position], old);
+  if (!is_new_[position]) is_new_[position] = !is_same(objects_[position], old);
   Py_XDECREF(old);
 }
 
@@ -129,7 +129,9 @@ bool InputReader::derive(Values& values) const {
     values.set(next.position, steal(value));
     if (py::type::handle_of(value).ptr() != next.type) return false;
   }
-  std::fill(values.is_new_.begin(), values.is_new_.end(), false);
+  for (const Derived& next : derived_) {
+    for (int position : next.operands) values.is_new_[position] = false;
+  }
   return true;
 }
 

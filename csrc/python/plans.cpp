@@ -32,14 +32,12 @@ CallKey key_of(c10::ArrayRef<Given> inputs) {
 
 bool read_plain_inputs(c10::ArrayRef<PyObject*> objects, GivenList& inputs) {
   for (PyObject* object : objects) {
+    // It is filled where it stays, since copying one that was just written stalls the processor.
+    Given& given = inputs.emplace_back();
     if (THPVariable_CheckExact(object)) {
-      if (!is_plain_tensor(*inputs.emplace_back(Given{&THPVariable_Unpack(object)}).tensor))
-        return false;
-    } else if (const std::optional<Operand> number = number_operand("a number", object)) {
-      inputs.push_back({nullptr, *number});
-    } else {
-      if (object != Py_None) return false;
-      inputs.emplace_back();
+      if (!is_plain_tensor(*(given.tensor = &THPVariable_Unpack(object)))) return false;
+    } else if (object != Py_None && !read_number("a number", object, given.number)) {
+      return false;
     }
   }
   return has_no_mode();

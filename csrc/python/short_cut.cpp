@@ -177,14 +177,17 @@ py::object wrap(at::TensorBase&& tensor) {
   return py::reinterpret_steal<py::object>(object);
 }
 
-std::optional<Operand> number_operand(const char* name, PyObject* object) {
-  if (PyFloat_CheckExact(object))
-    return Operand::number(name, Number(PyFloat_AS_DOUBLE(object)), DType::kFloat64);
-  if (!PyLong_CheckExact(object) && !PyBool_Check(object)) return {};
+bool read_number(const char* name, PyObject* object, Operand& operand) {
+  if (PyFloat_CheckExact(object)) {
+    operand = Operand::number(name, Number(PyFloat_AS_DOUBLE(object)), DType::kFloat64);
+    return true;
+  }
+  if (!PyLong_CheckExact(object) && !PyBool_Check(object)) return false;
   int overflow = 0;
   const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
-  if (overflow != 0) return {};
-  return Operand::number(name, Number(value), PyBool_Check(object) ? DType::kBool : DType::kInt64);
+  operand =
+      Operand::number(name, Number(value), PyBool_Check(object) ? DType::kBool : DType::kInt64);
+  return overflow == 0;
 }
 
 void bind_short_cuts(py::module_& module) {

@@ -63,11 +63,10 @@ bool share_among(int threads, c10::ArrayRef<Job> jobs, std::ostream* plan) {
   if (plan != nullptr) *plan << jobs.size() << " jobs are shared among " << threads << " threads\n";
   std::atomic<size_t> taken{0};
   return run_tasks(threads, 1, [&](int64_t, int64_t) {
+    cpu::Series series(cpu_kernels());
     bool ok = true;
-    for (size_t i; (i = taken.fetch_add(1, std::memory_order_relaxed)) < jobs.size();) {
-      ok &= cpu::run(*jobs[i].program, *jobs[i].loop, cpu_kernels(), cpu::kThisThread,
-                     i == 0 ? plan : nullptr);
-    }
+    for (size_t i; (i = taken.fetch_add(1, std::memory_order_relaxed)) < jobs.size();)
+      ok &= series.run(*jobs[i].program, *jobs[i].loop, i == 0 ? plan : nullptr);
     return ok;
   });
 }
@@ -79,7 +78,6 @@ class CpuRunner final : public Runner {
 
   bool run(const Job* jobs, int64_t count, std::ostream* plan) const override {
     const int threads = at::get_num_threads();
-    if (threads == 1) return Runner::run(jobs, count, plan);
     const int64_t largest = largest_whole_job({jobs, size_t(count)}, threads);
     std::vector<Job> whole, divided;
     int64_t elements = 0;

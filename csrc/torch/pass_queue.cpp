@@ -22,7 +22,6 @@ PassQueue::~PassQueue() { spare_loops = std::move(loops_); }
 bool PassQueue::claim(c10::ArrayRef<MemoryRange> ranges) {
   ++call_;
   for (const MemoryRange& range : ranges) {
-    if (range.begin == range.end) continue;
     const char* begin = range.begin;
     Claim joined{range.end, range.is_written, call_};
     const auto after = claims_.lower_bound(range.end);

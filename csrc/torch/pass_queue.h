@@ -11,7 +11,7 @@
 
 namespace elemwise {
 
-// The bytes from the first element of a call's tensor to its last.
+// The bytes from the first element of a call's tensor to its last. It is never empty.
 struct MemoryRange {
   const char *begin, *end;
   const at::Tensor* tensor;

@@ -131,7 +131,9 @@ Plan::Plan(int input_count, std::vector<SizeStep> steps, std::vector<NewBuffer> 
       buffers_(std::move(buffers)),
       passes_(std::move(passes)),
       writes_(std::move(writes)),
-      prepared_(passes_.size()) {
+      prepared_(passes_.size()),
+      is_written_(input_count) {
+  for (const Write& write : writes_) is_written_[write.input] = true;
   for (const Pass& pass : passes_) TORCH_INTERNAL_ASSERT(pass.shape.size() < kMaxRank - 2);
   find_lifetimes();
   find_levels();
@@ -215,33 +217,37 @@ bool Plan::takes_longer_than(int64_t elements, const Sizes& sizes) const {
 
 Plan::Ranges Plan::check(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
   const Call call(fused_signature());
+  c10::SmallVector<int64_t, 32> spans;
   for (const Given& given : inputs) {
-    if (given.tensor != nullptr) call.check_storage(kName, *given.tensor);
+    const at::Tensor* const x = given.tensor;
+    if (x != nullptr) call.check_storage(kName, *x);
+    spans.push_back(x ? span_of(x->sizes(), x->strides()) : 0);
   }
-  Ranges ranges = check_writes(call, inputs);
-  check_bounds(inputs, sizes);
+  for (const NewBuffer& buffer : buffers_)
+    spans.push_back(span_of(values_at(buffer.shape, sizes), values_at(buffer.strides, sizes)));
+  Ranges ranges = check_writes(call, inputs, spans);
+  check_bounds(spans, sizes);
   return ranges;
 }
 
 // An optimizer's step has thousands of inputs, so only those that meet in memory are compared.
-Plan::Ranges Plan::check_writes(const Call& call, c10::ArrayRef<Given> inputs) const {
+Plan::Ranges Plan::check_writes(const Call& call, c10::ArrayRef<Given> inputs,
+                                c10::IntArrayRef spans) const {
   Ranges ranges;
   if (writes_.empty()) return ranges;
-  for (const Given& given : inputs) {
-    const at::Tensor* x = given.tensor;
-    const char* begin = x ? static_cast<const char*>(x->const_data_ptr()) : nullptr;
-    const int64_t bytes = x ? span_of(x->sizes(), x->strides()) * x->element_size() : 0;
-    ranges.push_back({begin, begin + bytes, x, false});
-  }
-  for (const Write& write : writes_) {
-    MemoryRange& target = ranges[write.input];
-    target.is_written = true;
-    ELEMWISE_CHECK(target.begin == target.end || !overlaps_itself(*target.tensor), call,
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const at::Tensor* const x = inputs[i].tensor;
+    if (x == nullptr || spans[i] == 0) continue;
+    // Copying a struct that was just written field by field would stall the processor.
+    MemoryRange& range = ranges.emplace_back();
+    range.begin = static_cast<const char*>(x->const_data_ptr());
+    range.end = range.begin + spans[i] * x->element_size();
+    range.tensor = x;
+    range.is_written = is_written_[i];
+    ELEMWISE_CHECK(!range.is_written || !overlaps_itself(*x), call,
                    "more than one element of a tensor that the function writes to refers to a "
                    "single memory location");
   }
-  const auto is_empty = [](const MemoryRange& x) { return x.begin == x.end; };
-  ranges.erase(std::remove_if(ranges.begin(), ranges.end(), is_empty), ranges.end());
   std::sort(ranges.begin(), ranges.end(),
             [](const auto& a, const auto& b) { return std::less<>()(a.begin, b.begin); });
   for (auto a = ranges.begin(); a != ranges.end(); ++a) {
@@ -255,12 +261,7 @@ Plan::Ranges Plan::check_writes(const Call& call, c10::ArrayRef<Given> inputs) c
 }
 
 // A guard that the planner had missed would otherwise let a pass run outside its tensors.
-void Plan::check_bounds(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
-  c10::SmallVector<int64_t, 32> spans;
-  for (const Given& given : inputs)
-    spans.push_back(given.tensor ? span_of(given.tensor->sizes(), given.tensor->strides()) : 0);
-  for (const NewBuffer& buffer : buffers_)
-    spans.push_back(span_of(values_at(buffer.shape, sizes), values_at(buffer.strides, sizes)));
+void Plan::check_bounds(c10::IntArrayRef spans, const Sizes& sizes) const {
   for (const Pass& pass : passes_) {
     bool is_inside = std::all_of(pass.shape.begin(), pass.shape.end(),
                                  [&](int slot) { return sizes[slot] > 0; });
@@ -350,7 +351,7 @@ Plan::Programs Plan::programs_for(c10::ArrayRef<Given> inputs, const Sizes& size
 // Larger buffers may want huge pages, and larger temporaries should be freed early.
 bool Plan::suits_queue(const Programs& programs, const Sizes& sizes) const {
   constexpr int64_t kMostBytes = 1 << 20;
-  if (level_count_ == 0) return false;
+  if (level_count_ < 0) return false;
   int64_t temporary_bytes = 0;
   for (const NewBuffer& buffer : buffers_) {
     int64_t bytes = size_of(buffer.dtype);
@@ -430,7 +431,7 @@ Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
   check(inputs, sizes);
   count_runs(1);
   Programs programs = programs_for(inputs, sizes);
-  const bool is_wide = int(passes_.size()) >= kPassesForALevel * level_count_;
+  const bool is_wide = level_count_ > 0 && int(passes_.size()) >= kPassesForALevel * level_count_;
   return is_wide && suits_queue(programs, sizes) ? run_together(programs, inputs, sizes)
                                                  : run_in_turn(programs, inputs, sizes);
 }
@@ -438,7 +439,8 @@ Plan::Tensors Plan::run(c10::ArrayRef<Given> inputs, const Sizes& sizes) const {
 Plan::Queued Plan::enqueue(c10::ArrayRef<Given> inputs, const Sizes& sizes,
                            PassQueue& queue) const {
   constexpr size_t kMostPasses = 32;  // a longer plan fills a queue of its own
-  if (writes_.empty() || passes_.size() > kMostPasses) return Queued::kNever;
+  // A plan that writes nothing gives no ranges, though its passes may read.
+  if (passes_.size() > (writes_.empty() ? 0 : kMostPasses)) return Queued::kNever;
   const Ranges ranges = check(inputs, sizes);
   // Programs hold the values of 0-dim tensors, so no write to those may be waiting.
   if (queue.is_full() || !queue.claim(ranges)) return Queued::kNotYet;

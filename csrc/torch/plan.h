@@ -126,8 +126,9 @@ class Plan {
   void find_levels();
   // Raises for inputs that the passes cannot take. Gives their memory, if any is written to.
   Ranges check(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
-  Ranges check_writes(const Call& call, c10::ArrayRef<Given> inputs) const;
-  void check_bounds(c10::ArrayRef<Given> inputs, const Sizes& sizes) const;
+  // `spans` has the number of elements from the first of each buffer to its last.
+  Ranges check_writes(const Call& call, c10::ArrayRef<Given> inputs, c10::IntArrayRef spans) const;
+  void check_bounds(c10::IntArrayRef spans, const Sizes& sizes) const;
   std::shared_ptr<const Composed> composed(size_t pass, c10::ArrayRef<Given> inputs,
                                            c10::ArrayRef<at::Tensor> made,
                                            const Sizes& sizes) const;
@@ -150,8 +151,9 @@ class Plan {
   const std::vector<Pass> passes_;
   const std::vector<Write> writes_;
   std::vector<Prepared> prepared_;
-  std::vector<int> unused_;  // the results that have no elements to write
-  int level_count_ = 0;      // or 0, if some pass is of a kind that no queue takes
+  std::vector<bool> is_written_;  // for each input
+  std::vector<int> unused_;       // the results that have no elements to write
+  int level_count_ = -1;          // or -1, if some pass is of a kind that no queue takes
 };
 
 }  // namespace elemwise
