@@ -31,7 +31,7 @@ from tests.support.gpu_layouts import (
     laid_out,
     on_gpu,
 )
-from tests.support.on_device import HUGE, LARGE, Mirror
+from tests.support.on_device import HUGE, LARGE, Mirror, generated_sources
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)]
 
@@ -501,3 +501,21 @@ def test_one_state_takes_the_old_value_of_another():
 
     given = integers(8, 600, 8), integers(8, 600, 1), integers(8, 600, 1)
     check_bits(te.fuse(function), *[laid_out(x, (1, 2, 0)) for x in given])
+
+
+@pytest.mark.parametrize(("first", "elements"), [(3, 0), (2**31 - 20_004, HUGE)])
+def test_one_position_of_a_row_that_is_read_again(first, elements):
+    @te.fuse
+    def marked(x, target):
+        # In the second case, the positions wrap around within a run.
+        is_target = torch.arange(first, first + x.shape[1], device=x.device).int() == target
+        picked = torch.where(is_target, x, 0).sum(-1, keepdim=True)
+        x.copy_(torch.where(is_target, x - 7, x - picked))
+        return picked
+
+    # The first and the last lie outside the row.
+    places = torch.tensor([-1, 0, 7, 8, 20_003, 20_004, 40_002, 40_003])[:, None]
+    x = laid_out(integers(len(places), 40_003, dtype=BF16), gap=5)
+    with generated_sources() as sources:
+        check_bits(marked, x, (places + first).int(), elements=elements)
+    assert ("pick<" in "".join(sources)) == (elements == 0)
