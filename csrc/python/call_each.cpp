@@ -70,7 +70,7 @@ class Caller {
   void call(py::handle row) {
     try {
       if (is_unobserved_ && PyTuple_Check(row.ptr()) && enqueue(items_of(row.ptr()))) return;
-    } catch (const py::error_already_set&) {
+    } catch (const std::exception&) {
       run_queue();
       throw;
     }

@@ -52,13 +52,17 @@ py::tuple tuple_of(c10::ArrayRef<PyObject*> objects) {
 }
 
 InputReader::Values::~Values() {
-  for (PyObject* object : objects_) Py_XDECREF(object);
+  for (size_t i = first_owned_; i < objects_.size(); ++i) Py_XDECREF(objects_[i]);
+}
+
+PyObject* InputReader::Values::replace(size_t position, PyObject* value) {
+  PyObject* const old = std::exchange(objects_[position], value);
+  if (!is_new_[position]) is_new_[position] = !is_same(value, old);
+  return old;
 }
 
 void InputReader::Values::set(size_t position, py::object value) {
-  PyObject* const old = std::exchange(objects_[position], value.release().ptr());
-  if (!is_new_[position]) is_new_[position] = !is_same(objects_[position], old);
-  Py_XDECREF(old);
+  Py_XDECREF(replace(position, value.release().ptr()));
 }
 
 InputReader::InputReader(py::handle reading)
@@ -143,11 +147,11 @@ bool InputReader::read(c10::ArrayRef<PyObject*> given, Values& values, Objects& 
     values.is_new_.resize_uninitialised(count);
     objects.resize_uninitialised(count);
     std::fill_n(values.is_new_.begin(), count, true);
-    std::fill_n(objects.begin(), watched, nullptr);
+    values.first_owned_ = given_count_;
+    std::fill_n(std::copy(given.begin(), given.end(), objects.begin()), watches_.size(), nullptr);
     for (size_t i = watched; i < count; ++i) objects[i] = Py_NewRef(later_[i - watched]);
-  }
-  for (size_t i = 0; i < given_count_; ++i) {
-    if (objects[i] != given[i]) values.set(i, py::reinterpret_borrow<py::object>(given[i]));
+  } else {
+    for (size_t i = 0; i < given_count_; ++i) values.replace(i, given[i]);
   }
   if (!read_watches(values) || !read_sizes(values) || !derive(values)) return false;
   for (const auto& [position, expected] : pinned_) {

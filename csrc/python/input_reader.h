@@ -11,8 +11,8 @@ py::tuple tuple_of(c10::ArrayRef<PyObject*> objects);
 // what is derived from those.
 class InputReader {
  public:
-  // The values of the last call that was read. Calls may share one only if they have the same
-  // function and no other Python has run between them.
+  // The values of the last call that was read. It borrows the given ones. Calls may share one only
+  // if they have the same function and no other Python has run between them.
   class Values {
    public:
     Values() = default;
@@ -22,11 +22,14 @@ class InputReader {
    private:
     friend InputReader;
 
+    // Gives the object that was there.
+    PyObject* replace(size_t position, PyObject* value);
     void set(size_t position, py::object value);
 
-    SmallVector<PyObject*, 128> objects_;  // owned, or null
-    SmallVector<bool, 128> is_new_;        // the derived values have yet to follow it
-    bool is_watched_ = false;              // the watches that read no argument have passed
+    SmallVector<PyObject*, 128> objects_;
+    size_t first_owned_ = 0;
+    SmallVector<bool, 128> is_new_;  // the derived values have yet to follow it
+    bool is_watched_ = false;        // the watches that read no argument have passed
   };
 
   // It borrows the objects among the fields of a `Reading`.

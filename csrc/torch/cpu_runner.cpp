@@ -66,7 +66,7 @@ bool share_among(int threads, c10::ArrayRef<Job> jobs, std::ostream* plan) {
     cpu::Series series(cpu_kernels());
     bool ok = true;
     for (size_t i; (i = taken.fetch_add(1, std::memory_order_relaxed)) < jobs.size();)
-      ok &= series.run(*jobs[i].program, *jobs[i].loop, i == 0 ? plan : nullptr);
+      ok &= series.run(*jobs[i].program, *jobs[i].loop, i == 0 || threads == 1 ? plan : nullptr);
     return ok;
   });
 }
