@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -24,6 +25,7 @@ from benchmarks.case import Runner
 from benchmarks.measure import interleave, peak_bytes
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+LARGE_WEIGHT = 1 << 20  # from here on, a call is too long to need warming up in each round
 
 
 @dataclass(frozen=True)
@@ -91,10 +93,26 @@ def check(head: Head, found: dict[str, Runner]) -> None:
         assert (ours.float() - theirs).norm() <= bound * theirs.float().norm()
 
 
+def in_turns(found: dict[str, Runner], rounds: int) -> dict[str, list[float]]:
+    """Times one call of each runner in a round. Of PyTorch's options, only the fastest goes on."""
+    options = {x: timeit.timeit(found[x], number=1) for x in found if x.startswith("torch")}
+    names = ["ours", "plain", *sorted(options, key=options.__getitem__)[:1]]
+    series: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(rounds):
+        for name in names:
+            series[name].append(timeit.timeit(found[name], number=1))
+    return series
+
+
 def times(head: Head, device: str, rounds: int) -> str:
     found = runners(head, device)
     check(head, found)
-    series = (gpu_timing.interleave(found) if device == "cuda" else interleave(found, rounds))[0]
+    if device == "cuda":
+        series = gpu_timing.interleave(found)[0]
+    elif head.width * head.classes > LARGE_WEIGHT:
+        series = in_turns(found, rounds)
+    else:
+        series = interleave(found, 3 * rounds)[0]
     ours = series.pop("ours")
     speedups = [
         f"{statistics.median(t / o for t, o in zip(own, ours, strict=True)):.2f}x {name}"
@@ -120,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(CASES))
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--memory", action="store_true")
     given = parser.parse_args()

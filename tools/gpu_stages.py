@@ -82,11 +82,10 @@ def stages_for(folder: Path, cores: int) -> dict[str, list[Step]]:
             "tests/fusion/test_same_bits.py tests/fusion/test_ranges.py "
             "tests/fusion/test_bitcasts.py"
         ),
-        "training": tests("tests/training/test_adamw_on_gpu.py"),
+        "training": tests("tests/training/test_adamw_on_gpu.py tests/training/test_loss_on_gpu.py"),
         "compile": tests(
             "tests/integration/test_compile_on_gpu.py tests/integration/test_autocast_on_gpu.py "
             "tests/export/test_tensorrt_on_gpu.py tests/profile/test_profile_on_gpu.py "
-            "tests/training/test_loss_on_gpu.py "
             "tests/accelerate/test_on_gpu.py"
         ),
         "sanitize": [sanitized("memcheck") | sanitized("racecheck")],

@@ -19,6 +19,7 @@ from tests.support.linear_losses import (
     small_parts,
 )
 from torch_elemwise._runtime import processor
+from torch_elemwise._spellings.pointwise import direct
 
 REDUCTIONS = ["mean", "sum", "none"]
 on_each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -195,6 +196,15 @@ def test_higher_derivatives_raise(reduction):
     for first, leaf in itertools.product(firsts, (x, matrix, bias, scale)):
         with pytest.raises(NotImplementedError, match="higher derivatives"):
             torch.autograd.grad(first.square().sum(), leaf, allow_unused=True)
+
+
+def test_the_first_fused_clamp_may_be_in_a_backward_pass():
+    direct._share_at_a_tie.cache_clear()
+    x = torch.ones(2, requires_grad=True)
+    y = x * 3
+    y.register_hook(te.fuse(lambda gradient: gradient.clamp(max=0.5)))
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1.5, 1.5]
+    assert direct._share_at_a_tie.cache_info().misses
 
 
 def test_transforms():

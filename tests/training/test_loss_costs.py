@@ -105,7 +105,7 @@ def test_the_backward_pass_copies_no_gradient():
 def test_each_formula_is_replayed_in_one_pass(dtype):
     options = {"weight": torch.rand(75), "label_smoothing": 0.1, "softcap": 5.0}
     outcome(te.linear_cross_entropy, *head(dtype=dtype), reduction="none", **options)
-    for fused in (chunks._losses_of_chunk, chunks._to_gradient_of_block):
+    for fused in (chunks.losses_of_chunk, chunks.to_gradient_of_block):
         assert "pass 1 of 1" in str(fused)
         assert "pass 2" not in str(fused)
         assert all(calls.replays for calls in fused._calls.values())

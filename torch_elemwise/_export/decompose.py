@@ -23,5 +23,5 @@ def decompose(exported: ExportedProgram) -> ExportedProgram:
         )
     table = {op: partial(decomposition, name) for name, op in OVERLOADS.items()}
     table |= {op: partial(block_ops.kernel, name) for name, op in block_ops.OVERLOADS.items()}
-    table[torch.ops.elemwise.linear_cross_entropy.default] = linear_cross_entropy
+    table[torch.ops.elemwise.linear_cross_entropy.default] = partial(linear_cross_entropy)
     return exported.run_decompositions(table)

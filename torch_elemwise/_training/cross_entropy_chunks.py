@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_elemwise._fusion.function import fuse
 from torch_elemwise._ir.table import compute_type
+from torch_elemwise._training.cross_entropy_formulas import losses_of_chunk, to_gradient_of_block
 from torch_elemwise._training.products import add_product, multiply, operand_dtype
 
 # A chunk has at most 1 KiB for each class, and a third of the rows. But it reads all the weights,
@@ -69,89 +70,6 @@ class Call(NamedTuple):
         return operand_dtype(self.logit_dtype, self.input.device)
 
 
-def _capped(
-    logits: Tensor, dtype: torch.dtype, softcap: float | None
-) -> tuple[Tensor, Tensor | None]:
-    """Gives the scores that the softmax takes, and with a cap their derivative by the logits."""
-    scores = logits.to(dtype)
-    if dtype != torch.float64:
-        scores = scores.float()
-    if softcap is None:
-        return scores, None
-    squashed = torch.tanh(scores / softcap)
-    return softcap * squashed, 1 - squashed * squashed
-
-
-def _gradient(
-    masses: Tensor,
-    is_target: Tensor,
-    share: Tensor,
-    spread: Tensor | None,
-    slope: Tensor | None,
-    factor: Tensor,
-) -> Tensor:
-    """Gives that of the logits, from the masses that the softmax and the target give each class."""
-    gradient = masses - torch.where(is_target, share, 0)
-    if spread is not None:
-        gradient = gradient - spread
-    if slope is not None:
-        gradient = gradient * slope
-    return gradient * factor
-
-
-@fuse
-def _losses_of_chunk(
-    logits: Tensor,
-    classes: Tensor,
-    spread: Tensor | None,
-    target: Tensor,
-    share: Tensor,
-    mass: Tensor,
-    factor: Tensor | None,
-    dtype: torch.dtype,
-    softcap: float | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gives each row's loss and statistics. With a factor, the logits become their gradient."""
-    scores, slope = _capped(logits, dtype, softcap)
-    largest = scores.amax(-1, keepdim=True)
-    shifted = scores - largest
-    is_target = classes == target
-    picked = torch.where(is_target, shifted, 0).sum(-1, keepdim=True)
-    exponentials = shifted.exp()
-    total = exponentials.sum(-1, keepdim=True)
-    loss = mass * total.log() - share * picked
-    if spread is not None:
-        loss = loss - (spread * shifted).sum(-1, keepdim=True)
-    if factor is not None:
-        masses = exponentials * (mass / total)
-        logits.copy_(_gradient(masses, is_target, share, spread, slope, factor))
-    return loss, largest, total, picked
-
-
-@fuse
-def _to_gradient_of_block(
-    logits: Tensor,
-    classes: Tensor,
-    spread: Tensor | None,
-    target: Tensor,
-    share: Tensor,
-    mass: Tensor,
-    factor: Tensor,
-    largest: Tensor,
-    total: Tensor,
-    picked: Tensor,
-    dtype: torch.dtype,
-    softcap: float | None,
-) -> None:
-    scores, slope = _capped(logits, dtype, softcap)
-    is_target = classes == target
-    # A product of another shape may round a logit otherwise. That must not reach the target's
-    # gradient, which is a difference of near values, or make a logit the largest.
-    shifted = torch.where(is_target, picked, (scores - largest).clamp(max=0))
-    masses = shifted.exp() * (mass / total)
-    logits.copy_(_gradient(masses, is_target, share, spread, slope, factor))
-
-
 @fuse
 def _rounded(x: Tensor, dtype: torch.dtype, stored: torch.dtype) -> Tensor:
     return x.to(dtype).to(stored)
@@ -163,7 +81,7 @@ def _copied(x: Tensor) -> Tensor:
 
 
 def _zeros_like(x: Tensor) -> Tensor:
-    """Our kernels map the pages of a large result three times as fast as PyTorch's."""
+    """Our kernels ask for huge pages, and so fill fresh memory sooner than PyTorch's."""
     if x.is_cpu and x.is_contiguous():
         return _copied(x.new_zeros(()).expand(x.shape))
     return torch.zeros_like(x)
@@ -183,11 +101,7 @@ def _part_of(x: Tensor | None, part: slice) -> Tensor | None:
 
 
 class _Batch:
-    """The rows of a call that take part, with the columns of numbers that their formulas read.
-
-    A row's loss is the cross entropy of its softmax against the masses `share` on its target and
-    `spread` on every class, which together are `mass`.
-    """
+    """The rows of a call that take part, with the columns of numbers that the formulas read."""
 
     def __init__(self, call: Call) -> None:
         self.call, self.dtype, self.stored = call, call.logit_dtype, call.operand_dtype
@@ -196,7 +110,6 @@ class _Batch:
         self.all_classes = slice(0, self.class_count)
         self.input = call.input.reshape(call.target.numel(), self.width)
         self.bias = None if call.linear_bias is None else self.operand(call.linear_bias)
-        self.classes = torch.arange(self.class_count, dtype=torch.int32, device=self.input.device)
 
         target = call.target.reshape(-1).long()
         counts = target != call.ignore_index
@@ -237,7 +150,8 @@ class _Batch:
                 f"te.linear_cross_entropy: the target {int(target[is_outside][0])} is out of "
                 f"bounds for {self.class_count} classes"
             )
-        return self.classes.index_select(0, target)
+        classes = torch.arange(self.class_count, dtype=torch.int32, device=target.device)
+        return classes.index_select(0, target)
 
     def of_kept(self, rows: Tensor) -> Tensor:
         return rows if self.kept is None else rows.index_select(0, self.kept)
@@ -273,7 +187,7 @@ class _Batch:
 
     def room_for_logits(self, rows: slice, classes: slice) -> Callable[[int, int], Tensor]:
         """Takes the largest parts, and gives a function that views the room with other sizes."""
-        # cuBLAS is several times slower on rows that are not aligned.
+        # The fastest kernels of cuBLAS, and ours, need aligned rows.
         step = 1 if self.input.is_cpu else _ALIGNMENT
         memory = self.input.new_empty(
             rows.stop * -(-classes.stop // step) * step, dtype=self.stored
@@ -341,7 +255,7 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
     """Gives the loss, the rows' statistics, and the gradients for an incoming gradient of ones.
 
     `needs` says whether the input, the weight and the bias need a gradient. The last two get it
-    here only with `sums_layer`. All gradients have the dtype of the loss.
+    here only with `sums_layer`. Those gradients have the dtype of the loss.
     """
     batch, matrix = _Batch(call), call.linear_weight
     input_sums = batch.factor.new_zeros(batch.input.shape) if needs[0] else None
@@ -362,9 +276,7 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
         for block, weights in batch.weights(matrix):
             multiply(logits[:, block], x, weights.t(), _part_of(batch.bias, block))
         columns = batch.target[rows], batch.share[rows], batch.mass[rows], _part_of(factor, rows)
-        results = _losses_of_chunk(
-            logits, batch.classes, batch.spread, *columns, batch.dtype, call.softcap
-        )
+        results = losses_of_chunk(logits, batch.dtype, call.softcap, batch.spread, *columns)
         found.append(torch.cat(results, 1))
         batch.add_to_layer((weight_sums, bias_sums), logits, x, rows, batch.all_classes)
         if input_sums is not None:
@@ -405,7 +317,7 @@ def by_blocks(
 
     for block in blocks:
         weights, bias = batch.operand(call.linear_weight[block]), _part_of(batch.bias, block)
-        classes, spread = batch.classes[block], _part_of(batch.spread, block)
+        spread = _part_of(batch.spread, block)
         sums = finished = _part_of(weight_gradient, block)
         if finished is not None and not is_in_place:
             sums = finished.new_zeros(finished.shape, dtype=call.loss_dtype)
@@ -413,9 +325,9 @@ def by_blocks(
             x = batch.inputs(rows) if only_inputs is None else only_inputs
             logits = room(len(x), len(weights))
             multiply(logits, x, weights.t(), bias)
-            _to_gradient_of_block(logits, classes, spread, *own, batch.dtype, call.softcap)
+            to_gradient_of_block(logits, block.start, batch.dtype, call.softcap, spread, *own)
             batch.add_to_layer((sums, _part_of(bias_sums, block)), logits, x, rows, block)
-        if finished is not None and sums is not finished:
+        if finished is not None and sums is not None and not is_in_place:
             finished.copy_(sums)
         del weights, sums  # or two blocks would be held at once
     return [weight_gradient, bias_sums]

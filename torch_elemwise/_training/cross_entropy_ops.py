@@ -50,8 +50,8 @@ _BY_BLOCKS = torch.ops._elemwise.cross_entropy_by_blocks.default
 
 
 def _check_tensors(call: Call) -> None:
-    for name, x in zip(Call._fields, call[:_TENSORS], strict=False):
-        if x is None:
+    for name, x in zip(Call._fields, call, strict=True):
+        if not isinstance(x, Tensor):
             continue
         if torch_private.dispatches_in_python(x) and not torch_tracing.is_traced(x):
             raise NotImplementedError(
@@ -146,6 +146,9 @@ def _shapes_by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> li
     ]
 
 
+_empty_by_chunks, _empty_by_blocks = _kernel(_shapes_by_chunks), _kernel(_shapes_by_blocks)
+
+
 @fuse
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return (gradient * factor).to(dtype)
@@ -214,7 +217,7 @@ class _Loss(_FirstOrder):
         if not (hooks and torch_checkpoints.checkpoint_of(hooks) and _C.are_plain(call[:_TENSORS])):
             return _BY_CHUNKS(*arguments)
         # A checkpoint's first run keeps only the shapes of what is saved.
-        unread = _kernel(_shapes_by_chunks)(*arguments)[2:]
+        unread = _empty_by_chunks(*arguments)[2:]
         return *_BY_CHUNKS(*call, [False] * 3, False)[:2], *unread
 
     @staticmethod
@@ -267,9 +270,7 @@ torch_tracing.never_compile_alone(_without_autograd)
 _public.impl(OP, with_autograd, "Autograd")
 _public.impl(OP, _without_autograd, "CompositeExplicitAutograd")
 torch.library.register_fake(OP, _without_autograd, lib=_public)
-for _op, _compute, _shapes in (
-    (_BY_CHUNKS, chunks.by_chunks, _shapes_by_chunks),
-    (_BY_BLOCKS, chunks.by_blocks, _shapes_by_blocks),
-):
-    _private.impl(_op, _kernel(_compute), "CompositeExplicitAutograd")
-    torch.library.register_fake(_op, _kernel(_shapes), lib=_private)
+_private.impl(_BY_CHUNKS, _kernel(chunks.by_chunks), "CompositeExplicitAutograd")
+_private.impl(_BY_BLOCKS, _kernel(chunks.by_blocks), "CompositeExplicitAutograd")
+torch.library.register_fake(_BY_CHUNKS, _empty_by_chunks, lib=_private)
+torch.library.register_fake(_BY_BLOCKS, _empty_by_blocks, lib=_private)
