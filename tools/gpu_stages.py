@@ -73,7 +73,7 @@ def stages_for(folder: Path, cores: int) -> dict[str, list[Step]]:
         "ops": tests("tests/ops --ignore tests/ops/test_cuda.py"),
         "fused": tests(
             "tests/fusion/test_writes.py tests/fusion/test_fuse_values.py "
-            "tests/fusion/test_conversions.py"
+            "tests/fusion/test_conversions.py tests/fusion/test_batches.py"
         ),
         "rows": tests(f"{ROW_TESTS} tests/fusion/test_cuda_layouts.py"),
         "moves": tests(

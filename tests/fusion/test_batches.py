@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_elemwise as te
-from tests.support.checks import assert_same_bits
+from tests.support.checks import NO_GPU, assert_same_bits
 from tests.support.machine_code import needs_generator
 from tests.support.profiles import row_of
 from torch_elemwise._runtime import jit
@@ -93,7 +93,7 @@ def test_each_row_has_its_own_positions():
     def add_positions(x, start):
         x.add_(torch.arange(start, start + len(x), device=x.device) * 3)
 
-    starts = [5, 2, 1001, 2**31 - 10, 2**40, 5]
+    starts = [0, 2, 1001, 2**31 - 10, 2**40, 5]
     for mode in (jit.Mode.NEVER, jit.Mode.ALWAYS):
         rows = [(torch.zeros(64, dtype=torch.int64), start) for start in starts]
         with jit.using(mode):
@@ -407,6 +407,25 @@ def test_many_small_rows_get_machine_code():
         assert "generated" in plan_of(wave.call_each, [(x, 0.03) for x in tensors])
 
 
+@needs_generator
+def test_rows_with_one_program_share_machine_code_only_where_it_fits():
+    def rows():
+        found = []
+        for i in range(120):
+            width, weight = 16 + i % 20, 0.25 + i // 50
+            x, y = torch.randn(3, width + i % 2)[:, :width], torch.randn(3, 2 * width)
+            found.append((x, y[:, ::2] if i % 3 else y[:, :width], weight))
+        return found
+
+    with jit.using(jit.Mode.NEVER):
+        wanted = seeded(rows)
+        for row in wanted:
+            blend(*row)
+    with jit.using(jit.Mode.ALWAYS):
+        assert runs_of(blend.call_each, found := seeded(rows)) == [120]
+    assert_same_tensors(found, wanted)
+
+
 def test_python_threads_may_call_at_once():
     wanted, found = (
         seeded(lambda: blends(50, 2000)),
@@ -462,6 +481,34 @@ def test_the_independent_passes_of_one_call_run_together(is_in_place, set_thread
     for found, wanted in zip(fused(*seeded(lists)), step(*seeded(lists)), strict=True):
         assert torch.equal(found, wanted)
     assert runs_of(fused, *lists()) == [20]
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU)
+@torch.no_grad()
+def test_rows_run_on_their_devices_and_the_current_stream():
+    devices = ["cuda:0", "cpu", f"cuda:{torch.cuda.device_count() - 1}"] * 3
+    wanted = [(torch.randn(4, 32), torch.randn(4, 1)) for _ in devices]
+    warm, rows = (
+        [
+            tuple(x.to(device, copy=True) for x in row)
+            for row, device in zip(wanted, devices, strict=True)
+        ]
+        for _ in range(2)
+    )
+    roll_and_scale.call_each(warm)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on another stream would miss the change
+        rows[0][0].neg_()
+        runs = runs_of(roll_and_scale.call_each, rows)
+    stream.synchronize()
+    assert all(count % 3 == 0 for count in runs)
+    wanted[0][0].neg_()
+    for row in wanted:
+        roll_and_scale(*row)
+    for found, expected in zip(tensors_in(rows), tensors_in(wanted), strict=True):
+        assert torch.equal(found.cpu(), expected)
 
 
 def test_counters_go_up_by_one():

@@ -89,7 +89,7 @@ def make_replay(inputs: InputReader, executable: Executable, pack: Any) -> Repla
     """Makes a replay, and finds out whether the extension can do all that its `run` does."""
     run, check, checked = executable.run, None, tuple[int, ...]()
     if isinstance(run, CheckedRun):
-        run, check, checked = run.unchecked, run.check, run.checked
+        check, checked, run = run.check, run.checked, run.unchecked
     function = executable.function
     plans = function.plans if function and run is function.run else None
     return Replay(inputs, executable.run, executable.text, pack, plans, check, checked)
