@@ -421,8 +421,9 @@ def test_rows_with_one_program_share_machine_code_only_where_it_fits():
         wanted = seeded(rows)
         for row in wanted:
             blend(*row)
+    found = seeded(rows)
     with jit.using(jit.Mode.ALWAYS):
-        assert runs_of(blend.call_each, found := seeded(rows)) == [120]
+        assert runs_of(blend.call_each, found) == [120]
     assert_same_tensors(found, wanted)
 
 
