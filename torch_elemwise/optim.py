@@ -52,7 +52,8 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        # Under a mode, a fused function that makes a tensor is traced at each call.
+        with torch.no_grad(), _torch_tracing.without_default_device():
             _adamw.step(self.param_groups, self.state)
         return loss
 

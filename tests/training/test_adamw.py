@@ -277,6 +277,35 @@ def test_a_step_that_raises_changes_nothing(fault):
 
 
 @widths
+@pytest.mark.parametrize("shape", [(45, 7), (7, 20), (8, 64)], ids=str)
+def test_a_parameter_whose_shape_has_changed(bits, shape):
+    (p,) = parameters([(7, 45)])
+    optimizer = train(te.optim.AdamW([p], state_bits=bits), range(2))
+    p.data = torch.ones(shape)
+    with pytest.raises(RuntimeError, match="shape"):
+        train(optimizer, [2])
+    assert (p == 1).all()
+
+
+@widths
+def test_a_default_device_changes_nothing(bits):
+    expected, optimizer = (seeded_run(parameters(), bits, [0]) for _ in range(2))
+    expected.step()
+    with torch.device("meta"):
+        assert not runs_python(adamw_steps._updated, optimizer.step)
+        assert torch.empty(1).is_meta
+    assert_same_run(optimizer, expected)
+
+
+@widths
+def test_a_step_inside_a_function_with_fallback(bits):
+    torch.manual_seed(5)
+    optimizer = te.optim.AdamW(parameters(), 0.01, state_bits=bits)
+    te.fuse(train, fallback=True)(optimizer, range(3))
+    assert_same_run(optimizer, seeded_run(parameters(), bits))
+
+
+@widths
 @halves
 def test_a_warm_step_is_one_generated_pass_with_no_python(bits, dtype):
     with jit.using(jit.Mode.ALWAYS):

@@ -6,13 +6,13 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, _compile
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _device, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -34,8 +34,6 @@ pop_function_mode = torch._C._pop_torch_function_stack
 count_function_modes = torch._C._len_torch_function_stack
 set_grad_enabled = torch._C._set_grad_enabled
 assert_true = torch._assert
-# This is `torch.compiler.disable`, but it imports Dynamo only when the function is called.
-never_compile: Any = torch._disable_dynamo
 # The code of each function that a context manager of PyTorch's has decorated.
 DECORATED_CODE = torch.no_grad()(lambda: None).__code__
 
@@ -47,6 +45,21 @@ def remove_function_mode(mode: Any) -> None:
         if top is not mode:
             remove_function_mode(mode)
             push_function_mode(top)
+
+
+@contextlib.contextmanager
+def without_default_device() -> Iterator[None]:
+    """Sets aside the modes of `torch.set_default_device` and `with torch.device(...)`."""
+    aside = []
+    while count_function_modes() and isinstance(
+        torch.overrides._get_current_function_mode(), _device.DeviceContext
+    ):
+        aside.append(pop_function_mode())
+    try:
+        yield
+    finally:
+        while aside:
+            push_function_mode(aside.pop())
 
 
 def call_before_dynamo_compiles(callback: Callable[[Any], None]) -> None:
@@ -119,6 +132,11 @@ def constant_under_dynamo(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without the seconds of importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def never_compile(function: _Function) -> _Function:
+    """This is ``torch.compiler.disable``, but it imports Dynamo only once the function is called."""
+    return _compile._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def never_compile_alone(function: Callable[..., Any], with_callees: bool = True) -> None:

@@ -1,8 +1,9 @@
 """What te.optim.AdamW does with its groups: it checks them, steps them, and loads them."""
 
+import itertools
 import math
 import operator
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ SEED = "rounding_seed"
 _HALVES = (torch.bfloat16, torch.float16)
 _REAL_DTYPES = frozenset((*_HALVES, torch.float32, torch.float64))
 _DTYPES = _REAL_DTYPES | {torch.complex64, torch.complex128}
-_PLAIN_TYPES = (Tensor, nn.Parameter)
+_PLAIN_TYPES = frozenset((Tensor, nn.Parameter))
 # These options of PyTorch's say how it runs a step, or cannot differ from what ours does.
 _NOT_LOADED = "amsgrad capturable decoupled_weight_decay differentiable foreach fused".split()  # noqa: SIM905
 # An 8-bit step copies a parameter that is not contiguous in so many slabs, unless those are small.
@@ -62,26 +63,6 @@ def check_options(group: Mapping[str, Any]) -> None:
             raise ValueError(f"te.optim.AdamW: {name} must be less than 1, not {value}")
 
 
-def _check_step(groups: Sequence[_Group]) -> None:
-    """Raises for what would otherwise stop a step halfway."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "te.optim.AdamW: a CUDA graph cannot capture a step, since its replays would all "
-            "repeat one count of steps and one set of random bits"
-        )
-    for group in groups:
-        _check_width(group["state_bits"])
-        for p in group["params"]:
-            if (grad := p.grad) is None:
-                continue
-            if grad.layout is not torch.strided:
-                raise RuntimeError(
-                    "te.optim.AdamW does not support sparse gradients; torch.optim.SparseAdam does"
-                )
-            if p.dtype not in _DTYPES:
-                raise TypeError(f"te.optim.AdamW does not support parameters of {p.dtype}")
-
-
 def _first_seed(position: int) -> int:
     """Gives the seed with which the group at some position begins."""
     distributed = torch.distributed
@@ -95,21 +76,12 @@ def _first_seed(position: int) -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def _seed_groups(groups: Sequence[_Group]) -> None:
-    """Seeds those that round. Any other leaves PyTorch's generator alone."""
-    for position, group in enumerate(groups):
-        if group.get(SEED) is None and (
-            group["state_bits"] != 32 or any(p.dtype in _HALVES for p in group["params"])
-        ):
-            group[SEED] = _first_seed(position)
-
-
-def _local(p: Any, grad: Any, moments: Sequence[Tensor]) -> list[Tensor]:
+def _local(p: Any, grad: Any, moments: Sequence[Tensor]) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Gives the real numbers in this process of a parameter, its gradient and its moments."""
     if is_dtensor(p):
         grad = grad.redistribute(placements=p.placements)
         torch.autograd.graph.increment_version(p)
-    return [own_elements(x) for x in (p, grad, *moments)]
+    return own_elements(p), own_elements(grad), [own_elements(x) for x in moments]
 
 
 def _step_in_slabs(row: _Row) -> None:
@@ -128,48 +100,78 @@ def _step_in_slabs(row: _Row) -> None:
         p[rows] = dense
 
 
-def _rows_of(group: _Group, states: MutableMapping[Tensor, Any]) -> list[_Row]:
-    """Counts a step of a group, and lists the arguments of the call for each parameter."""
-    bits, key, end = group["state_bits"], 0, 0
-    if (seed := group.get(SEED)) is not None:
-        key, group[SEED] = key_of(seed), seed + 1
-    moments_in = operator.itemgetter(*(CODED_NAMES if bits == 8 else FLOAT_NAMES))
-    stepped, counts = [], []
-    for p in group["params"]:
-        start, end = end % START_LIMIT, end + p.numel()
-        if (grad := p.grad) is None:
-            continue
-        state = states[p]
-        if bits_of(state) != bits:
-            state = states[p] = converted(p, state, bits) if state else new_state(p, bits)
-        if type(p) in _PLAIN_TYPES and p.dtype in _REAL_DTYPES:
-            stepped.append((p, grad, *moments_in(state), start, key))
-        else:
-            stepped.append((*_local(p, grad, moments_in(state)), start, key))
-        counts.append(state["step"])
-    steps = _C.increment(counts)
-    numbers = {step: coefficients(group, step) for step in set(steps)}
-    return [row + numbers[step] for row, step in zip(stepped, steps, strict=True)]
+class _GroupStep:
+    """The step of one group. Making it checks the group, and changes nothing.
+
+    On small tensors Python takes much of a step's time, so each fact is read once for the group.
+    """
+
+    def __init__(self, group: _Group) -> None:
+        self._group, self._bits = group, group["state_bits"]
+        _check_width(self._bits)
+        params = group["params"]
+        grads, dtypes = [p.grad for p in params], {p.dtype for p in params}
+        self._params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
+        self._grads = [grad for grad in grads if grad is not None]
+        self.rounds = self._bits != 32 or not dtypes.isdisjoint(_HALVES)
+        self._is_plain = dtypes <= _REAL_DTYPES and set(map(type, params)) <= _PLAIN_TYPES
+        if not {grad.layout for grad in self._grads} <= {torch.strided}:
+            raise RuntimeError(
+                "te.optim.AdamW does not support sparse gradients; torch.optim.SparseAdam does"
+            )
+        if not self._is_plain and (others := {p.dtype for p in self._params} - _DTYPES):
+            raise TypeError(f"te.optim.AdamW does not support parameters of {others.pop()}")
+
+    def _states_in(self, states: MutableMapping[Tensor, Any]) -> list[State]:
+        """Gives the state of each parameter, which is made or converted if need be."""
+        found, bits = [states[p] for p in self._params], self._bits
+        for p, state in zip(self._params, found, strict=True):
+            if bits_of(state) != bits:
+                new = converted(p, state, bits) if state else new_state(p, bits)
+                state.clear()
+                state.update(new)
+        return found
+
+    def rows(self, states: MutableMapping[Tensor, Any]) -> list[_Row]:
+        """Counts the step, and lists the arguments of the call for each parameter."""
+        group, params, grads, key = self._group, self._params, self._grads, 0
+        own = self._states_in(states)
+        if (seed := group.get(SEED)) is not None:
+            key, group[SEED] = key_of(seed), seed + 1
+        steps = _C.increment([state["step"] for state in own])
+        numbers = {step: (key, *coefficients(group, step)) for step in set(steps)}
+        moments = map(operator.itemgetter(*(CODED_NAMES if self._bits == 8 else FLOAT_NAMES)), own)
+        tensors: Iterable[Any] = zip(params, grads, moments, strict=True)
+        if not self._is_plain:
+            tensors = itertools.starmap(_local, tensors)
+        starts = itertools.accumulate(map(Tensor.numel, params), initial=0)
+        return [
+            (p, grad, *stored, start % START_LIMIT, *numbers[step])
+            for (p, grad, stored), start, step in zip(tensors, starts, steps, strict=False)
+        ]
 
 
 def step(groups: Sequence[_Group], states: MutableMapping[Tensor, Any]) -> None:
     """Updates each parameter that has a gradient. Gradients must be disabled."""
-    _check_step(groups)
-    _seed_groups(groups)
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "te.optim.AdamW: a CUDA graph cannot capture a step, since its replays would all "
+            "repeat one count of steps and one set of random bits"
+        )
     with_floats: list[_Row] = []
     with_codes: list[_Row] = []
-    for group in groups:
-        rows = _rows_of(group, states)
-        if group["state_bits"] != 8:
-            with_floats += rows
-            continue
-        for row in rows:
-            if row[0].is_contiguous() and row[1].is_contiguous():
-                with_codes.append(row)
-            else:
-                _step_in_slabs(row)
+    for position, (group, own) in enumerate([(x, _GroupStep(x)) for x in groups]):
+        if own.rounds and group.get(SEED) is None:
+            group[SEED] = _first_seed(position)
+        (with_codes if group["state_bits"] == 8 else with_floats).extend(own.rows(states))
     adamw_step.call_each(with_floats)
-    adamw_step_in_blocks.call_each(with_codes)
+    contiguous = []
+    for row in with_codes:
+        if row[0].is_contiguous() and row[1].is_contiguous():
+            contiguous.append(row)
+        else:
+            _step_in_slabs(row)
+    adamw_step_in_blocks.call_each(contiguous)
 
 
 def loaded(

@@ -74,6 +74,8 @@ def adamw_step_in_blocks(
     *numbers: float,
 ) -> None:
     """Updates a parameter whose moments are codes. All the tensors are contiguous."""
+    if p.shape != mean_codes.shape:
+        raise RuntimeError("te.optim.AdamW: a parameter no longer has the shape of its state")
     for part in parts_of(p.numel()):
         own = elements_in(p, part)
         words = random_words(own, start + part[0] * BLOCK, key)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torch_elemwise._training import codes
 
-FLOAT_NAMES = ("exp_avg", "exp_avg_sq")
+_IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
+FLOAT_NAMES = tuple(_IS_SIGNED)
 # Under PyTorch's names, its own optimizer would take the codes for values.
 CODED_NAMES = ("exp_avg_codes", "exp_avg_bases", "exp_avg_sq_codes", "exp_avg_sq_bases")
 
@@ -88,19 +89,27 @@ def _copy(state: State, saved: Mapping[str, Any]) -> None:
         target.copy_(source)
 
 
-def _recode(coded: State, floats: State, *, encodes: bool) -> None:
-    """Fills one state of a parameter from the other."""
-    for name, is_signed in zip(FLOAT_NAMES, (True, False), strict=True):
-        stored, bases = (own_elements(coded[f"{name}_{x}"]) for x in ("codes", "bases"))
+def _blocks_of(coded: State, name: str, values: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Gives the codes, the bases and the contiguous values of each part of one moment."""
+    stored, bases = own_elements(coded[f"{name}_codes"]), own_elements(coded[f"{name}_bases"])
+    for part in codes.parts_of(values.numel()):
+        rows = codes.elements_in(stored, part), codes.elements_in(values, part)
+        yield rows[0], codes.bases_in(bases, part), rows[1]
+
+
+def _encode(floats: State, coded: State) -> None:
+    to_nearest = torch.tensor(codes.TO_NEAREST, dtype=torch.int32, device="cpu")
+    for name, is_signed in _IS_SIGNED.items():
+        for blocks in _blocks_of(coded, name, own_elements(floats[name]).float().contiguous()):
+            codes.encode(*blocks, to_nearest, is_signed)
+
+
+def _decode(coded: State, floats: State) -> None:
+    for name, is_signed in _IS_SIGNED.items():
         values = own_elements(floats[name])
-        dense = values.float().contiguous()
-        for part in codes.parts_of(dense.numel()):
-            blocks = codes.elements_in(stored, part), codes.bases_in(bases, part)
-            rows = codes.elements_in(dense, part)
-            if encodes:
-                codes.encode(*blocks, rows, torch.tensor(codes.TO_NEAREST).int(), is_signed)
-            else:
-                rows.copy_(codes.decoded(*blocks, is_signed))
+        dense = values.contiguous()
+        for stored, bases, rows in _blocks_of(coded, name, dense):
+            rows.copy_(codes.decoded(stored, bases, is_signed))
         values.copy_(dense)
 
 
@@ -112,5 +121,5 @@ def converted(p: Tensor, saved: Mapping[str, Any], bits: int) -> State:
         _copy(state, saved)
         return state
     other = converted(p, saved, 8 if was_coded else 32)
-    _recode(*((other, state) if was_coded else (state, other)), encodes=not was_coded)
+    (_decode if was_coded else _encode)(other, state)
     return state | {"step": other["step"]}
