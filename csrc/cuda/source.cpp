@@ -139,10 +139,24 @@ class KernelWriter : ValueWriter {
     if (!tiling_.streams) return each_run();
     line("#pragma unroll 1");
     block("for (int turn = first.slot; turn < given.filled_slots; turn += given.warps)", [&] {
-      line("const auto t = first.in_slot(", round % 2 ? "given.filled_slots - 1 - " : "", "turn);");
-      load_what_is_read();
-      each_run();
+      const std::string moved =
+          joined("first.in_slot(", round % 2 ? "given.filled_slots - 1 - " : "", "turn)");
+      const auto write_turn = [&](const char* kind) {
+        line("const auto t = ", moved, kind, ";");
+        load_what_is_read();
+        each_run();
+      };
+      // A loss is bound by its instructions, and a run that may be short costs many. So the turn is
+      // written twice, and only the row's last stretch takes the one that tests its bounds.
+      if (!tiling_.is_ragged || !picks_a_position()) return write_turn("");
+      block("if (" + moved + ".fills_slot())", [&] { write_turn(".as_filled()"); });
+      block("else", [&] { write_turn(""); });
     });
+  }
+
+  bool picks_a_position() const {
+    return std::any_of(program_.nodes.begin(), program_.nodes.end(),
+                       [&](const Node& node) { return position_picked_by(node).has_value(); });
   }
 
   // Where the terms pick one position, as a loss does its class, most runs need not look for it.

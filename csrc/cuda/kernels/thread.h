@@ -99,6 +99,18 @@ class Thread {
     return moved;
   }
 
+  // Whether all runs of the thread's warp are whole, in the stretch that it holds. All lanes agree.
+  ELEMWISE_INLINE bool fills_slot() const {
+    return kLanes == kWarp && kTiling.rows == 1 && !kTiling.has_parts && first_row_ < end_row_ &&
+           (slot + 1) * kTiling.runs * kLanes * kRun <= given.length;
+  }
+  // Gives a thread that takes this for granted.
+  ELEMWISE_INLINE Thread as_filled() const {
+    Thread filled = *this;
+    filled.is_filled_ = true;
+    return filled;
+  }
+
   // Gives run `k` of the thread's row `r`.
   ELEMWISE_INLINE Site site(int r, int k) const {
     const Index first = part * given.part_length + (slot * kTiling.runs * kLanes + lane) * kRun;
@@ -160,6 +172,7 @@ class Thread {
 
   ELEMWISE_INLINE Site site_at(int r, Index position) const {
     const Index row = first_row_ + r * (kTiling.order == Rows::kSpread ? kWarp : 1);
+    if (is_filled_) return {row, position, kRun};
     const bool exists = (kRank == kRowRank || row < end_row_) && position < given.length;
     const int count = kTiling.is_ragged ? lesser<Index>(given.length - position, kRun) : kRun;
     return {row, position, exists ? count : 0};
@@ -198,6 +211,7 @@ class Thread {
   }
 
   Index first_row_, end_row_;
+  bool is_filled_ = false;  // always known to the compiler
 };
 
 }  // namespace elemwise::cuda
