@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 import torch_elemwise as te
-from benchmarks.case import Case, short_name, values
-from benchmarks.cuda_cases import HEAD, WIDTH, Size, case
+from benchmarks.case import Case, Function, short_name, values
+from benchmarks.cuda_cases import HEAD, WIDTH, Size, arrays, case, halves
+from torch_elemwise._training.cross_entropy_formulas import losses_of_chunk, to_gradient_of_block
 
 # It is large, so that a wrong update would show in the parameters.
 LR = 0.25
@@ -67,5 +68,37 @@ def adamw_cases(size: Size) -> Iterator[Case]:
         yield adamw_case(size, "LoRA", factors, dtype, bits)
 
 
+def logits_and_columns(rows: int, classes: int) -> list[Tensor]:
+    """Gives logits, and a target and a weight for each row."""
+    target = torch.randint(classes, (rows, 1), dtype=torch.int32)
+    return [halves(rows, classes).mul_(4), target, torch.rand(rows, 1)]
+
+
+def of_chunk(function: Function, logits: Tensor, target: Tensor, weight: Tensor) -> list[Tensor]:
+    """Calls `losses_of_chunk`, or its formula, as a forward pass that makes gradients does."""
+    columns = function(logits, logits.dtype, None, None, target, weight, weight, weight)
+    return [logits, *columns]
+
+
+def of_block(function: Function, logits: Tensor, target: Tensor, weight: Tensor) -> list[Tensor]:
+    """Calls `to_gradient_of_block`, or its formula. The weights stand in for the statistics too."""
+    function(logits, 16, logits.dtype, None, None, target, *[weight] * 6)
+    return [logits]
+
+
+def loss_cases(size: Size) -> Iterator[Case]:
+    """Gives the passes over the logits. The products between them are PyTorch's."""
+    for name, call, function, classes in [
+        ("a chunk", of_chunk, losses_of_chunk, 49_152),
+        ("a chunk", of_chunk, losses_of_chunk, 128_256),
+        ("a block", of_block, to_gradient_of_block, WIDTH),
+    ]:
+        inputs = partial(logits_and_columns, *size.matrix(classes))
+        ours, eager = partial(call, function), partial(call, function.__wrapped__)
+        one = case(f"training loss of {name} {classes}", inputs, ours, eager, copy=0.75)
+        yield replace(one, tolerance=1e-2, traffic=arrays(2))
+
+
 def cases(size: Size) -> Iterator[Case]:
     yield from adamw_cases(size)
+    yield from loss_cases(size)

@@ -26,7 +26,7 @@ class Figures(NamedTuple):
     blocks: int  # the fewest of a launch that moves a tenth of the bytes or more
     registers: int  # the most of a kernel, for sm_90
     scratch: int  # the KiB that the call allocates beside its results
-    # The rest are for each element of the largest tensor.
+    # The rest are for each element of the largest tensor in each set of operands.
     instructions: float  # of PTX
     read: float  # bytes of global memory, even if a cache would have them
     written: float
@@ -74,7 +74,7 @@ def measure(call):
     given, made = bytes_of(operands), bytes_of(results)
     read, written = sum(x.bytes_read for x in launches), sum(x.bytes_written for x in launches)
     heavy = [x for x in launches if 10 * (x.bytes_read + x.bytes_written) >= read + written]
-    elements = max(x.numel() for x in [*operands, *results])
+    elements = call.count * max(x.numel() for x in [*operands, *results])
     return Figures(
         launches=len(launches) + runs.total(),
         blocks=min(x.blocks for x in heavy),

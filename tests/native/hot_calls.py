@@ -10,6 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 import torch_elemwise as te
 from benchmarks import chains, flow_cases, row_cases
+from benchmarks.case import short_name
+from benchmarks.cuda_training_cases import logits_and_columns, of_block, of_chunk
+from torch_elemwise._training.cross_entropy_formulas import losses_of_chunk, to_gradient_of_block
 
 WIDTH, HEAD, CLASSES = 4096, 128, 128_000
 cross_entropy = row_cases.FUNCTIONS["cross entropy"][0]
@@ -19,6 +22,7 @@ class Call(NamedTuple):
     function: Callable
     make: Callable  # the operands, from a number of rows
     is_backward: bool = False
+    count: int = 1  # of the sets of operands, which are alike
 
     def prepare(self, rows):
         """Gives the call, which returns a list of tensors, and the tensors that it must read."""
@@ -29,6 +33,24 @@ class Call(NamedTuple):
         results = tree_leaves(self.function(*operands))
         seeds = [torch.ones_like(x) for x in results]
         return partial(torch.autograd.grad, results, leaves, seeds), operands + seeds
+
+
+class Step(NamedTuple):
+    """A step of the optimizer on small tensors. Large ones take the same kernel."""
+
+    bits: int
+    dtype: torch.dtype
+    count: int = 240
+
+    def prepare(self, rows):
+        shapes = [(rows // 64, 256), (256, rows // 64)] * (self.count // 2)
+        parameters = [torch.randn(shape).to("cuda", self.dtype) for shape in shapes]
+        for p in parameters:
+            p.grad = torch.randn(p.shape).to(p)
+        optimizer = te.optim.AdamW(parameters, state_bits=self.bits)
+        optimizer.step()  # which makes the state
+        written = parameters + [x for x in tree_leaves(list(optimizer.state.values())) if x.is_cuda]
+        return lambda: optimizer.step() or written, written + [p.grad for p in parameters]
 
 
 def halves(*shape):
@@ -131,3 +153,15 @@ CALLS |= {
         "embedding",
     )
 }
+TRAINING = {
+    f"AdamW with {bits} bits, {short_name(dtype)}": Step(bits, dtype)
+    for bits in (32, 16, 8)
+    for dtype in (torch.float32, torch.bfloat16)
+}
+TRAINING["loss of a chunk"] = Call(
+    partial(of_chunk, losses_of_chunk), lambda rows: logits_and_columns(rows // 32, 49_152)
+)
+TRAINING["loss of a block"] = Call(
+    partial(of_block, to_gradient_of_block), lambda rows: logits_and_columns(rows // 2, WIDTH)
+)
+CALLS |= TRAINING

@@ -50,6 +50,14 @@ BUDGETS = {
     "cross entropy backward": (1, 2016, 64, 0, 41.0, 2.08, 2.0, 4.0),
     "cumsum backward": (1, 1024, 63, 0, 14.9, 2.0, 2.0, 6.0),
     "embedding backward": (3, 1024, 40, 16384, 27.9, 10.25, 10.0, 6.0),
+    "AdamW with 32 bits, float32": (2, 544, 38, 0, 61.0, 16.0, 12.0, 28.0),
+    "AdamW with 32 bits, bfloat16": (2, 832, 40, 0, 75.8, 12.0, 10.0, 22.0),
+    "AdamW with 16 bits, float32": (2, 864, 32, 0, 82.0, 12.0, 8.0, 20.0),
+    "AdamW with 16 bits, bfloat16": (2, 452, 64, 0, 69.6, 8.0, 6.0, 14.0),
+    "AdamW with 8 bits, float32": (4, 146, 96, 0, 105.3, 10.12, 6.12, 16.12),
+    "AdamW with 8 bits, bfloat16": (4, 120, 72, 0, 105.9, 6.25, 4.25, 10.12),
+    "loss of a chunk": (1, 32, 64, 0, 60.4, 6.01, 2.0, 4.0),
+    "loss of a block": (1, 512, 48, 0, 48.7, 2.06, 2.0, 4.0),
 }
 
 

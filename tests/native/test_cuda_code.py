@@ -19,8 +19,12 @@ from torch_elemwise._runtime.extension import HAS_CUDA
 pytestmark = pytest.mark.native
 # Without a rounding mode, ptxas would be free to fuse a product and a sum.
 UNROUNDED = r"\b(mul|add|sub)\.f(32|64)"
-HOT = [
-    f"{name}/{size}" for name in [*hot_calls.CALLS, *fused_cases.HOT] for size in ("large", "huge")
+HOT = [f"{name}/large" for name in [*hot_calls.CALLS, *fused_cases.HOT]]
+# The loss and the optimizer seldom have so many elements in one pass.
+HOT += [
+    f"{name}/huge"
+    for name in [*hot_calls.CALLS, *fused_cases.HOT]
+    if name not in hot_calls.TRAINING
 ]
 SMALL = [f"{name}/small" for name in fused_cases.HOT]
 # The longest program that there can be takes NVRTC a minute.
@@ -31,7 +35,7 @@ OTHERS = [
 ]
 # Between them, these reach every part of the headers that depends on the architecture.
 PORTABLE = ["SwiGLU", "qadd", "table", "softmax", "RMSNorm backward", "to MXFP8", "from MXFP8"]
-PORTABLE += ["cumsum of one row", "embedding backward"]
+PORTABLE += ["cumsum of one row", "embedding backward", "AdamW with 32 bits, float32"]
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +108,10 @@ NARROW = {
     "to NVFP4": (16, 8),
     "from NVFP4": (4, 16),
     "mixed-residual": (16, 8),
+    "AdamW with 32 bits, bfloat16": (8, 16),
+    "AdamW with 16 bits, float32": (8, 8),
+    "AdamW with 8 bits, float32": (4, 4),
+    "AdamW with 8 bits, bfloat16": (8, 8),
 }
 
 
