@@ -52,18 +52,16 @@ bool run(const Program& program, const Loop& loop, const KernelSet& kernels, con
 }
 
 bool Series::run(const Program& program, const Loop& loop, std::ostream* plan) {
-  return run_any(program, loop, kernels_, kThisThread, plan,
-                 [&] { return &hot_call(program, loop); });
-}
-
-HotCall& Series::hot_call(const Program& program, const Loop& loop) {
   for (const Known& known : known_) {
-    if (known.program == &program && JobKey::is_same_for(program, *known.loop, loop))
-      return *known.call;
+    if (known.program == &program && JobKey::is_same_for(program, *known.loop, loop) &&
+        !jit::has_large_iota(program, loop))
+      return run_generated(*known.call, program, loop, kernels_, kThisThread, plan);
   }
-  Known& oldest = known_[misses_++ % kMostKnown];
-  oldest = {&program, &loop, HotCall::find(program, loop, kernels_, 1)};
-  return *oldest.call;
+  return run_any(program, loop, kernels_, kThisThread, plan, [&] {
+    Known& oldest = known_[misses_++ % kMostKnown];
+    oldest = {&program, &loop, HotCall::find(program, loop, kernels_, 1)};
+    return oldest.call;
+  });
 }
 
 }  // namespace elemwise::cpu

@@ -36,8 +36,6 @@ class Series {
   };
   static constexpr size_t kMostKnown = 16;
 
-  HotCall& hot_call(const Program& program, const Loop& loop);
-
   const KernelSet& kernels_;
   Known known_[kMostKnown];
   size_t misses_ = 0;

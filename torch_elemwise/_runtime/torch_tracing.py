@@ -135,7 +135,7 @@ def constant_under_dynamo(function: _Function) -> _Function:
 
 
 def never_compile(function: _Function) -> _Function:
-    """This is ``torch.compiler.disable``, but it imports Dynamo only once the function is called."""
+    """Does what ``torch.compiler.disable`` does, but imports Dynamo only at the first call."""
     return _compile._disable_dynamo(function)  # type: ignore[return-value]
 
 

@@ -28,18 +28,6 @@ std::atomic<Mode> mode = [] {
   return text == "0" ? Mode::kNever : text == "always" ? Mode::kAlways : Mode::kWhenHot;
 }();
 
-// Generated code counts positions in int32.
-bool has_large_iota(const Program& program, const Loop& loop) {
-  return std::any_of(program.nodes.begin(), program.nodes.end(), [&](const Node& node) {
-    if (!node.is_iota) return false;
-    const Strided& iota = loop.operands[node.operand];
-    int64_t last = reinterpret_cast<intptr_t>(iota.data);
-    for (int dim = 0; dim < loop.rank; ++dim)
-      last += (loop.sizes[dim] - 1) * std::max<int64_t>(iota.strides[dim], 0);
-    return last / size_of(node.dtype) > INT32_MAX;
-  });
-}
-
 // Precompiled kernels take a flipped row or image through a buffer, and so are slower than usual.
 bool reads_backwards(const Loop& loop) {
   return std::any_of(loop.operands, loop.operands + loop.operand_count, [&](const Strided& x) {
@@ -50,6 +38,17 @@ bool reads_backwards(const Loop& loop) {
 }  // namespace
 
 Mode exchange_mode(Mode wanted) { return mode.exchange(wanted); }
+
+bool has_large_iota(const Program& program, const Loop& loop) {
+  return std::any_of(program.nodes.begin(), program.nodes.end(), [&](const Node& node) {
+    if (!node.is_iota) return false;
+    const Strided& iota = loop.operands[node.operand];
+    int64_t last = reinterpret_cast<intptr_t>(iota.data);
+    for (int dim = 0; dim < loop.rank; ++dim)
+      last += (loop.sizes[dim] - 1) * std::max<int64_t>(iota.strides[dim], 0);
+    return last / size_of(node.dtype) > INT32_MAX;
+  });
+}
 
 bool should_generate(const Program& program, const Loop& loop, const KernelSet& kernels) {
   int steps = 0, quantization_steps = 0;

@@ -20,4 +20,8 @@ Mode exchange_mode(Mode mode);
 // so that a run can be repeated.
 bool should_generate(const Program& program, const Loop& loop, const KernelSet& kernels);
 
+// Says whether a position is past int32, in which generated code counts. No other part of that
+// choice depends on addresses.
+bool has_large_iota(const Program& program, const Loop& loop);
+
 }  // namespace elemwise::cpu::jit
