@@ -1,5 +1,8 @@
 """A pure function that calls `torch.arange` is replayed, and its kernels count the positions."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,6 +75,8 @@ def test_transforms_modes_and_compilers():
         "9, 4, -1",
         "0, 1, 0.2",
         "end=5",
+        "2**60, 2**60 + 5",
+        "0, 5 * 2**60, 2**60",
         "126, 131, dtype=torch.int8",
         "1000, 1005, dtype=torch.bfloat16",
         "5, requires_grad=False",
@@ -88,6 +93,24 @@ def test_bad_bounds_raise(bounds):
     fused(torch.ones(1), 0, 5, 1)
     with pytest.raises((RuntimeError, ValueError), match="step"):
         fused(torch.ones(1), *bounds)
+
+
+def test_a_replay_does_not_serve_positions_past_its_limit():
+    fused, x = te.fuse(FUNCTIONS["alone"]), torch.ones(3)
+    for start in (5, 2**53 - 3, 2**60, 2**61 + 7):
+        assert fused(x, start).tolist() == [start, start + 1, start + 2]
+
+
+def test_a_first_call_keeps_no_argument():
+    x = torch.ones(3, 4)
+    reference = weakref.ref(x)
+    gc.disable()
+    try:
+        te.fuse(FUNCTIONS["grid"])(x, 5)
+        del x
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_the_positions_take_no_memory():

@@ -53,7 +53,8 @@ class Values:
     def __init__(self, given: Sequence[Any], kind: Numbers) -> None:
         self.symbols, self.kind, self.is_symbolic = Symbols(), kind, kind is not Numbers.PLAIN
         self.sizes: dict[int, Size] = {}  # the formulas of the values at some positions
-        self._by_size: dict[int, Symbol] = {}
+        # The position of each formula. A Symbol here would make a cycle that keeps the tensors.
+        self._by_size: dict[int, int] = {}
         # The values that C code has read as integers, each after the frame and the instruction.
         self.indexed: list[tuple[int, int, int]] = []
         self.given, self.now = tuple(given), list(given)
@@ -90,7 +91,7 @@ class Values:
         if not is_small(value):
             return Symbol(self, position)
         size = self.sizes[position] = self.symbols.number(position, value)
-        return self._by_size.setdefault(id(size), Symbol(self, position))
+        return Symbol(self, self._by_size.setdefault(id(size), position))
 
     def number_for(self, size: Any) -> Any:
         """Gives what the function is to get for a size."""
@@ -100,8 +101,8 @@ class Values:
             return int(size)
         if id(size) not in self._by_size:
             self.sizes[position := self._add(size.value)] = size
-            self._by_size[id(size)] = Symbol(self, position)
-        return self._by_size[id(size)]
+            self._by_size[id(size)] = position
+        return Symbol(self, self._by_size[id(size)])
 
     def metadata(self, name: str, view: View, found: Any, dim: Any) -> Any:
         """Gives what a tensor's method is to return, where it returns `found` for this call."""

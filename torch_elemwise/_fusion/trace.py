@@ -73,7 +73,7 @@ class Trace(_C.Walk, Recorder):
     _follower: Follower | None = None  # of a trial
     _answers: shapes.Answers | None = None  # of any other run
     foreign: ForeignInputs | None = None
-    # By the id of a number, its positions.
+    # By the identity of a number, its positions.
     symbolic: dict[int, list[int]] = {}  # noqa: RUF012  (a run that has any makes its own)
     symbols: dict[int, Symbol]  # of a trial, by position
 
@@ -345,7 +345,8 @@ class Trace(_C.Walk, Recorder):
             return "is", value
         if kind is Symbol or isinstance(value, SYMBOLIC_NUMBERS):
             self.symbolic = self.symbolic or {}
-            self.symbolic.setdefault(id(value), []).append(position)
+            identity = ~value.position if kind is Symbol else id(value)
+            self.symbolic.setdefault(identity, []).append(position)
             self.is_plain = False
             if kind is Symbol:
                 self.symbols[position], value = value, value.value
