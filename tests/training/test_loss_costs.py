@@ -79,6 +79,24 @@ def test_memory_is_a_sixth_and_level(dtype, autocast, monkeypatch):
     assert long <= 1.1 * short
 
 
+def test_a_half_inputs_gradient_in_float32_is_freed_before_the_weights_is_made(monkeypatch):
+    monkeypatch.setattr(processor, "is_slow_in", lambda dtype: dtype.itemsize == 2)
+    x, matrix, _, target = head((1024,), 256, 2048, torch.bfloat16, ignored=0)
+    run = functools.partial(outcome, te.linear_cross_entropy, x, matrix, None, target)
+    with small_parts(64, 128):
+        run()
+        assert peak_bytes(run) < 3 * x.nbytes + matrix.nbytes
+
+
+def test_a_function_with_fallback_takes_no_more_memory():
+    fused = te.fuse(lambda *args, **_: te.linear_cross_entropy(*args), fallback=True)
+    inside, alone = (
+        bytes_beyond_gradients(f, 256, torch.float32, None)
+        for f in (fused, te.linear_cross_entropy)
+    )
+    assert inside <= 1.1 * alone
+
+
 def bytes_held_by(function):
     with torch.profiler.profile(profile_memory=True) as profile:
         _ = function()

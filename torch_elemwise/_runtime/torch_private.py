@@ -313,6 +313,11 @@ no_autocast = torch._C._DisableAutocast
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Lets a backward function free what it has saved, unless the graph is kept."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def dispatches_in_python(tensor: torch.Tensor) -> bool:
     """Says whether a tensor is of a subclass that computes its own ops, as DTensor does."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

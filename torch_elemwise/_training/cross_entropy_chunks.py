@@ -173,10 +173,10 @@ class _Batch:
         x = self.input[rows] if self.kept is None else self.input.index_select(0, self.kept[rows])
         return self.operand(x)
 
-    def chunks(self) -> list[slice]:
+    def chunks(self, bytes_for_a_class: int) -> list[slice]:
         size = self.stored.itemsize
         third = -(-self.count // (_FEWEST_CHUNKS * _ALIGNMENT)) * _ALIGNMENT
-        rows = max(min(_BYTES_FOR_A_CLASS // size, third), _FEWEST_ROWS)
+        rows = max(min(bytes_for_a_class // size, third), _FEWEST_ROWS)
         fewest = self.limits.fewest_bytes_in_a_chunk // (size * max(self.class_count, self.width))
         return _parts(self.count, max(rows, fewest))
 
@@ -260,21 +260,26 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
     batch, matrix = _Batch(call), call.linear_weight
     input_sums = batch.factor.new_zeros(batch.input.shape) if needs[0] else None
     weight_sums, bias_sums = _layer_sums(call, [x and sums_layer for x in needs[1:]])
-    if needs[1] and not sums_layer and batch.stored.itemsize <= matrix.itemsize:
-        matrix = batch.operand(matrix)  # its gradient will take more room than this copy
+    bytes_for_a_class = _BYTES_FOR_A_CLASS
+    if needs[1] and not sums_layer:
+        # The room that the weight's gradient will take is free until the backward pass.
+        bytes_for_a_class = max(bytes_for_a_class, batch.width)
+        if batch.stored.itemsize < matrix.itemsize:
+            matrix = batch.operand(matrix)
     lift = batch.lift() if needs[0] and batch.stored != call.loss_dtype else None
     factor = None
     if needs[0] or sums_layer:
         factor = batch.factor if lift is None else batch.counts.float() * lift
 
     found = [batch.factor.new_empty(0, 4)]
-    if chunks := batch.chunks():
+    if chunks := batch.chunks(bytes_for_a_class):
         room = batch.room_for_logits(chunks[0], batch.all_classes)
     for rows in chunks:
         x = batch.inputs(rows)
         logits = room(len(x), batch.class_count)
         for block, weights in batch.weights(matrix):
             multiply(logits[:, block], x, weights.t(), _part_of(batch.bias, block))
+            del weights  # here and below, or two blocks would be held at once
         columns = batch.target[rows], batch.share[rows], batch.mass[rows], _part_of(factor, rows)
         results = losses_of_chunk(logits, batch.dtype, call.softcap, batch.spread, *columns)
         found.append(torch.cat(results, 1))
@@ -283,6 +288,7 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
             sums = input_sums[rows] if batch.kept is None else input_sums.new_zeros(x.shape)
             for block, weights in batch.weights(matrix):
                 batch.add_to_input(sums, logits[:, block], weights, rows, block)
+                del weights
             if batch.kept is not None:
                 input_sums.index_copy_(0, batch.kept[rows], sums)
 
@@ -327,7 +333,8 @@ def by_blocks(
             multiply(logits, x, weights.t(), bias)
             to_gradient_of_block(logits, block.start, batch.dtype, call.softcap, spread, *own)
             batch.add_to_layer((sums, _part_of(bias_sums, block)), logits, x, rows, block)
+            del x
         if finished is not None and sums is not None and not is_in_place:
             finished.copy_(sums)
-        del weights, sums  # or two blocks would be held at once
+        del weights, sums
     return [weight_gradient, bias_sums]

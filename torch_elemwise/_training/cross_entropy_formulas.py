@@ -1,8 +1,8 @@
 """The formulas between the products of te.linear_cross_entropy. Each takes one pass.
 
 A row's loss is the cross entropy of its softmax against the masses `share` on its target and
-`spread` on each class, which together are `mass`. `factor` is the gradient of that loss. `spread` is
-a row, and the other tensors beside the logits are columns. The logits are first rounded to `dtype`.
+`spread` on each class, which together are `mass`. `factor` is the gradient of that loss. `spread`
+is a row, and the other tensors beside the logits are columns. Logits are first rounded to `dtype`.
 """
 
 import torch

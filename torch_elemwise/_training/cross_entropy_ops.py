@@ -4,14 +4,16 @@ Export stores the op `elemwise::linear_cross_entropy`. Where a gradient is neede
 private ops, one in each pass, so that a compiler sees neither their loops nor their sizes.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torch_elemwise._fusion.function import fuse
+from torch_elemwise._ops.dispatch import recording
 from torch_elemwise._runtime import torch_checkpoints, torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._runtime.torch_sizes import is_known, require
@@ -115,12 +117,24 @@ def _checked(*arguments: Any) -> Call:
     return call
 
 
+@contextlib.contextmanager
+def _outside_any_trace() -> Iterator[None]:
+    """Lets the formulas run fused where `fallback=True` has left the op to PyTorch."""
+    trace = recording.trace
+    try:
+        if not torch_tracing.function_mode_is_on():
+            recording.trace = None
+        yield
+    finally:
+        recording.trace = trace
+
+
 def _kernel(compute: Callable[..., Sequence[Tensor | None]]) -> Callable[..., tuple[Tensor, ...]]:
     """Gives a private op's kernel, from a function that takes a call and the further arguments."""
 
     def kernel(*arguments: Any) -> tuple[Tensor, ...]:
         call = Call(*arguments[:_ARGUMENTS])
-        with torch.no_grad(), torch_private.no_autocast():
+        with torch.no_grad(), torch_private.no_autocast(), _outside_any_trace():
             results = compute(call, *arguments[_ARGUMENTS:])
         return tuple([call.input.new_empty(0) if x is None else x for x in results])
 
@@ -191,7 +205,7 @@ class _Gradients(_FirstOrder):
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor | None, ...]:
         call = Call(*arguments[:_ARGUMENTS])
-        statistics, *made, seed, needs, sums_layer, may_write = arguments[_ARGUMENTS:]
+        statistics, made, seed, needs, sums_layer, may_write = arguments[_ARGUMENTS:]
         operands: Any = call.input, call.linear_weight, call.linear_bias
         found: list[Tensor | None] = [None] * 3
         # Ignored rows pass on no gradient, not even NaN.
@@ -199,6 +213,7 @@ class _Gradients(_FirstOrder):
         if needs[0]:
             factor = torch.where(counts, seed, 0)[..., None]
             found[0] = _finished(made[0], factor, call.input, may_write)
+            made[0] = None  # a half's gradient in float32 makes room for the weight's
         if sums_layer:
             factor = torch.where(counts.any(), seed, 0)
             for i in (i for i in (1, 2) if needs[i]):
@@ -231,13 +246,14 @@ class _Loss(_FirstOrder):
     def backward(ctx: Any, *seeds: Any) -> Any:
         if seeds[0] is None:
             return (None,) * (_ARGUMENTS + 2)
-        saved = ctx.saved_tensors
+        made = list(ctx.saved_tensors)
+        torch_private.release_saved_tensors(ctx)
         is_recorded = torch.is_grad_enabled() or torch_private.hides_derivatives()
         is_last_use = not (is_recorded or torch_private.keeps_graph())
-        may_write = is_last_use and _C.are_plain((*saved, seeds[0]))
-        call = *saved[:_TENSORS], *ctx.options
+        may_write = is_last_use and _C.are_plain((*made, seeds[0]))
+        *tensors, statistics = [made.pop(0) for _ in range(_TENSORS + 1)]
         of_input, of_weight, of_bias = (_Gradients.apply if is_recorded else _Gradients.forward)(
-            *call, *saved[_TENSORS:], seeds[0], ctx.needs, ctx.sums_layer, may_write
+            *tensors, *ctx.options, statistics, made, seeds[0], ctx.needs, ctx.sums_layer, may_write
         )
         return of_input, of_weight, None, of_bias, *[None] * (_ARGUMENTS - 2)
 
