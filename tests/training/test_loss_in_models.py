@@ -167,7 +167,8 @@ def test_in_a_fused_function():
 
 
 @pytest.fixture
-def process_group():
+def process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_elemwise._fusion.function import fuse
 from torch_elemwise._ir.products import Route, route_of
 from torch_elemwise._runtime import processor
 
@@ -32,6 +33,12 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, added: Tensor | None) -> 
         torch.addmm(added, left, right, out=out)
 
 
+@fuse
+def _add_to(sums: Tensor, halves: Tensor) -> None:
+    """PyTorch would first copy the halves to float32."""
+    sums.add_(halves)
+
+
 def add_product(
     sums: Tensor, left: Tensor, right: Tensor, largest: Callable[[], Sequence[Tensor]]
 ) -> None:
@@ -49,4 +56,4 @@ def add_product(
         rows, columns = largest()
         sums.index_add_(0, rows, left[rows, columns, None].float() * right[columns])
         left[rows, columns] = 0
-        sums.add_(left @ right)
+        _add_to(sums, left @ right)
