@@ -9,7 +9,6 @@ from torch.optim.optimizer import ParamsT
 
 from torch_elemwise._runtime import torch_tracing as _torch_tracing
 from torch_elemwise._training import adamw as _adamw
-from torch_elemwise._training import moments as _moments
 
 __all__ = ["AdamW"]
 
@@ -19,7 +18,8 @@ class AdamW(torch.optim.Optimizer):
 
     The width is 32, 16 or 8, and a parameter group may have its own. Narrow moments, and parameters
     in bfloat16 or float16, are rounded stochastically, so that small updates count on average. The
-    random bits follow ``torch.manual_seed``, and the ``state_dict`` keeps their seed.
+    random bits follow ``torch.manual_seed``, except in a distributed job, whose replicas must all
+    round alike. The ``state_dict`` keeps their seed.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class AdamW(torch.optim.Optimizer):
     @_torch_tracing.never_compile
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a copy of this class's state or of ``torch.optim.AdamW``'s, at our own widths."""
-        states: dict[Tensor, _moments.State] = {}
+        states: dict[Any, Any] = {}
 
         # PyTorch would cast each moment to its parameter's dtype, so it gets only the groups.
         def take_states(_: Any, saved: Mapping[str, Any]) -> dict[str, Any]:

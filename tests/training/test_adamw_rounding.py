@@ -15,8 +15,8 @@ COUNT = 2**16
 def through_codes(x, words, is_signed):
     rows = x.view(-1, codes.BLOCK)
     stored, bases = torch.empty_like(rows, dtype=torch.uint8), rows[:, :1].int()
-    codes.encode(stored, bases, rows, words.view(rows.shape), is_signed)
-    return codes.decoded(stored, bases, is_signed).view(x.shape)
+    codes.encode(stored, bases, rows, words.view(rows.shape), is_signed=is_signed)
+    return codes.decoded(stored, bases, is_signed=is_signed).view(x.shape)
 
 
 def through_half(x, words, dtype):

@@ -127,6 +127,34 @@ def test_a_state_that_does_not_fit_changes_nothing(bits, make, words):
     assert_same_run(train(optimizer, [1]), train(before, [1]))
 
 
+@widths
+def test_what_schedulers_and_wrappers_leave_is_kept(bits):
+    optimizer = te.optim.AdamW(given := parameters())
+    optimizer.state[given[0]]["average"], optimizer.state["count"] = torch.ones(2), 7
+    train(optimizer, [0]).param_groups[0]["lr"] = -0.001  # where a linear OneCycleLR ends
+    loaded = train(resumed(optimizer, state_bits=bits), [1])
+    assert loaded.state[loaded.param_groups[0]["params"][0]]["average"].tolist() == [1, 1]
+    assert (loaded.state["count"], loaded.param_groups[0]["lr"]) == (7, -0.001)
+
+
+@widths
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_loading_under_a_mode(bits, mode):
+    source = train(te.optim.AdamW(parameters(dtype=torch.bfloat16)), [0])
+    expected, found = (resumed(source, state_bits=bits) for _ in range(2))
+    with mode():
+        found.load_state_dict(source.state_dict())
+    assert_same_run(train(found, [1]), train(expected, [1]))
+
+
+def test_a_step_that_was_saved_as_a_number():
+    optimizer = train(te.optim.AdamW(parameters([(3,)])), [0])
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0]["step"] = 5
+    optimizer.load_state_dict(saved)
+    assert [x["step"] for x in train(optimizer, [1]).state.values()] == [6]
+
+
 def test_a_pickle_names_nothing_private():
     assert b"torch_elemwise._" not in pickle.dumps(train(te.optim.AdamW(parameters()), [0]))
 

@@ -33,7 +33,14 @@ _REAL_DTYPES = frozenset((*_HALVES, torch.float32, torch.float64))
 _DTYPES = _REAL_DTYPES | {torch.complex64, torch.complex128}
 _PLAIN_TYPES = frozenset((Tensor, nn.Parameter))
 # These options of PyTorch's say how it runs a step, or cannot differ from what ours does.
-_NOT_LOADED = "amsgrad capturable decoupled_weight_decay differentiable foreach fused".split()  # noqa: SIM905
+_NOT_LOADED = (
+    "amsgrad",
+    "capturable",
+    "decoupled_weight_decay",
+    "differentiable",
+    "foreach",
+    "fused",
+)
 # An 8-bit step copies a parameter that is not contiguous in so many slabs, unless those are small.
 _SLABS, _LEAST_SLAB = 16, 2**17
 
@@ -41,16 +48,16 @@ _Group = MutableMapping[str, Any]
 _Row = tuple[Any, ...]
 
 
-def _check_width(bits: Any) -> None:
-    if type(bits) is not int or bits not in (32, 16, 8):
+def _check_algorithm(group: Mapping[str, Any]) -> None:
+    if type(bits := group["state_bits"]) is not int or bits not in (32, 16, 8):
         raise ValueError(f"te.optim.AdamW: state_bits must be 32, 16 or 8, not {bits!r}")
+    if group.get("amsgrad"):
+        raise ValueError("te.optim.AdamW: amsgrad is not supported")
 
 
 def check_options(group: Mapping[str, Any]) -> None:
-    """Raises unless the options of a group are valid."""
-    _check_width(group["state_bits"])
-    if group.get("amsgrad"):
-        raise ValueError("te.optim.AdamW: amsgrad is not supported")
+    """Raises unless the options of a new group are valid. A scheduler may later set others."""
+    _check_algorithm(group)
     if len(betas := group["betas"]) != 2:
         raise ValueError(f"te.optim.AdamW: betas must be two numbers, not {betas!r}")
     numbers = {name: group[name] for name in ("lr", "eps", "weight_decay")}
@@ -72,7 +79,7 @@ def _first_seed(position: int) -> int:
         and distributed.is_initialized()
         and distributed.get_world_size() > 1
     ):
-        return position << 40
+        return position << 40  # each step adds 1, so no group reaches the next one's seeds
     return int(torch.randint(2**62, (), device="cpu"))
 
 
@@ -108,7 +115,7 @@ class _GroupStep:
 
     def __init__(self, group: _Group) -> None:
         self._group, self._bits = group, group["state_bits"]
-        _check_width(self._bits)
+        _check_algorithm(group)
         params = group["params"]
         grads, dtypes = [p.grad for p in params], {p.dtype for p in params}
         self._params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
@@ -127,7 +134,7 @@ class _GroupStep:
         found, bits = [states[p] for p in self._params], self._bits
         for p, state in zip(self._params, found, strict=True):
             if bits_of(state) != bits:
-                new = converted(p, state, bits) if state else new_state(p, bits)
+                new = converted(p, state, bits) if bits_of(state) else state | new_state(p, bits)
                 state.clear()
                 state.update(new)
         return found
@@ -174,21 +181,23 @@ def step(groups: Sequence[_Group], states: MutableMapping[Tensor, Any]) -> None:
     adamw_step_in_blocks.call_each(contiguous)
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def loaded(
     groups: Sequence[_Group], saved: Mapping[str, Any]
-) -> tuple[list[_Group], dict[Tensor, State]]:
+) -> tuple[list[_Group], dict[Any, Any]]:
     """Gives the groups and the states that a `state_dict` stands for, at the widths of `groups`."""
     ours, theirs = ([len(x["params"]) for x in y] for y in (groups, saved["param_groups"]))
     if ours != theirs:
         raise ValueError(
             f"te.optim.AdamW: the saved groups have {theirs} parameters, but ours have {ours}"
         )
-    new_groups, states = list[_Group](), {}
+    new_groups, states, others = list[_Group](), {}, dict(saved["state"])
     for group, given in zip(groups, saved["param_groups"], strict=True):
         options = {**group, SEED: None, **given, "state_bits": group["state_bits"]}
-        check_options(options)
+        _check_algorithm(options)
         new_groups.append({name: x for name, x in options.items() if name not in _NOT_LOADED})
         for p, name in zip(group["params"], given["params"], strict=True):
-            if state := saved["state"].get(name):
+            if state := others.pop(name, None):
                 states[p] = converted(p, state, group["state_bits"])
-    return new_groups, states
+    return new_groups, states | others

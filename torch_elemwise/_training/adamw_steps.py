@@ -15,16 +15,10 @@ from torch_elemwise._training.rounding import random_words, store_rounded
 def coefficients(group: Mapping[str, Any], step: float) -> tuple[float, ...]:
     """Gives the numbers that `_updated` takes, for a group's parameters at some step."""
     lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
-    return (
-        1 - lr * float(group["weight_decay"]),
-        beta1,
-        beta1 - 1 if group["maximize"] else 1 - beta1,
-        beta2,
-        1 - beta2,
-        1 / math.sqrt(1 - beta2**step),
-        float(group["eps"]),
-        -lr / (1 - beta1**step),
-    )
+    decay = 1 - lr * float(group["weight_decay"])
+    gain1, gain2 = (1 - beta1) * (-1 if group["maximize"] else 1), 1 - beta2
+    correction, rate = 1 / math.sqrt(1 - beta2**step), -lr / (1 - beta1**step)
+    return decay, beta1, gain1, beta2, gain2, correction, float(group["eps"]), rate
 
 
 def _updated(
@@ -54,7 +48,10 @@ def _updated(
 def adamw_step(
     p: Tensor, grad: Tensor, mean: Tensor, square: Tensor, start: int, key: int, *numbers: float
 ) -> None:
-    """Updates a parameter whose moments are floats."""
+    """Updates a parameter whose moments are floats.
+
+    One word serves all three roundings, since none of them reads the result of another.
+    """
     new, words = _updated(p, grad, mean, square, *numbers), random_words(p, start, key)
     store_rounded(p, new[0], words)
     store_rounded(mean, new[1], words)
@@ -81,8 +78,8 @@ def adamw_step_in_blocks(
         words = random_words(own, start + part[0] * BLOCK, key)
         mean = elements_in(mean_codes, part), bases_in(mean_bases, part)
         square = elements_in(square_codes, part), bases_in(square_bases, part)
-        old = decoded(*mean, True), decoded(*square, False)
+        old = decoded(*mean, is_signed=True), decoded(*square, is_signed=False)
         new = _updated(own, elements_in(grad, part), *old, *numbers)
         store_rounded(own, new[0], words)
-        encode(*mean, new[1], words, True)
-        encode(*square, new[2], words, False)
+        encode(*mean, new[1], words, is_signed=True)
+        encode(*square, new[2], words, is_signed=False)

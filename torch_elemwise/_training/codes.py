@@ -27,7 +27,7 @@ def block_count(count: int) -> int:
     return -(-count // BLOCK)
 
 
-def decoded(codes: Tensor, bases: Tensor, is_signed: bool) -> Tensor:
+def decoded(codes: Tensor, bases: Tensor, *, is_signed: bool) -> Tensor:
     """Gives the float32 values of some blocks, each of which is a row."""
     if not is_signed:
         return ((codes.int() + bases) << _DROPPED).view(torch.float32)
@@ -42,7 +42,7 @@ def _magnitude_bits(x: Tensor) -> Tensor:
     return (x.view(torch.int32) & 0x7FFFFFFF).clamp(max=QUIET_NAN)
 
 
-def encode(codes: Tensor, bases: Tensor, x: Tensor, words: Tensor, is_signed: bool) -> None:
+def encode(codes: Tensor, bases: Tensor, x: Tensor, words: Tensor, *, is_signed: bool) -> None:
     """Writes float32 values to some blocks, and rounds them by a random word for each."""
     largest = (x.abs() if is_signed else x).amax(-1, keepdim=True)
     top = (_magnitude_bits(largest) >> _DROPPED) + 1  # the largest may be rounded up

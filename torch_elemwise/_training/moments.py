@@ -14,6 +14,7 @@ _IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
 FLOAT_NAMES = tuple(_IS_SIGNED)
 # Under PyTorch's names, its own optimizer would take the codes for values.
 CODED_NAMES = ("exp_avg_codes", "exp_avg_bases", "exp_avg_sq_codes", "exp_avg_sq_bases")
+_NAMES = ("step", *FLOAT_NAMES, *CODED_NAMES)
 
 State = dict[str, Tensor]
 
@@ -78,13 +79,13 @@ def _copy(state: State, saved: Mapping[str, Any]) -> None:
     for name, target in state.items():
         if name not in saved:
             raise ValueError(f"te.optim.AdamW: the saved state of a parameter has no {name!r}")
-        target, source = _as_real(target), _as_real(torch.as_tensor(saved[name]))
-        if source.shape != target.shape:
-            is_sharded = name.endswith("_bases")
+        source = saved[name]  # an old checkpoint of PyTorch's has a number as the step
+        source = _as_real(source) if isinstance(source, Tensor) else target.new_tensor(source)
+        if source.shape != (target := _as_real(target)).shape:
+            advice = ". 8-bit state needs the sharding that it had" if "bases" in name else ""
             raise ValueError(
                 f"te.optim.AdamW: the saved {name!r} has the shape {list(source.shape)}, but the "
-                f"parameter needs {list(target.shape)}"
-                + ("; 8-bit state must be loaded with the sharding that it had" * is_sharded)
+                f"parameter needs {list(target.shape)}{advice}"
             )
         target.copy_(source)
 
@@ -101,7 +102,7 @@ def _encode(floats: State, coded: State) -> None:
     to_nearest = torch.tensor(codes.TO_NEAREST, dtype=torch.int32, device="cpu")
     for name, is_signed in _IS_SIGNED.items():
         for blocks in _blocks_of(coded, name, own_elements(floats[name]).float().contiguous()):
-            codes.encode(*blocks, to_nearest, is_signed)
+            codes.encode(*blocks, to_nearest, is_signed=is_signed)
 
 
 def _decode(coded: State, floats: State) -> None:
@@ -109,17 +110,19 @@ def _decode(coded: State, floats: State) -> None:
         values = own_elements(floats[name])
         dense = values.contiguous()
         for stored, bases, rows in _blocks_of(coded, name, dense):
-            rows.copy_(codes.decoded(stored, bases, is_signed))
+            rows.copy_(codes.decoded(stored, bases, is_signed=is_signed))
         values.copy_(dense)
 
 
-@torch.no_grad()
 def converted(p: Tensor, saved: Mapping[str, Any], bits: int) -> State:
-    """Gives a copy of a parameter's state with some width. It is rounded to nearest."""
+    """Gives a copy of a state with some width, rounded to nearest. Gradients must be disabled."""
     state, was_coded = new_state(p, bits), bits_of(saved) == 8
     if was_coded == (bits == 8):
         _copy(state, saved)
-        return state
-    other = converted(p, saved, 8 if was_coded else 32)
-    (_decode if was_coded else _encode)(other, state)
-    return state | {"step": other["step"]}
+    else:
+        other = converted(p, saved, 8 if was_coded else 32)
+        (_decode if was_coded else _encode)(other, state)
+        state["step"] = other["step"]
+    # Code that wraps an optimizer may keep more there.
+    others = {key: x for key, x in saved.items() if key not in _NAMES}
+    return state | {key: x.to(p.device) if torch.is_tensor(x) else x for key, x in others.items()}
