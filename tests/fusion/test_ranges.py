@@ -126,3 +126,12 @@ def test_on_cuda(name):
     x, fused = torch.randn(5, 70), te.fuse(FUNCTIONS[name])
     for start in (3, 2**31 - 2):
         torch.testing.assert_close(fused(x.cuda(), start).cpu(), FUNCTIONS[name](x, start))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("fallback", [False, True])
+def test_torchscript_traces_the_plain_function(fallback):
+    fused = te.fuse(lambda x: x * 2 + torch.arange(x.shape[1]), fallback=fallback)
+    for _ in range(2):
+        traced = torch.jit.trace(lambda x: fused(x), torch.ones(4, 9))
+        assert traced(torch.ones(1, 3)).tolist() == [[2, 3, 4]]

@@ -52,7 +52,7 @@ _OPS_FOR_A_VIEW = 4
 _OMITTED: Any = object()
 _is_profiled, _kind_of_call = _C.is_profiled, _C.kind_of_call
 _call_by_replay, _note, _fusion = _C.call_by_replay, _C.note, _C.fusion
-_is_under_fx = torch_tracing.is_under_fx
+_is_under_fx, _is_under_jit = torch_tracing.is_under_fx, torch_tracing.is_under_jit
 _Given = tuple[Any, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -109,7 +109,7 @@ class FusedFunction:
                 return function(*args, **kwargs)
             return call_under_dynamo(function, args, kwargs)
         # Inside another fused function, it joins that one's program.
-        if recording.trace is not None or _fusion.is_disabled:
+        if recording.trace is not None or _fusion.is_disabled or _is_under_jit():
             return function(*args, **kwargs)
         label = self._label or self._prepare()
         return _call_by_replay(self, label, self._calls, function, args, kwargs)

@@ -27,6 +27,7 @@ dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 is_under_fx = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+is_under_jit = torch._C._is_tracing  # torch.jit.trace, which makes each size a tensor
 no_torch_functions = torch._C.DisableTorchFunction
 function_mode_is_on = torch._C._is_torch_function_mode_enabled
 push_function_mode = torch._C._push_on_torch_function_stack
