@@ -164,6 +164,24 @@ def data_parallel():
     torch.testing.assert_close([p.grad for p in layer.parameters()], expected)
 
 
+class TiedHead(torch.nn.Embedding):
+    def forward(self, tokens, targets):
+        hidden = super().forward(tokens).tanh()
+        return te.linear_cross_entropy(hidden, self.weight, targets, reduction="sum")
+
+
+def a_loss_without_logits():
+    """All the targets of the second process are ignored."""
+    head, (tokens, targets) = TiedHead(50, 8), torch.randint(50, (2, 2, 9))
+    targets[1] = -100
+    logits = F.linear(F.embedding(tokens[0], head.weight).tanh(), head.weight)
+    loss = F.cross_entropy(logits, targets[0], reduction="sum")
+    (expected,) = torch.autograd.grad(loss / 2, head.weight)
+    wrapped = torch.nn.parallel.DistributedDataParallel(head)
+    wrapped(tokens[dist.get_rank()], targets[dist.get_rank()]).backward()
+    torch.testing.assert_close(head.weight.grad, expected)
+
+
 def optimizer():
     distributed_optimizer.replicas_round_alike()
     distributed_optimizer.sharded_steps(MESH)
@@ -236,6 +254,7 @@ if __name__ == "__main__":
         what_needs_no_communication,
         compiled,
         accelerated,
+        a_loss_without_logits,
         optimizer,
         data_parallel,
     )

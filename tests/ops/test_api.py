@@ -41,7 +41,9 @@ def test_function_matches_its_schema(name):
 
 def test_nothing_else_is_public():
     public = {name for name in dir(te) if not name.startswith("_")}
-    assert public - {"onnx", "tensorrt"} == set(te.__all__)  # those appear once imported
+    # With the submodules, `import *` would hide a user's own `optim` or `onnx`.
+    assert public - {"onnx", "optim", "tensorrt"} == set(te.__all__)
+    assert te.optim.__all__ == ["AdamW"]
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
