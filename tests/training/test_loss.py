@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -302,3 +303,14 @@ def test_the_function_can_be_pickled():
     stored = pickle.dumps(te.linear_cross_entropy)
     assert pickle.loads(stored) is te.linear_cross_entropy
     assert b"_training" not in stored
+
+
+def test_gradients_that_are_wanted_outside_a_transform():
+    def gradients(loss):
+        x, matrix, target = torch.ones(9, 8).cumsum(1).sin(), torch.eye(20, 8), torch.arange(9)
+        nested = torch.func.grad(lambda w: torch.func.grad_and_value(loss)(x, w, target)[1])(matrix)
+        value = torch.func.grad_and_value(loss)(x, matrix.requires_grad_(), target)[1]
+        return nested, torch.autograd.grad(value, matrix)
+
+    expected = gradients(lambda x, w, target: F.cross_entropy(F.linear(x, w), target))
+    torch.testing.assert_close(gradients(te.linear_cross_entropy), expected)

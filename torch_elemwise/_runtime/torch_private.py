@@ -105,6 +105,13 @@ def without_wrappers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def requires_grad_at_any_level(tensor: torch.Tensor) -> bool:
+    """Under torch.func, `requires_grad` speaks only for the innermost transform."""
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_elemwise._fusion.function import fuse
 from torch_elemwise._ir.table import compute_type
+from torch_elemwise._runtime.torch_sizes import is_known
 from torch_elemwise._training.cross_entropy_formulas import losses_of_chunk, to_gradient_of_block
 from torch_elemwise._training.products import add_product, multiply, operand_dtype
 
@@ -22,6 +23,9 @@ from torch_elemwise._training.products import add_product, multiply, operand_dty
 # which takes about a hundred rows to repay.
 _BYTES_FOR_A_CLASS, _FEWEST_CHUNKS, _FEWEST_ROWS = 1024, 3, 128
 _ROWS_BESIDE_A_BLOCK, _FEWEST_CLASSES = 1024, 512
+# For few rows a fourth product costs little, and a loop over many such calls would otherwise hold a
+# large gradient for each.
+_FEW_ROWS, _MANY_WEIGHTS = 64, 1 << 20
 _ALIGNMENT = 16  # of the elements at which a part starts
 # Float16 would lose most probabilities, so the largest gradient of a logit is scaled up to this.
 _LARGEST_IN_FLOAT16 = 2.0**14
@@ -101,7 +105,10 @@ def _part_of(x: Tensor | None, part: slice) -> Tensor | None:
 
 
 class _Batch:
-    """The rows of a call that take part, with the columns of numbers that the formulas read."""
+    """The rows of a call that take part, with the columns of numbers that the formulas read.
+
+    cross_entropy_formulas.py explains `share`, `spread`, `mass` and `factor`.
+    """
 
     def __init__(self, call: Call) -> None:
         self.call, self.dtype, self.stored = call, call.logit_dtype, call.operand_dtype
@@ -112,36 +119,39 @@ class _Batch:
         self.bias = None if call.linear_bias is None else self.operand(call.linear_bias)
 
         target = call.target.reshape(-1).long()
-        counts = target != call.ignore_index
-        self.kept = self._rows_to_keep(counts)
-        target, counts = self.of_kept(target), self.of_kept(counts)
-        self.target, self.counts = self._checked(target * counts)[:, None], counts[:, None]
+        is_counted = target != call.ignore_index
+        self.kept = self._rows_to_keep(is_counted)
+        target, is_counted = self.of_kept(target), self.of_kept(is_counted)
+        self.target, self.is_counted = (
+            self._checked(target * is_counted)[:, None],
+            is_counted[:, None],
+        )
         self.count = len(target)
 
-        self.factor = weights = self.counts.to(call.loss_dtype)
+        self.factor = row_weights = self.is_counted.to(call.loss_dtype)
         class_weights = None if call.weight is None else call.weight.to(call.loss_dtype)
         if class_weights is not None:
-            weights = torch.where(self.counts, class_weights[self.target], 0)
+            row_weights = torch.where(self.is_counted, class_weights[self.target], 0)
         self.divisor = None
         if call.reduction == "mean":
-            total = weights.sum()
+            total = row_weights.sum()
             self.divisor = torch.where(total == 0, torch.nan, total)
-            self.factor = torch.where(self.counts, self.divisor.reciprocal(), 0)
+            self.factor = torch.where(self.is_counted, self.divisor.reciprocal(), 0)
 
-        self.share, self.mass, self.spread = weights, weights, None
+        self.share, self.mass, self.spread = row_weights, row_weights, None
         if smoothing := call.label_smoothing:
             if class_weights is None:
-                class_weights = weights.new_ones(self.class_count)
-            self.share = weights * (1 - smoothing)
+                class_weights = row_weights.new_ones(self.class_count)
+            self.share = row_weights * (1 - smoothing)
             self.spread = class_weights * (smoothing / self.class_count)
             self.mass = self.share + self.spread.sum()
 
-    def _rows_to_keep(self, counts: Tensor) -> Tensor | None:
+    def _rows_to_keep(self, is_counted: Tensor) -> Tensor | None:
         """Gives their indices, or None for all. On a GPU, counting them would mean a wait."""
-        if not counts.is_cpu or counts.all():
+        if not is_counted.is_cpu or is_counted.all():
             return None
         # An ignored row that is not finite makes the gradients NaN, as it does in PyTorch.
-        return (counts | ~self.input.sum(-1).isfinite()).nonzero().view(-1)
+        return (is_counted | ~self.input.sum(-1).isfinite()).nonzero().view(-1)
 
     def _checked(self, target: Tensor) -> Tensor:
         """Gives the targets as int32. On CUDA, one that is out of range fails an assertion."""
@@ -196,7 +206,7 @@ class _Batch:
             (height, width), (-(-width // step) * step, 1)
         )
 
-    def weights(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    def operands_of(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Gives the layer's weight as operands, which are blocks if it has to be converted."""
         for block in [self.all_classes] if self.is_operand(matrix) else self.blocks():
             yield block, self.operand(matrix[block])
@@ -224,7 +234,7 @@ class _Batch:
             add_product(of_weight, gradient.t(), x, lambda: self._targets_in(rows, block)[::-1])
 
     def reduced(self, losses: Tensor) -> Tensor:
-        losses = torch.where(self.counts, losses, 0)
+        losses = torch.where(self.is_counted, losses, 0)
         if self.call.reduction == "none":
             return self.of_all(losses).view(self.call.target.shape).clone()
         return losses.sum() if self.divisor is None else losses.sum() / self.divisor
@@ -238,11 +248,20 @@ class _Batch:
         return _LARGEST_IN_FLOAT16 / self.call.weight.abs().max().float().clamp(min=2.0**-100)
 
 
-def can_sum_in_forward(call: Call, needs_weight: bool) -> bool:
-    """Says whether the layer's gradients can be summed in place, before the loss's is known."""
+def sums_layer_in_forward(call: Call, needs: Sequence[bool]) -> bool:
+    """Says whether the forward pass makes the layer's gradients, before the loss's is known.
+
+    `needs` says whether the input, the weight and the bias need a gradient.
+    """
+    _, needs_weight, needs_bias = needs
+    if call.reduction == "none" or not (needs_weight or needs_bias):
+        return False
+    if is_known(call.target.numel() <= _FEW_ROWS) and is_known(
+        call.linear_weight.numel() >= _MANY_WEIGHTS
+    ):
+        return False
     is_exact = call.operand_dtype == call.loss_dtype
-    is_in_place = call.linear_weight.dtype == call.loss_dtype or not needs_weight
-    return call.reduction != "none" and is_exact and is_in_place
+    return is_exact and (call.linear_weight.dtype == call.loss_dtype or not needs_weight)
 
 
 def _layer_sums(call: Call, needs: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
@@ -269,7 +288,7 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
     lift = batch.lift() if needs[0] and batch.stored != call.loss_dtype else None
     factor = None
     if needs[0] or sums_layer:
-        factor = batch.factor if lift is None else batch.counts.float() * lift
+        factor = batch.factor if lift is None else batch.is_counted.float() * lift
 
     found = [batch.factor.new_empty(0, 4)]
     if chunks := batch.chunks(bytes_for_a_class):
@@ -277,7 +296,7 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
     for rows in chunks:
         x = batch.inputs(rows)
         logits = room(len(x), batch.class_count)
-        for block, weights in batch.weights(matrix):
+        for block, weights in batch.operands_of(matrix):
             multiply(logits[:, block], x, weights.t(), _part_of(batch.bias, block))
             del weights  # here and below, or two blocks would be held at once
         columns = batch.target[rows], batch.share[rows], batch.mass[rows], _part_of(factor, rows)
@@ -286,7 +305,7 @@ def by_chunks(call: Call, needs: Sequence[bool], sums_layer: bool) -> list[Tenso
         batch.add_to_layer((weight_sums, bias_sums), logits, x, rows, batch.all_classes)
         if input_sums is not None:
             sums = input_sums[rows] if batch.kept is None else input_sums.new_zeros(x.shape)
-            for block, weights in batch.weights(matrix):
+            for block, weights in batch.operands_of(matrix):
                 batch.add_to_input(sums, logits[:, block], weights, rows, block)
                 del weights
             if batch.kept is not None:
@@ -308,7 +327,7 @@ def by_blocks(
     batch = _Batch(call)
     weight_gradient, bias_sums = _layer_sums(call, needs)
     seeds = batch.of_kept(seed.expand(call.target.shape).reshape(-1, 1))
-    factor = torch.where(batch.counts, seeds * batch.factor, 0)
+    factor = torch.where(batch.is_counted, seeds * batch.factor, 0)
     columns = batch.target, batch.share, batch.mass, factor, *batch.of_kept(statistics).split(1, 1)
     chunks = _parts(batch.count, _ROWS_BESIDE_A_BLOCK)
     if not chunks:

@@ -16,16 +16,13 @@ from torch_elemwise._fusion.function import fuse
 from torch_elemwise._ops.dispatch import recording
 from torch_elemwise._runtime import torch_checkpoints, torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
-from torch_elemwise._runtime.torch_sizes import is_known, require
+from torch_elemwise._runtime.torch_sizes import require
 from torch_elemwise._training import cross_entropy_chunks as chunks
 from torch_elemwise._training.cross_entropy_chunks import Call
 
 NAME = "te.linear_cross_entropy"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _TENSORS, _ARGUMENTS = 5, len(Call._fields)
-# For few rows a fourth product costs little, and a loop over many such calls would otherwise hold a
-# large gradient for each.
-_FEW_ROWS, _MANY_WEIGHTS = 64, 1 << 20
 
 _PARAMETERS = (
     "Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias, Tensor? weight, "
@@ -209,13 +206,13 @@ class _Gradients(_FirstOrder):
         operands: Any = call.input, call.linear_weight, call.linear_bias
         found: list[Tensor | None] = [None] * 3
         # Ignored rows pass on no gradient, not even NaN.
-        counts = call.target.long() != call.ignore_index
+        is_counted = call.target.long() != call.ignore_index
         if needs[0]:
-            factor = torch.where(counts, seed, 0)[..., None]
+            factor = torch.where(is_counted, seed, 0)[..., None]
             found[0] = _finished(made[0], factor, call.input, may_write)
             made[0] = None  # a half's gradient in float32 makes room for the weight's
         if sums_layer:
-            factor = torch.where(counts.any(), seed, 0)
+            factor = torch.where(is_counted.any(), seed, 0)
             for i in (i for i in (1, 2) if needs[i]):
                 found[i] = _finished(made[i], factor, operands[i], may_write)
         elif any(needs[1:]):
@@ -258,23 +255,20 @@ class _Loss(_FirstOrder):
         return of_input, of_weight, None, of_bias, *[None] * (_ARGUMENTS - 2)
 
 
+def _needs_gradient(x: Tensor | None) -> bool:
+    return x is not None and torch.is_grad_enabled() and torch_private.requires_grad_at_any_level(x)
+
+
 def with_autograd(*arguments: Any) -> Tensor:
     """Computes the loss, with what its backward pass needs."""
     call = _checked(*arguments)
-    operands = call.input, call.linear_weight, call.linear_bias, call.weight
-    *needs, by_weight = [
-        x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands
-    ]
-    if by_weight:
+    needs = tuple(map(_needs_gradient, (call.input, call.linear_weight, call.linear_bias)))
+    if _needs_gradient(call.weight):
         raise RuntimeError(f"{NAME} is not differentiable with respect to weight. Detach that.")
     if not (any(needs) or torch_private.hides_derivatives()):
         with torch_private.below_autograd():
             return OP(*call)
-    is_thin = is_known(call.target.numel() <= _FEW_ROWS) and is_known(
-        call.linear_weight.numel() >= _MANY_WEIGHTS
-    )
-    sums_layer = any(needs[1:]) and chunks.can_sum_in_forward(call, needs[1]) and not is_thin
-    return _Loss.apply(*call, tuple(needs), sums_layer)[0]
+    return _Loss.apply(*call, needs, chunks.sums_layer_in_forward(call, needs))[0]
 
 
 def _without_autograd(*arguments: Any) -> Tensor:
