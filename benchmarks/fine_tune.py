@@ -94,7 +94,8 @@ def draw(curves: dict[Run, dict[str, float]], path: Path) -> None:
                 axes.plot(*line, "k--" if run == REFERENCE else style, label=run.name, markersize=4)
         axes.set(title=f"Parameters in {short_name(dtype)}", xlabel="Step")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize=8)
+        axes.margins(y=0.15)  # room for the legend
+        axes.legend(frameon=False, fontsize=8, loc="upper right")
     figure.supylabel("Loss on held-out text", fontsize=10)
     save(figure, path)
 
