@@ -87,7 +87,8 @@ def test_one_pass_each_way_and_no_memory_but_the_results(name, dtype):
         (lambda x: torch.cat([x.exp().flatten(), -x.t().flatten()]), 2),
         (lambda x: (x * 2).t().reshape(4, 6) + x, 2),  # no strides say that
         (lambda x: (x.view(torch.int32) + 1).view(torch.float32), 1),
-        (lambda x: (x * 2).view(torch.int32) + 1, 2),
+        (lambda x: (x * 2).view(torch.int32) + 1, 1),
+        (lambda x: (x * 2).half().view(torch.int16) + 1, 2),
     ],
 )
 def test_the_number_of_passes(function, count):

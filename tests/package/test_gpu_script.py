@@ -43,7 +43,7 @@ def verdicts(folder):
 
 def test_every_stage_runs_if_none_is_named(start, tmp_path):
     assert start().wait() == 0
-    stages = "build calls bench ops fused rows moves compile sanitize inductor"
+    stages = "build calls bench ops fused rows moves training compile sanitize inductor"
     assert verdicts(tmp_path) == [f"{stage} passed" for stage in stages.split()]
     log = (tmp_path / "log.txt").read_text()
     assert f"--out={tmp_path} " in log
