@@ -69,7 +69,8 @@ def count(word, log):
 
 
 def test_the_cuda_tests_pass(environment, tmp_path):
-    log = run_stages(environment, tmp_path, "calls", "ops", "fused", "rows", "moves", "compile")
+    stages = "calls", "ops", "fused", "rows", "moves", "training", "compile"
+    log = run_stages(environment, tmp_path, *stages)
     examples = {"ELEMWISE_EXAMPLES": environment["ELEMWISE_EXAMPLES"]}
     everywhere = python("-m", "pytest", "-q", "--collect-only", "-m", "cuda", **examples).stdout
     marked = int(re.search(r"(\d+)/\d+ tests collected", everywhere)[1])
