@@ -32,7 +32,7 @@ from torch_elemwise._runtime import jit as _jit
 from torch_elemwise._runtime.extension import library_path
 from torch_elemwise._training.cross_entropy import linear_cross_entropy
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ElementWiseOperation",
     "accelerate",
