@@ -1,4 +1,4 @@
-"""Prints the TensorRT support table of docs/export.md, from the rules."""
+"""Prints the TensorRT support table of docs/reference/tensorrt.md, from the rules."""
 
 from collections.abc import Callable
 from typing import Any

@@ -43,7 +43,7 @@ def test_the_whole_model_builds_through_the_converters(tmp_path, monkeypatch):
 @needs_rtx
 def test_the_manuals_tensorrt_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/export.md").read_text()
+    page = (ROOT / "docs/reference/tensorrt.md").read_text()
     setup, example = re.findall(r"```py(?:thon)?\n(.*?)```", page, re.DOTALL)[:2]
     with engines_recorded() as networks:
         exec(setup[: setup.index("torch_elemwise.onnx.export")] + example, {})

@@ -134,7 +134,7 @@ def test_other_modules_are_refused(module):
 
 
 def test_the_manual_has_the_table_that_the_rules_give():
-    page = (ROOT / "docs/export.md").read_text()
+    page = (ROOT / "docs/reference/tensorrt.md").read_text()
     assert support_table.table() in page, "paste the output of python -m tools.support_table"
 
 

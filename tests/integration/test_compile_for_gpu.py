@@ -113,7 +113,7 @@ def instructions(function, *arguments, **options):
     return set(re.findall(r"\b[a-z][\w.]*\.f(?:32|64)\b", ptx_of(graph))), graph, given
 
 
-# The ops whose results docs/numerics.md bounds, and the one that an expansion may round twice.
+# The ops whose results the manual only bounds, and the one that an expansion may round twice.
 _BOUNDED = {*IN_FLOAT64, "add_sigmoid", "add_tanh", "add_hardswish", "mul_add"}
 EXACT = [name for name in ELEMENTWISE if name not in _BOUNDED and OPS[name].family != "bits"]
 

@@ -13,7 +13,9 @@ from tests.support.machine_code import GENERATES
 
 def test_the_manuals_recipe(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (recipe,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    (recipe,) = re.findall(
+        r"```sh\n(.*?)```", (ROOT / "docs/guides/serving.md").read_text(), re.DOTALL
+    )
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     result = subprocess.run(
         ["bash", "-ec", recipe], cwd=tmp_path, env=environment, capture_output=True, text=True

@@ -1,4 +1,4 @@
-"""Compares an exported model's results with eager's, allowing only what docs/export.md lists."""
+"""Compares an exported model's results with eager's, allowing only what the manual lists."""
 
 import torch
 

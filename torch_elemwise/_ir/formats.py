@@ -1,4 +1,4 @@
-"""The block formats of docs/quantization.md: their table, and the checks of a call's arguments."""
+"""The block formats of docs/reference/formats.md: their table, and the checks of a call."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn

@@ -55,7 +55,7 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Program:
-    """The statements of docs/program-text.md. They leave dtypes and shapes to each call."""
+    """The statements of docs/reference/program-text.md. Each call gives dtypes and shapes."""
 
     inputs: tuple[str, ...]
     steps: Mapping[str, Step]

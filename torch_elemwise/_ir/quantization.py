@@ -1,4 +1,4 @@
-"""The formula of docs/quantization.md in terms, for gradients and for export."""
+"""The formula of docs/reference/quantization.md in terms, for gradients and for export."""
 
 from collections.abc import Mapping
 from typing import Any

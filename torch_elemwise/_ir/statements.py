@@ -1,4 +1,4 @@
-"""The rules of the ops that exist only as statements of program text; docs/program-text.md."""
+"""The rules of the ops that exist only as statements; see docs/reference/program-text.md."""
 
 from torch_elemwise._ir import definitions, minifloats
 from torch_elemwise._ir import derivatives as d
