@@ -26,7 +26,7 @@ from torch_elemwise._runtime.extension import _C
 
 def test_independent_rows_run_together():
     assert checked_runs(blend, blends) == [6]
-    assert runs_of(blend.call_each, []) == []
+    assert runs_of(blend._call_each, []) == []
 
 
 def test_rows_may_differ_in_everything():
@@ -55,8 +55,8 @@ def test_each_row_has_its_own_positions():
     for mode in (jit.Mode.NEVER, jit.Mode.ALWAYS):
         rows = [(torch.zeros(64, dtype=torch.int64), start) for start in starts]
         with jit.using(mode):
-            add_positions.call_each(rows)
-            assert runs_of(add_positions.call_each, rows) == [6]
+            add_positions._call_each(rows)
+            assert runs_of(add_positions._call_each, rows) == [6]
         for x, start in rows:
             assert torch.equal(x, torch.arange(start, start + 64) * 6)
 
@@ -84,7 +84,7 @@ def test_a_captured_number_is_read_at_each_call():
 
     rows = [(torch.zeros(3),) for _ in range(3)]
     for amount in (1.0, 1.0, 10.0, 1.0):  # noqa: B007
-        shift.call_each(rows)
+        shift._call_each(rows)
     assert [x.tolist() for (x,) in rows] == [[13.0] * 3] * 3
 
 
@@ -99,7 +99,7 @@ def test_an_ordinary_call_may_change_what_later_rows_read():
 
     shift(torch.zeros(3), False)
     rows = [(torch.zeros(3), i == 2) for i in range(5)]
-    shift.call_each(rows)
+    shift._call_each(rows)
     assert [x[0].item() for x, _ in rows] == [1, 1, 5, 5, 5]
 
 
@@ -172,8 +172,8 @@ def test_dependent_passes_run_level_by_level():
 @torch.no_grad()
 def test_large_temporaries_are_not_held():
     rows = [(torch.randn(1024, 512), torch.randn(1024, 1)) for _ in range(2)]
-    roll_and_scale.call_each(rows)
-    assert set(runs_of(roll_and_scale.call_each, rows)) == {1}
+    roll_and_scale._call_each(rows)
+    assert set(runs_of(roll_and_scale._call_each, rows)) == {1}
 
 
 ORDINARY = {
@@ -228,7 +228,7 @@ def test_a_row_that_raises_ends_the_calls(case):
     for _ in range(2):
         rows = [(torch.zeros(4), torch.ones(4), 4.0) for _ in range(4)]
         with pytest.raises((RuntimeError, ZeroDivisionError, TypeError), match=message):
-            lerp.call_each([*rows[:2], bad := make_row(), *rows[2:]])
+            lerp._call_each([*rows[:2], bad := make_row(), *rows[2:]])
         assert [x[0].item() for x, *_ in rows] == [0.25, 0.25, 0, 0]
         assert bad[0].eq(1).all()
 
@@ -237,7 +237,7 @@ def test_a_step_that_fails_ends_the_calls():
     for _ in range(2):
         rows = [(_integers(8, 8), _integers(2, y), 4) for y in (2, 0, 2)]
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-            divide.call_each(rows)
+            divide._call_each(rows)
         assert [x.tolist() for x, *_ in rows] == [[6, 6], [8, 8], [8, 8]]
 
 
@@ -245,7 +245,7 @@ def test_a_recorded_write_has_its_gradient():
     for _ in range(2):
         leaves = [torch.ones(4, requires_grad=True) for _ in range(2)]
         rows = [(torch.zeros(4), y, 4.0) for y in (leaves[0], torch.ones(4), leaves[1])]
-        lerp.call_each(rows)
+        lerp._call_each(rows)
         sum(x.sum() for x, *_ in rows).backward()
         assert [x.grad.tolist() for x in leaves] == [[0.25] * 4] * 2
 
@@ -282,9 +282,9 @@ class Ops(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", [Functions, Ops])
 def test_a_mode_sees_each_call(kind):
-    blend.call_each(blends())
+    blend._call_each(blends())
     counts = []
-    for call in (blend.call_each, blend.call_each, lambda rows: [blend(*row) for row in rows]):
+    for call in (blend._call_each, blend._call_each, lambda rows: [blend(*row) for row in rows]):
         rows = blends()
         with kind() as mode:
             call(rows)
@@ -293,7 +293,7 @@ def test_a_mode_sees_each_call(kind):
 
 
 def test_disabled_rows_run_in_pytorch():
-    blend.call_each(blends())
+    blend._call_each(blends())
     with te.disabled():
         assert checked_runs(blend, blends) == []
 
@@ -306,7 +306,7 @@ def test_rows_under_hooks_are_ordinary_calls():
 def test_rows_join_an_outer_function():
     @te.fuse
     def both(x, y):
-        blend.call_each([(x, y, 0.5), (y, x, 0.5)])
+        blend._call_each([(x, y, 0.5), (y, x, 0.5)])
 
     x, y = torch.ones(4), torch.full((4,), 2.0)
     assert runs_of(both, x, y) == [1]
@@ -315,9 +315,9 @@ def test_rows_join_an_outer_function():
 
 def test_a_profile_counts_each_row():
     rows = blends()
-    blend.call_each(rows)
+    blend._call_each(rows)
     with te.profile() as report:
-        assert runs_of(blend.call_each, rows) == [6]
+        assert runs_of(blend._call_each, rows) == [6]
     row = row_of(report, "blend")
     assert (row.calls, row.runs, row.passes) == (6, 6, 6)
     assert row.bytes == sum(3 * x.nbytes for x, *_ in rows)
@@ -334,8 +334,8 @@ def test_nothing_is_kept():
         return holder.function
 
     function, rows = make(), [row[:2] for row in blends()]
-    function.call_each(rows)
-    assert runs_of(function.call_each, rows) == [6]
+    function._call_each(rows)
+    assert runs_of(function._call_each, rows) == [6]
     references = [weakref.ref(x) for x in (function, *tensors_in(rows))]
     del function, rows
     gc.collect()
@@ -374,12 +374,12 @@ def test_rows_run_on_their_devices_and_the_current_stream():
         ]
         for _ in range(2)
     )
-    roll_and_scale.call_each(warm)
+    roll_and_scale._call_each(warm)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)  # a kernel on another stream would miss the change
         rows[0][0].neg_()
-        runs = runs_of(roll_and_scale.call_each, rows)
+        runs = runs_of(roll_and_scale._call_each, rows)
     stream.synchronize()
     assert all(count % 3 == 0 for count in runs)
     wanted[0][0].neg_()

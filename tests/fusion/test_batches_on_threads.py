@@ -28,15 +28,15 @@ def test_bits_do_not_depend_on_threads(set_threads):
     for threads in (2, 3):
         set_threads(threads)
         found = seeded(rows)
-        assert f"jobs are shared among {threads} threads" in plan_of(normalize.call_each, found)
+        assert f"jobs are shared among {threads} threads" in plan_of(normalize._call_each, found)
         assert_same_tensors(found, wanted)
 
 
 def test_a_large_row_is_divided_as_usual(set_threads):
     set_threads(2)
     rows = blends(1, 300_000) + blends(20, 4000)
-    blend.call_each(rows)
-    assert "20 jobs are shared among 2 threads" in plan_of(blend.call_each, rows)
+    blend._call_each(rows)
+    assert "20 jobs are shared among 2 threads" in plan_of(blend._call_each, rows)
 
 
 @needs_generator
@@ -48,8 +48,8 @@ def test_many_small_rows_get_machine_code():
     with jit.using(jit.Mode.WHEN_HOT):
         tensors = [torch.randn(500) for _ in range(200)]
         for step in range(1, 20):
-            wave.call_each([(x, 1 / step) for x in tensors])
-        assert "generated" in plan_of(wave.call_each, [(x, 0.03) for x in tensors])
+            wave._call_each([(x, 1 / step) for x in tensors])
+        assert "generated" in plan_of(wave._call_each, [(x, 0.03) for x in tensors])
 
 
 @needs_generator
@@ -68,7 +68,7 @@ def test_rows_with_one_program_share_machine_code_only_where_it_fits():
             blend(*row)
     found = seeded(rows)
     with jit.using(jit.Mode.ALWAYS):
-        assert runs_of(blend.call_each, found) == [120]
+        assert runs_of(blend._call_each, found) == [120]
     assert_same_tensors(found, wanted)
 
 
@@ -80,7 +80,7 @@ def test_python_threads_may_call_at_once():
 
     def work(rows):
         for _ in range(20):
-            blend.call_each(rows)
+            blend._call_each(rows)
 
     work(wanted)
     threads = [threading.Thread(target=work, args=(rows,)) for rows in found]

@@ -21,7 +21,7 @@ def call_on_both(function, rows, on_gpu, on_cpu):
     """Calls the function with each row on the CPU, and with all at once on the GPU."""
     for row in rows:
         function(*map(on_cpu, row))
-    function.call_each([tuple(map(on_gpu, row)) for row in rows])
+    function._call_each([tuple(map(on_gpu, row)) for row in rows])
     assert_same_memory(on_gpu, on_cpu)
 
 
@@ -152,7 +152,7 @@ def test_a_graph_replays_a_batch():
     call_on_both(blend, rows, on_gpu, on_cpu)
     given, graph = [tuple(map(on_gpu, row)) for row in rows], torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        blend.call_each(given)
+        blend._call_each(given)
     # The graph must not refer to the parameters that these calls replace.
     call_on_both(blend, blends([16, 16]), Mirror("cuda"), Mirror("cpu"))
     graph.replay()

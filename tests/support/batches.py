@@ -36,10 +36,10 @@ def assert_same_tensors(rows, others):
 def checked_runs(function, make_rows):
     """Compares `call_each` with a loop, before and after it has plans, and gives the later runs."""
     first, wanted, second = (seeded(make_rows) for _ in range(3))
-    function.call_each(first)
+    function._call_each(first)
     for row in wanted:
         function(*row)
-    runs = runs_of(function.call_each, second)
+    runs = runs_of(function._call_each, second)
     assert_same_tensors(first, wanted)
     assert_same_tensors(second, wanted)
     return runs

@@ -114,7 +114,7 @@ class FusedFunction:
         label = self._label or self._prepare()
         return _call_by_replay(self, label, self._calls, function, args, kwargs)
 
-    def call_each(self, rows: Sequence[_Given]) -> None:
+    def _call_each(self, rows: Sequence[_Given]) -> None:
         """Does what `self(*row)` does for each row in turn, and drops the results.
 
         Where the function only writes to its arguments, the passes of independent rows run
@@ -381,7 +381,7 @@ class FunctionWithFallback(FusedFunction):
 
 # After a graph break, Dynamo would go on to compile the pieces of a trace.
 torch_tracing.never_compile_alone(FusedFunction.__call__)
-torch_tracing.never_compile_alone(FusedFunction.call_each)
+torch_tracing.never_compile_alone(FusedFunction._call_each)
 torch_tracing.never_compile_alone(FunctionWithFallback.__call__)
 
 

@@ -171,14 +171,14 @@ def step(groups: Sequence[_Group], states: MutableMapping[Tensor, Any]) -> None:
         if own.rounds and group.get(SEED) is None:
             group[SEED] = _first_seed(position)
         (with_codes if group["state_bits"] == 8 else with_floats).extend(own.rows(states))
-    adamw_step.call_each(with_floats)
+    adamw_step._call_each(with_floats)
     contiguous = []
     for row in with_codes:
         if row[0].is_contiguous() and row[1].is_contiguous():
             contiguous.append(row)
         else:
             _step_in_slabs(row)
-    adamw_step_in_blocks.call_each(contiguous)
+    adamw_step_in_blocks._call_each(contiguous)
 
 
 @torch.inference_mode(False)
