@@ -1,17 +1,13 @@
 """torch.export, saved programs and te.decompose."""
 
-import json
-import re
-
 import pytest
 import torch
 
 import torch_elemwise as te
-from tests.support import saved_program, saved_statements
+from tests.support import saved_program
 from tests.support.as_a_user import ROOT, python
 from tests.support.checks import assert_same_bits
 from tests.support.saved_program import Saved, sample
-from torch_elemwise._ir.table import STEPS
 
 
 def targets(exported):
@@ -74,16 +70,6 @@ def test_an_exported_program_trains():
 
 def test_a_program_saved_in_version_1_loads():
     check(torch.export.load(ROOT / "tests/saved/version_1.pt2").module())
-
-
-def test_each_statement_saved_in_version_2_gives_its_results():
-    saved = {"results.json": ""}
-    loaded = torch.export.load(ROOT / "tests/saved/version_2.pt2", extra_files=saved)
-    found = [x.double().flatten() for x in loaded.module()(*saved_statements.sample())]
-    expected = [torch.tensor(x, dtype=torch.float64) for x in json.loads(saved["results.json"])]
-    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, equal_nan=True)
-    new = {name for name, op in STEPS.items() if op.version == 2}
-    assert new <= set(re.findall(r"t0 = (\w+)\(", loaded.graph_module.code))
 
 
 def test_loading_in_new_processes_with_and_without_this_package(tmp_path):

@@ -1,4 +1,4 @@
-"""A program with every size and move, and the same in PyTorch."""
+"""A program with every size and move, and the same in PyTorch. tests/saved/version_3.pt2 has it."""
 
 import torch
 
