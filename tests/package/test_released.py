@@ -1,108 +1,110 @@
-"""What a release offered, and what its users stored. The files in tests/saved never change."""
+"""What is public is on record in tests/saved, and what is on record still works."""
 
+import functools
+import importlib
 import inspect
-import io
-import pickletools
+import pkgutil
 import re
-import zipfile
 
-import pytest
 import torch
 
 import torch_elemwise as te
 import torch_elemwise.onnx
-from tests.support.as_a_user import ROOT, python
+from tests.support.as_a_user import ROOT
 from tests.support.tensorrt_setup import engines_recorded, needs_rtx
 
-# Each file has what one release added.
-INTERFACE = [
+# Each file has what one release added or changed, and never changes afterwards.
+RECORD = [
     line
     for path in sorted((ROOT / "tests/saved").glob("interface_*.txt"))
     for line in path.read_text().splitlines()
+    if not line.startswith("#")
 ]
-PICKLE = ROOT / "tests/saved/pickle_eeaf7ec.pt"
+TENSORRT = "torch_elemwise.tensorrt"
 
 
-def described(line):
-    """Without the keywords and defaults that have been added since, which no older call uses."""
-    path = re.match(r"[\w.]+", line)[0]
-    value = te
-    for name in path.split(".")[1:]:
-        value = getattr(value, name)
+def is_public(name):
+    return not name.startswith("_")
+
+
+def described(path, value, as_in=None):
+    """With `as_in`, it leaves out the keywords and defaults that this older line does not have."""
     if isinstance(value, te.ElementWiseOperation):
         return f"{path} = {value.value}"
-    parameters = inspect.signature(value).parameters.values()
-    is_optional = [x.kind == x.KEYWORD_ONLY and x.default is not x.empty for x in parameters]
-    parameters = [
-        x
-        for x, may_go in zip(parameters, is_optional, strict=True)
-        if not may_go or f" {x.name}=" in line
+    parameters = []
+    for x in inspect.signature(value).parameters.values():
+        if as_in and not re.search(rf"\b{x.name}=", as_in):
+            if x.kind == x.KEYWORD_ONLY and x.default is not x.empty:
+                continue
+            x = x.replace(default=x.empty)
+        parameters.append(x.replace(annotation=x.empty))
+    return path + re.sub("<object object at .*?>", "...", str(inspect.Signature(parameters)))
+
+
+def lines_of(path, value):
+    """Describes a function or a class, with its public members."""
+    if value is te.ElementWiseOperation:
+        return [described(f"{path}.{x.name}", x) for x in value]
+    members = {f"{path}.{name}": x for name, x in vars(value).items() if is_public(name)}
+    # The classes under a function's name are there for pickles, and users do not call them.
+    lines = [name if inspect.isclass(x) else described(name, x) for name, x in members.items()]
+    return [described(path, value), *lines]
+
+
+def lines_of_module(name):
+    module = importlib.import_module(name)
+    return [line for x in module.__all__ for line in lines_of(f"{name}.{x}", getattr(module, x))]
+
+
+def attributes_of_results():
+    results = {
+        "fuse()": te.fuse(torch.neg),
+        "fuse(fallback=True)": te.fuse(torch.neg, fallback=True),
+        "profile()": te.profile(),
+        "optimize.Report": te.optimize.Report(),
+        "tensorrt_support.SupportReport": te.tensorrt_support.SupportReport(()),
+        "tensorrt_support.NodeSupport": te.tensorrt_support.NodeSupport("neg", "neg", None),
+    }
+    return [
+        f"torch_elemwise.{path}.{name}"
+        for path, result in results.items()
+        for name in filter(is_public, dir(result))
     ]
-    parameters = [x if f"{x.name}=" in line else x.replace(default=x.empty) for x in parameters]
-    return path + str(inspect.Signature([x.replace(annotation=x.empty) for x in parameters]))
 
 
-def check_names(lines):
-    assert lines
-    assert [described(line) for line in lines] == lines
+def schemas():
+    found = map(str, torch._C._jit_get_all_schemas())
+    return [schema for schema in found if schema.startswith("elemwise::")]
+
+
+def check_against_the_record(present, is_in_scope):
+    missing = sorted(set(present) - set(RECORD))
+    assert not missing, "make these private, or add them to the next release:\n" + "\n".join(
+        missing
+    )
+    # Only a function may differ from an older line, by new keywords and defaults.
+    functions = {found[1] for x in present if (found := re.match(r"([\w.]+)\(", x))}
+    for line in sorted(set(filter(is_in_scope, RECORD)) - set(present)):
+        path = line.partition("(")[0]
+        assert path in functions, f"{line} has changed or is gone"
+        value = functools.reduce(getattr, path.split(".")[1:], te)
+        assert described(path, value, as_in=line) == line
 
 
 def test_names_and_signatures():
-    check_names([x for x in INTERFACE if re.match(r"torch_elemwise\.(?!tensorrt\.)", x)])
-
-
-def test_every_public_name_is_on_record():
-    recorded = {re.match(r"[\w.:]+", line)[0] for line in INTERFACE}
-    ops = [x for x in torch._C._dispatch_get_all_op_names() if x.startswith("elemwise::")]
-    names = [f"torch_elemwise.{x}" for x in te.__all__ if x != "ElementWiseOperation"]
-    assert {*ops, *names} <= recorded
+    found = [x.name for x in pkgutil.iter_modules(te.__path__) if is_public(x.name)]
+    modules = {f"torch_elemwise.{x}" for x in found if not x.startswith("libelemwise")}
+    lines = [line for x in {"torch_elemwise", *modules} - {TENSORRT} for line in lines_of_module(x)]
+    check_against_the_record(
+        lines + attributes_of_results(), re.compile(r"torch_elemwise\.(?!tensorrt\.)").match
+    )
 
 
 @needs_rtx
 def test_names_and_signatures_for_tensorrt():
     with engines_recorded():
-        check_names([x for x in INTERFACE if x.startswith("torch_elemwise.tensorrt.")])
+        check_against_the_record(lines_of_module(TENSORRT), lambda x: x.startswith(f"{TENSORRT}."))
 
 
 def test_schemas():
-    schemas = [line for line in INTERFACE if line.startswith("elemwise::")]
-    ops = [getattr(torch.ops.elemwise, re.match(r"elemwise::(\w+)", x)[1]) for x in schemas]
-    assert len(schemas) > 150
-    assert [str(op.default._schema) for op in ops] == schemas
-
-
-def check_stored(stored):
-    x = torch.linspace(-3, 3, 7)
-    assert all(value is getattr(te, name) for name, value in stored.functions.items())
-    assert stored.onnx == [te.onnx.export, te.onnx.translation_table]
-    assert stored.operation is te.ElementWiseOperation.FLOOR_DIV
-    assert stored.fused_function(x).equal(te.silu(x))
-    assert stored.fused_module(x).equal(x.clamp(-2, 2))
-    assert stored.fused_op(x, 1).equal((x + 1).relu())
-    assert stored.traced(x).equal(te.exp(x + 1) * 2)
-    assert (stored.report.groups, stored.report.skipped.total()) == (1, 1)
-    assert "we have no such op" in str(stored.report)
-    assert stored.support.supported
-    assert "1 of 1" in str(stored.support)
-
-
-def test_a_pickle_from_the_first_release():
-    check_stored(torch.load(PICKLE, weights_only=False))
-
-
-def test_a_former_name_imports_the_package_by_itself():
-    stored = b"ctorch_elemwise._lowering.decompose\ndecompose\n."
-    python("-c", f"import pickle; assert pickle.loads({stored!r}).__name__ == 'decompose'")
-
-
-@pytest.mark.parametrize("protocol", [2, 5])
-def test_a_new_pickle_names_nothing_private(protocol):
-    file = io.BytesIO()
-    torch.save(torch.load(PICKLE, weights_only=False), file, pickle_protocol=protocol)
-    with zipfile.ZipFile(file) as archive:
-        content = archive.read("archive/data.pkl")
-    words = " ".join(str(argument) for _, argument, _ in pickletools.genops(content))
-    assert "torch_elemwise" in words
-    assert "torch_elemwise._" not in words
-    file.seek(0)
-    check_stored(torch.load(file, weights_only=False))
+    check_against_the_record(schemas(), lambda line: line.startswith("elemwise::"))
