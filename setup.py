@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
 
 ROOT = Path(__file__).resolve().parent
 TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
-OLDEST_TORCH, OLDEST_CUDA = "2.11", "12.5"
+OLDEST_TORCH, OLDEST_CUDA, OLDEST_CLANG = "2.11", "12.5", "17"
 # csrc/cpu/jit/llvm.cpp calls functions that llvmlite does not promise to keep.
 LLVMLITE = "llvmlite>=0.44,<0.51"
 BUILD_FOLDER = f"build/torch-{torch.__version__}-{sys.implementation.cache_tag}"
@@ -45,10 +45,31 @@ def sources(*patterns: str) -> list[str]:
 
 def host_flags(visibility: str = "hidden") -> list[str]:
     flags = (ROOT / "csrc" / "compile_flags.txt").read_text().split()
-    flags += ["-g0", "-fopenmp", f"-fvisibility={visibility}"]
+    flags += ["-g0", f"-fvisibility={visibility}"]
     # As system headers, torch's do not draw the warnings that are meant for our sources.
     flags += [f"-isystem{path}" for path in cpp_extension.include_paths()]
     return [*flags, "-Werror"] if WERROR else flags
+
+
+def flags_of_compiler() -> list[str]:
+    """Gives the flags that only g++ or only clang takes, whichever CXX names."""
+    command = os.environ.get("CXX", "c++").split()
+    if shutil.which(command[-1]) is None:
+        raise SystemExit(
+            f"torch_elemwise needs a C++ compiler, but {command[-1]} was not found. Install g++ "
+            "(on Debian or Ubuntu: sudo apt-get install g++), or name g++ or clang++ in CXX"
+        )
+    macros = subprocess.check_output([*command, "-dM", "-E", "-x", "c++", os.devnull], text=True)
+    clang = re.search(r"__clang_major__ (\d+)", macros)
+    if clang is None:
+        return (ROOT / "csrc" / "gcc_flags.txt").read_text().split()
+    if is_older(clang[1], OLDEST_CLANG):
+        raise SystemExit(
+            f"torch_elemwise needs g++, or clang {OLDEST_CLANG} or later, but {command[-1]} is "
+            f"clang {clang[1]}. Name another compiler in CXX"
+        )
+    # Later versions give some of torch's templates other names than g++ did.
+    return ["-fclang-abi-compat=17"]
 
 
 def without_python(library: Extension) -> Extension:
@@ -68,7 +89,7 @@ def main_library() -> Extension:
             "-fvisibility-inlines-hidden",
             "-fno-semantic-interposition",
         ],
-        extra_link_args=["-fopenmp", "-ldl", "-Wl,-Bsymbolic-functions"],
+        extra_link_args=["-ldl", "-Wl,-Bsymbolic-functions"],
     )
     return without_python(library)
 
@@ -79,7 +100,7 @@ def python_module() -> Extension:
         sources("python/all.cpp"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args=host_flags(),
-        extra_link_args=["-fopenmp", "-Wl,-rpath,$ORIGIN"],
+        extra_link_args=["-Wl,-rpath,$ORIGIN"],
     )
 
 
@@ -169,12 +190,9 @@ class BuildExtension(cpp_extension.BuildExtension):
         super().build_extension(extension)
 
     def run(self) -> None:
-        compiler = os.environ.get("CXX", "c++").split()[-1]
-        if shutil.which(compiler) is None:
-            raise SystemExit(
-                f"torch_elemwise needs a C++ compiler, but {compiler} was not found. Install g++ "
-                "(on Debian or Ubuntu: sudo apt-get install g++), or name it in CXX"
-            )
+        flags = flags_of_compiler()
+        for extension in self.extensions:
+            extension.extra_compile_args += flags
         if not Path(sysconfig.get_path("include"), "Python.h").exists():
             raise SystemExit(
                 "torch_elemwise needs Python's headers, but Python.h was not found. Install them "

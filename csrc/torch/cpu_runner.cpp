@@ -12,10 +12,7 @@
 #include "cpu/run.h"
 #include "cpu/scan_job.h"
 #include "cpu/triangle_job.h"
-
-#if AT_PARALLEL_OPENMP && !defined(_OPENMP)
-#error "at::parallel_for is serial unless this file is compiled with -fopenmp"
-#endif
+#include "torch/threads.h"
 
 namespace elemwise {
 namespace {
@@ -35,7 +32,7 @@ template <class Work>
 bool run_tasks(int64_t count, int64_t grain, const Work& work) {
   if (count <= grain) return leave_kernels(work(0, count));
   std::atomic<bool> ok{true};
-  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
+  run_on_threads(0, count, grain, [&](int64_t begin, int64_t end) {
     if (!leave_kernels(work(begin, end))) ok.store(false, std::memory_order_relaxed);
   });
   return ok.load(std::memory_order_relaxed);

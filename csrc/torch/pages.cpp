@@ -1,12 +1,15 @@
 #include "torch/pages.h"
 
-#include <ATen/Parallel.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <fstream>
 
+#include "torch/threads.h"
+
 namespace elemwise {
+
+#ifdef __linux__
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
@@ -57,7 +60,7 @@ HugePageRequest prepare_pages(const at::TensorBase& tensor) {
   if (!is_fresh(end - page, page)) return nullptr;
 
   const auto populate = [&](int64_t from, int64_t to) {
-    at::parallel_for(from / page, to / page, kPagesForAThread, [&](int64_t first, int64_t last) {
+    run_on_threads(from / page, to / page, kPagesForAThread, [&](int64_t first, int64_t last) {
       madvise(address(first * page), (last - first) * page, kPopulateWrite);
     });
   };
@@ -75,5 +78,9 @@ HugePageRequest prepare_pages(const at::TensorBase& tensor) {
   populate(last_huge, end);
   return request;
 }
+#else
+void WithdrawHugePages::operator()(void*) const {}
+HugePageRequest prepare_pages(const at::TensorBase&) { return nullptr; }
+#endif
 
 }  // namespace elemwise

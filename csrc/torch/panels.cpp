@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "ir/ceil_div.h"
+#include "torch/threads.h"
 
 namespace elemwise {
 namespace {
@@ -84,7 +85,7 @@ at::Tensor panel_linear(const at::Tensor& input, const at::Tensor& panels,
                              width};
   const int64_t height = block_rows(rows, count);
   const int64_t grain = ceil_div(kProductsForAThread, height * terms * width);
-  at::parallel_for(0, ceil_div(rows, height) * count, grain, [&](int64_t task, int64_t end) {
+  run_on_threads(0, ceil_div(rows, height) * count, grain, [&](int64_t task, int64_t end) {
     while (task < end) {
       const int64_t row = task / count * height, first = task % count;
       const int64_t taken = std::min(count - first, end - task);

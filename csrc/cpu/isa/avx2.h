@@ -7,8 +7,8 @@
 
 #define ELEMWISE_TARGET avx2
 #define ELEMWISE_VECTOR_BYTES 32
-// A pragma spares per-file compiler flags, which torch's build helpers lack.
-#pragma GCC target("avx2,fma,f16c")
+// Each source file that includes this ends with ELEMWISE_END_TARGET.
+ELEMWISE_BEGIN_TARGET("avx2,fma,f16c")
 
 #include "cpu/isa/vector.h"
 

@@ -5,4 +5,5 @@
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/iota.h"
 
+ELEMWISE_END_TARGET
 #endif

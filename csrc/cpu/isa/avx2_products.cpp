@@ -7,4 +7,5 @@
 constexpr elemwise::cpu::ProductKernels elemwise::cpu::kAvx2Products =
     avx2::products::make_kernels();
 
+ELEMWISE_END_TARGET
 #endif

@@ -11,4 +11,5 @@ constexpr elemwise::cpu::KernelSet elemwise::cpu::kAvx512 = avx512::make_kernel_
      R"("tune-cpu"="x86-64-v4" "prefer-vector-width"="512" "min-legal-vector-width"="512")"},
     &kAvx2);
 
+ELEMWISE_END_TARGET
 #endif

@@ -4,7 +4,9 @@
 // g++ 12 takes the deliberately undefined operands in its own AVX-512 header for mistakes.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
@@ -12,8 +14,8 @@
 
 #define ELEMWISE_TARGET avx512
 #define ELEMWISE_VECTOR_BYTES 64
-// A pragma spares per-file compiler flags, which torch's build helpers lack.
-#pragma GCC target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+// Each source file that includes this ends with ELEMWISE_END_TARGET.
+ELEMWISE_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 
 #include "cpu/isa/vector.h"
 
@@ -33,6 +35,12 @@ ELEMWISE_INLINE F32 lesser(F32 a, F32 b) { return _mm512_min_ps(a, b); }
 ELEMWISE_INLINE F64 lesser(F64 a, F64 b) { return _mm512_min_pd(a, b); }
 ELEMWISE_INLINE F32 greater(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 ELEMWISE_INLINE F64 greater(F64 a, F64 b) { return _mm512_max_pd(a, b); }
+
+// Clang would first clear the upper bits of the indices, which the instruction ignores.
+template <class Indices>
+ELEMWISE_INLINE F32 permute(F32 table, Indices indices) {
+  return _mm512_permutexvar_ps(__m512i(indices), table);
+}
 
 template <class Mask, class = std::enable_if_t<sizeof(Mask) == kVectorBytes>>
 ELEMWISE_INLINE bool any(Mask mask) {

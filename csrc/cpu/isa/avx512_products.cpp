@@ -7,4 +7,5 @@
 constexpr elemwise::cpu::ProductKernels elemwise::cpu::kAvx512Products =
     avx512::products::make_kernels();
 
+ELEMWISE_END_TARGET
 #endif

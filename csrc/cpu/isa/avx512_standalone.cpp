@@ -17,4 +17,5 @@ ELEMWISE_INLINE F32 to_float32(F64 low, F64 high) {
 #include "cpu/kernels/scan.h"
 #include "cpu/kernels/scatter.h"
 
+ELEMWISE_END_TARGET
 #endif

@@ -72,12 +72,26 @@ ELEMWISE_INLINE V lane_numbers() {
 // Lane i of the result is lane Pattern::source(i) of a followed by b.
 template <class Pattern, class V, size_t... kLane>
 ELEMWISE_INLINE V shuffle(V a, V b, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
+#else
   return __builtin_shuffle(a, b, Unsigned<V>{Pattern::source(kLane)...});
+#endif
 }
 
 template <class Pattern, class V>
 ELEMWISE_INLINE V shuffle(V a, V b) {
   return shuffle<Pattern>(a, b, std::make_index_sequence<kLanes<V>>());
+}
+
+// Lane i of the result is lane indices[i] of the table, modulo the number of lanes.
+template <class V, class Indices>
+ELEMWISE_INLINE V permute(V table, Indices indices) {
+#ifdef __clang__
+  return __builtin_shufflevector(table, indices);
+#else
+  return __builtin_shuffle(table, indices);
+#endif
 }
 
 }  // namespace elemwise::ELEMWISE_TARGET

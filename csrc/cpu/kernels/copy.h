@@ -286,7 +286,7 @@ ELEMWISE_OUTLINE int64_t permute_rows(char* to, const char* from, int64_t row_st
   for (; row <= last; row += together) {
     const char* const at = from + (row * row_stride + start);
     prefetch_lines<1>(at, cols * kSize<T> * rows);  // the next line of an image
-    store(to + row * cols * kSize<T>, __builtin_shuffle(load<V>(at), order));
+    store(to + row * cols * kSize<T>, permute(load<V>(at), order));
   }
   return row;
 }

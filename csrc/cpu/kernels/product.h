@@ -47,9 +47,9 @@ class Step {
     if constexpr (kIsInLaneOrder) {
       const int32_t* const own = blocks_ + step_ * kWidth;
       const I32 lanes = load<I32>(own) - *own;
-      scale_ = __builtin_shuffle(load<F32>(of_block(*own).scales), lanes);
+      scale_ = permute(load<F32>(of_block(*own).scales), lanes);
       if constexpr (kHas == BlockHas::kBoth)
-        zero_point_ = __builtin_shuffle(load<F32>(of_block(*own).zero_points), lanes);
+        zero_point_ = permute(load<F32>(of_block(*own).zero_points), lanes);
     }
   }
 

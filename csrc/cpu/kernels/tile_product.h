@@ -8,7 +8,7 @@ namespace elemwise::ELEMWISE_TARGET::products {
 // Gives the level of the lowest 4 bits of each lane.
 ELEMWISE_INLINE F32 tile_levels(I32 codes) {
 #if ELEMWISE_VECTOR_BYTES == 64
-  return __builtin_shuffle(to_floats(lane_numbers<I32>() - 8), codes);
+  return permute(to_floats(lane_numbers<I32>() - 8), codes);
 #else
   return to_floats((codes & 15) - 8);
 #endif

@@ -133,7 +133,7 @@ struct Nibbles {
   ELEMWISE_INLINE void set_levels(const int8_t* levels) { table = to_floats(load_widened(levels)); }
   ELEMWISE_INLINE void start(const char* bytes) { codes = load<U32>(bytes); }
   // The look-up reads only the lowest 4 bits of each lane.
-  ELEMWISE_INLINE F32 operator[](int i) const { return __builtin_shuffle(table, codes >> 4 * i); }
+  ELEMWISE_INLINE F32 operator[](int i) const { return permute(table, codes >> 4 * i); }
 #else
   U8 table;
   U32 levels[2];  // bytes, of the low halves and of the high ones
@@ -149,7 +149,7 @@ struct Nibbles {
 #if ELEMWISE_VECTOR_BYTES == 32
       levels[half] = U32(shuffle_bytes(table, codes));
 #else
-      levels[half] = U32(__builtin_shuffle(table, codes));
+      levels[half] = U32(permute(table, codes));
 #endif
     }
   }
