@@ -1,17 +1,29 @@
 #!/usr/bin/env bash
-# Installs the committed source in each supported way, each time into a new environment, and runs
-# the README's second example, which needs no other package, from outside the checkout.
-#   tools/install_routes.sh [wheel] [sdist] [git] [TORCH VERSION ...]
-# A version, such as 2.13.0 or '2.14.*', installs beside that torch and also runs the tests there,
-# but for the native ones. With no arguments every route runs.
+# Installs the committed source in each supported way, each time into a new environment, and uses it
+# from outside the checkout.
+#   tools/install_routes.sh [wheel] [sdist] [isolated] [tests]
+# With no arguments every route runs. TORCH lists the versions of torch ('2.11.* 2.16.*'), and
+# PYTHON (python3) and CXX choose the interpreter and the compiler.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-# One path for all routes, so that ccache, where it is installed, serves the later ones.
+[ $# -gt 0 ] || set -- wheel sdist isolated tests
+for route in "$@"; do
+  case $route in
+    wheel | sdist | isolated | tests) ;;
+    *) sed -n '2,6s/^# //p' "$0" >&2 && exit 2 ;;
+  esac
+done
+read -ra versions <<<"${TORCH:-2.11.* 2.16.*}"
+interpreter=$(command -v "${PYTHON:-python3}")
+
+# All routes use the same paths, so that ccache, where it is installed, serves the later ones.
 work=${TMPDIR:-/tmp}/elemwise-install-routes
 mkdir "$work"
 trap 'rm -rf "$work"' EXIT
-export PATH="$work/venv/bin:$PATH" PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-interpreter=$(command -v "${PYTHON:-python3}")
+source=$work/tmp/source
+export TMPDIR=$work/tmp CCACHE_BASEDIR=$work/tmp CCACHE_NOHASHDIR=1
+export PATH="$work/venv/bin:/usr/lib/ccache:$PATH"
+export PIP_QUIET=2 PIP_COMPILE=0 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 new_environment() {
   rm -rf "$work/venv"
@@ -21,75 +33,94 @@ new_environment() {
 
 beside_torch() {
   new_environment
-  pip install "torch==$1" "setuptools>=77" ninja numpy
+  pip install "torch==$version" "setuptools>=77" ninja numpy
 }
 
 torch_version() { python -c 'from importlib.metadata import version; print(version("torch"))'; }
 
-run_example() {
-  awk '/^```python/ { inside = ++count == 2; next } inside && /^```/ { exit } inside' "$root/README.md" \
-    >"$work/example.py"
-  grep -q torch_elemwise "$work/example.py"
-  (cd "$work" && python example.py && python -m torch_elemwise)
-  ls "$work"/venv/lib/*/site-packages/torch_elemwise/{py.typed,__init__.pyi} >/dev/null
+# Prints the first block of code in that language from one of the guides.
+first_block() {
+  awk -v language="$1" 'inside && /^```/ { exit } inside; $0 == "```" language { inside = 1 }' \
+    "guides/$2"
+}
+
+# Runs a command with nothing on the path but the environment's own programs.
+without_compiler() { env PATH="$work/venv/bin" "$@"; }
+
+check_installation() {
+  unset CC CXX # which would also choose Inductor's compiler
+  first_block python own-function.md >example.py
+  grep -q torch_elemwise example.py
+  without_compiler python example.py
+  without_compiler python -m torch_elemwise
+  ls venv/lib/*/site-packages/torch_elemwise/{py.typed,__init__.pyi} >/dev/null
+  [[ $(torch_version) == "$(cut -d. -f1,2 <<<"$version")".* ]]
   PIP_QUIET=0 pip check
 }
 
-# The wheel is made from the sdist, beside one torch, and installed where there is none.
+# The wheel is built beside one torch, and installed where there is none.
 route_wheel() {
-  beside_torch "${TORCH:-2.14.*}"
-  pip install build
-  python -m build --no-isolation --outdir "$work/dist" source >"$work/build.log"
-  built_with=$(torch_version)
+  VENV=$work/venv TORCH=$version PYTHON=$interpreter "$source/run" wheel
+  mv "$source/dist" .
+  rm -rf "$source"
+  if "$interpreter" -m zipfile --list dist/*.whl | grep -F .libs/lib; then
+    echo "The wheel holds libraries that are not its own." >&2 && return 1
+  fi
   new_environment
-  pip install "$work"/dist/*.whl
-  [ "$(torch_version | cut -d. -f1,2)" = "$(cut -d. -f1,2 <<<"$built_with")" ]
-  run_example
+  without_compiler pip install "$(echo dist/*manylinux*.whl)[demo]"
+  check_installation
+  without_compiler python examples/accelerate_demo.py --tokens 16 --rounds 1
+  first_block sh serving.md >serve.sh
+  grep -q libelemwise serve.sh
+  bash -e serve.sh
 }
 
 route_sdist() {
-  beside_torch "${TORCH:-2.14.*}"
+  beside_torch
   pip install build
-  python -m build --no-isolation --sdist --outdir "$work/dist" source >"$work/build.log"
-  rm -rf source
-  pip install --no-build-isolation --no-cache-dir "$work"/dist/*.tar.gz
-  run_example
+  python -m build --no-isolation --sdist --outdir dist "$source" >build.log
+  rm -rf "$source"
+  pip install --no-build-isolation --no-cache-dir dist/*.tar.gz
+  check_installation
 }
 
-route_git() {
+# pip gets a torch for the build, and then one that fits the result.
+route_isolated() {
   new_environment
-  pip install "git+file://$work/source"
-  run_example
+  echo "torch==$version" >constraints.txt
+  PIP_CONSTRAINT=$work/constraints.txt PIP_BUILD_CONSTRAINT=$work/constraints.txt \
+    pip install "git+file://$source"
+  check_installation
 }
 
-route_version() {
-  beside_torch "$1"
+route_tests() {
+  beside_torch
   before=$(torch_version)
-  pip install --no-build-isolation "torch_elemwise[test] @ git+file://localhost$work/source"
+  pip install --no-build-isolation "torch_elemwise[test] @ git+file://localhost$source"
   [ "$(torch_version)" = "$before" ]
-  run_example
-  cd source
+  check_installation
+  cd "$source"
   rm -r torch_elemwise # so that the tests import the installed package
   OMP_WAIT_POLICY=passive python -m pytest -q -n auto --dist loadfile -m "not native"
 }
 
-[ $# -gt 0 ] || set -- wheel sdist git '2.11.*' 2.13.0 '2.14.*' '2.15.*' '2.16.*'
 failed=0
-for route in "$@"; do
-  rm -rf "$work/source" "$work/dist"
-  git clone -q "$root" "$work/source"
-  # Not in a condition, where errexit would be ignored.
-  set +e
-  (
+for version in "${versions[@]}"; do
+  for route in "$@"; do
+    rm -rf "${work:?}"/*
+    git clone -q "$root" "$source"
+    cp -r "$source"/{docs/guides,examples} "$work"
+    # Not in a condition, where errexit would be ignored.
+    set +e
+    (
+      set -e
+      cd "$work"
+      "route_$route"
+    )
+    status=$?
     set -e
-    cd "$work"
-    case $route in
-      wheel | sdist | git) "route_$route" ;;
-      *) route_version "$route" ;;
-    esac
-  )
-  status=$?
-  set -e
-  if [ $status = 0 ]; then echo "== $route passed"; else echo "== $route FAILED" && failed=1; fi
+    if [ $status = 0 ]; then outcome=passed; else outcome=FAILED failed=1; fi
+    echo "== $route on torch $version $outcome"
+  done
 done
 exit $failed
