@@ -107,6 +107,14 @@ def test_building_without_a_compiler():
     assert re.search("no-such-compiler was not found.*apt-get install g", message)
 
 
+def test_building_with_an_old_clang(tmp_path):
+    compiler = tmp_path / "clang++"
+    compiler.write_text("#!/bin/sh\necho '#define __clang_major__ 14'\n")
+    compiler.chmod(0o755)
+    message = build_error("setup.py", "build_ext", CXX=str(compiler), ELEMWISE_CUDA="0")
+    assert re.search("clang 17 or later, but .* is clang 14", message)
+
+
 @pytest.mark.parametrize(
     ("preamble", "advice"),
     [
