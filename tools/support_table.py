@@ -1,5 +1,6 @@
 """Prints the TensorRT support table of docs/reference/tensorrt.md, from the rules."""
 
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -75,7 +76,11 @@ def _rows(ops: list[str], columns: dict[str, Any], cell: Callable[..., str]) -> 
     return [
         f"| Ops | {' | '.join(columns)} |",
         "|---" * (len(columns) + 1) + "|",
-        *(f"| `{' '.join(ops)}` | {cells} |" for cells, ops in groups.items()),
+        *(
+            f"| `{names}` | {cells} |"
+            for cells, ops in groups.items()
+            for names in textwrap.wrap(" ".join(ops), 70)
+        ),
         "",
     ]
 
@@ -86,7 +91,11 @@ def table() -> str:
     lines = _rows([op for op in OPS if op not in quantized], _COLUMNS, _plain_cell)
     lines += _rows(quantized, _QUANTIZED_COLUMNS, _quantized_cell)
     notes = (text[0].upper() + text[1:] for text in DIFFERENCES.values())
-    return "\n".join([*lines, *(f"{i}. {note}." for i, note in enumerate(notes, 1))])
+    lines += [
+        textwrap.fill(f"{i}. {note}.", 100, subsequent_indent="   ")
+        for i, note in enumerate(notes, 1)
+    ]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """examples/export_gpt2.py, on a small model of the same architecture."""
 
 import importlib
-import re
 
 import torch
 import transformers
@@ -38,13 +37,3 @@ def test_the_whole_model_builds_through_the_converters(tmp_path, monkeypatch):
         te.tensorrt.export_engine(model, (tokens,), tmp_path / "e", dynamic_shapes=({1: length},))
     (network,) = networks
     assert tuple(network.inputs[0].shape) == (1, -1)
-
-
-@needs_rtx
-def test_the_manuals_tensorrt_example(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/reference/tensorrt.md").read_text()
-    setup, example = re.findall(r"```py(?:thon)?\n(.*?)```", page, re.DOTALL)[:2]
-    with engines_recorded() as networks:
-        exec(setup[: setup.index("torch_elemwise.onnx.export")] + example, {})
-    assert [tuple(network.inputs[0].shape) for network in networks] == [(2, -1, -1)] * 2

@@ -143,9 +143,9 @@ def test_a_failed_export_names_the_node_and_keeps_the_file(function, message, ne
 
 def test_the_example_in_the_manual(networks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = run_examples(ROOT / "docs/reference/tensorrt.md", fence="py(?:thon)?")
+    names = run_examples(ROOT / "docs/guides/export.md", fence="py(?:thon)?")
     assert (tmp_path / "attend.engine").exists()
-    assert len(networks) == 2
+    assert [tuple(network.inputs[0].shape) for network in networks] == [(2, -1, -1)] * 2
     for network in networks:
         torch.testing.assert_close(network(*names["args"])[0], names["model"](*names["args"]))
 

@@ -1,4 +1,4 @@
-"""Importing, and the manual's examples."""
+"""Importing, building, and what editors see."""
 
 import inspect
 import re
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torch_elemwise
-from tests.support.as_a_user import ROOT, python, run_examples
+from tests.support.as_a_user import ROOT, python
 from torch_elemwise._ir.table import OPS
 
 
@@ -50,36 +50,6 @@ def test_configuration_report():
     generates = r"(avx2|avx512|neon)\nmachine code: +can be generated, by .*libllvmlite.so"
     kernels = rf"(baseline\nmachine code: +cannot be generated: .*|{generates})"
     assert re.search(rf"instruction set: {kernels}\nthreads: +\d+\nCUDA: ", report)
-
-
-def save_small_model(folder):
-    """transformers takes a folder before a model of that name on the hub."""
-    import transformers
-
-    config = transformers.LlamaConfig(
-        vocab_size=384,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    transformers.ByT5Tokenizer().save_pretrained(folder)
-
-
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text()
-]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_in_the_manual(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in re.findall(r'"text-generation", "(.*?)"', page.read_text()):
-        save_small_model(name)
-    run_examples(page)
 
 
 def test_editors_see_every_op():

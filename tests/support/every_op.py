@@ -150,7 +150,7 @@ def functional_calls():
 
 def refused_names():
     """The patterns in the manual's table of refusals."""
-    text = (Path(__file__).parents[2] / "docs/reference/fuse.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/fusable-ops.md").read_text()
     table = text.partition("| Refused | Why |")[2].partition("\n\n")[0]
     return re.findall(r"`([\w*]+)`", "".join(row.split("|")[1] for row in table.splitlines()[2:]))
 
