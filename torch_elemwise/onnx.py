@@ -26,7 +26,7 @@ _DEFAULT_OPSET = 20
 
 
 def translation_table(opset_version: int = _DEFAULT_OPSET) -> dict[Any, Callable[..., Any]]:
-    """The ``custom_translation_table`` for a ``torch.onnx.export`` call with this opset."""
+    """Give the ``custom_translation_table`` for your own call of ``torch.onnx.export``."""
     return _tables.table(opset_version, weights={})
 
 
@@ -36,9 +36,10 @@ def export(
     path: str | os.PathLike[str],
     **options: Any,
 ) -> "torch.onnx.ONNXProgram":
-    """Write a model that uses our ops to an ONNX file. Takes ``torch.onnx.export``'s keywords.
+    """Write a model that uses our ops to an ONNX file, and return the ``ONNXProgram``.
 
-    If it fails, existing files stay as they were.
+    ``model`` is a module or an exported program, and ``args`` are example inputs. The options are
+    the keywords of ``torch.onnx.export``. If it fails, existing files stay as they were.
     """
     if not options.pop("dynamo", True):
         raise ValueError(

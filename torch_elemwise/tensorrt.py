@@ -39,11 +39,13 @@ def compile(
     dynamic_shapes: Any = None,
     **settings: Any,
 ) -> torch.fx.GraphModule:
-    """A module that runs the model in TensorRT. A warning lists any nodes that stay in PyTorch.
+    """Give a module that runs the model in TensorRT, and warn of any nodes that stay in PyTorch.
 
-    ``args`` are example tensors or ``torch_tensorrt.Input``s, and ``dynamic_shapes`` is
-    ``torch.export.export``'s. Other keywords go to ``torch_tensorrt.dynamo.compile``, with
-    ``min_block_size=1`` as the default.
+    :param model: A module or an exported program.
+    :param args: Example inputs, each a tensor or a ``torch_tensorrt.Input``.
+    :param dynamic_shapes: The sizes that may vary, as ``torch.export.export`` takes them.
+    :param settings: Keywords of ``torch_tensorrt.dynamo.compile``. ``min_block_size`` defaults to
+        1.
     """
     exported = _frontend.exported_program(model, args, dynamic_shapes, settings)
     compiled = _torch_tensorrt.dynamo.compile(exported, args, **{"min_block_size": 1, **settings})
@@ -60,9 +62,10 @@ def export_engine(
     dynamic_shapes: Any = None,
     **settings: Any,
 ) -> None:
-    """Write the whole model as one serialized engine. Takes the arguments of ``compile``.
+    """Write the whole model to ``path``, as one serialized TensorRT engine.
 
-    It raises if any node does not convert. If it fails, an existing file stays as it was.
+    The other arguments are those of ``compile``. It raises if any node does not convert. If it
+    fails, an existing file stays as it was.
     """
     with _staged(path) as draft:
         exported = _frontend.exported_program(model, args, dynamic_shapes, settings)

@@ -129,11 +129,16 @@ def quantize_blocks(
     zero_point: Operand | None = None,
     tensor_scale: Operand | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The data and the scales of ``x`` in a low-precision format, with a scale for each block.
+    """Convert ``x`` to a low-precision format, with a scale for each block of elements.
 
-    ``format`` is "int8", "int4", "uint4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4" or "nvfp4".
-    ``block`` is a length along the last dimension, or a tuple of lengths for the last few, with -1
-    for a whole dimension. Unless ``scale`` is given, each block's is computed in the same pass.
+    :param format: One of "int8", "int4", "uint4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4" and
+        "nvfp4".
+    :param block: A length along the last dimension, or a tuple of lengths for the last few, with -1
+        for a whole dimension. Each format has a default.
+    :param scale: The scales to use. By default each is computed from its block, in the same pass.
+    :param zero_point: The stored integer that stands for 0, for an integer format with a ``scale``.
+    :param tensor_scale: One more factor for the whole tensor, which only "nvfp4" takes.
+    :returns: The stored data, and the scales.
     """
     return _call_on_reals("quantize_blocks", x, format, block, scale, zero_point, tensor_scale)
 
@@ -148,7 +153,11 @@ def dequantize_blocks(
     tensor_scale: Operand | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """``(data - zero_point) * scale`` for the results of ``quantize_blocks``, in ``dtype``."""
+    """Convert the results of ``quantize_blocks`` back to real values in ``dtype``.
+
+    The result is ``(data - zero_point) * scale``. Pass the ``format``, ``block``, ``zero_point``
+    and ``tensor_scale`` with which the data was made.
+    """
     name = "dequantize_blocks"
     if scale is None:
         raise TypeError(f"elemwise.{name}: scale must be a tensor or a number, not None")
@@ -173,7 +182,11 @@ def fake_quantize_blocks(
     zero_point: Operand | None = None,
     tensor_scale: Operand | None = None,
 ) -> Tensor:
-    """``x`` quantized and then dequantized, in one pass and with a straight-through gradient."""
+    """Round ``x`` to a low-precision format, and give the result in the dtype of ``x``.
+
+    This is ``quantize_blocks`` and then ``dequantize_blocks``, in one pass. The gradient passes
+    straight through, which suits quantization-aware training.
+    """
     return _call_on_reals("fake_quantize_blocks", x, format, block, scale, zero_point, tensor_scale)
 
 

@@ -12,10 +12,10 @@ from torch_elemwise._ops.calls import OVERLOADS
 
 
 def decompose(exported: ExportedProgram) -> ExportedProgram:
-    """A copy of an exported program with ATen ops in place of ours.
+    """Give a copy of an exported program that has PyTorch's own ops in place of ours.
 
     It loads, runs and builds with AOTInductor where this package is not installed. Dtypes, integer
-    results and special values stay ours; rounding becomes PyTorch's.
+    results and special values stay ours, and rounding becomes PyTorch's.
     """
     if not isinstance(exported, ExportedProgram):
         raise TypeError(

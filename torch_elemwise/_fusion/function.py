@@ -394,12 +394,16 @@ def fuse(*, fallback: bool = False) -> Callable[[_Function], _Function]: ...
 
 
 def fuse(function: Any = _OMITTED, *, fallback: bool = False) -> Any:
-    """Make elementwise ops, reductions, views and writes run together, with no intermediates.
+    """Make a function's ops run together, in few passes over memory.
 
     The result does what ``function`` does, or raises an error that names the op which cannot be
-    fused. With ``fallback=True``, PyTorch runs such an op at its place, and what lies between them
-    is fused. Printing the result shows the programs. ``fuse`` also serves as a decorator, on
-    methods too. A module gives a module with the same parameters and hooks.
+    fused. Printing it shows its ops and passes. ``fuse`` also serves as a decorator, on methods
+    too.
+
+    :param function: A function, a method or a module. A module gives a module with the same
+        parameters and hooks.
+    :param fallback: If true, PyTorch runs each op that cannot be fused, and what lies between such
+        ops is fused.
     """
     if not isinstance(fallback, bool):
         raise TypeError(f"te.fuse: fallback must be a bool, not {type(fallback).__name__}")

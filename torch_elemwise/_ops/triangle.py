@@ -26,12 +26,15 @@ def trilu(
 def triu(
     x: Tensor, diagonal: Operand = 0, *, fill: Number = 0, out: Tensor | None = None
 ) -> Tensor:
-    """``trilu`` with ``upper=True``."""
+    """Keep the upper triangle of each matrix, as ``trilu`` does with ``upper=True``."""
     return call("triu", out, x, diagonal, fill)
 
 
 def tril(
     x: Tensor, diagonal: Operand = 0, *, fill: Number = 0, out: Tensor | None = None
 ) -> Tensor:
-    """``trilu`` with ``upper=False``. ``tril(scores, past_length, fill=-inf)`` is a causal mask."""
+    """Keep the lower triangle of each matrix, as ``trilu`` does with ``upper=False``.
+
+    ``tril(scores, past_length, fill=-inf)`` applies a causal mask.
+    """
     return call("tril", out, x, diagonal, fill)

@@ -43,9 +43,8 @@ class Report:
 def profile() -> Report:
     """Show where the time of a block goes, and what fusing has done in it.
 
-    Write ``with te.profile() as report:``, and then ``print(report)``.
-    The report has each fused function with its calls, time, passes and bytes a second. It says
-    whose Python runs at each call and what was left to PyTorch, with the reasons, and what share of
-    the time matrix products take. It follows the current thread and its backward passes.
+    Write ``with te.profile() as report:``, and then ``print(report)``. The report divides the time
+    among matrix products, attention, fused passes and the rest. It lists each fused function, and
+    says what was left to PyTorch and why. It follows the current thread and its backward passes.
     """
     return Report()

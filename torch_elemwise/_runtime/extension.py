@@ -39,7 +39,7 @@ HAS_CUDA = bool(torch.version.cuda) and CUDA_LIBRARY.exists()
 
 
 def library_path() -> str:
-    """The path of the shared library that registers the ops with libtorch. It needs no Python."""
+    """Give the path of the shared library that registers our ops in a program with no Python."""
     return str(PACKAGE / "libelemwise.so")
 
 

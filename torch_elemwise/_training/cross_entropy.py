@@ -34,12 +34,18 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """Compute the cross entropy of a linear layer's logits, from a few rows of them at a time.
+    """Compute the cross entropy of a linear layer's logits, without ever holding them all.
 
     The result is ``F.cross_entropy`` of ``F.linear(input, linear_weight, linear_bias)``, widened to
-    at least float32. With a ``softcap``, the logits first pass through
-    ``softcap * tanh(logits / softcap)``. ``target`` has class indices, in the shape of ``input``
-    without its last size. The loss has first derivatives, and raises for higher ones.
+    at least float32. ``reduction``, ``ignore_index`` and ``label_smoothing`` are those of
+    ``F.cross_entropy``. The loss has first derivatives, and raises for higher ones.
+
+    :param input: The layer's input, with any batch dimensions.
+    :param linear_weight: The layer's weight, with a row for each class.
+    :param target: Class indices, in the shape of ``input`` without its last size.
+    :param linear_bias: The layer's bias.
+    :param weight: A factor for each class.
+    :param softcap: If given, the logits first become ``softcap * tanh(logits / softcap)``.
     """
     tensor, number, absent = (Tensor,), (numbers.Real, torch.SymFloat), type(None)
     _check_type("input", input, tensor, "a tensor")

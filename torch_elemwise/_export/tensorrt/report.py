@@ -65,11 +65,14 @@ def _our_nodes(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
 
 
 def tensorrt_support(exported: ExportedProgram | fx.GraphModule) -> SupportReport:
-    """Says which of our nodes convert to TensorRT, and where its values may differ from ours.
+    """Say which of our ops in a model convert to TensorRT, and where the values may differ.
 
-    It takes an exported program, or a module from its ``module()``, ``convert_pt2e`` or
-    ``te.optimize``. It needs neither a GPU nor TensorRT. If a GPU is visible, the current one is
-    the target. Print the result, or read ``supported`` and ``nodes``.
+    It needs neither a GPU nor TensorRT. If a GPU is visible, the current one is the target.
+
+    :param exported: An exported program, or a module from its ``module()``, from ``convert_pt2e``
+        or from ``te.optimize``.
+    :returns: A report to print. Its ``supported`` says whether all our nodes convert, and each of
+        its ``nodes`` has a ``name``, ``op``, ``converted``, ``reason`` and ``differences``.
     """
     if isinstance(exported, fx.GraphModule):
         exported = exported_again(exported) or exported
