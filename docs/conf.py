@@ -22,11 +22,10 @@ exclude_patterns = [".*", "build"]
 
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 myst_heading_anchors = 4
-smartquotes = False
+smartquotes_action = "D"  # only dashes
 autodoc_mock_imports = ["tensorrt", "torch_tensorrt"]
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
-maximum_signature_line_length = 120
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"

@@ -3,12 +3,14 @@
 import re
 
 import pytest
+import torch
 
 from benchmarks import jobs_chart
 from tests.support.as_a_user import ROOT, run_examples
 
 PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
 PAGES += sorted(ROOT.glob("docs/**/*.md"))
+ADDING_AN_OP = ROOT / "docs/internals/adding-an-op.md"
 BLOCK = re.compile(r"^ *```(.*?)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,6 +37,7 @@ def save_small_model(folder):
 @for_each([page for page in PAGES if "```python" in page.read_text()])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
     if MODEL in page.read_text():
         save_small_model(MODEL)
     run_examples(page)
@@ -43,12 +46,19 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @for_each(PAGES)
 def test_no_example_is_left_out(page):
     labels = {"python", "sh", "text", "cpp", "{eval-rst}"}
-    if page == ROOT / "docs/guides/export.md":
-        labels.add("py")  # tests/export/test_tensorrt.py runs these
+    # tests/export/test_tensorrt.py runs those of the first, and the second quotes the source.
+    if page in (ROOT / "docs/guides/export.md", ADDING_AN_OP):
+        labels.add("py")
     for label, code in BLOCK.findall(page.read_text()):
         assert label in labels
         if label == "text":
             assert not re.search(r"^\s*(import|from|assert) \w", code, re.MULTILINE)
+
+
+def test_the_code_that_adds_an_op_is_the_sources():
+    files = ("csrc/math/op_table.h", "csrc/math/formulas.h", "torch_elemwise/_ops/elementwise.py")
+    for (_, code), file in zip(BLOCK.findall(ADDING_AN_OP.read_text()), files, strict=True):
+        assert " ".join(code.split()) in " ".join((ROOT / file).read_text().split())
 
 
 @for_each(PAGES)
