@@ -68,8 +68,10 @@ def flags_of_compiler() -> list[str]:
             f"torch_elemwise needs g++, or clang {OLDEST_CLANG} or later, but {command[-1]} is "
             f"clang {clang[1]}. Name another compiler in CXX"
         )
-    # Later versions give some of torch's templates other names than g++ did.
-    return ["-fclang-abi-compat=17"]
+    return [
+        "-fclang-abi-compat=17",  # later versions give torch's templates other names than g++ did
+        "-Wno-deprecated-declarations",  # std::stable_sort draws it from g++ 12's own headers
+    ]
 
 
 def without_python(library: Extension) -> Extension:
