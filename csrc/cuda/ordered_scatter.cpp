@@ -1,5 +1,6 @@
 #include "cuda/ordered_scatter.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/List.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_assert_async.h>
