@@ -77,6 +77,14 @@ FITS = [
         (10, -HALF_LN2, HALF_LN2),
     ),
     Fit(
+        "exp2_polynomial",
+        "2^r = 1 + r P(r)",
+        lambda r: (2**r - 1) / r,
+        lambda r: abs(r) / 2**r,
+        (6, -0.5, 0.5),
+        (11, -0.5, 0.5),
+    ),
+    Fit(
         "sigmoid_polynomial",
         "r coth(r / 2) = 2 + r^2 P(r^2)",
         lambda z: coth_tail(z / 4) / 2,
@@ -131,6 +139,14 @@ FITS = [
         lambda a: a * mp.erfc(a) / mp.erf(a),
         (9, 0, 4.0),
         (23, 0, 6.0),
+    ),
+    Fit(
+        "normal_tail_polynomial",
+        "Phi(-a) = 2^(-1 - a P(a)), where Phi is the normal distribution function",
+        lambda a: -mp.log(2 * mp.ncdf(-a), 2) / a,
+        lambda a: a * mp.log(2) * mp.ncdf(-a) / mp.erf(a / mp.sqrt(2)) * 2,
+        (9, 0, 5.65),
+        (23, 0, 8.5),
     ),
     Fit(
         "cot_polynomial",

@@ -68,32 +68,23 @@ ELEMWISE_INLINE V softplus(V x) {
   return greater(V{}, x) + sum.log();
 }
 
-// Where erfc_polynomial's interval ends; erf has rounded to 1 by then.
-template <class V>
-ELEMWISE_INLINE V erf_saturation() {
-  return constant<V>(4.0f, 6.0);
-}
-
-template <class V>
-ELEMWISE_INLINE V log_erfc(V a) {
-  const V bounded = lesser(erf_saturation<V>(), a);
-  return fma(-bounded, erfc_polynomial(bounded), -bounded);
-}
-
 // erf = -expm1(log(erfc)): one polynomial serves the whole range, with no branch.
 template <class V>
 ELEMWISE_INLINE V erf(V x) {
-  return flip_sign(magnitude(bounded_expm1(log_erfc(magnitude(x)))), x);
+  const V a = lesser(constant<V>(4.0f, 6.0), magnitude(x));  // erf has rounded to 1 by then
+  return flip_sign(magnitude(bounded_expm1(fma(-a, erfc_polynomial(a), -a))), x);
 }
 
-// x Phi(x), from the tail Phi(-|x|) = erfc(|x| / sqrt(2)) / 2, which does not cancel for x < 0.
+// x Phi(x) = max(x, 0) - |x| Phi(-|x|), which does not cancel for x < 0. The tail is 2^(n + r) for
+// an integer n. Past its polynomial's interval it is negligible, and what is computed is not used.
 template <class V>
 ELEMWISE_INLINE V gelu(V x) {
-  const V a = magnitude(x) * Lane<V>(0.7071067811865476);
-  const ExpReduction<V> reduced(log_erfc(a));
-  const V tail = reduced.exp_r() * (reduced.scale() * Lane<V>(0.5));
-  const V beyond = greater(splat<V>(-0.0), x);
-  return select(a > erf_saturation<V>(), beyond, x * select(x < 0, tail, 1 - tail));
+  const V a = magnitude(x), slope = normal_tail_polynomial(a), shift = rounding_shift<V>() - 1;
+  const V shifted = fma(-a, slope, shift), r = fma(-a, slope, shift - shifted);
+  const V power = fma(exp2_polynomial(r), r, splat<V>(1));
+  const V tail = bit_cast<V>(to_bits(power) + (to_bits(shifted) << kMantissaBits<V>));
+  const V rectified = greater(splat<V>(-0.0), x);
+  return select(a < constant<V>(5.65f, 8.5), fma(-a, tail, rectified), rectified);
 }
 
 // The gate is scaled before the product, which therefore cannot overflow.
