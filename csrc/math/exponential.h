@@ -1,4 +1,4 @@
-// exp, log and their kin. docs/numerics.md has the measured error of every function in this folder.
+// exp, log and their kin. docs/reference/numerics.md has the errors of all these functions.
 #pragma once
 
 #include "math/polynomials.h"
@@ -15,6 +15,16 @@ ELEMWISE_INLINE V ln2_high() {
 template <class V>
 ELEMWISE_INLINE V ln2_low() {
   return constant<V>(0x1.7f7d1cp-20f, 0x1.ef35793c7673p-45);
+}
+
+// x 2^n for an x near 1, in two steps so that subnormal results and overflow come out right.
+// `biased` has n plus the exponent bias in its low bits. AVX-512 overloads this, and reads n.
+template <class V>
+ELEMWISE_INLINE V times_power_of_two(V x, V /*n*/, Unsigned<V> biased) {
+  const Unsigned<V> doubly_biased = biased + kExponentBias<V>;
+  const Unsigned<V> half = doubly_biased >> 1;
+  return x * bit_cast<V>(half << kMantissaBits<V>) *
+         bit_cast<V>((doubly_biased - half) << kMantissaBits<V>);
 }
 
 // x = n log(2) + r with |r| <= log(2) / 2.
@@ -47,12 +57,9 @@ struct ExpReduction {
     return fma(fma(exp_polynomial(r), r, one), r, one);
   }
 
-  // e^x, scaled in two steps so that subnormal results and overflow come out right.
   ELEMWISE_INLINE V exp() const {
-    const Unsigned<V> doubly_biased = biased + kExponentBias<V>;
-    const Unsigned<V> half = doubly_biased >> 1;
-    return exp_r() * bit_cast<V>(half << kMantissaBits<V>) *
-           bit_cast<V>((doubly_biased - half) << kMantissaBits<V>);
+    const V n = bit_cast<V>(biased) - (rounding_shift<V>() + Lane<V>(kExponentBias<V>));
+    return times_power_of_two(exp_r(), n, biased);
   }
 };
 

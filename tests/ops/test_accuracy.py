@@ -6,6 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+from sympy import sqrt_mod
 
 import torch_elemwise as te
 from tests.support import oracle
@@ -89,6 +90,22 @@ def test_gamma_functions(name, true, dtype):
         errors = np.array([float(abs(a - b)) for a, b in zip(found, exact, strict=True)])
     sizes = np.maximum(np.abs(np.array(exact, dtype=float)), np.where(x.numpy() < 0, 4, 0))
     assert (errors <= oracle.MAX_ULP * oracle.ulp(sizes, oracle.numpy_dtype(dtype))).all()
+
+
+def test_float64_roots_are_correctly_rounded():
+    """If z^2 is nearly a multiple of 2^54, the root of that multiple is nearly a tie."""
+    near_ties = [
+        float(z * z - gap)
+        for gap in range(-799, 800, 8)
+        for bits in (54, 55)
+        for z in sqrt_mod(gap, 2**bits, all_roots=True)
+    ]
+    powers = torch.arange(-1074.0, 1024, 7, dtype=torch.float64).exp2()
+    beside = [powers.nextafter(powers * factor) for factor in (0, 1, 2)]
+    x = torch.cat([torch.tensor(near_ties, dtype=torch.float64), *beside])
+    x = torch.cat([x, uniform(20_000, -1074, 1023).exp2()])
+    x = x.repeat_interleave(8)  # one doubtful lane sends its whole vector the slow way
+    assert te.sqrt(x).equal(torch.from_numpy(np.sqrt(x.numpy())))
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS, ids=short_name)

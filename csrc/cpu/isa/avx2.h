@@ -31,7 +31,7 @@ ELEMWISE_INLINE F64 greater(F64 a, F64 b) { return _mm256_max_pd(a, b); }
 
 template <class Mask, class = std::enable_if_t<sizeof(Mask) == kVectorBytes>>
 ELEMWISE_INLINE bool any(Mask mask) {
-  return _mm256_movemask_epi8(__m256i(mask)) != 0;
+  return ELEMWISE_UNLIKELY(_mm256_movemask_epi8(__m256i(mask)) != 0);
 }
 
 template <class T>

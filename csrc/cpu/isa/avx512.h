@@ -24,7 +24,6 @@ namespace elemwise::avx512 {
 ELEMWISE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 ELEMWISE_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
 ELEMWISE_INLINE F32 sqrt(F32 x) { return _mm512_sqrt_ps(x); }
-ELEMWISE_INLINE F64 sqrt(F64 x) { return _mm512_sqrt_pd(x); }
 ELEMWISE_INLINE F32 floor(F32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_FLOOR); }
 ELEMWISE_INLINE F64 floor(F64 x) { return _mm512_roundscale_pd(x, _MM_FROUND_FLOOR); }
 ELEMWISE_INLINE F32 ceil(F32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_CEIL); }
@@ -36,6 +35,32 @@ ELEMWISE_INLINE F64 lesser(F64 a, F64 b) { return _mm512_min_pd(a, b); }
 ELEMWISE_INLINE F32 greater(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 ELEMWISE_INLINE F64 greater(F64 a, F64 b) { return _mm512_max_pd(a, b); }
 
+ELEMWISE_INLINE F32 times_power_of_two(F32 x, F32 n, Vec<uint32_t>) {
+  return _mm512_scalef_ps(x, n);
+}
+ELEMWISE_INLINE F64 times_power_of_two(F64 x, F64 n, Vec<uint64_t>) {
+  return _mm512_scalef_pd(x, n);
+}
+
+// Newton's steps take half the time of Intel's instruction. A root is correctly rounded if its
+// residue is below its product with its last place, and any vector that fails that test goes to the
+// instruction. The bound on the estimate lets 0 pass, and fails what is so small as to underflow.
+ELEMWISE_INLINE F64 sqrt(F64 x) {
+  const F64 estimate = lesser(F64(_mm512_rsqrt14_pd(x)), splat<F64>(0x1p400));
+  F64 root = x * estimate, half_inverse = estimate * 0.5;
+  const F64 error = fma(-root, half_inverse, splat<F64>(0.5));
+  root = fma(root, error, root);
+  half_inverse = fma(half_inverse, error, half_inverse);
+  root = fma(fma(-root, root, x), half_inverse, root);
+  root = fma(fma(-root, root, x), half_inverse, root);
+  // Just below a power of two the last place is half as large, so that is the one to go by.
+  const F64 lower = root * (1 - 0x1p-53);
+  const F64 binade = F64(Vec<uint64_t>(lower) & 0x7ff0000000000000);
+  const __mmask8 is_right = _mm512_cmp_pd_mask(_mm512_abs_pd(fma(-root, root, x)),
+                                               root * 0x1.fffffp-53 * binade, _CMP_LE_OQ);
+  return ELEMWISE_UNLIKELY(is_right != 0xff) ? F64(_mm512_sqrt_pd(x)) : root;
+}
+
 // Clang would first clear the upper bits of the indices, which the instruction ignores.
 template <class Indices>
 ELEMWISE_INLINE F32 permute(F32 table, Indices indices) {
@@ -44,7 +69,7 @@ ELEMWISE_INLINE F32 permute(F32 table, Indices indices) {
 
 template <class Mask, class = std::enable_if_t<sizeof(Mask) == kVectorBytes>>
 ELEMWISE_INLINE bool any(Mask mask) {
-  return _mm512_movepi8_mask(__m512i(mask)) != 0;
+  return ELEMWISE_UNLIKELY(_mm512_movepi8_mask(__m512i(mask)) != 0);
 }
 
 template <class T>

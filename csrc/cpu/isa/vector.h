@@ -1,7 +1,7 @@
 // The compiler's vector types, one register wide: g++ scalarizes much of anything wider.
 //
 // Each instruction set adds, besides overloads of the primitives in math/lanes.h:
-//   any(mask)
+//   any(mask)                 on x86 it is marked unlikely, or vectors are spilled for rare calls
 //   load_widened(p)           int32 lanes from int8, uint8, int16 or uint16 elements
 //   narrow<T>(a, b)           the lanes of a, then b, saturated to T: signed and half as wide
 //   load_bfloat16, load_float16, store_float16
