@@ -18,6 +18,14 @@ int64_t largest_tile(int64_t elements, int64_t grain, int threads) {
   return round_up(ceil_div(share, ceil_div(share, wanted)), kMaxBlock);
 }
 
+// Whether a cheap op has so much arithmetic on floats that narrower vectors would be its limit.
+bool computes_much(Op op) {
+  constexpr Op kOps[] = {Op::div,     Op::reciprocal,   Op::sqrt,           Op::root,
+                         Op::minimum, Op::maximum,      Op::clamp,          Op::hardswish,
+                         Op::sign,    Op::inverse_root, Op::inverse_square, Op::add_hardswish};
+  return std::find(std::begin(kOps), std::end(kOps), op) != std::end(kOps);
+}
+
 // Cheap steps gain less from the widest vectors than they lose by gathering rows too short for
 // them. One that only streams past the caches is up to a fifth slower with them.
 const KernelSet& fitting_kernels(const Program& program, const Loop& loop, const Engine& engine) {
@@ -30,15 +38,16 @@ const KernelSet& fitting_kernels(const Program& program, const Loop& loop, const
   const int element_size = size_of(program.nodes[program.outputs[0]].dtype);
   if (!has_short_rows && loop.element_count() < kStreamedBytes / element_size) return widest;
   int steps = 0;
-  bool converts = false;
+  bool only_streams = true;
   for (const Node& node : program.nodes) {
-    converts |= is_half(node.dtype);
+    only_streams &= !is_half(node.dtype);
     if (node.kind != Node::Kind::kStep) continue;
     if (info(node.op).cost == Cost::Costly) return widest;
-    converts |= node.op == Op::quantize || node.op == Op::dequantize;
+    only_streams &= node.op != Op::quantize && node.op != Op::dequantize &&
+                    !(is_float(node.type) && computes_much(node.op));
     ++steps;
   }
-  return has_short_rows || (steps == 1 && !converts) ? *widest.half_as_wide : widest;
+  return has_short_rows || (steps == 1 && only_streams) ? *widest.half_as_wide : widest;
 }
 
 Lowered lower_or_tabulate(const Program& program, const Loop& loop, const Engine& engine,

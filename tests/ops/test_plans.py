@@ -101,7 +101,8 @@ def test_a_broadcast_gradient_is_summed_as_it_is_computed():
 def test_a_lone_cheap_step_that_streams_takes_narrower_vectors():
     large = torch.ones(1 << 20)
     assert "kernels for avx2" in plan_of(te.neg, large)
-    assert "kernels for avx512" in plan_of(te.exp, large)
+    for op in (te.exp, te.sqrt, te.reciprocal):
+        assert "kernels for avx512" in plan_of(op, large)
 
 
 def test_plans_are_kept_only_on_request():
