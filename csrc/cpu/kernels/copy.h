@@ -154,11 +154,13 @@ ELEMWISE_OUTLINE void copy_elements(Matrix to, Matrix from, int64_t rows, int64_
 template <class T, size_t... kLane>
 void gather_rows(Matrix to, Matrix from, int64_t rows, int64_t cols,
                  std::index_sequence<kLane...>) {
+  constexpr int64_t kElementsAhead = 128;
   for (int64_t row = 0; row < rows; ++row) {
     char* const out = to.data + row * to.row_stride;
     const char* const in = from.data + row * from.row_stride;
     for_each_block(cols, sizeof...(kLane), [&](int64_t col) ELEMWISE_LAMBDA {
       const char* const at = in + col * from.col_stride;
+      prefetch_lines<1>(at, kElementsAhead * from.col_stride);
       store(out + col * kSize<T>, Vec<T, 16>{load<T>(at + int64_t{kLane} * from.col_stride)...});
     });
   }
