@@ -43,7 +43,8 @@ struct JobKey {
       const int arity = node.arity();
       add(node.args[0] | int64_t{arity > 1 ? node.args[1] : 0} << 21 |
           int64_t{arity > 2 ? node.args[2] : 0} << 42);
-      if (node.op == Op::quantize) add(node.range.min, node.range.max, node.range.ties_away);
+      if (node.op == Op::quantize || node.op == Op::quantize_by)
+        add(node.range.min, node.range.max, node.range.ties_away);
     }
     row_words = next - words.begin();
     add(threads, loop.rank);

@@ -61,6 +61,10 @@ ZeroPoint CpuTarget::classify(const Node& node) const {
   return bits < 2 * kSmallZeroPoint ? ZeroPoint::kSmall : ZeroPoint::kAny;
 }
 
+bool GeneratedTarget::keeps_whole(Op op, DType stored, ZeroPoint zero_point) const {
+  return op == Op::quantize && size_of(stored) == 1 && zero_point != ZeroPoint::kAny;
+}
+
 bool CpuTarget::keeps_whole(Op, DType stored, ZeroPoint zero_point) const {
   if (stored == DType::kFloat32) return zero_point == ZeroPoint::kZero;
   return size_of(stored) == 1 && zero_point != ZeroPoint::kAny;

@@ -18,12 +18,12 @@ class CpuTarget final : public Target {
   const Loop& loop_;
 };
 
-// Generated kernels take every step of quantization by itself, and serve any zero points.
+// Generated kernels serve any zero points, and so go by their dtypes and not by their values.
 class GeneratedTarget final : public Target {
  public:
   bool loads(Op op, DType from, DType type) const override;
   ZeroPoint classify(const Node& zero_point) const override;
-  bool keeps_whole(Op, DType, ZeroPoint) const override { return false; }
+  bool keeps_whole(Op op, DType stored, ZeroPoint zero_point) const override;
 };
 
 }  // namespace elemwise::cpu

@@ -1,5 +1,6 @@
 """Generated code has the bits of the precompiled kernels, and stays within its tensors."""
 
+import functools
 import math
 import random
 import re
@@ -73,6 +74,29 @@ def test_any_shape_and_layout(name, set_threads):
             x[0, 0, -1] = rng.choice([math.nan, math.inf, -0.0])
         trains = name not in ("in place", "integers", "mixed dtypes") and rng.random() < 0.5
         assert_same_both_ways(fused, *(v.requires_grad_(trains) for v in (x, y, w)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("length", [255, 256, 321, 4200])
+def test_costly_steps_on_long_rows(length, dtype):
+    """These take blocks of four registers."""
+    x, y = (random_values(dtype, 3 * length).view(3, length) for _ in "xy")
+    codes = torch.randint(256, (3, length // 2), dtype=torch.uint8)
+    for function in (
+        lambda x, y, _: F.gelu(x) * y[0].flip(0).log() + (x * 1e5).sin() / y[:, :1],
+        lambda x, y, _: (x.exp() > y, (y.tanh() * 99).char() // 3),
+        lambda x, y, _: y.mul_(x.sigmoid()),
+        lambda x, y, codes: (codes.repeat_interleave(2, 1) * x[:, : length // 2 * 2]).exp(),
+    ):
+        assert_same_both_ways(te.fuse(function), x, y, codes)
+
+
+def test_each_range_of_quantization_has_its_own_code():
+    x = torch.cat([torch.arange(-300, 300) / 2, edge_values(torch.float32)])
+    for dtype, zero_point in [(torch.int8, -3), (torch.uint8, 0), (torch.uint8, 200)]:
+        for options in [{}, {"quant_min": 1}, {"quant_max": 90}, {"rounding": "half_away"}]:
+            quantize = functools.partial(te.quantize, dtype=dtype, **options)
+            assert_same_both_ways(quantize, x, 1.0, zero_point)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

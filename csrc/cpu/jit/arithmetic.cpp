@@ -133,6 +133,20 @@ Value divide_by_inverse(Builder& b, const Value& x, const Value& divisor, const 
   return unless_rare(b, quotient, recording.rare, [&] { return b.binary("fdiv", x, divisor); });
 }
 
+// The bounds are moved by the zero point, so that one addition can then round to an integer.
+Value quantize_by(Builder& b, const Value& x, const Value& inverse_scale, const Value& zero_point,
+                  QuantRange range) {
+  using namespace recorded;
+  using V = Vector<float>;
+  const Recording recording(b, bytes_of(x));
+  const V offset = V::of(b.cast("sitofp", zero_point, Type::kFloat));
+  V level = nan_to_zero(V::of(x) * V::of(inverse_scale));
+  if (range.ties_away) level = round_away(level);
+  level = lesser(greater(level, V(range.min) - offset), V(range.max) - offset);
+  const Value rounded = to_bits(level + rounding_shift<V>()).value();
+  return b.cast("trunc", b.binary("add", rounded, zero_point), Type::kInt8);
+}
+
 Value convert(Builder& b, const Value& x, DType from, DType to) {
   if (from == to) return x;
   if (to == DType::kBool) return is_nonzero(b, x);

@@ -18,6 +18,10 @@ Value inverse_for_division(Builder& builder, const Value& divisor);
 Value divide_by_inverse(Builder& builder, const Value& x, const Value& divisor,
                         const Value& inverse, bool to_the_last_bit);
 
+// Quantizes float32 to bytes. The zero point is an int32 that float32 holds with room to spare.
+Value quantize_by(Builder& builder, const Value& x, const Value& inverse_scale,
+                  const Value& zero_point, QuantRange range);
+
 // Converts between compute types, as `cast` does.
 Value convert(Builder& builder, const Value& x, DType from, DType to);
 

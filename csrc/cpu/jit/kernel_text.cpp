@@ -203,6 +203,8 @@ class KernelWriter {
       known.exact = arg(0, dtype);
     } else if (node.op == Op::bitcast) {
       known.exact = b_.bitcast(arg(0, type), stored_type(dtype));
+    } else if (node.op == Op::quantize_by) {
+      known.exact = quantize_by(b_, arg(0, type), arg(1, type), arg(2, DType::kInt32), node.range);
     } else if (divides_by_inverse(id)) {
       known.exact =
           divide_by_inverse(b_, arg(0, type), arg(1, type),

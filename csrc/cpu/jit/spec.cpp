@@ -1,9 +1,25 @@
 #include "cpu/jit/spec.h"
 
+#include "cpu/lower.h"
+
 namespace elemwise::cpu::jit {
 namespace {
 
 constexpr int kFewestLanes = 4;
+
+// Whether a few costly steps on narrow types take most of a program's time. A longer program has
+// other work to do meanwhile, and would take too long to compile.
+bool waits_on_long_chains(const Program& program) {
+  constexpr int kMostCost = 100;
+  bool is_costly = false;
+  for (const Node& node : program.nodes) {
+    if (node.is_reduction() || size_of(node.dtype) == 8) return false;
+    if (!node.is_step()) continue;
+    if (size_of(node.type) == 8) return false;
+    is_costly |= info(node.op).cost == Cost::Costly;
+  }
+  return is_costly && program.summed == 0 && cost_of(program) <= kMostCost;
+}
 
 }  // namespace
 
@@ -21,6 +37,10 @@ void KernelSpec::fit(int64_t cols, int64_t other_cols, bool may_repeat) {
   // A value takes two or four registers, which hides much of the latency.
   const bool is_wide = reduces_rows || (is_for_avx2() && longest > kShortRow);
   lanes = is_wide ? kPartials : std::max(2 * in_register, 16);
+  // Long chains gain from four, and only long rows can spare the columns that are then done twice.
+  if (const int four = 4 * in_register;
+      shortest >= 2 * kShortRow && (may_repeat || divides(four)) && waits_on_long_chains(program))
+    lanes = four;
   if (!reduces_rows && longest <= kShortRow && !divides(lanes) && divides(lanes / 2)) lanes /= 2;
   while (lanes > kFewestLanes && lanes / 2 >= longest) lanes /= 2;
   // Two blocks that overlap are faster than masks which only take whole words.
@@ -75,6 +95,7 @@ std::string KernelSpec::key() const {
     if (node.kind == Node::Kind::kConstant)
       is_literal(program, id) ? add(true, node.element) : add(false);
     if (node.is_step()) add(node.op, node.type);
+    if (node.op == Op::quantize_by) add(node.range.min, node.range.max, node.range.ties_away);
     for (int i = 0; i < node.arity(); ++i) add(node.args[i]);
   }
   return bytes;
