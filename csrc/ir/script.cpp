@@ -131,12 +131,6 @@ class Parser {
     }
   }
 
-  void check_slopes(const std::vector<Script::Argument>& operands) const {
-    constexpr auto kAbsent = Script::Argument::Kind::kAbsent;
-    if ((operands[3].kind == kAbsent) != (operands[4].kind == kAbsent))
-      tokens_.fail("with_slopes takes both y and y_slope, or neither");
-  }
-
   void check_room(size_t count, size_t limit, const char* what) const {
     if (count == limit) tokens_.fail("more than " + std::to_string(limit) + " " + what);
   }
@@ -207,7 +201,6 @@ class Parser {
           absent ? Script::Argument()
                  : tokens_.take(as_operand(), "an input, an earlier result or a number"));
     }
-    if (statement.signature->kind == Signature::Kind::kWithSlopes) check_slopes(statement.operands);
     // Options follow in the schema's order. A parameter lies along an axis by being a view.
     bool more = tokens_.accept(",");
     for (; parameter != parameters.end(); ++parameter) {

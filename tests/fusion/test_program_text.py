@@ -55,6 +55,14 @@ ROWS = "version 2 inputs x0, x1 " + " ".join(
 ROWS += " t20 = with_slopes(t3, x0, t4, None, None) t21 = copysign(t20, x1) return t21, t7"
 
 
+@pytest.mark.parametrize("pair", ["x0, None", "None, x0"])
+def test_half_a_pair_of_with_slopes_adds_no_gradient(pair):
+    a = x.clone().requires_grad_()
+    (result,) = fused([a], f"version 2 inputs x0 t0 = with_slopes(x0, x0, 3.0, {pair}) return t0")
+    result.sum().backward()
+    assert (result.tolist(), a.grad.tolist()) == (x.tolist(), [3, 3])
+
+
 def test_the_statements_of_version_2():
     a = torch.linspace(-3, 3, 24).view(1, 4, 3, 2).transpose(1, 3).requires_grad_()
     b = torch.ones(4, dtype=torch.float64)
@@ -100,8 +108,6 @@ MALFORMED = [
     ("", "line 1 .*expected 'version', but found the end"),
     ("version 4\ninputs x0\nreturn x0", "version 4 is unknown; this release reads versions 1 to 3"),
     ("version 2 inputs x0 t0 = check_index(x0) return t0", "an op that can be fused"),
-    ("version 2 inputs x0 t0 = with_slopes(x0, x0, x0, x0, None) return t0", "both y and y_slope"),
-    ("version 2 inputs x0 t0 = with_slopes(x0, x0, x0, None, x0) return t0", "both y and y_slope"),
     (program("t0 = detach(x0)", "return t0"), "an op that can be fused"),
     ("version 2 inputs x0, x1 t0 = update(x0, x1) return t0", "must be computed from the old"),
     ("version 2 inputs x0 t0 = update(x0, 1) return t0", "must be computed from the old"),

@@ -21,8 +21,9 @@ def passed(g: Term, *_: Term) -> Term:
 def given_slope(position: int) -> Callable[..., Term]:
     """The operand at `position`. Times a gradient of 0 it is 0, even where it is not finite."""
 
-    def partial(g: Term, result: Term, *operands: Term) -> Term:
-        return g * where((g != 0) | operands[position].isfinite(), operands[position], 0)
+    def partial(g: Term, result: Term, *operands: Term | None) -> Term:
+        slope = operands[position]
+        return g * (0 if slope is None else where((g != 0) | slope.isfinite(), slope, 0))
 
     return partial
 
