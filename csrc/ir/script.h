@@ -1,4 +1,4 @@
-// The text of a fused program, parsed. docs/program-text.md has the grammar.
+// The text of a fused program, parsed. docs/reference/program-text.md has the grammar.
 #pragma once
 
 #include "ir/number.h"

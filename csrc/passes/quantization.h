@@ -1,4 +1,4 @@
-// The formula of docs/quantization.md as steps, in the cheapest arithmetic that is still exact.
+// The formula of docs/reference/quantization.md as steps, in the cheapest exact arithmetic.
 #pragma once
 
 #include "passes/conversions.h"

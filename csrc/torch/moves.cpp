@@ -178,7 +178,7 @@ class Interpreter {
     for (int value : outputs) values_[value] = at::Tensor(std::move(destination++->tensor));
   }
 
-  // Gives an output memory of its own, and the strides that docs/program-text.md defines.
+  // Gives an output memory of its own, and the strides that the manual defines.
   at::Tensor result(int output, const std::vector<at::Tensor>& earlier) const {
     const at::Tensor& x = values_[output];
     at::DimVector strides = contiguous_strides(x.sizes());
