@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <fstream>
 
 namespace elemwise::cuda {
@@ -66,6 +67,14 @@ void prune(const fs::path& folder, uintmax_t most_bytes) {
   }
 }
 
+// Pruning lists the whole folder, which can take as long as a compile. So it follows a process's
+// first entry, and then each 64th of the bound that the process writes.
+bool is_time_to_prune(uintmax_t new_bytes, uintmax_t most_bytes) {
+  static std::atomic<uintmax_t> written{0};
+  const uintmax_t before = written.fetch_add(new_bytes), step = most_bytes / 64 + 1;
+  return before == 0 || before / step != (before + new_bytes) / step;
+}
+
 }  // namespace
 
 std::string through_disk_cache(const fs::path& folder, uintmax_t most_bytes, const std::string& key,
@@ -81,7 +90,7 @@ std::string through_disk_cache(const fs::path& folder, uintmax_t most_bytes, con
   }
   content = make();
   replace(path, entry_of(path, content));
-  prune(folder, most_bytes);
+  if (is_time_to_prune(kDigestLength + content.size(), most_bytes)) prune(folder, most_bytes);
   return content;
 }
 
