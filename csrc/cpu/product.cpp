@@ -27,16 +27,6 @@ constexpr int64_t kMostKeptBytes = 1 << 22;  // of working memory, from one call
 // Rows of floats are this much longer than they need be, or they might share their cache sets.
 constexpr int64_t kPadding = 16;
 
-const ProductKernels& kernels_named([[maybe_unused]] std::string_view name) {
-#if defined(__x86_64__)
-  if (name == "avx512") return kAvx512Products;
-  if (name == "avx2") return kAvx2Products;
-#elif defined(__aarch64__)
-  if (name == "neon") return kNeonProducts;
-#endif
-  return kBaselineProducts;
-}
-
 // Calls `visit` with each part of `span` that has `length` elements, and then with the rest.
 template <class Visit>
 void for_each_part(Span span, int64_t length, Visit visit) {
@@ -340,8 +330,19 @@ void run_group(const Product& product, const ProductKernels& kernels, const Pool
 
 }  // namespace
 
+const ProductKernels& product_kernels_named(const char* instruction_set) {
+  [[maybe_unused]] const std::string_view name = instruction_set;
+#if defined(__x86_64__)
+  if (name == "avx512") return kAvx512Products;
+  if (name == "avx2") return kAvx2Products;
+#elif defined(__aarch64__)
+  if (name == "neon") return kNeonProducts;
+#endif
+  return kBaselineProducts;
+}
+
 int tile_cols(const char* instruction_set) {
-  return kVectorsInATile * kernels_named(instruction_set).lanes;
+  return kVectorsInATile * product_kernels_named(instruction_set).lanes;
 }
 
 void run(const Product& product, const char* instruction_set, const Pool& pool,
@@ -354,7 +355,7 @@ void run(const Product& product, const char* instruction_set, const Pool& pool,
     group.rows = rows.size();
     for (const auto x : {&Product::out, &Product::x, &Product::bias})
       (group.*x).data = (product.*x).at(rows.begin, 0);
-    run_group(group, kernels_named(instruction_set), pool, plan);
+    run_group(group, product_kernels_named(instruction_set), pool, plan);
   });
 }
 

@@ -7,6 +7,7 @@
 // each lane. The floats that go with such a step are in that *lane order* too.
 #pragma once
 
+#include "cpu/convolution_kernels.h"
 #include "ir/dtype.h"
 
 namespace elemwise::cpu {
@@ -131,8 +132,12 @@ struct ProductKernels {
   void (*spread)(const float* from, bool in_lane_order, float* to, int64_t stride);
   // Rounds to float32 or a half. It may read up to a vector more than `count`.
   void (*narrow)(const float* from, int64_t count, char* to, DType dtype, int64_t stride);
+  ConvolutionKernels convolutions;
 };
 
 extern const ProductKernels kBaselineProducts, kAvx2Products, kAvx512Products, kNeonProducts;
+
+// Takes the name of a KernelSet.
+const ProductKernels& product_kernels_named(const char* instruction_set);
 
 }  // namespace elemwise::cpu

@@ -3,6 +3,7 @@
 #include "python/accelerate.cpp"
 #include "python/backward.cpp"
 #include "python/call_each.cpp"
+#include "python/convolution.cpp"
 #include "python/counters.cpp"
 #include "python/fallback.cpp"
 #include "python/fallback_call.cpp"

@@ -13,6 +13,7 @@ namespace py = pybind11;
 
 void bind_accelerate(py::module_& module);
 void bind_call_each(py::module_& module);
+void bind_convolution(py::module_& module);
 void bind_counters(py::module_& module);
 void bind_input_reader(py::module_& module);
 void bind_short_cuts(py::module_& module);
@@ -65,6 +66,9 @@ py::object record_by_plan(py::handle plans, c10::ArrayRef<PyObject*> inputs,
 // Does that by the plans for the calls with one `identity`, which all have one program.
 py::object record_by_known_plan(const std::string& identity, py::handle name, py::handle arguments,
                                 c10::ArrayRef<PyObject*> inputs, c10::ArrayRef<at::Tensor> results);
+
+// Runs the text of a program with moves on a tuple of inputs that need no gradient.
+py::object run_by_plan(py::handle text, py::handle inputs, int64_t weak);
 
 // Copies an input that may change unnoticed before the backward pass; see _execute/snapshots.py.
 at::Tensor snapshot(const at::Tensor& tensor);

@@ -49,6 +49,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("keep_plans", keep_plans);
   bind_accelerate(module);
   bind_call_each(module);
+  bind_convolution(module);
   bind_counters(module);
   bind_input_reader(module);
   bind_short_cuts(module);

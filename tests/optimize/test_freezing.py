@@ -17,6 +17,7 @@ from tests.support.graphs import Of
 from tests.support.onnx_runtime import run
 from torch_elemwise._optimize.freezing.layers import FloatLayer, Int8Layer
 from torch_elemwise._runtime import packed_kernels
+from torch_elemwise._runtime.extension import _C
 
 needs_int8 = pytest.mark.skipif(not packed_kernels.has_int8_kernels(), reason="needs x86-64")
 
@@ -88,6 +89,36 @@ def test_what_follows_a_convolution(activation, added):
     module, report = te.optimize(export(model, inputs), freeze=True)
     assert report._packed == 1
     torch.testing.assert_close(module(*inputs), model(*inputs), check_stride=True)
+
+
+@pytest.mark.skipif(_C.instruction_set() not in ("avx2", "avx512"), reason="needs AVX2")
+@pytest.mark.parametrize("activation", [nn.Identity(), F.relu, F.relu6, F.hardswish])
+def test_our_own_convolutions(activation):
+    layers = nn.ModuleList(
+        [normed(3, 24, 3, 2, 1), normed(24, 24, 5, padding=2, groups=24), normed(24, 24, 1)]
+    )
+
+    def forward(x):
+        x = activation(layers[0](x))
+        return activation(x + layers[2](activation(layers[1](x))))
+
+    model, x = Of(forward), torch.randn(2, 3, 20, 30) * 9
+    model.layers = layers.eval()
+    shapes = [({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)]
+    module, _ = te.optimize(export(model, (x,), dynamic_shapes=shapes), freeze=True)
+    with torch.profiler.profile() as profile:
+        module(x)
+    assert [event.name for event in profile.events()].count("_elemwise::convolution") == 3
+    x[1, 2, 0, 0] = torch.nan
+    last = x.contiguous(memory_format=torch.channels_last)
+    for given in (x, x, x[:, :, :7, :9].contiguous(), x[:1], last, x.mT, x.mT):
+        torch.testing.assert_close(
+            module(given), model(given), rtol=1e-5, atol=1e-4, equal_nan=True, check_stride=True
+        )
+    with torch.autocast("cpu"):
+        assert module(x).dtype == model(x).dtype
+    with torch.enable_grad():
+        assert module(x.requires_grad_()).requires_grad
 
 
 def test_weights_are_packed_again_for_other_threads(set_threads):

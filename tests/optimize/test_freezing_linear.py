@@ -111,6 +111,12 @@ def test_many_rows_take_the_faster_packed_kernel(prefers_onednn, shapes, op, mon
     assert_close(module(x), model(x))
 
 
+@pytest.mark.skipif(not HAS_PANELS, reason="needs AVX2")
+def test_panels_start_at_seven_rows():
+    module = frozen(Product(FORMS["linear"]), rows(5), dynamic_shapes=ANY_LENGTH)
+    assert ["_elemwise::panel_linear" in ops_of(module, rows(n)) for n in (6, 7)] == [False, True]
+
+
 @pytest.mark.parametrize("packing", [packed_kernels.panel_linear, packed_kernels.onednn_linear])
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_a_packed_kernel_is_exact_at_the_edges_of_its_blocks(packing, threads, set_threads):

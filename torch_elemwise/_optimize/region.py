@@ -14,6 +14,9 @@ from torch_elemwise._execute.function import PlannedFunction
 from torch_elemwise._runtime import torch_private, torch_tracing
 from torch_elemwise._runtime.extension import _C
 
+# What is worked out for one set of shapes and strides is kept for so many of them.
+MAX_GEOMETRIES = 256
+
 
 class Submodule(nn.Module):
     """A module that the pass has made. Its results are new tensors, unless it has writes."""

@@ -1,10 +1,11 @@
-"""The kernels for packed weights that PyTorch keeps for Inductor. None of them is a public API.
+"""The kernels for packed weights: ours, and the private ones that PyTorch keeps for Inductor.
 
 Each function here packs a weight for inputs of a shape, and gives a kernel that takes other shapes
 too. An activation is oneDNN's name for it with its numbers.
 """
 
 import functools
+import math
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +14,15 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._runtime import processor
+from torch_elemwise._runtime.extension import _C
 
 _ops: Any = torch.ops
 Kernel = Callable[..., Tensor]
 # Packs a linear layer's weight and bias for a number of rows.
 Packing = Callable[[Tensor, Tensor | None, int], Kernel]
 
-_PANEL_WIDTH = 64  # the outputs that oneDNN's inner kernel holds in its registers
+_FEWEST_OUTPUTS = 16  # that csrc/torch/convolution.cpp takes
+_UNBOUNDED = -math.inf, math.inf
 # The multiplications from which a packed weight repays its memory, and a call of oneDNN its 20 us.
 _FEWEST_PRODUCTS, _FEWEST_PRODUCTS_FOR_ONEDNN = 1 << 18, 1 << 21
 _FEWEST_ROWS_FOR_MKL = 64  # with fewer, and AVX-512, panels are faster
@@ -99,7 +102,23 @@ def why_unsafe(
     return None
 
 
-def convolution(
+def _has_wide_vectors() -> bool:
+    """Says whether our kernels run on an instruction set on which they are known to gain."""
+    return _C.instruction_set() in ("avx2", "avx512")
+
+
+def has_own_convolution(weight: Tensor, window: Window) -> bool:
+    return _has_wide_vectors() and _C.PackedConvolution.takes(weight, window)
+
+
+def own_convolution(weight: Tensor, bias: Tensor | None, window: Window, activation: Any) -> Kernel:
+    """The kernel may also take a tensor, which it adds before the activation."""
+    name, bounds = activation
+    least, most = (0, math.inf) if name == "relu" else bounds or _UNBOUNDED
+    return _C.PackedConvolution(weight, bias, window, least, most, name == "hardswish").run
+
+
+def onednn_convolution(
     weight: Tensor, bias: Tensor | None, window: Window, shape: list[int], has_hardswish: bool
 ) -> Kernel:
     """It offers no other activation, since oneDNN's relu and clamp turn NaN into a number."""
@@ -121,7 +140,7 @@ def linear_packing(weight: Tensor, rows: int, are_rows_fixed: bool) -> Packing |
         suits_mkl = are_rows_fixed and (rows >= _FEWEST_ROWS_FOR_MKL or vectors != "AVX512")
         if has_fast_mkl and suits_mkl:
             return mkl_linear
-        if vectors in ("AVX2", "AVX512"):
+        if _has_wide_vectors():
             return panel_linear
     return onednn_linear if products >= _FEWEST_PRODUCTS_FOR_ONEDNN else None
 
@@ -134,12 +153,15 @@ def mkl_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Kernel:
 
 
 def panel_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Kernel:
-    """Packs float32 for csrc/torch/panels.cpp, in one way for any rows and threads."""
-    outputs, inputs = weight.shape
-    padded = torch.nn.functional.pad(weight, (0, 0, 0, -outputs % _PANEL_WIDTH))
-    panels = padded.reshape(-1, _PANEL_WIDTH, inputs).mT.contiguous()
-    op = _ops._elemwise.panel_linear.default
-    return lambda x: op(x, panels, bias, outputs)
+    """Packs float32 as a pointwise convolution, in one way for any rows and threads."""
+    outputs = len(weight)
+    if outputs < _FEWEST_OUTPUTS:
+        repeats = torch.arange(_FEWEST_OUTPUTS, device="cpu") % outputs
+        wider = panel_linear(weight[repeats], bias if bias is None else bias[repeats], rows)
+        return lambda x: wider(x)[..., :outputs].clone(memory_format=torch.contiguous_format)
+    point = Window([1, 1], [1, 1], [0, 0], [1, 1])
+    packed = _C.PackedConvolution(weight[..., None, None], bias, point, *_UNBOUNDED, False)
+    return packed.run_on_rows
 
 
 def onednn_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Kernel:

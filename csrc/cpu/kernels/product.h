@@ -1,6 +1,7 @@
 // The kernels of a product with few rows; see cpu/product_kernels.h.
 #pragma once
 
+#include "cpu/kernels/convolution.h"
 #include "cpu/kernels/tile_product.h"
 #include "cpu/kernels/weights.h"
 
@@ -8,14 +9,6 @@ namespace elemwise::ELEMWISE_TARGET::products {
 
 using cpu::BlockHas;
 using cpu::Panel;
-
-// Keeps x86's compilers from loading a vector anew for each instruction that reads it.
-ELEMWISE_INLINE F32 in_register(F32 x) {
-#ifdef __x86_64__
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
 
 // One step of one row of weights.
 template <class Levels, BlockHas kHas>
@@ -309,7 +302,8 @@ constexpr void add_kernels(cpu::ProductKernels& kernels, cpu::Reading reading) {
 }
 
 constexpr cpu::ProductKernels make_kernels() {
-  cpu::ProductKernels kernels{kWidth, {}, {}, {}, widen, scale_blocks, spread, narrow};
+  cpu::ProductKernels kernels{
+      kWidth, {}, {}, {}, widen, scale_blocks, spread, narrow, {pointwise, windowed}};
 #define X(name, Levels, has) add_kernels<Step<Levels, BlockHas::has>>(kernels, cpu::Reading::name);
   ELEMWISE_READINGS(X)
 #undef X

@@ -24,6 +24,14 @@ ELEMWISE_INLINE F32 mul_add(F32 a, F32 b, F32 c) {
 #endif
 }
 
+// Keeps x86's compilers from loading a vector anew for each instruction that reads it.
+ELEMWISE_INLINE F32 in_register(F32 x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 template <int kFirst>
 struct EverySecond {
   static constexpr uint32_t source(size_t lane) { return 2 * lane + kFirst; }

@@ -1,8 +1,8 @@
-"""Convolutions and linear layers on PyTorch's kernels for weights that were packed in advance."""
+"""Convolutions and linear layers on kernels for weights that were packed in advance."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torch_elemwise._optimize.freezing.weights import inner_tensors
-from torch_elemwise._optimize.region import Submodule
+from torch_elemwise._optimize.region import MAX_GEOMETRIES, Submodule
 from torch_elemwise._runtime import packed_kernels, torch_sizes
 from torch_elemwise._runtime.extension import _C
 from torch_elemwise._runtime.packed_kernels import Kernel, Window
-
-# What is worked out for one set of shapes and strides is kept for so many of them.
-MAX_GEOMETRIES = 256
 
 _ops = torch.ops.elemwise
 _LAST, _FIRST = torch.channels_last, torch.contiguous_format
@@ -196,8 +193,10 @@ class FloatLayer(_WeightedLayer):
 
     def _new_kernel(self) -> Kernel:
         name, bounds = self.activation
-        parts = self.weight, self.bias, self.window, self._shape
-        convolve = packed_kernels.convolution(*parts, has_hardswish=name == "hardswish")
+        parts = self.weight, self.bias, self.window
+        if packed_kernels.has_own_convolution(self.weight, self.window):
+            return packed_kernels.own_convolution(*parts, self.activation)
+        convolve = packed_kernels.onednn_convolution(*parts, self._shape, name == "hardswish")
 
         def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
             y = convolve(x)
@@ -208,6 +207,14 @@ class FloatLayer(_WeightedLayer):
             return y.relu_() if name == "relu" else y
 
         return kernel
+
+    def function_for(self, inputs: tuple[Any, ...]) -> Callable[..., Tensor]:
+        """Our own kernel is right for any sizes, so it needs no check of each call's."""
+        is_ours = packed_kernels.has_own_convolution(self.weight, self.window)
+        if not (is_ours and self._cached_plan(inputs).uses_kernel):
+            return self.forward
+        kernel, forward = self.kernel(), self.forward
+        return lambda *given, any_layout=False: (kernel if any_layout else forward)(*given)
 
 
 class Int8Layer(_WeightedLayer):

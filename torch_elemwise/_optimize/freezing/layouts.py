@@ -15,11 +15,11 @@ from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
-from torch_elemwise._optimize.freezing.layers import MAX_GEOMETRIES, Layer, in_format
+from torch_elemwise._optimize.freezing.layers import Layer, in_format
 from torch_elemwise._optimize.freezing.substitutes import first_step
 from torch_elemwise._optimize.memory import Writes
 from torch_elemwise._optimize.nodes import CASTS, call_submodule, op_name, value_of
-from torch_elemwise._optimize.region import Submodule
+from torch_elemwise._optimize.region import MAX_GEOMETRIES, Submodule
 from torch_elemwise._optimize.translate import is_pointwise
 from torch_elemwise._runtime import torch_sizes
 from torch_elemwise._runtime.extension import _C

@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._ir.products import Product, Route
-from torch_elemwise._optimize.freezing.layers import MAX_GEOMETRIES, Layer, Original
+from torch_elemwise._optimize.freezing.layers import Layer, Original
 from torch_elemwise._optimize.freezing.stored_weights import StoredWeight, fused
+from torch_elemwise._optimize.region import MAX_GEOMETRIES
 from torch_elemwise._runtime import packed_kernels
 from torch_elemwise._runtime.packed_kernels import Kernel, Packing
 from torch_elemwise._spellings.tensors import input_value
 
 # Where the rows vary, a weight is packed for so many.
 _USUAL_ROWS = 128
+# From here on panels beat our kernel for few rows, by enough to repay a copy of the weight.
+_FEWEST_ROWS_FOR_PANELS = 7
 
 
 def _route(rows: int, weight: Tensor) -> Route:
@@ -50,9 +53,15 @@ class LinearLayer(Layer):
     def _packing_for(self, rows: int) -> Packing | None:
         """Gives None for rows that the fused function takes."""
         weight = self.weight
-        if weight is None or not rows or _route(rows, weight) & (Route.OURS | Route.WIDENED):
+        if weight is None or not rows:
             return None
-        return packed_kernels.linear_packing(weight, rows, self._is_static)
+        route = _route(rows, weight)
+        if route & Route.WIDENED or (route & Route.OURS and rows < _FEWEST_ROWS_FOR_PANELS):
+            return None
+        packing = packed_kernels.linear_packing(weight, rows, self._is_static)
+        return (
+            None if route & Route.OURS and packing is not packed_kernels.panel_linear else packing
+        )
 
     def _new_kernel(self) -> Kernel:
         function, operands = fused(self._function), (*self._operands, self.bias)
