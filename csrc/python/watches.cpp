@@ -167,6 +167,22 @@ PyObject* fingerprint_of(PyObject*, PyObject* tensors) {
   END_HANDLE_TH_ERRORS
 }
 
+// Takes a tuple in which each dictionary is followed by a key, and by the object that it must give.
+// None stands for a missing key too.
+PyObject* entries_hold(PyObject*, PyObject* entries) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(PyTuple_Check(entries) && PyTuple_GET_SIZE(entries) % 3 == 0,
+                   "expected a tuple of dictionaries, keys and values");
+  const c10::ArrayRef<PyObject*> items = items_of(entries);
+  for (size_t i = 0; i < items.size(); i += 3) {
+    PyObject* const found = PyDict_GetItemWithError(items[i], items[i + 1]);
+    if (found == nullptr && PyErr_Occurred()) return nullptr;
+    if ((found == nullptr ? Py_None : found) != items[i + 2]) Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
+  END_HANDLE_TH_ERRORS
+}
+
 }  // namespace
 
 // A code makes an odd word, and an object its address. Flags, strings and dtypes count by value.
@@ -246,6 +262,7 @@ py::object key_of_arguments(py::handle given) { return steal(key_of_call(nullptr
 
 void bind_watches(py::module_& module) {
   bind<fingerprint_of>(module, "fingerprint_of", METH_O);
+  bind<entries_hold>(module, "entries_hold", METH_O);
   bind<ambient>(module, "ambient", METH_NOARGS);
   bind<describe_object>(module, "describe", METH_O);
   bind<key_of_call>(module, "key_of", METH_O);

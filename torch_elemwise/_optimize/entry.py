@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from torch_elemwise._export.originals import inherit_graph, remember_graph
 from torch_elemwise._optimize.capture import own_module
+from torch_elemwise._optimize.direct import call_directly
 from torch_elemwise._optimize.freezing.freeze import freeze_weights
 from torch_elemwise._optimize.freezing.weights import is_frozen
 from torch_elemwise._optimize.lower import lower
@@ -26,17 +27,17 @@ from torch_elemwise._runtime import torch_compilers
 def optimize(
     exported: ExportedProgram | GraphModule, *, freeze: bool = False
 ) -> tuple[GraphModule, Report]:
-    """Gives a module that computes what ``exported`` does, with its elementwise work on our ops.
+    """Fuse the ops of an exported model.
 
-    ``exported`` is the result of ``torch.export.export``, or a ``GraphModule`` from its
-    ``module()``, from ``convert_pt2e`` or from this function.
+    Chains of elementwise ops, reductions and views are fused, and PT2E's quantize and dequantize
+    nodes become our quantized ops. Everything else stays PyTorch's.
 
-    Chains of pointwise ops become fused programs, and PT2E's quantize and dequantize nodes become
-    quantized ops. The module shares its parameters with ``exported``, which is not changed. Print
-    the report to see what was fused, and what was left alone and why.
-
-    ``freeze=True`` treats the weights as constants, for inference. It folds batch norms and
-    constant subgraphs, packs weights, and runs PT2E's layers on PyTorch's int8 kernels.
+    :param exported: The result of ``torch.export.export``, or a ``GraphModule`` from its
+        ``module()``, from ``convert_pt2e`` or from this function. It is not changed.
+    :param freeze: If true, the weights count as constants, for inference. Batch norms and constant
+        subgraphs are then folded, weights are packed, and PT2E's layers run in int8.
+    :returns: A module that shares the parameters of ``exported``, and a report. Print the report to
+        see what was fused, and what was left alone and why.
     """
     module, report = own_module(exported), Report()
     quantizers = {op_name(node) for node in module.graph.nodes if is_quantization(node)}
@@ -48,6 +49,7 @@ def optimize(
         freeze_weights(module, report)
     split_nodes(module.graph)
     rewrite(module, report)
+    call_directly(module)
     return module, report
 
 

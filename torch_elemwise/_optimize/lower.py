@@ -8,34 +8,44 @@ import torch
 from torch import fx
 from torch.fx import GraphModule
 
+from torch_elemwise._ops import FUNCTIONS
 from torch_elemwise._ops.dispatch import call_fused
 from torch_elemwise._optimize.origins import prepare_final_graph
+from torch_elemwise._optimize.products import route_products
 from torch_elemwise._optimize.region import Region
 
 aten = torch.ops.aten
 # These take the op's arguments as they are, and skip the boxing that costs an overload 1 to 2 us.
 _BINDINGS: dict[Any, Any] = {
+    aten.add.Tensor: torch.add,
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
     aten.cat.default: torch.cat,
     aten.linear.default: torch.nn.functional.linear,
     aten.mm.default: torch.mm,
+    aten.mul.Tensor: torch.mul,
     aten.permute.default: torch.permute,
     aten.reshape.default: torch.reshape,
     aten.scaled_dot_product_attention.default: torch.nn.functional.scaled_dot_product_attention,
+    aten.sub.Tensor: torch.sub,
     aten.t.default: torch.t,
     aten.transpose.int: torch.transpose,
     aten.unsqueeze.default: torch.unsqueeze,
 }
+# A packet's hash changes when it is routed to its function.
+_OUR_BINDINGS = {id(getattr(torch.ops.elemwise, name)): x for name, x in FUNCTIONS.items()}
 _METHODS: dict[Any, str] = {aten.expand.default: "expand", aten.view.default: "view"}
 
 
 def call_ops_directly(graph: fx.Graph) -> None:
     """Calls PyTorch's commonest ops by their Python bindings, and ours without their wrappers."""
+    route_products(graph)
     node: Any
     for node in graph.nodes:
         if node.target in _BINDINGS:
             node.target = _BINDINGS[node.target]
+        elif id(node.target) in _OUR_BINDINGS:
+            node.target = _OUR_BINDINGS[id(node.target)]
         elif node.target in _METHODS:
             node.op, node.target = "call_method", _METHODS[node.target]
         elif node.target is torch.ops.elemwise.fused:

@@ -191,11 +191,31 @@ pack_int4 = torch.ops.aten._convert_weight_to_int4pack_for_cpu.default
 prelu_kernel = torch.ops.aten._prelu_kernel.default
 prelu_kernel_backward = torch.ops.aten._prelu_kernel_backward.default
 check_metadata = torch.ops.aten._assert_tensor_metadata.default
+INPUT_CHECK = "_guards_fn"
 
 
 def checks_inputs(node: torch.fx.Node) -> bool:
     """Whether it is the call with which an exported module guards its inputs' shapes."""
-    return node.op == "call_module" and node.target == "_guards_fn"
+    return node.op == "call_module" and node.target == INPUT_CHECK
+
+
+def is_exports(hook: object) -> bool:
+    """Says whether a module's hook is one of those with which export checks a call's inputs."""
+    return getattr(hook, "__module__", "") == "torch.export._unlift"
+
+
+def takes_flat_inputs(module: torch.fx.GraphModule) -> bool:
+    """Says whether an exported module's arguments are positional, and each is one graph input."""
+    positions = tuple(range(len(module.graph.find_nodes(op="placeholder"))))
+    structure = getattr(module, "_in_spec", None)
+    return structure is not None and structure.unflatten(positions) == (positions, {})
+
+
+def graph_with_signature_of(source: torch.fx.Graph) -> torch.fx.Graph:
+    """Gives an empty graph whose code treats its arguments and its result as another's does."""
+    graph = torch.fx.Graph()
+    graph.set_codegen(source._codegen)
+    return graph
 
 
 def sets_grad_mode(target: object) -> bool:
@@ -269,14 +289,17 @@ version_of = operator.attrgetter("_version")
 
 
 def entries_on_path(module: torch.nn.Module, path: str) -> list[tuple[dict[str, Any], str]]:
-    """The dictionary and key that hold each part of a dotted name, as far as the parts exist."""
+    """The dictionary and key that hold each part of a dotted name, as far as the parts exist.
+
+    The first part that is missing has the dictionary that a plain attribute would go to.
+    """
     entries = []
     for key in path.split("."):
         holders = module._modules, module._parameters, module._buffers, vars(module)
-        holder: Any = next((x for x in holders if key in x), None)
-        if holder is None:
-            break
+        holder: Any = next((x for x in holders if key in x), vars(module))
         entries.append((holder, key))
+        if key not in holder:
+            break
         module = holder[key]
     return entries
 

@@ -5,7 +5,6 @@ from torch import fx
 from torch.fx import GraphModule, Node
 
 from torch_elemwise._optimize.freezing.constants import Constants
-from torch_elemwise._optimize.freezing.direct import call_directly
 from torch_elemwise._optimize.freezing.grad_modes import open_grad_modes
 from torch_elemwise._optimize.freezing.layouts import correct_examples, follow_layouts
 from torch_elemwise._optimize.freezing.masks import share_masks
@@ -68,4 +67,3 @@ def freeze_weights(module: GraphModule, report: Report) -> None:
         share_masks(graph, writes)
     if names := constants.frozen_names():
         guard_weights(module, names)
-        call_directly(module)

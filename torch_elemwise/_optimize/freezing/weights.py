@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from torch_elemwise._optimize.freezing.substitutes import first_step
+from torch_elemwise._optimize.paths import watch_paths
 from torch_elemwise._optimize.region import Submodule
 from torch_elemwise._runtime import torch_private
 from torch_elemwise._runtime.extension import _C
@@ -37,27 +38,11 @@ def inner_tensors(x: Any) -> dict[str, Tensor]:
     return {name: getattr(x, name) for name in x.__tensor_flatten__()[0]} if is_wrapper else {}
 
 
-class Paths:
-    """Shows whether anything on some dotted names of a module has been replaced.
-
-    It is asked at each call of the model, so its loops all run in C.
-    """
-
-    def __init__(self, module: nn.Module, names: Iterable[str]) -> None:
-        paths = [torch_private.entries_on_path(module, name) for name in names]
-        entries = {(id(holder), key): holder for path in paths for holder, key in path}
-        self._holders, self._keys = [*entries.values()], [key for _, key in entries]
-        self._held = [*map(dict.get, self._holders, self._keys)]
-
-    def hold(self) -> bool:
-        return all(map(operator.is_, map(dict.get, self._holders, self._keys), self._held))
-
-
 class _Snapshot:
     """Shows whether any of a module's named tensors has been replaced, converted or written to."""
 
     def __init__(self, module: nn.Module, weights: Mapping[str, Tensor]) -> None:
-        self._paths = Paths(module, weights)
+        self._paths_hold = watch_paths(module, weights)
         self._wrappers: list[Tensor] = []
         self._fields: list[str] = []
         self._inner: list[Tensor] = []
@@ -76,7 +61,7 @@ class _Snapshot:
 
     def holds(self) -> bool:
         return (
-            self._paths.hold()
+            self._paths_hold()
             and all(map(operator.is_, map(getattr, self._wrappers, self._fields), self._inner))
             and _C.fingerprint_of(self._weights) == self._fingerprint
         )
