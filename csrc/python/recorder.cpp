@@ -67,6 +67,10 @@ py::object record(py::handle name, py::handle arguments, int64_t weak, py::handl
   return recorder(name, arguments, weak, result, has_tangents);
 }
 
+py::object run_by_plan(py::handle text, py::handle inputs, int64_t weak) {
+  return planned_runner(text, inputs, weak);
+}
+
 void bind_recorder(py::module_& module) {
   set_recorder(record_call);
   module.def("set_callbacks", [](py::object record, py::object find_plans, py::object run) {

@@ -139,13 +139,16 @@ PyObject* call_fused_directly(PyObject*, PyObject* const* args, Py_ssize_t count
   const auto weak = py::handle(args[2]).cast<int64_t>();
   const auto text = py::handle(args[1]).cast<std::string_view>();
   FusedCall fused(parsed(text), PyTuple_GET_SIZE(args[0]));
-  if (fused.script().has_moves) Py_RETURN_NOTIMPLEMENTED;
   GradientNeeds needs;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); ++i) {
     const auto operand = read_operand(fused.call, fused.next_name(), PyTuple_GET_ITEM(args[0], i),
                                       weak >> i & 1, needs);
     if (!operand) Py_RETURN_NOTIMPLEMENTED;
     fused.inputs.push_back(*operand);
+  }
+  if (fused.script().has_moves) {
+    if (needs || fused.call.device.is_meta()) Py_RETURN_NOTIMPLEMENTED;
+    return run_by_plan(args[1], args[0], weak).release().ptr();
   }
   const LabelScope scope(label);
   unlocked_if_long(fused.inputs, [&] { fused.run(); });

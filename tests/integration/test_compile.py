@@ -135,6 +135,14 @@ def test_inductor_fuses_through_cheap_ops_and_calls_the_rest():
     assert called == {"gelu_tanh", "remainder", "qadd"}
 
 
+def test_inductor_calls_a_fused_program_past_the_dispatcher():
+    function = te.fuse(lambda a, factor: (a * factor).softmax(-1))
+    inputs = torch.randn(9, 600), 0.5
+    results, (code,) = run_and_get_code(torch.compile(function, fullgraph=True), *inputs)
+    assert_same_bits(results, function(*inputs))
+    assert "= torch.ops.elemwise.fused([" in code
+
+
 def test_special_values_hold_in_inductors_code():
     def function(a, b, small):
         floats = [te.minimum(a, b), te.maximum(a, b), te.clamp(a, 0, 6), te.relu(a)]

@@ -116,7 +116,9 @@ def _results(program: Program, values: Sequence[Any]) -> list[Value]:
 called_program = functools.lru_cache(maxsize=1024)(CalledProgram)
 
 
-def run_with_moves(text: str, tensors: Sequence[Tensor], weak: int) -> Sequence[Tensor]:
-    """Runs a program that has moves, for the kernel of `elemwise::fused`, below autograd."""
-    inputs = [x.item() if weak >> i & 1 else x for i, x in enumerate(tensors)]
+def run_with_moves(text: str, inputs: Sequence[Any], weak: int) -> Sequence[Tensor]:
+    """Runs a program that has moves, for a call of `elemwise::fused` that autograd does not see."""
+    if weak:
+        boxed = [weak >> i & 1 and isinstance(x, Tensor) for i, x in enumerate(inputs)]
+        inputs = [x.item() if is_boxed else x for x, is_boxed in zip(inputs, boxed, strict=True)]
     return called_program(parse(text)).function.run(tuple(inputs))

@@ -16,7 +16,13 @@ from torch_elemwise._integration.cuda_graphs import capturable_triangle, run_cap
 from torch_elemwise._ir.program import Program, Types, infer_types, kinds_of, unboxed
 from torch_elemwise._ir.table import CODED_DTYPES, OPS, STEPS, compute_type
 from torch_elemwise._ir.terms import Term, where
-from torch_elemwise._ops.calls import OVERLOADS, ProgramCall, TriangleCall, read_call
+from torch_elemwise._ops.calls import (
+    OVERLOADS,
+    PROGRAM_SCHEMA,
+    ProgramCall,
+    TriangleCall,
+    read_call,
+)
 from torch_elemwise._ops.dispatch import call_fused
 from torch_elemwise._ops.fake import layouts_of, travels_by_value
 from torch_elemwise._runtime import torch_compilers, torch_private
@@ -119,7 +125,8 @@ def _key_suffix(module: GraphModule) -> str:
 def register() -> None:
     with_out = [getattr(torch.ops.elemwise, f"_{name}_out").default for name in OPS]
     for overload in (*OVERLOADS.values(), *with_out):
-        torch_compilers.call_in_inductor(overload, travels_by_value)
+        by_packet = overload is OVERLOADS[PROGRAM_SCHEMA]  # no other packet takes `weak`
+        torch_compilers.call_in_inductor(overload, travels_by_value, by_packet)
     for name, overload in OVERLOADS.items():
         torch_compilers.decompose_in_inductor(overload, functools.partial(_expand, name))
     torch_compilers.extend_cache_keys(_key_suffix)

@@ -28,8 +28,13 @@ class _Quoted(str):
         return repr(self)
 
 
-def call_in_inductor(op: Any, is_read_at_launch: Callable[[torch.Tensor], bool]) -> None:
-    """Inductor is to call the op itself, and to capture no graph where it reads such a tensor."""
+def call_in_inductor(
+    op: Any, is_read_at_launch: Callable[[torch.Tensor], bool], by_packet: bool
+) -> None:
+    """Inductor is to call the op itself, and to capture no graph where it reads such a tensor.
+
+    With `by_packet`, its Python calls the op's packet, and so passes the dispatcher by.
+    """
     from torch._inductor import lowering
     from torch._inductor.virtualized import V
 
@@ -46,7 +51,15 @@ def call_in_inductor(op: Any, is_read_at_launch: Callable[[torch.Tensor], bool])
             while hasattr(graph, "parent"):
                 graph = graph.parent
             graph.disable_cudagraphs_reason = f"{op}, which reads a 0-dim CPU tensor at launch"
-        return fallback(*args, **kwargs)
+        count = len(V.graph.operations)
+        results = fallback(*args, **kwargs)
+        if by_packet and not V.graph.cpp_wrapper:
+            name = f"torch.ops.{op.overloadpacket}"
+            calls: list[Any] = V.graph.operations[count:]
+            for call in calls:
+                if getattr(call, "op_overload", None) is op:
+                    call.python_kernel_name = name
+        return results
 
     lowering.lowerings[op] = lower
 
