@@ -1,4 +1,4 @@
-"""The README's chart."""
+"""The README's chart of kernels."""
 
 from __future__ import annotations
 
@@ -8,44 +8,41 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks import libraries
 from benchmarks.measure import Measurement
 
-PEERS = {"eager": "PyTorch eager", "inductor": "Inductor", "onnxruntime": "ONNX Runtime"}
-AXIS_END = 12
-
-
-def series(measurements: Sequence[Measurement]) -> dict[str, dict[int, float]]:
-    """Gives the ratio of each row that has one, for each kind of bar."""
-    bars = {
-        label: {row: m.speedups[peer] for row, m in enumerate(measurements) if peer in m.speedups}
-        for peer, label in PEERS.items()
-    }
-    for row, m in enumerate(measurements):
-        if ratios := [m.speedups[peer] for peer in libraries.PEERS if peer in m.speedups]:
-            bars.setdefault("Fastest other library", {})[row] = min(ratios)
-    return bars
+# A peer's name may have a suffix, after a hyphen, for its options.
+TITLES = {
+    "eager": "PyTorch eager",
+    "inductor": "Inductor",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "onednn": "oneDNN",
+    "jax": "JAX",
+    "numba": "Numba",
+    "deepspeed": "DeepSpeed",
+}
 
 
 def draw(measurements: Sequence[Measurement], subtitle: str, path: Path) -> None:
-    figure = Figure(figsize=(8, 1.2 + 0.46 * len(measurements)), layout="constrained")
+    """Draws a bar for each case, which compares us with its fastest peer."""
+    figure = Figure(figsize=(8, 1.1 + 0.24 * len(measurements)), layout="constrained")
     axes = figure.subplots()
-    kinds = series(measurements)
-    pitch = 0.84 / len(kinds)
-    for slot, (label, rows) in enumerate(kinds.items()):
-        positions = [row + pitch * (slot - (len(kinds) - 1) / 2) for row in rows]
-        lengths = [min(ratio, AXIS_END) for ratio in rows.values()]
-        bars = axes.barh(positions, lengths, height=pitch - 0.02, label=label)
-        axes.bar_label(bars, [f"{ratio:.1f}" for ratio in rows.values()], padding=2, fontsize=7)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(measurements)), [m.name.replace("/", ": ", 1) for m in measurements])
-    axes.set(
-        xlim=(0, AXIS_END + 1), xlabel="Peer's time over ours; above 1, torch_elemwise is faster"
+    ratios = [m.against_fastest for m in measurements]
+    peers = [TITLES.get(m.fastest_peer.partition("-")[0], m.fastest_peer) for m in measurements]
+    bars = axes.barh(
+        [m.name.replace("/", ": ", 1).replace("/", ", ") for m in measurements],
+        ratios,
+        color=["tab:blue" if round(ratio, 2) >= 1 else "tab:gray" for ratio in ratios],
     )
-    axes.set_ylim(len(measurements) - 0.4, -0.6)
-    axes.set_title(subtitle, fontsize=9)
+    labels = [f"{ratio:.2f}x {peer}" for ratio, peer in zip(ratios, peers, strict=True)]
+    axes.bar_label(bars, labels, padding=3, fontsize=8, bbox={"color": "white", "pad": 0})
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.3, y=0.01)
+    axes.invert_yaxis()
+    axes.tick_params(labelsize=8)
+    axes.set_xlabel("The fastest peer's time over ours; above 1, ours is faster", fontsize=9)
+    figure.suptitle(subtitle, fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
     save(figure, path)
 
 

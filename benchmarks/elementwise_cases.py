@@ -67,7 +67,7 @@ def every_op_and_dtype() -> Iterator[Case]:
                 getattr(te, name),
                 eager_op(name),
                 {"eager": target or (0.95 if op.version == 1 else 1)},
-                headline=bool(target) or (name, dtype) == ("add", f32),
+                headline=name in ("add", "tanh") and dtype == f32,
                 memory_bound=op.is_cheap and name not in DIVIDING and is_read_as_it_is,
             )
 
@@ -196,7 +196,7 @@ def triangles() -> Iterator[Case]:
 
 
 def sizes() -> Iterator[Case]:
-    yield call("size/add, 64 MiB", "add", shaped([2**24], [2**24]), target=2.5, headline=True)
+    yield call("size/add, 64 MiB", "add", shaped([2**24], [2**24]), target=2.5)
     yield call("size/neg, 256 MiB", "neg", shaped([2**26]), target=2.5)
     out = torch.empty(2**24)
     yield Case(
@@ -218,7 +218,7 @@ def sizes() -> Iterator[Case]:
                 inputs,
                 memory_bound=is_large and name == "add",
             )
-    yield call("size/te.add, 16 elements", "add", shaped([16], [16]), target=0.8, headline=True)
+    yield call("size/te.add, 16 elements", "add", shaped([16], [16]), target=0.8)
     yield Case(
         "size/torch.ops add, 16 elements",
         shaped([16], [16]),
@@ -280,7 +280,6 @@ def model_shapes() -> Iterator[Case]:
         te.mul_add,
         EAGER["mul_add"],
         {"eager": 3},
-        headline=True,
     )
 
 

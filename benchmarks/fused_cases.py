@@ -24,8 +24,7 @@ def fused(
         targets["eager"] = 2.5
     elif op_count >= 5 and name.endswith("T=1"):
         targets = {"eager": 2, "inductor": 4}
-    headline = name == "GPT-2 GELU T=128"
-    return Case(f"fused/{name}", inputs, te.fuse(function), function, targets, headline=headline)
+    return Case(f"fused/{name}", inputs, te.fuse(function), function, targets)
 
 
 def pt2e_residual(x: Tensor, q: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from benchmarks.case import Call, Case, Function, short_name
 from benchmarks.flow_cases import with_gradients
 
 SHAPES = [(256, 1024), (4096, 4096)]
-CHARTED = ("rms_norm", "softmax", "cross_entropy", "adamw", "train_layer_norm")
 # Peers round to bfloat16 at different steps.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
@@ -63,7 +62,7 @@ def kernel_case(name: str, rows: int, length: int, dtype: torch.dtype) -> Case:
         trains=kernel.trains,
         tolerance=TOLERANCES[dtype],
         kernel=name,
-        headline=name in CHARTED and (rows, length) == SHAPES[0] and dtype == torch.float32,
+        headline=(rows, length) == SHAPES[0] and dtype == torch.float32,
     )
     if (name, dtype) == ("train_layer_norm", torch.bfloat16):
         # Eager sums the weights' gradients in bfloat16, and is 8% off over 4096 rows.
