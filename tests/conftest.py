@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import hypothesis
@@ -34,6 +35,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(50_000)  # at the default of 700, collecting takes much of the time
 
 
 @pytest.fixture
@@ -75,6 +77,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     is_ours = hypothesis.settings.default is hypothesis.settings.get_profile("seeded")
     assert is_ours, "an import has changed how many examples the property tests take"
+    gc.freeze()  # so that a full collection does not walk all that has been imported
 
 
 def pytest_generate_tests(metafunc):

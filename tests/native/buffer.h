@@ -85,7 +85,7 @@ struct Buffer {
     std::mt19937_64 random(seed);
     for (size_t at = 0; at < bytes.size(); at += size_of(dtype)) {
       const uint64_t bits = random(), choice = bounded ? 0 : random() % 8;
-      const double ordinary = std::ldexp(int64_t(bits) >> 11, is_float(dtype) ? -49 : -46);
+      const double ordinary = double(int64_t(bits) >> 11) * (is_float(dtype) ? 0x1p-49 : 0x1p-46);
       const double value = choice == 6 ? kSpecial[bits % 12] : ordinary;
       const uint64_t element =
           choice == 7 && dtype != DType::kBool ? bits : Number(value).to_element(dtype);

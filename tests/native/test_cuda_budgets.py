@@ -9,7 +9,7 @@ from tests.native import interpreted
 from tests.native.budgets import Figures, figures_of
 from tests.native.hot_calls import CALLS
 
-pytestmark = [pytest.mark.native, interpreted.needs_cuda_build]
+pytestmark = [pytest.mark.native, pytest.mark.xdist_group("measured"), interpreted.needs_cuda_build]
 ROOM = 1.15
 # As measured: launches, blocks, registers, scratch, instructions, read, written and least.
 # Figures in budgets.py explains them.

@@ -16,7 +16,7 @@ from tests.support.as_a_user import python
 from torch_elemwise._runtime import extension
 from torch_elemwise._runtime.extension import HAS_CUDA
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.xdist_group("sources")]
 # Without a rounding mode, ptxas would be free to fuse a product and a sum.
 UNROUNDED = r"\b(mul|add|sub)\.f(32|64)"
 HOT = [f"{name}/large" for name in [*hot_calls.CALLS, *fused_cases.HOT]]

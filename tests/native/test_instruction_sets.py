@@ -4,7 +4,6 @@ import functools
 import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,8 @@ SETS = {
 HOST = platform.machine()
 FOREIGN = "aarch64" if HOST == "x86_64" else "x86_64"
 WIDEST = "neon"  # as a capability, it sets no limit
+# An Arm model with no SVE is quicker to emulate.
+FOREIGN_CPU = {"aarch64": "neoverse-n1", "x86_64": "max"}[FOREIGN]
 DIGEST = "tests/native/digest.cpp"
 
 
@@ -84,12 +85,6 @@ def reference():
     return digests(host_program(), "default")[1]
 
 
-def need(*tools):
-    missing = [tool for tool in tools if shutil.which(tool) is None]
-    if missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)}")
-
-
 @pytest.mark.parametrize("name", SETS[HOST])
 def test_on_this_processor(name):
     from torch_elemwise._runtime.extension import _C
@@ -135,17 +130,17 @@ def test_with_the_oldest_llvmlite():
 @pytest.mark.parametrize("name", [name for name in SETS[FOREIGN] if name != "avx512"])
 def test_under_emulation(name):
     compiler, emulator = f"{FOREIGN}-linux-gnu-g++", f"qemu-{FOREIGN}"
-    need(compiler, emulator)
+    native_build.need(compiler, emulator)
     program = native_build.build(
         f"digest-{FOREIGN}", [DIGEST, *native_build.ENGINE], compiler, ["-static"]
     )
-    assert digests(emulator, "-cpu", "max", program, SETS[FOREIGN][name]) == (name, reference())
+    command = [emulator, "-cpu", FOREIGN_CPU, program, SETS[FOREIGN][name]]
+    assert digests(*command) == (name, reference())
     if name != "baseline":
-        found = digests_of_generated_code(emulator, "-cpu", "max", program, SETS[FOREIGN][name])
-        assert found == (name, reference())
+        assert digests_of_generated_code(*command) == (name, reference())
 
 
 @pytest.mark.skipif(HOST != "x86_64", reason="about x86-64 builds")
 def test_no_wide_instruction_leaks_into_shared_code():
-    need("qemu-x86_64")
+    native_build.need("qemu-x86_64")
     assert digests("qemu-x86_64", "-cpu", "core2duo", host_program()) == ("baseline", reference())

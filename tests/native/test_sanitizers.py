@@ -1,8 +1,14 @@
-"""The whole extension, built with AddressSanitizer and UBSan, under the property tests."""
+"""The whole extension, built with AddressSanitizer and UBSan, under the property tests.
+
+Clang builds it, which takes less time than g++, and keeps the sources working with both.
+"""
 
 import functools
 import os
+import platform
 import re
+import subprocess
+import sys
 import sysconfig
 
 import pytest
@@ -10,9 +16,11 @@ import torch
 from torch.utils import cpp_extension
 
 from tests.support import native_build
+from tests.support.as_a_user import ROOT
 from torch_elemwise._runtime.extension import _C
 
 pytestmark = pytest.mark.native
+CLANG = "clang++-19"
 PROPERTY_TESTS = ["-m", "hypothesis and not cuda"]
 # Those of the parts that no property test reaches.
 OTHERS = [
@@ -35,6 +43,7 @@ SETS = ["avx512", "avx2"] if _C.instruction_set() == "avx512" else [_C.instructi
 @functools.cache
 def library():
     """The instruction sets that will not run are linked as they are."""
+    native_build.need(CLANG)
     sources = [
         "csrc/python/all.cpp",
         *(f"csrc/cpu/isa/{name}*.cpp" for name in SETS),
@@ -43,9 +52,11 @@ def library():
     unused = native_build.built_objects(["csrc/cpu/isa/*.cpp"])
     headers = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
     flags = [
-        *("-std=c++20", "-O0", "-fno-schedule-insns", "-fPIC", "-shared", "-fopenmp"),
+        *("-std=c++20", "-O0", "-fPIC"),
         *native_build.SANITIZERS,
         "-fno-sanitize=vptr",  # torch does not export all of its type information
+        "-fno-sanitize=function",  # it reads a prefix, which generated kernels lack
+        "-D__SANITIZE_ADDRESS__",  # as g++ does, so that the kernels are not all inlined
         "-fvisibility=hidden",
         "-DTORCH_EXTENSION_NAME=_C",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
@@ -56,17 +67,41 @@ def library():
     return native_build.build(
         "sanitized",
         sources,
-        flags=flags,
-        libraries=[*libraries, "-lc10", "-ltorch_cpu", "-ltorch_python"],
+        CLANG,
+        flags,
+        libraries=[
+            "-shared",
+            "-shared-libsan",
+            *libraries,
+            "-lc10",
+            "-ltorch_cpu",
+            "-ltorch_python",
+        ],
         built=[path for path in unused if path.stem.partition("_")[0] not in SETS],
     )
 
 
 def run(instruction_set, *arguments):
-    result = native_build.python_under_sanitizers(
-        *("-m", "tests.native.sanitized", library(), "-qxs", "-p", "no:cacheprovider", *arguments),
-        ELEMWISE_EXAMPLES=os.environ.get("ELEMWISE_EXAMPLES", "60"),
-        **({} if instruction_set == SETS[0] else {"ATEN_CPU_CAPABILITY": instruction_set}),
+    command = [sys.executable, "-m", "tests.native.sanitized", library()]
+    runtimes = [
+        subprocess.check_output([CLANG, f"-print-file-name={name}"], text=True).strip()
+        for name in (f"libclang_rt.asan-{platform.machine()}.so", "libstdc++.so")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(runtimes),
+        # Python frees little at exit.
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:allow_addr2line=1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "ELEMWISE_EXAMPLES": os.environ.get("ELEMWISE_EXAMPLES", "60"),
+    }
+    if instruction_set != SETS[0]:
+        environment["ATEN_CPU_CAPABILITY"] = instruction_set
+    result = subprocess.run(
+        [*command, "-qxs", "-p", "no:cacheprovider", *arguments],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     return result.returncode, result.stdout + result.stderr
 

@@ -3,16 +3,19 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.support.as_a_user import ROOT
 
 ENGINE = ["csrc/cpu/**/*.cpp", "csrc/passes/*.cpp", "csrc/ir/*.cpp"]
 KERNEL_FLAGS = (ROOT / "csrc" / "compile_flags.txt").read_text().split()
+GCC_FLAGS = (ROOT / "csrc" / "gcc_flags.txt").read_text().split()
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
 
@@ -29,26 +32,11 @@ def built_objects(patterns):
     return objects
 
 
-def python_under_sanitizers(*arguments, **variables):
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment = os.environ | {
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # Python frees little at exit
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    command = [sys.executable, *arguments]
-    return subprocess.run(
-        command, cwd=ROOT, env=environment | variables, capture_output=True, text=True
-    )
-
-
-def write_if_changed(path, text):
-    """Leaves an equal file's time alone, so that ninja does not rebuild from it."""
-    if not path.exists() or path.read_text() != text:
-        path.write_text(text)
+def need(*tools):
+    """Skips the test if a tool is missing, except in CI, where that fails it."""
+    missing = [tool for tool in tools if shutil.which(tool) is None]
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)}")
 
 
 @contextlib.contextmanager
@@ -65,7 +53,8 @@ def build(name, patterns, compiler="g++", flags=(), libraries=(), built=()):
     folder = ROOT / "build" / "native" / name
     sources = [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
     objects = {path: "_".join(path.relative_to(ROOT).parts) + ".o" for path in sources}
-    options = " ".join(["-std=c++17", "-Werror", *KERNEL_FLAGS, *flags, "-I../../../csrc"])
+    own = ["-fclang-abi-compat=17"] if "clang" in compiler else GCC_FLAGS
+    options = " ".join(["-std=c++17", "-Werror", *KERNEL_FLAGS, *own, *flags, "-I../../../csrc"])
     relative = [f"../../../{path.relative_to(ROOT)}" for path in built]
     lines = [
         "rule compile",
