@@ -27,6 +27,13 @@ struct Stream {
   Sweep* first_user;
 };
 
+// A processor that follows streams well gains only where the memory would be idle for long.
+bool is_worth_prefetching(int64_t bytes, size_t sweeps) {
+  constexpr int64_t kFewestForTwoSweeps = 8 << 20;
+  if (!kFollowsStreams || sweeps > 2) return bytes >= kFewestBytes;
+  return sweeps == 2 && bytes >= kFewestForTwoSweeps;
+}
+
 bool uses(const Sweep& sweep, const Stream& stream) {
   return std::any_of(sweep.places.begin(), sweep.places.end(),
                      [&](const Place& place) { return place.operand == stream.place.operand; });
@@ -90,7 +97,7 @@ void add_prefetches(const Loop& loop, SweepPlan& plan) {
       bytes += place.element_size * loop.element_count();
     }
   }
-  if (bytes < kFewestBytes || kFollowsStreams) return;
+  if (!is_worth_prefetching(bytes, whole.size())) return;
   if (batch.across != 0) {
     // Rows that lie apart are no stream to the processor.
     for (Sweep* sweep : whole) {
