@@ -18,12 +18,17 @@ int64_t largest_tile(int64_t elements, int64_t grain, int threads) {
   return round_up(ceil_div(share, ceil_div(share, wanted)), kMaxBlock);
 }
 
-// Whether a cheap op has so much arithmetic on floats that narrower vectors would be its limit.
-bool computes_much(Op op) {
-  constexpr Op kOps[] = {Op::div,     Op::reciprocal,   Op::sqrt,           Op::root,
-                         Op::minimum, Op::maximum,      Op::clamp,          Op::hardswish,
-                         Op::sign,    Op::inverse_root, Op::inverse_square, Op::add_hardswish};
-  return std::find(std::begin(kOps), std::end(kOps), op) != std::end(kOps);
+// Whether a cheap step has so much arithmetic that narrower vectors would be its limit.
+bool computes_much(const Node& step) {
+  const auto is_among = [&](std::initializer_list<Op> ops) {
+    return std::find(ops.begin(), ops.end(), step.op) != ops.end();
+  };
+  // AVX2 has no instruction for these.
+  if (step.type == DType::kInt64)
+    return is_among({Op::mul, Op::abs, Op::minimum, Op::maximum, Op::bitwise_right_shift});
+  return is_float(step.type) && is_among({Op::div, Op::reciprocal, Op::sqrt, Op::root, Op::minimum,
+                                          Op::maximum, Op::clamp, Op::hardswish, Op::sign,
+                                          Op::inverse_root, Op::inverse_square, Op::add_hardswish});
 }
 
 // Cheap steps gain less from the widest vectors than they lose by gathering rows too short for
@@ -43,8 +48,7 @@ const KernelSet& fitting_kernels(const Program& program, const Loop& loop, const
     only_streams &= !is_half(node.dtype);
     if (node.kind != Node::Kind::kStep) continue;
     if (info(node.op).cost == Cost::Costly) return widest;
-    only_streams &= node.op != Op::quantize && node.op != Op::dequantize &&
-                    !(is_float(node.type) && computes_much(node.op));
+    only_streams &= node.op != Op::quantize && node.op != Op::dequantize && !computes_much(node);
     ++steps;
   }
   return has_short_rows || (steps == 1 && only_streams) ? *widest.half_as_wide : widest;
