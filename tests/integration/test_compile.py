@@ -135,6 +135,15 @@ def test_inductor_fuses_through_cheap_ops_and_calls_the_rest():
     assert called == {"gelu_tanh", "remainder", "qadd"}
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float64])
+def test_inductor_calls_the_cast_that_saturates(dtype):
+    a = torch.randn(100, 100) * 1e10
+    function = torch.compile(lambda a: te.cast(a, dtype), fullgraph=True)
+    result, (code,) = run_and_get_code(function, a)
+    assert_same_bits(result, te.cast(a, dtype))
+    assert ("= torch.ops.elemwise." in code) == (dtype == torch.int8)
+
+
 def test_inductor_calls_a_fused_program_past_the_dispatcher():
     function = te.fuse(lambda a, factor: (a * factor).softmax(-1))
     inputs = torch.randn(9, 600), 0.5

@@ -24,6 +24,7 @@ from torch_elemwise._ops.calls import (
     read_call,
 )
 from torch_elemwise._ops.dispatch import call_fused
+from torch_elemwise._ops.elementwise import ON_CUDA
 from torch_elemwise._ops.fake import layouts_of, travels_by_value
 from torch_elemwise._runtime import torch_compilers, torch_private
 from torch_elemwise._runtime.extension import PACKAGE
@@ -54,6 +55,16 @@ def _rounds_within(program: Program, types: Mapping[str, Types]) -> bool:
     return any(types[x].result != compute_type(types[x].result) for x in casts)
 
 
+def _saturates(program: Program, types: Mapping[str, Types]) -> bool:
+    """Says whether a step casts floats to integers, which is slow on the CPU when expanded."""
+    return any(
+        types[source].result.is_floating_point and not types[name].result.is_floating_point
+        for name, step in program.steps.items()
+        if step.op == "cast" and types[name].result != torch.bool
+        for source in step.names()
+    )
+
+
 def _is_inlined(call: ProgramCall) -> bool:
     steps = call.program.steps.values()
     # An expansion would wrap the integers past int64.
@@ -66,6 +77,8 @@ def _is_inlined(call: ProgramCall) -> bool:
         return False
     # Quantized ops have no such device: they are exact to the bit, and generated code need not be.
     choices = {STEPS[step.op].rule.inlined_on for step in steps}
+    if _saturates(call.program, types):
+        choices.add(ON_CUDA)
     for layout in layouts_of(call):
         count = math.prod(layout.shape)
         is_small = layout.device.type == "cpu" and isinstance(count, int) and count <= _SMALL
