@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_elemwise._fusion.function import FusedFunction
+from torch_elemwise._ops.elementwise import sqrt
 from torch_elemwise._training.codes import BLOCK, bases_in, decoded, elements_in, encode, parts_of
 from torch_elemwise._training.rounding import random_words, store_rounded
 
@@ -40,7 +41,8 @@ def _updated(
     grad = grad.to(dtype)
     mean = mean.to(dtype) * beta1 + grad * gain1
     square = square.to(dtype) * beta2 + grad * gain2 * grad
-    change = mean * rate / (square.sqrt() * correction + eps)
+    # Where this runs unfused, PyTorch's root would not be correctly rounded on every processor.
+    change = mean * rate / (sqrt(square) * correction + eps)
     return p.to(torch.promote_types(p.dtype, dtype)) * decay + change, mean, square
 
 
