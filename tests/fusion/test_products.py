@@ -16,6 +16,7 @@ from tests.support.graphs import Of
 from tests.support.routes import on_every_route
 from torch_elemwise._execute.function import PlannedFunction
 from torch_elemwise._ir import products
+from torch_elemwise._runtime import processor
 from torch_elemwise._runtime.plans import plan_of
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -416,6 +417,7 @@ def test_an_uncounted_write_to_a_scale_leaves_the_gradient(rows):
 
 
 def test_one_plan_serves_few_rows_and_one_many(monkeypatch):
+    monkeypatch.setattr(processor, "prefers_onednn", lambda: False)  # a third kernel has its plan
     plans, plan = [], PlannedFunction._plan
     function = function_of("F.linear(x, te.dequantize_blocks(w, b, 'int4', 16)).relu()")
     calls = []
