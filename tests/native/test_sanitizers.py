@@ -129,4 +129,5 @@ def test():
     status, output = run(instruction_set, test)
     assert status != 0
     # A 64-byte read that is partly inside is reported under another name than narrower ones.
-    assert re.search(r"AddressSanitizer: .*\nREAD of size \d+.*\n.*elemwise::", output)
+    report = r"AddressSanitizer: .*\nREAD of size \d+.*\n(.*__asan_memcpy.*\n)?.*elemwise::"
+    assert re.search(report, output)
