@@ -35,6 +35,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# In each process, Inductor would start several others to try out the processor's vectors.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 gc.set_threshold(50_000)  # at the default of 700, collecting takes much of the time
 
 
