@@ -130,9 +130,12 @@ def test_with_the_oldest_llvmlite():
 @pytest.mark.parametrize("name", [name for name in SETS[FOREIGN] if name != "avx512"])
 def test_under_emulation(name):
     compiler, emulator = f"{FOREIGN}-linux-gnu-g++", f"qemu-{FOREIGN}"
-    native_build.need(compiler, emulator)
+    native_build.need(compiler, emulator, native_build.CLANG)
+    # Clang takes a quarter of the time, and so both compilers have to give the host's bits.
+    by_clang = "csrc/cpu/isa/baseline*.cpp", f"{native_build.CLANG} --target={FOREIGN}-linux-gnu"
+    sources = [DIGEST, *native_build.ENGINE]
     program = native_build.build(
-        f"digest-{FOREIGN}", [DIGEST, *native_build.ENGINE], compiler, ["-static"]
+        f"digest-{FOREIGN}", sources, compiler, libraries=["-static"], compilers=[by_clang]
     )
     command = [emulator, "-cpu", FOREIGN_CPU, program, SETS[FOREIGN][name]]
     assert digests(*command) == (name, reference())

@@ -17,10 +17,10 @@ from torch.utils import cpp_extension
 
 from tests.support import native_build
 from tests.support.as_a_user import ROOT
+from tests.support.native_build import CLANG
 from torch_elemwise._runtime.extension import _C
 
 pytestmark = pytest.mark.native
-CLANG = "clang++-19"
 PROPERTY_TESTS = ["-m", "hypothesis and not cuda"]
 # Those of the parts that no property test reaches.
 OTHERS = [

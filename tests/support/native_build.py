@@ -16,6 +16,7 @@ from tests.support.as_a_user import ROOT
 ENGINE = ["csrc/cpu/**/*.cpp", "csrc/passes/*.cpp", "csrc/ir/*.cpp"]
 KERNEL_FLAGS = (ROOT / "csrc" / "compile_flags.txt").read_text().split()
 GCC_FLAGS = (ROOT / "csrc" / "gcc_flags.txt").read_text().split()
+CLANG = "clang++-19"
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
 
@@ -48,22 +49,31 @@ def locked(folder):
         yield
 
 
-def build(name, patterns, compiler="g++", flags=(), libraries=(), built=()):
-    """`libraries` are passed to the linker, and `built` objects are linked after the new ones."""
+def command_of(compiler, flags):
+    own = ["-fclang-abi-compat=17"] if "clang" in compiler else GCC_FLAGS
+    options = ["-std=c++17", "-Werror", *KERNEL_FLAGS, *own, *flags, "-I../../../csrc"]
+    return " ".join([compiler, *options])
+
+
+def build(name, patterns, compiler="g++", flags=(), libraries=(), built=(), compilers=()):
+    """`libraries` are passed to the linker, and `built` objects are linked after the new ones.
+
+    `compilers` has pairs of a pattern and another compiler, for the sources that match it.
+    """
     folder = ROOT / "build" / "native" / name
     sources = [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
     objects = {path: "_".join(path.relative_to(ROOT).parts) + ".o" for path in sources}
-    own = ["-fclang-abi-compat=17"] if "clang" in compiler else GCC_FLAGS
-    options = " ".join(["-std=c++17", "-Werror", *KERNEL_FLAGS, *own, *flags, "-I../../../csrc"])
+    others = {path: other for pattern, other in compilers for path in ROOT.glob(pattern)}
     relative = [f"../../../{path.relative_to(ROOT)}" for path in built]
     lines = [
         "rule compile",
-        f"  command = {compiler} {options} -MMD -MF $out.d -x c++ -c $in -o $out",
+        "  command = $compiler -MMD -MF $out.d -x c++ -c $in -o $out",
         "  depfile = $out.d",
         "rule link",
-        f"  command = {compiler} {options} $in {' '.join(map(str, libraries))} -o $out",
+        f"  command = {command_of(compiler, flags)} $in {' '.join(map(str, libraries))} -o $out",
         *(
-            f"build {obj}: compile ../../../{path.relative_to(ROOT)}"
+            f"build {obj}: compile ../../../{path.relative_to(ROOT)}\n"
+            f"  compiler = {command_of(others.get(path, compiler), flags)}"
             for path, obj in objects.items()
         ),
         f"build program: link {' '.join([*objects.values(), *relative])}",
