@@ -297,6 +297,14 @@ def test_python_keeps_its_meaning_where_helpers_are_fused(odd, any_size):
     assert places[0] == places[1]
 
 
+def test_helpers_are_fused_behind_a_renamed_wrapper(odd, any_size):
+    wrapper = odd.Odd.forward
+    wrapper.__code__ = wrapper.__code__.replace(co_name="logged_call")
+    (ours, stock), x = with_twin(odd.Odd()), torch.randn(5)
+    torch.testing.assert_close(ours(x)[0], stock(x)[0])
+    assert "helper" not in python_of(ours, x)
+
+
 @pytest.mark.parametrize("text", [SOURCE.replace("3.0", "4.0"), "\n" + SOURCE, "def (", ""])
 def test_a_source_that_has_changed_is_not_used(odd, text, any_size):
     (ours, stock), x = with_twin(odd.Odd()), torch.randn(5)

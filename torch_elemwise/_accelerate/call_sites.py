@@ -49,11 +49,16 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def _compiled(statements: Sequence[ast.stmt], model: CodeType) -> CodeType | None:
-    """Compiles some statements, and gives the code that has the name and the line of `model`."""
+    """Compiles some statements, and gives the function's code that starts at the line of `model`.
+
+    It gets the name of `model`, since PyTorch renames the wrappers that its decorators make.
+    """
     flags = model.co_flags & __future__.annotations.compiler_flag
     whole = compile(ast.Module([*statements], []), model.co_filename, "exec", flags, True)
-    place = model.co_name, model.co_firstlineno
-    return next((x for x in _codes_in(whole) if (x.co_name, x.co_firstlineno) == place), None)
+    for code in _codes_in(whole):
+        if code.co_firstlineno == model.co_firstlineno and code.co_name.isidentifier():
+            return code.replace(co_name=model.co_name)
+    return None
 
 
 def _with_extension(code: CodeType) -> CodeType:
@@ -133,7 +138,7 @@ def _twin_of(
         return None
     functions = (y for x in statements for y in ast.walk(x) if isinstance(y, ast.FunctionDef))
     for function in functions:
-        if (function.name, _first_line(function)) == (code.co_name, code.co_firstlineno):
+        if _first_line(function) == code.co_firstlineno:
             rewriter: Any = _Rewriter(code, members, has_sites)
             function.body = list(map(rewriter.visit, function.body))
             twin = _compiled([*context, *statements], code)
