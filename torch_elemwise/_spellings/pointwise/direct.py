@@ -150,7 +150,8 @@ def clamp(op: Speller, input: Any, min: Any = None, max: Any = None) -> Any:
     if name == "clamp_split" and (min is None or max is None):
         return op("minimum", input, max) if min is None else op("maximum", input, min)
     if is_tensor(min) and is_tensor(max) and not _share_at_a_tie(_clamp_below, True, -1, 0):
-        min, max = (op("cast", x, dtype=op.dtype) for x in (min, max))
+        # A needless cast would hold the result to this dtype under a later autocast.
+        min, max = (x if x.dtype == op.dtype else op("cast", x, dtype=op.dtype) for x in (min, max))
         min = op("where", op("eq", min, max), op("detach", min), min)
     return op(name, input, min, max)
 
