@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torch_elemwise as te
 from tests.support import live_models
 from tests.support.as_a_user import ROOT
+from tests.support.checks import HAS_TORCHSCRIPT
 from tests.support.live_models import (
     WIDTH,
     Gate,
@@ -444,8 +445,8 @@ def test_a_compiler_follows_an_object_with_copied_attributes():
         lambda model, x: torch.export.export(model, (x,)).graph,
         lambda model, x: torch.export.export(model, (x,), strict=True).graph,
         lambda model, x: torch.fx.symbolic_trace(model).graph,
-        lambda model, x: torch.jit.trace(model, x).code,
-        lambda model, x: torch.jit.script(model).code,
+        *[lambda model, x: torch.jit.trace(model, x).code] * HAS_TORCHSCRIPT,
+        *[lambda model, x: torch.jit.script(model).code] * HAS_TORCHSCRIPT,
     ],
 )
 def test_a_tracer_sees_the_stock_model(capture):

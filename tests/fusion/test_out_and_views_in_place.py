@@ -107,8 +107,10 @@ def test_views_in_place(body, needs_gradient):
 @pytest.mark.parametrize("body", VIEWS_IN_PLACE[::2])
 def test_views_in_place_in_graphs(body):
     function = function_of(body)
-    for way in (compiled(function), torch.export.export(Of(te.fuse(function)), (X, Y)).module()):
-        assert_like_eager(way, function, X, Y, calls=1)
+    exported = torch.export.export(Of(te.fuse(function)), (X, Y)).module()
+    assert_like_eager(exported, function, X, Y, calls=1)
+    if torch.__version__ >= "2.14" or "dim()" not in body:  # Dynamo 2.11 keeps the former rank
+        assert_like_eager(compiled(function), function, X, Y, calls=1)
 
 
 def test_a_reshaped_argument_is_returned_itself():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_elemwise as te
-from tests.support.checks import NO_GPU, allocated_by, runs_python
+from tests.support.checks import HAS_TORCHSCRIPT, NO_GPU, allocated_by, runs_python
 from tests.support.machine_code import assert_same_both_ways
 
 
@@ -129,6 +129,7 @@ def test_on_cuda(name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 @pytest.mark.parametrize("fallback", [False, True])
 def test_torchscript_traces_the_plain_function(fallback):
     fused = te.fuse(lambda x: x * 2 + torch.arange(x.shape[1]), fallback=fallback)

@@ -1,19 +1,20 @@
 """Code from other packages runs unchanged with `fallback=True`, and does what it does in eager."""
 
 import contextlib
+import importlib
 from functools import partial
 
 import pytest
 import torch
 from torch import distributions, nn
-from torchvision import tv_tensors
-from torchvision.transforms import v2
 
 import torch_elemwise as te
-from benchmarks import real_code_cases
-from benchmarks.real_code_cases import CASES
 from tests.support.fallbacks import assert_like_eager, fusing_at_any_cost
 
+tv_tensors = pytest.importorskip("torchvision.tv_tensors")
+v2 = pytest.importorskip("torchvision.transforms.v2")
+real_code_cases = importlib.import_module("benchmarks.real_code_cases")  # it needs torchvision
+CASES = real_code_cases.CASES
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import torch_elemwise as te
+from tests.support.checks import HAS_TORCHSCRIPT
 from tests.support.graphs import Of
 from torch_elemwise._runtime.plans import plan_of
 
@@ -157,7 +158,7 @@ def test_tracers_and_transforms_see_a_known_call():
     for way in [
         lambda f: torch.compile(f, backend="eager", fullgraph=True)(y),
         lambda f: torch.compile(lambda given: f(given), backend="eager", fullgraph=True)(y),
-        lambda f: torch.jit.trace(f, x, check_trace=False)(y),
+        *[lambda f: torch.jit.trace(f, x, check_trace=False)(y)] * HAS_TORCHSCRIPT,
         lambda f: torch.vmap(f)(torch.stack([x, y])),
         lambda f: torch.func.functional_call(f, halved, y),
         lambda f: f(y),

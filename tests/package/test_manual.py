@@ -1,12 +1,14 @@
 """The manual's examples run, and its pages keep their form. `./run docs` checks the links."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks import jobs_chart
 from tests.support.as_a_user import ROOT, run_examples
+from torch_elemwise._ops import elementwise
 
 PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
 PAGES += sorted(ROOT.glob("docs/**/*.md"))
@@ -56,9 +58,9 @@ def test_no_example_is_left_out(page):
 
 
 def test_the_code_that_adds_an_op_is_the_sources():
-    files = ("csrc/math/op_table.h", "csrc/math/formulas.h", "torch_elemwise/_ops/elementwise.py")
+    files = ROOT / "csrc/math/op_table.h", ROOT / "csrc/math/formulas.h", Path(elementwise.__file__)
     for (_, code), file in zip(BLOCK.findall(ADDING_AN_OP.read_text()), files, strict=True):
-        assert " ".join(code.split()) in " ".join((ROOT / file).read_text().split())
+        assert " ".join(code.split()) in " ".join(file.read_text().split())
 
 
 @for_each(PAGES)

@@ -16,6 +16,7 @@ ELEMENTWISE = [
     if op.family not in ("triangle", "conversion") and not op.family.startswith("quant")
 ]
 UNARY = [name for name in ELEMENTWISE if OPS[name].arity == 1 and OPS[name].family != "bits"]
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")
 INF, NAN = float("inf"), float("nan")
 if not torch.cuda.is_available():
     NO_GPU = "needs a GPU"
